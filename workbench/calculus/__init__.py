@@ -1,0 +1,1 @@
+"""Phi-calculus on SymPy expressions: elevation, the rules, differentiation and lowering."""

@@ -1,0 +1,90 @@
+"""The program that a command is about: one from the gallery, or a function in the user's file."""
+
+import difflib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from workbench.gallery import EXAMPLES, Example
+from workbench.pipeline.config import Config
+from workbench.pipeline.transforms import Function
+
+
+class UsageError(Exception):
+    """The command cannot do what it was asked. The message says why."""
+
+
+def example_named(name: str) -> Example:
+    if name not in EXAMPLES:
+        nearest = difflib.get_close_matches(name, EXAMPLES, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(EXAMPLES)}."
+        raise UsageError(
+            f"the gallery has no program {name!r}. {hint} For your own, write FILE.py:NAME."
+        )
+    return EXAMPLES[name]
+
+
+@contextmanager
+def target(spec: str, size: str | None) -> Iterator[tuple[Function, tuple[Any, ...]]]:
+    """The function and its arguments. The gallery runs in float64, and a file as it sets JAX up."""
+    if ":" in spec or spec.endswith(".py"):
+        if size is not None:
+            raise UsageError("--size is for gallery programs; a file supplies its own arguments")
+        yield _from_file(spec)
+        return
+    example = example_named(spec)
+    if size is not None and size not in example.sizes:
+        raise UsageError(f"{spec} has no size {size!r}; it has: {', '.join(example.sizes)}")
+    with jax.enable_x64(True):
+        yield example.at(size or "large")
+
+
+def _from_file(spec: str) -> tuple[Function, tuple[Any, ...]]:
+    file, _, name = spec.rpartition(":")
+    if not file or not name.isidentifier():
+        raise UsageError(f"name a function in the file, as in {file or spec}:loss")
+    module = _imported(Path(file))
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UsageError(f"{file} defines no function {name!r}")
+    holder = next((key for key in (f"{name}_args", "example_args") if hasattr(module, key)), None)
+    if holder is None:
+        raise UsageError(
+            f"{file} supplies no example arguments: define {name}_args or example_args there, "
+            "as a tuple or as a function that returns one"
+        )
+    given = getattr(module, holder)
+    args = given() if callable(given) else given
+    if not isinstance(args, tuple | list):
+        raise UsageError(
+            f"{holder} in {file} must be a tuple of arguments, not {type(args).__name__}"
+        )
+    return function, tuple(args)
+
+
+def _imported(path: Path) -> ModuleType:
+    """As `python FILE` would, but its `__main__` block does not run."""
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+    spec = importlib.util.spec_from_file_location(f"workbench_target_{path.stem}", path.resolve())
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def config_from(path: Path | None) -> Config:
+    try:
+        return Config() if path is None else Config.from_json(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{path}: {error}") from None

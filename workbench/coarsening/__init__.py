@@ -1,0 +1,1 @@
+"""The passes that turn a captured program into one with a cheaper derivative."""

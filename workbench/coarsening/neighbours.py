@@ -1,0 +1,120 @@
+"""Sharing work between neighbouring trips of a vectorised loop: f(x[1:]) and f(x[:-1]) as one f(x)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from workbench.calculus.render import Spelled
+from workbench.calculus.rules import rule
+from workbench.coarsening import cost
+from workbench.ir.builder import Builder, Env, each_region
+from workbench.ir.fingerprint import fingerprint
+from workbench.ir.folds import sliced, spans_of
+from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.ops import is_elementwise
+from workbench.passes import Context, Pass
+from workbench.passes.declare import switch
+
+SHARE = switch("share_neighbours", "value", "Compute a function of overlapping slices once.")
+SHARED = rule("neighbours", "shared neighbours", "f(x[a:b]) = f(x)[a:b]")
+
+_DEEPEST = 16
+Spans = tuple[range, ...]
+
+
+class _View(NamedTuple):
+    """A value that is the `spans` of the elementwise expression numbered `whole`."""
+
+    whole: int
+    spans: Spans
+    depth: int
+    is_slow: bool
+
+
+def _views(ops: Sequence[Op]) -> dict[Value, _View]:
+    numbers: dict[Any, int] = {}
+    views: dict[Value, _View] = {}
+    for op in ops:
+        if op.kind == "slice" and set(op.params["strides"]) == {1}:
+            whole = numbers.setdefault(op.args[0], len(numbers))
+            views[op.result] = _View(whole, tuple(spans_of(op.params)), 0, False)
+        elif (
+            is_elementwise(op)
+            and op.result.shape
+            and all(arg in views or not arg.shape for arg in op.args)
+        ):
+            own = [views[arg] for arg in op.args if arg.shape]
+            depth = 1 + max(view.depth for view in own)
+            if len({view.spans for view in own}) == 1 and depth <= _DEEPEST:
+                parts = (views[arg].whole if arg.shape else arg for arg in op.args)
+                whole = numbers.setdefault((op.kind, *op.params.items(), *parts), len(numbers))
+                views[op.result] = _View(whole, own[0].spans, depth, cost.is_slow(op))
+    return views
+
+
+def _union(all_spans: Sequence[Spans]) -> Spans | None:
+    """The slices together, if they overlap and leave no gap, so that no new element is computed."""
+    axes = [axis for axis, spans in enumerate(zip(*all_spans, strict=True)) if len(set(spans)) > 1]
+    if len(axes) != 1:
+        return None
+    spans = [each[axes[0]] for each in all_spans]
+    union = range(min(span.start for span in spans), max(span.stop for span in spans))
+    if len(union) > 1.5 * min(map(len, spans)):
+        return None
+    return tuple(union if axis == axes[0] else span for axis, span in enumerate(all_spans[0]))
+
+
+def _shared(region: Region, context: Context) -> Region:
+    views = _views(region.ops)
+    twins: dict[int, list[Value]] = defaultdict(list)
+    for value, view in views.items():
+        if view.is_slow:
+            twins[view.whole].append(value)
+    unions: dict[Value, Spans] = {}
+    for values in twins.values():
+        union, op = _union([views[value].spans for value in values]), values[0].op
+        assert op is not None
+        site = fingerprint("neighbours", [op])
+        if union and context.decide(SHARE, site, math.prod(map(len, union)) >= 256):
+            unions |= dict.fromkeys(values, union)
+            context.rewrote(
+                SHARED, op, Spelled.out(values[0]), f"one array for {len(values)} slices", site=site
+            )
+    if not unions:
+        return region
+
+    b = Builder()
+    env: Env = {}
+    widened: dict[tuple[int, Spans], Value] = {}
+
+    def wide(value: Value, union: Spans) -> Value:
+        op = value.op
+        if op is None or not value.shape:
+            return env.get(value, value)
+        key = views[value].whole, union
+        if key not in widened and op.kind == "slice":
+            widened[key] = sliced(b, env.get(op.args[0], op.args[0]), union)
+        elif key not in widened:
+            widened[key] = b.emit(op.kind, *(wide(arg, union) for arg in op.args), **op.params)
+        return widened[key]
+
+    for op in region.ops:
+        if op.results and (union := unions.get(op.results[0])):
+            b.source = op.source
+            pairs = zip(views[op.result].spans, union, strict=True)
+            own = [
+                range(span.start - whole.start, span.stop - whole.start) for span, whole in pairs
+            ]
+            env[op.result] = sliced(b, wide(op.result, union), own)
+        else:
+            b.copy([op], env)
+    return b.finish(region.params, [env.get(result, result) for result in region.results])
+
+
+NEIGHBOURS = Pass(
+    "neighbours",
+    "Computes a function of overlapping slices once.",
+    lambda region, context: each_region(region, lambda inner: _shared(inner, context)),
+    (SHARE,),
+)

@@ -1,0 +1,198 @@
+"""Keeping the NaN of an untaken arm of `where` out of the gradient (rule C2).
+
+Reverse mode sends a zero into the arm that was not taken, and 0 * inf is NaN. This finds the
+operations that matter only under some condition, and gates their inputs on it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from workbench.ir.analysis import operands
+from workbench.ir.builder import Builder, Env, each_region
+from workbench.ir.nodes import Op, Region, Shape, Value
+from workbench.ir.ops import SPECS, is_elementwise, linear_operands
+from workbench.passes import Context, Pass
+
+
+class _Condition(NamedTuple):
+    """`test` is `wanted`. `views` are the shapes it takes on the way back to the value it is for."""
+
+    test: Value
+    wanted: bool
+    views: tuple[tuple[str, Shape], ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[-1][1] if self.views else self.test.shape
+
+    def narrowed(self, shape: Shape) -> "_Condition":
+        """For an operand that is broadcast: it matters if any element that it feeds does."""
+        narrow = tuple(map(min, self.shape, shape)) if shape else ()
+        return self if narrow == self.shape else self._replace(views=(*self.views, ("any", narrow)))
+
+    def reshaped(self, result: Shape, operand: Shape) -> "_Condition":
+        steps = (("broadcast", result), ("reshape", operand)) if self.shape else ()
+        return self._replace(views=(*self.views, *steps))
+
+    def built(self, b: Builder, env: Env) -> Value:
+        x = env.get(self.test, self.test)
+        x = x if self.wanted else b.emit("not", x)
+        for step, shape in self.views:
+            if step == "any":
+                axes = tuple(k for k, n in enumerate(x.shape) if not shape or shape[k] != n)
+                x = b.emit("any", x, axes=axes)
+            x = b.broadcast(x, shape) if step == "broadcast" else b.reshape(x, shape)
+        return x
+
+
+Conditions = dict[_Condition, bool]
+"""The conditions under which a value matters, and whether a risky operation lies on the way."""
+
+
+def _is_singular(op: Op) -> bool:
+    """Whether its slope can be infinite though its operands are finite."""
+    if op.kind == "div":
+        return not op.args[1].is_const
+    if op.kind == "integer_pow":
+        return bool(op.params["y"] < 0)
+    return (
+        op.kind
+        in "pow exp expm1 exp_minus_one log log1p sqrt rsqrt cbrt tan sinh cosh lgamma digamma".split()
+    )
+
+
+def _is_nonlinear(op: Op) -> bool:
+    """Whether its slope is NaN when an operand is."""
+    scales = op.kind in ("mul", "div") and any(arg.is_const for arg in op.args)
+    return not (
+        scales or linear_operands(op) or op.kind in ("convert", "relu", "abs", "max", "min")
+    )
+
+
+def _handed_down(op: Op, position: int, conditions: Conditions, risky: bool) -> Conditions:
+    """The conditions on an operand, from those on the result."""
+    operand = op.args[position]
+    found = {condition: exposed or risky for condition, exposed in conditions.items()}
+    if op.kind in ("select", "gate") and position:
+        test, wanted = op.args[0], position == 1
+        if negation := test.made_by("not"):
+            test, wanted = negation.args[0], not wanted
+        if op.kind == "gate":
+            return {
+                c: exposed for c, exposed in found.items() if (c.test, c.wanted) != (test, wanted)
+            }
+        found.setdefault(_Condition(test, wanted), False)
+    if op.kind == "reshape":
+        return {c.reshaped(op.result.shape, operand.shape): exposed for c, exposed in found.items()}
+    if is_elementwise(op) or op.kind == "broadcast":
+        return found
+    return {c: exposed for c, exposed in found.items() if not c.shape}
+
+
+def _is_followed(op: Op) -> bool:
+    if op.kind not in SPECS or not op.result.active:
+        return False
+    # A gate on a large operand would be work, and in a loop a tape, that the program did not have.
+    return is_elementwise(op) or (
+        SPECS[op.kind].moves and all(arg.size <= op.result.size for arg in op.args)
+    )
+
+
+def _shielded(region: Region, is_risky: Callable[[Op], bool]) -> Region:
+    known: dict[Value, Conditions] = {result: {} for result in region.results}
+    edges: dict[Op, dict[int, Conditions]] = {}
+    for op in reversed(region.ops):
+        if not _is_followed(op):
+            if op.has_effects or any(result.active for result in op.results):
+                known.update({value: {} for value in operands(op)})
+            continue
+        edges[op] = {}
+        for position, arg in enumerate(op.args):
+            if arg.active:
+                edge = edges[op][position] = _handed_down(
+                    op, position, known.get(op.result, {}), is_risky(op)
+                )
+                # A gate is needed where a condition is narrowed, so what lies beyond starts afresh.
+                own = {
+                    (n := c.narrowed(arg.shape)): exposed and n is c for c, exposed in edge.items()
+                }
+                known[arg] = {
+                    c: own[c] or seen for c, seen in known.get(arg, own).items() if c in own
+                }
+
+    def gates(op: Op, position: int) -> list[_Condition]:
+        arg = op.args[position]
+        beyond = known[arg] if arg.op in edges else {}
+        return [
+            c for c, exposed in edges[op].get(position, {}).items() if exposed and c not in beyond
+        ]
+
+    changed: set[Value] = set()
+    for op in region.ops:
+        if op in edges and any(gates(op, k) or op.args[k] in changed for k in edges[op]):
+            if known.get(op.result):
+                changed.add(op.result)
+    return _rebuilt(region, changed, edges, gates) if changed else region
+
+
+def _rebuilt(
+    region: Region,
+    changed: set[Value],
+    edges: dict[Op, dict[int, Conditions]],
+    gates: Callable[[Op, int], list[_Condition]],
+) -> Region:
+    """A condition may be computed from its own arm, so gated copies are made just before their use."""
+    b = Builder()
+    env: Env = {}
+    gated: Env = {}
+
+    def with_gates(op: Op) -> Value:
+        b.source = op.source
+        args = [gated.get(arg) or env.get(arg, arg) for arg in op.args]
+        for position in edges[op]:
+            for condition in gates(op, position):
+                args[position] = b.emit("gate", condition.built(b, env), args[position])
+        result = b.emit(op.kind, *args, **op.params)
+        if not result.is_const:
+            result.name = result.name or op.result.name
+        return result
+
+    def catch_up(op: Op) -> None:
+        stack = [arg for arg in op.args if arg in changed]
+        while stack:
+            value = stack[-1]
+            assert value.op is not None
+            waiting = [arg for arg in value.op.args if arg in changed and arg not in gated]
+            if waiting:
+                stack += waiting
+            elif stack.pop() not in gated:
+                gated[value] = with_gates(value.op)
+
+    for op in region.ops:
+        if op in edges and op.result not in changed and not changed.isdisjoint(op.args):
+            catch_up(op)
+            env[op.result] = with_gates(op)
+        else:
+            b.copy([op], env)
+    return b.finish(region.params, [env.get(result, result) for result in region.results])
+
+
+def _run(is_risky: Callable[[Op], bool], region: Region, context: Context) -> Region | None:
+    if not any(op.kind == "select" and op.result.active for op in region.walk()):
+        return None
+    return each_region(region, partial(_shielded, is_risky=is_risky))
+
+
+# The first runs before anything is hoisted out of a loop, and so out of its arm. The second runs
+# after loops are closed, since its many gates would hide their structure.
+SHIELD_SINGULARITIES = Pass(
+    "shield",
+    "Gates the arms of `where` that may have an infinite slope.",
+    partial(_run, _is_singular),
+)
+SHIELD_PRODUCTS = Pass(
+    "shield products",
+    "Gates the arms of `where` that may hold NaN data.",
+    partial(_run, _is_nonlinear),
+)

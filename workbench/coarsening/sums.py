@@ -1,0 +1,61 @@
+"""Taking the active part of a sum over data outside it, so that the data are only added up."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from workbench.calculus.render import Spelled
+from workbench.calculus.rules import rule
+from workbench.ir.builder import Builder, rewritten
+from workbench.ir.fingerprint import fingerprint
+from workbench.ir.nodes import Op, Region, Shape, Value
+from workbench.passes import Context, Pass
+from workbench.passes.declare import switch
+
+FACTOR = switch("factor_sum", "value", "Take active factors and addends out of a sum over data.")
+FACTORED = rule("factor-sum", "invariant part of a sum", "Σ (c + k·x[j]) = n·c + k·Σ x[j]")
+
+Build = Callable[[Builder], Value]
+
+
+def _summed(x: Value, full: Shape, axes: Shape, depth: int = 8) -> Build | None:
+    """The sum of `x`, with its axes kept, if only inactive values are left under the sign.
+
+    A constant is split off only from a product, whose rounding has already cost the digits that
+    the split could lose. Σ (x[j] - c) stays as it is.
+    """
+    if not x.active:
+        kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+        spanned = [full[axis] if axis in axes else n for axis, n in enumerate(x.shape)]
+        return lambda b: b.reshape(b.emit("sum", b.broadcast(x, spanned), axes=axes), kept)
+    op = x.made_by("mul", "div", "add", "sub", "neg")
+    if op is None or not depth:
+        return None
+    varying = [arg for arg in op.args if any(arg.shape[axis] > 1 for axis in axes if arg.shape)]
+    if len(varying) != 1 or (op.kind == "div" and varying[0] is op.args[1]):
+        return None
+    (inner,), shifts = varying, op.kind in ("add", "sub")
+    total = None if shifts and not inner.active else _summed(inner, full, axes, depth - 1)
+    if total is None:
+        return None
+    count = math.prod(full[axis] for axis in axes) if shifts else 1
+    return lambda b: b.emit(
+        op.kind, *(total(b) if arg is inner else b.emit("mul", count, arg) for arg in op.args)
+    )
+
+
+def _run(region: Region, context: Context) -> Region:
+    def factor(b: Builder, op: Op) -> Sequence[Value] | None:
+        if op.kind != "sum" or not op.args[0].active:
+            return None
+        build = _summed(op.args[0], op.args[0].shape, op.params["axes"])
+        site = fingerprint("sum", [op])
+        if build is None or not context.decide(FACTOR, site, True):
+            return None
+        total = b.reshape(build(b), op.result.shape)
+        context.rewrote(FACTORED, op, Spelled.out(op.result), Spelled.out(total), site=site)
+        return [total]
+
+    return rewritten(region, factor)
+
+
+SUMS = Pass("sums", "Takes the active part of a sum over data outside it.", _run, (FACTOR,))

@@ -1,0 +1,130 @@
+"""All that differs between supported JAX versions, and every private import of JAX."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import source_info_util as _source_info
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+JAX_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
+
+#: Whether XLA's CPU back end makes one kernel of a loop however large its state. Before, only
+#: a loop over a few scalars was, and any other ran one kernel at a time.
+FUSES_LARGE_LOOPS = JAX_VERSION >= (0, 12)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan equation's operands are constants, and how many are carries."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A jaxpr and the values of its constants, whether or not it is closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", None) or ()
+
+
+def is_plain_jit(params: dict[str, Any]) -> bool:
+    """Whether a jit equation says nothing of placement or layout, so that it can be inlined."""
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return all(type(s).__name__ == "UnspecifiedValue" for s in shardings) and not any(layouts)
+
+
+def defined_at(function: Any) -> tuple[str, str, int]:
+    """The name, file and line of the Python function behind a jaxpr or a derivative rule."""
+    described = getattr(function.debug_info, "func_src_info", None) or ""
+    name, _, place = described.partition(" at ")
+    file, _, line = place.rpartition(":")
+    return name, file, int(line) if line.isdigit() else 0
+
+
+def is_jax_own(function: Any) -> bool:
+    """Whether a jaxpr or a derivative rule comes from a function in JAX itself."""
+    return defined_at(function)[1].startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
+def user_frame(eqn: core.JaxprEqn) -> Any:
+    """The innermost frame outside JAX that made `eqn`, with its columns, or None."""
+    return _source_info.user_frame(eqn.source_info.traceback)
+
+
+def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
+    """A function that applies the equation's primitive, with its parameters, to new operands."""
+    primitive, params, context = eqn.primitive, eqn.params, eqn.ctx
+    traceback = eqn.source_info.traceback
+
+    def apply(*args: Any) -> list[Any]:
+        with _source_info.user_context(traceback), context.manager:
+            out = primitive.bind(*args, **primitive.get_bind_params(params))
+        return list(out) if primitive.multiple_results else [out]
+
+    return apply
+
+
+def weakly_typed(x: Any) -> Any:
+    """`x` with the weak type that a Python number has."""
+    return core.primitives.convert_element_type_p.bind(
+        x, new_dtype=x.dtype, weak_type=True, sharding=None
+    )
+
+
+def split_tracers(closed: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes, before its arguments, the traced values it closed over; and those values."""
+    jaxpr, consts = open_jaxpr(closed)
+    traced = [isinstance(const, jax.core.Tracer) for const in consts]
+    if not any(traced):
+        return closed, []
+
+    def run(lifted: list[Any], args: list[Any]) -> Any:
+        given = iter(lifted)
+        merged = [
+            next(given) if flag else const for flag, const in zip(traced, consts, strict=True)
+        ]
+        return jax.core.eval_jaxpr(jaxpr, merged, *args)
+
+    tracers = [const for flag, const in zip(traced, consts, strict=True) if flag]
+    return jax.make_jaxpr(run)(tracers, [var.aval for var in jaxpr.invars]), tracers
+
+
+def outside_any_trace() -> AbstractContextManager[Any]:
+    """Within this, JAX computes at once, even when called from a function being traced."""
+    return jax.core.eval_context()
+
+
+def linear_primitive(
+    name: str,
+    *,
+    apply: Callable[..., Any],
+    result_types: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+) -> core.Primitive:
+    """A primitive with its own transpose. Its lowering and its derivative are those of `apply`."""
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        tangents = tuple(map(ad.instantiate_zeros, tangents))
+        return jax.jvp(lambda *args: apply(*args, **params), tuple(primals), tangents)
+
+    def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
+        known = [None if ad.is_undefined_primal(arg) else arg for arg in args]
+        results = transpose(list(map(ad.instantiate_zeros, cotangents)), *known, **params)
+        return [ct if arg is None else None for arg, ct in zip(known, results, strict=True)]
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(apply)
+    primitive.def_abstract_eval(result_types)
+    mlir.register_lowering(primitive, mlir.lower_fun(apply, multiple_results=True))
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transposed
+    batching.fancy_primitive_batchers[primitive] = lambda axis, args, dims, **params: batch(
+        axis.size, args, dims, **params
+    )
+    return primitive

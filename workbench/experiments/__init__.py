@@ -1,0 +1,1 @@
+"""Timing, comparisons and the benchmark."""

@@ -1,0 +1,119 @@
+"""`compare`: the coarsened gradient beside JAX's, timed and checked."""
+
+import os
+import sqlite3
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from workbench.experiments.timing import Call, interleaved, paired_ratio, relative_error
+from workbench.pipeline.calls import name_of, unwrapped
+from workbench.pipeline.config import Config, checked
+from workbench.pipeline.transforms import (
+    Argnums,
+    Function,
+    differentiated_positions,
+    value_and_grad,
+    wrapped_call,
+)
+
+BASELINE = "jit(grad)"
+COARSENED = "coarsened"
+LOG_VERSION = 1
+
+
+class Executable(NamedTuple):
+    call: Call
+    compile_s: float
+    temp_bytes: int | None
+
+
+def compiled(fn: Function, args: Sequence[Any], argnums: Argnums) -> Executable:
+    """`fn` under `jit`, at these arguments. Compile time runs from tracing to the executable."""
+    positions = differentiated_positions(argnums, args)
+    own = jax.device_put(wrapped_call(args, {}, positions, numbers_too=True)[0])
+    leaves, tree = jax.tree.flatten(own)
+    jitted = jax.jit(lambda *leaves: fn(*unwrapped(jax.tree.unflatten(tree, leaves))))
+    start = time.perf_counter()
+    executable = jitted.lower(*leaves).compile()
+    took = time.perf_counter() - start
+    memory = executable.memory_analysis()
+    return Executable(partial(jitted, *leaves), took, memory.temp_size_in_bytes if memory else None)
+
+
+def measure(variants: Mapping[str, Executable]) -> pd.DataFrame:
+    """A row for each variant. Speedups and errors are against the first."""
+    results = {name: variant.call() for name, variant in variants.items()}
+    samples = interleaved({name: variant.call for name, variant in variants.items()})
+    first = next(iter(variants))
+    rows = []
+    for name, variant in variants.items():
+        speedup, low, high = paired_ratio(samples[first], samples[name])
+        rows.append(
+            {
+                "variant": name,
+                "time_s": float(np.median(samples[name])),
+                "speedup": speedup,
+                "speedup_low": low,
+                "speedup_high": high,
+                "compile_s": variant.compile_s,
+                "temp_bytes": variant.temp_bytes,
+                "error": relative_error(results[name], results[first]),
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def compare(
+    f: Function,
+    *args: Any,
+    argnums: Argnums = 0,
+    config: Config | None = None,
+    log: str | os.PathLike[str] | None = None,
+) -> pd.DataFrame:
+    """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
+
+    Returns a row for each, with the columns `variant`, `time_s`, `speedup` and its 95% interval
+    (`speedup_low`, `speedup_high`), `compile_s`, `temp_bytes`, and the relative `error`. With a
+    path for `log`, the rows are also appended to the table `measurements` of that SQLite file.
+    """
+    settings = checked(config)
+    variants = {
+        BASELINE: compiled(jax.value_and_grad(f, argnums), args, argnums),
+        COARSENED: compiled(value_and_grad(f, argnums, config=settings), args, argnums),
+    }
+    table = measure(variants)
+    if log is not None:
+        _append(log, table, name_of(f), settings)
+    return table
+
+
+def _append(
+    path: str | os.PathLike[str], table: pd.DataFrame, program: str, config: Config
+) -> None:
+    """A log that cannot be written is no reason to lose the measurement."""
+    rows = table.assign(
+        program=program,
+        config=config.to_json(),
+        device=jax.devices()[0].device_kind,
+        jax=jax.__version__,
+        measured_at=datetime.now(UTC).isoformat(),
+    )
+    try:
+        with closing(sqlite3.connect(path, timeout=30)) as connection:
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+            if tables and (version != LOG_VERSION or "measurements" not in tables):
+                raise sqlite3.DatabaseError(f"it is not a workbench log of version {LOG_VERSION}")
+            connection.execute(f"PRAGMA user_version = {LOG_VERSION}")
+            rows.to_sql("measurements", connection, if_exists="append", index=False)
+    except (sqlite3.Error, pd.errors.DatabaseError) as error:
+        warnings.warn(f"nothing was logged to {path}: {error}", RuntimeWarning, stacklevel=3)

@@ -1,0 +1,65 @@
+"""Paired timing: the variants take turns, so that a machine's drift touches them all alike."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Call = Callable[[], Any]
+
+ROUNDS = 15
+_SAMPLE_SECONDS = 0.02
+#: Slow variants get fewer rounds, down to `_FEWEST_ROUNDS`, to stay near this many seconds.
+_BUDGET_SECONDS = 10.0
+_FEWEST_ROUNDS = 5
+
+
+class Ratio(NamedTuple):
+    """A median, and a 95% confidence interval for it."""
+
+    median: float
+    low: float
+    high: float
+
+
+def seconds(call: Call, repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        jax.block_until_ready(call())
+    return (time.perf_counter() - start) / repeats
+
+
+def interleaved(calls: Mapping[str, Call]) -> dict[str, np.ndarray]:
+    """For each variant, its seconds per call in each round. The order flips between rounds."""
+    once = {name: min(seconds(call), seconds(call)) for name, call in calls.items()}
+    repeats = {name: max(1, int(_SAMPLE_SECONDS / took)) for name, took in once.items()}
+    rounds = min(ROUNDS, max(_FEWEST_ROUNDS, int(_BUDGET_SECONDS / sum(once.values()))))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name in list(calls)[:: -1 if turn % 2 else 1]:
+            samples[name].append(seconds(calls[name], repeats[name]))
+    return {name: np.array(times) for name, times in samples.items()}
+
+
+def paired_ratio(baseline: np.ndarray, variant: np.ndarray) -> Ratio:
+    """The interval comes from order statistics, so it assumes nothing of how the noise is spread."""
+    ratios, n = np.sort(baseline / variant), len(baseline)
+    tails = np.cumsum([math.comb(n, k) / 2**n for k in range(n)])
+    outside = max(0, int(np.sum(tails <= 0.025)) - 1)
+    return Ratio(float(np.median(ratios)), float(ratios[outside]), float(ratios[-1 - outside]))
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The largest error in any leaf, relative to that leaf's size, where `want` is finite."""
+    worst = 0.0
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = (np.asarray(x).astype(complex) for x in (a, b))
+        finite = np.isfinite(b)
+        if not np.isfinite(a[finite]).all():
+            return math.inf
+        scale = np.abs(b[finite]).max(initial=0) or 1.0
+        worst = max(worst, float(np.abs(a[finite] - b[finite]).max(initial=0) / scale))
+    return worst

@@ -1,0 +1,194 @@
+"""Capturing a jaxpr as SSA, with its control flow as regions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from workbench import compat
+from workbench.frontend.primitives import translate, type_of
+from workbench.frontend.variables import Name, assigned_names, parameter_names
+from workbench.ir.analysis import mark_activity
+from workbench.ir.builder import Builder
+from workbench.ir.constants import constant
+from workbench.ir.fingerprint import fingerprint
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Program, Region, Source, Value
+
+
+def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]) -> Program:
+    """A closed jaxpr as a program, operation for operation."""
+    avals = [var.aval for var in compat.open_jaxpr(jaxpr)[0].invars]
+    params = [
+        Value(type_of(aval), name=own, active=flag)
+        for aval, own, flag in zip(avals, names, active, strict=True)
+    ]
+    builder = Builder(verbatim=True)
+    body = builder.finish(params, _Reader(builder, located=True).read(jaxpr, params))
+    mark_activity(body)
+    return Program(name, body)
+
+
+def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Value]) -> list[Value]:
+    """Append what the JAX function `fn` does to `args`. Passes use it to borrow JAX's rules."""
+    jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args))
+    first = len(b.ops)
+    results = _Reader(b, located=False).read(jaxpr, args)
+    mark_activity(Region([], b.ops[first:], []))
+    return results
+
+
+def _constant(data: Any, aval: Any) -> Value:
+    type = type_of(aval)
+    if not type.is_plain:
+        return Value(type, const=data)
+    return constant(data if isinstance(data, jax.Array) else np.asarray(data, type.dtype))
+
+
+def _name(values: Sequence[Value], names: Sequence[Name]) -> None:
+    for value, name in zip(values, names, strict=False):
+        if name and not value.is_const and (value.op is not None or value.name is None):
+            value.name = name
+
+
+class _Reader:
+    """Appends jaxprs to a builder. If `located`, their source lines and names are the user's."""
+
+    def __init__(self, builder: Builder, located: bool) -> None:
+        self.b = builder
+        self.located = located
+
+    def read(self, closed: Any, args: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        env |= {
+            var: _constant(data, var.aval)
+            for var, data in zip(jaxpr.constvars, consts, strict=True)
+        }
+
+        def value(atom: Any) -> Value:
+            return _constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+
+        frames = [compat.user_frame(eqn) if self.located else None for eqn in jaxpr.eqns]
+        for eqn, frame, following in zip(jaxpr.eqns, frames, [*frames[1:], None], strict=False):
+            if frame is not None:
+                self.b.source = Source(frame.file_name, frame.start_line)
+            results = self.equation(eqn, [value(atom) for atom in eqn.invars])
+            env.update(zip(eqn.outvars, results, strict=True))
+            # One expression can make several equations. The last gives its value.
+            if frame is not None and frame != following:
+                self.name_results(eqn, results, assigned_names(frame))
+        return [value(atom) for atom in jaxpr.outvars]
+
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value], names: list[Name]) -> None:
+        body = eqn.params.get("jaxpr") or eqn.params.get("body_jaxpr")
+        if body is not None and compat.open_jaxpr(body)[0].debug_info.traced_for == "fori_loop":
+            results = results[-len(names) :]
+        if len(names) >= len(results):
+            _name(results, names)
+
+    def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "jit" and compat.is_plain_jit(params):
+            # JAX caches the traces of its own functions, with the lines of their first caller.
+            located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
+            return _Reader(self.b, located).read(params["jaxpr"], args)
+        arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
+        if name == "scan" and arrays:
+            return self.scan(args, params)
+        if name == "while" and arrays:
+            return self.while_loop(args, params)
+        if name == "cond" and arrays and params.get("branches_platforms") is None:
+            return self.branch(eqn, args)
+        return translate(self.b, eqn, args)
+
+    def inner(self) -> "_Reader":
+        return _Reader(self.b.nested(), self.located)
+
+    def body_params(self, closed: Any, skipped: int) -> list[Value]:
+        jaxpr, _ = compat.open_jaxpr(closed)
+        params = [Value(type_of(var.aval)) for var in jaxpr.invars[skipped:]]
+        groups = parameter_names(*compat.defined_at(jaxpr)[1:]) if self.located else []
+        names = [name for group in groups for name in group]
+        if len(names) == len(params) or (groups and len(names) - len(groups[-1]) == len(params)):
+            _name(params, names)
+        return params
+
+    def scan(self, args: list[Value], params: dict[str, Any]) -> list[Value]:
+        shared, carried = compat.scan_counts(params)
+        inner, entries = self.inner(), self.body_params(params["jaxpr"], shared)
+        body = inner.b.finish(entries, inner.read(params["jaxpr"], [*args[:shared], *entries]))
+        length = int(params["length"])
+        results = [Value(entry.type) for entry in entries[:carried]]
+        results += [
+            Value(row.type.with_shape((length, *row.shape))) for row in body.results[carried:]
+        ]
+        loop = Loop(
+            args=args[shared:],
+            results=results,
+            regions=[body],
+            carried=carried,
+            length=length,
+            reverse=params["reverse"],
+            unroll=params["unroll"],
+        )
+        return self.sited(loop)
+
+    def while_loop(self, args: list[Value], params: dict[str, Any]) -> list[Value]:
+        """The test moves to the end of the body, and its outcome becomes the first carry."""
+        tested, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        inner = self.inner()
+        entries = self.body_params(params["body_jaxpr"], params["body_nconsts"])
+        (first,) = self.read(params["cond_jaxpr"], args[:tested] + args[shared:])
+        state = inner.read(params["body_jaxpr"], args[tested:shared] + entries)
+        (again,) = inner.read(params["cond_jaxpr"], args[:tested] + state)
+        if first.shape:
+            # Under vmap, each lane has its own test, and keeps its state once that has failed.
+            lanes = Value(first.type, name="running")
+            state = [
+                inner.kept_unless(lanes, new, old) for new, old in zip(state, entries, strict=True)
+            ]
+            (again,) = inner.read(params["cond_jaxpr"], args[:tested] + state)
+            entries, state, args = (
+                [lanes, *entries],
+                [again, *state],
+                [*args[:shared], first, *args[shared:]],
+            )
+            axes = tuple(range(len(first.shape)))
+            first, again = (
+                self.b.emit("any", first, axes=axes),
+                inner.b.emit("any", again, axes=axes),
+            )
+        entries = [Value(first.type, name="again"), *entries]
+        loop = Loop(
+            args=[first, *args[shared:]],
+            results=[Value(entry.type) for entry in entries],
+            regions=[inner.b.finish(entries, [again, *state])],
+            carried=len(entries),
+            length=None,
+        )
+        return self.sited(loop)[-len(compat.open_jaxpr(params["body_jaxpr"])[0].outvars) :]
+
+    def kept_unless(self, running: Value, new: Value, old: Value) -> Value:
+        shape = running.shape + (1,) * (len(new.shape) - len(running.shape))
+        return self.b.emit("select", self.b.reshape(running, shape), new, old)
+
+    def branch(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+        index, arms = args[0], []
+        for jaxpr in eqn.params["branches"]:
+            inner = self.inner()
+            arms.append(inner.b.finish([], inner.read(jaxpr, args[1:])))
+        if (op := index.made_by("convert")) and op.args[0].dtype == BOOL and len(arms) == 2:
+            index = op.args[0]
+        results = [Value(type_of(var.aval)) for var in eqn.outvars]
+        return self.sited(Branch(args=[index], results=results, regions=arms))
+
+    def sited(self, op: Loop | Branch) -> list[Value]:
+        if isinstance(op, Loop):
+            for carry in op.carries:
+                carry.entry.name = carry.entry.name or carry.next.name
+                carry.exit.name = carry.entry.name
+        placed: Op = replace(op, site=fingerprint(op.kind, [op]))
+        return self.b.append(placed)

@@ -1,0 +1,137 @@
+"""Example programs, each with seeded arguments at a few sizes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.random import Generator
+
+from workbench.gallery import common, paper
+
+__all__ = ["EXAMPLES", "Example"]
+
+#: A function's arrays, and its static keywords.
+Arguments = tuple[tuple[Any, ...], dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A program. Its last size is "large", where the fixed cost of a call does not hide a gain."""
+
+    function: Callable[..., Any]
+    sizes: Mapping[str, Callable[[Generator], Arguments]]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def at(self, size: str = "large", seed: int = 0) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The function and its arguments. They are float64 if JAX's x64 mode is on."""
+        if size not in self.sizes:
+            raise ValueError(f"{self.name} has no size {size!r}; it has: {', '.join(self.sizes)}")
+        arrays, static = self.sizes[size](np.random.default_rng(seed))
+        return partial(self.function, **static), jax.tree.map(jnp.asarray, arrays)
+
+
+def _bgd(records: int, rng: Generator) -> Arguments:
+    x = rng.normal(size=records)
+    return (5e-3, x, 3 * x + rng.normal(size=records)), {"steps": 1000}
+
+
+def _brachistochrone(points: int, rng: Generator) -> Arguments:
+    return (np.sort(rng.uniform(0.01, 1, points + 1)),), {}
+
+
+def _cartpole(steps: int, starts: int, rng: Generator) -> Arguments:
+    weights = [rng.normal(size=shape) / 6 for shape in ((4, 32), (32, 32), (32,))]
+    return (weights, rng.uniform(-0.05, 0.05, (starts, 4))), {"steps": steps}
+
+
+def _hmc(records: int, features: int, rng: Generator) -> Arguments:
+    labels = rng.integers(0, 2, records) * 1.0
+    return (rng.normal(size=features), rng.normal(size=(records, features)), labels), {}
+
+
+def _springs(vertices: int, rng: Generator) -> Arguments:
+    return (rng.normal(size=(vertices, 2)),), {}
+
+
+def _walker(steps: int, mass: float, rng: Generator) -> Arguments:
+    return (rng.normal(size=(steps, 4)) / 8, mass * rng.uniform(0.5, 1.5, 6)), {}
+
+
+def _ridge(records: int, rng: Generator) -> Arguments:
+    features = rng.normal(size=(records, 16))
+    targets = features @ rng.normal(size=16) + rng.normal(size=records)
+    return (np.array([0.005, 0.1]), features, targets), {"steps": 500}
+
+
+def _oscillator(steps: int, rng: Generator) -> Arguments:
+    return (np.array([4.0, 0.1]),), {"steps": steps}
+
+
+def _heat(steps: int, rng: Generator) -> Arguments:
+    return (0.01, rng.normal(size=64)), {"steps": steps}
+
+
+def _option(paths: int, rng: Generator) -> Arguments:
+    return (np.array([100.0, 0.03, 0.2]), rng.normal(size=(252, paths))), {}
+
+
+def _garch(days: int, rng: Generator) -> Arguments:
+    return (np.array([0.05, 0.1, 0.8]), rng.normal(size=days) / 2), {}
+
+
+def _kalman(steps: int, rng: Generator) -> Arguments:
+    return (np.array([-1.0, -2.0, 0.1]), np.cumsum(rng.normal(size=steps))), {}
+
+
+def _epidemic(steps: int, rng: Generator) -> Arguments:
+    return (np.array([0.4, 0.1]), rng.uniform(0, 0.3, steps)), {}
+
+
+def _example(
+    function: Callable[..., Any], make: Callable[..., Arguments], sizes: Mapping[str, Any]
+) -> Example:
+    settings = {
+        label: size if isinstance(size, tuple) else (size,) for label, size in sizes.items()
+    }
+    return Example(function, {label: partial(make, *size) for label, size in settings.items()})
+
+
+EXAMPLES = {
+    example.name: example
+    for example in (
+        _example(paper.bgd, _bgd, {"200": 200, "1000": 1000, "2000": 2000, "large": 20_000}),
+        _example(
+            paper.brachistochrone,
+            _brachistochrone,
+            {"200": 200, "400": 400, "1000": 1000, "large": 100_000},
+        ),
+        _example(
+            paper.cartpole, _cartpole, {"6": (6, 1), "8": (8, 1), "10": (10, 1), "large": (10, 256)}
+        ),
+        _example(
+            paper.hmc,
+            _hmc,
+            {"100x1": (100, 1), "1000x2": (1000, 2), "800x3": (800, 3), "large": (100_000, 3)},
+        ),
+        _example(paper.springs, _springs, {"10": 10, "20": 20, "40": 40, "large": 120}),
+        _example(
+            paper.walker,
+            _walker,
+            {"light": (100, 1.5), "medium": (100, 2.0), "heavy": (100, 3.0), "large": (1000, 2.0)},
+        ),
+        _example(common.ridge, _ridge, {"small": 500, "large": 5000}),
+        _example(common.oscillator, _oscillator, {"small": 10_000, "large": 200_000}),
+        _example(common.heat, _heat, {"small": 2000, "large": 50_000}),
+        _example(common.option, _option, {"small": 500, "large": 10_000}),
+        _example(common.garch, _garch, {"small": 5000, "large": 200_000}),
+        _example(common.kalman, _kalman, {"small": 1000, "large": 20_000}),
+        _example(common.epidemic, _epidemic, {"small": 1000, "large": 20_000}),
+    )
+}

@@ -1,0 +1,1 @@
+"""The SSA intermediate representation: tensors, structured regions and phi nodes."""

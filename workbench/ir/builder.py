@@ -1,0 +1,193 @@
+"""Appending operations to a region, with folding and common subexpressions shared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.ir import folds
+from workbench.ir.constants import FOLD_LIMIT, constant, foldable
+from workbench.ir.nodes import Op, Opaque, Region, Source, Spliced, Type, Value
+from workbench.ir.ops import SPECS, carries_derivative
+
+Env = dict[Value, Value]
+#: Given an operation not yet in the builder, appends its replacement and returns its results.
+Rule = Callable[["Builder", Op], Sequence[Value] | None]
+
+
+class Builder:
+    """A region under construction.
+
+    With `fold_zeros`, 0 * x is 0. That holds for structural zeros, such as a tangent known to be
+    zero, but not for a user's, since x may be infinite. A `verbatim` builder folds constants and
+    nothing else, so that repeated code still looks alike.
+    """
+
+    def __init__(
+        self, parent: Builder | None = None, *, fold_zeros: bool = False, verbatim: bool = False
+    ) -> None:
+        self.ops: list[Op] = []
+        self.source: Source | None = parent.source if parent else None
+        self.fold_zeros = fold_zeros
+        self.verbatim = verbatim
+        self._parent = parent
+        self._shared: dict[Any, list[Value]] = {}
+
+    def nested(self) -> Builder:
+        """A builder for a region inside this one."""
+        return Builder(self, fold_zeros=self.fold_zeros, verbatim=self.verbatim)
+
+    @contextmanager
+    def folding_zeros(self, on: bool = True) -> Iterator[None]:
+        before, self.fold_zeros = self.fold_zeros, on
+        yield
+        self.fold_zeros = before
+
+    def finish(self, params: Iterable[Value], results: Iterable[Value]) -> Region:
+        return Region(list(params), self.ops, list(results))
+
+    def emit(self, kind: str, *operands: Value | float, **params: Any) -> Value:
+        """The result of a known operation. A Python number takes the dtype of the last operand."""
+        args = _as_values(operands)
+        spec = SPECS[kind]
+        type = spec.infer(*(arg.type for arg in args), **params)
+        if spec.fold and type.size <= FOLD_LIMIT and all(map(foldable, args)):
+            with np.errstate(all="ignore"):
+                return constant(spec.fold(*(arg.const for arg in args), **params), type.dtype)
+        simpler = None if self.verbatim else folds.simplified(self, kind, args, params, type)
+        if simpler is not None:
+            return simpler
+        key = (kind, *args, *sorted(params.items()))
+        if (known := self._find(key)) is None:
+            known = self._shared[key] = [Value(type, active=carries_derivative(kind, args, type))]
+            self.ops.append(
+                Op(kind=kind, args=args, results=known, params=params, source=self.source)
+            )
+        return known[0]
+
+    def append(self, op: Op) -> list[Value]:
+        """Add an operation that is in no region yet, and return what stands for its results."""
+        if op.kind in SPECS:
+            return [self.emit(op.kind, *op.args, **op.params)]
+        if isinstance(op, Opaque) and not op.is_pinned:
+            key = (op.identity, *op.args)
+            if (known := self._find(key)) is not None:
+                return known
+            self._shared[key] = op.results
+        if not op.regions:
+            for result in op.results:
+                result.active |= carries_derivative(op.kind, op.args, result.type)
+        op.source = op.source or self.source
+        self.ops.append(op)
+        return op.results
+
+    def copy(self, ops: Iterable[Op], env: Env, rule: Rule | None = None, deep: bool = True) -> Env:
+        """Append copies of `ops`, with values renamed by `env`, which gains their results.
+
+        `rule` may replace each copy. If `deep`, it is first applied inside the copy's regions.
+        """
+        outer = self.source
+        for op in ops:
+            self.source = op.source or outer
+            regions = [
+                self._copied(op, region, env, rule if deep else None) for region in op.regions
+            ]
+            new = replace(
+                op,
+                args=[env.get(arg, arg) for arg in op.args],
+                results=[result.fresh() for result in op.results],
+                regions=regions,
+            )
+            results = rule(self, new) if rule else None
+            for old, value in zip(
+                op.results, self.append(new) if results is None else results, strict=True
+            ):
+                env[old] = value
+                if value.name is None and not value.is_const:
+                    value.name = old.name
+        self.source = outer
+        return env
+
+    def inline(
+        self, region: Region, args: Iterable[Value], rule: Rule | None = None
+    ) -> list[Value]:
+        """Append a copy of a region applied to `args`, and return its results."""
+        env = self.copy(region.ops, dict(zip(region.params, args, strict=True)), rule)
+        return [env.get(result, result) for result in region.results]
+
+    def _copied(self, op: Op, region: Region, env: Env, rule: Rule | None) -> Region:
+        inner = Builder() if isinstance(op, Spliced) else self.nested()
+        params = [param.fresh() for param in region.params]
+        env.update(zip(region.params, params, strict=True))
+        inner.copy(region.ops, env, None if op.is_settled else rule)
+        return inner.finish(params, [env.get(result, result) for result in region.results])
+
+    def _find(self, key: Any) -> list[Value] | None:
+        if self.verbatim:
+            return None
+        known = self._shared.get(key)
+        return self._parent._find(key) if known is None and self._parent else known
+
+    # Shorthands for operations whose parameters are tedious to spell.
+
+    def full(self, type: Type, number: Any) -> Value:
+        return self.broadcast(constant(number, type.dtype), type.shape)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return self.emit("reshape", x, shape=tuple(shape))
+
+    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
+        """As in NumPy: missing axes are added in front."""
+        if x.shape and len(x.shape) < len(shape):
+            x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        return self.emit("broadcast", x, shape=tuple(shape))
+
+    def convert(self, x: Value, dtype: Any) -> Value:
+        return self.emit("convert", x, dtype=np.dtype(dtype))
+
+    def move_axis(self, x: Value, old: int, new: int) -> Value:
+        axes = list(range(len(x.shape)))
+        axes.insert(new % len(axes), axes.pop(old))
+        return self.emit("transpose", x, axes=tuple(axes))
+
+    def rows(self, x: Value, start: int, limit: int, stride: int = 1, axis: int = 0) -> Value:
+        """x[start:limit:stride] along one axis."""
+        spans = [(start, limit, stride) if k == axis else (0, n, 1) for k, n in enumerate(x.shape)]
+        starts, limits, strides = zip(*spans, strict=True)
+        return self.emit("slice", x, starts=starts, limits=limits, strides=strides)
+
+    def row(self, x: Value, index: int, axis: int = 0) -> Value:
+        shape = x.shape[:axis] + x.shape[axis + 1 :]
+        return self.reshape(self.rows(x, index, index + 1, axis=axis), shape)
+
+    def stack(self, parts: Sequence[Value], axis: int = 0) -> Value:
+        shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
+        return self.emit("concat", *(self.reshape(part, shape) for part in parts), axis=axis)
+
+
+def _as_values(operands: Sequence[Value | float]) -> list[Value]:
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, Value)]
+    return [x if isinstance(x, Value) else constant(x, dtypes[-1]) for x in operands]
+
+
+def rewritten(region: Region, rule: Rule | None = None, *, deep: bool = True) -> Region:
+    """A copy of `region`, with `rule` applied to each operation, innermost first."""
+    builder = Builder()
+    params = [param.fresh() for param in region.params]
+    env = builder.copy(region.ops, dict(zip(region.params, params, strict=True)), rule, deep)
+    return builder.finish(params, [env.get(result, result) for result in region.results])
+
+
+def each_region(region: Region, transform: Callable[[Region], Region]) -> Region:
+    """A copy of `region`, with `transform` applied to it and to each region in it, innermost first."""
+
+    def inside(b: Builder, op: Op) -> list[Value] | None:
+        if not op.regions or op.is_settled:
+            return None
+        return b.append(replace(op, regions=list(map(transform, op.regions))))
+
+    return transform(rewritten(region, inside))

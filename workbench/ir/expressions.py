@@ -1,0 +1,118 @@
+"""Writing one operation or constant as a Python expression."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.ir.constants import foldable
+from workbench.ir.folds import spans_of
+from workbench.ir.nodes import Op, Value
+from workbench.ir.ops import SPECS
+
+ATOM = 9
+_PRECEDENCE = {
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1),
+    "or": 2, "xor": 3, "and": 4, "add": 5, "sub": 5, "mul": 6, "div": 6,
+    "neg": 7, "not": 7, "pow": 8, "integer_pow": 8,
+}
+_ACCEPT_PYTHON_NUMBERS = {*_PRECEDENCE, "max", "min", "select"}
+
+
+class Code(NamedTuple):
+    text: str
+    precedence: int = ATOM
+
+    def at_least(self, precedence: int) -> str:
+        return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+def tuple_of(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def literal(data: Any) -> str:
+    """A number, or nested lists of numbers, exactly."""
+    if np.ndim(data):
+        return f"[{', '.join(map(literal, data))}]"
+    text = str(data)
+    if data.dtype == np.float32 and np.float32(float(text)) != data:
+        text = repr(float(data))
+    return text.replace("inf", "np.inf").replace("nan", "np.nan")
+
+
+def typed_literal(value: Value) -> str:
+    if value.shape:
+        shaped = "" if value.size else f".reshape({value.shape})"
+        return f"np.array({literal(value.const)}, '{value.dtype}'){shaped}"
+    return f"np.{value.dtype}({literal(value.const[()])})"
+
+
+def expression(op: Op, code_of: Callable[[Value], Code]) -> Code:
+    """The code for a known operation, given that of its operands."""
+    args = [_python_number(op, arg) or code_of(arg) for arg in op.args]
+    if op.kind in _PRECEDENCE:
+        level = _PRECEDENCE[op.kind]
+        # Python chains comparisons and groups powers from the right. All else groups leftwards.
+        left = level + 1 if level in (1, 7, 8) else level
+        texts = [args[0].at_least(left), *(arg.at_least(level + 1) for arg in args[1:])]
+        return Code(SPECS[op.kind].code.format(*texts, **op.params), level)
+    if op.kind == "slice" and set(op.params["strides"]) == {1}:
+        return indexed(args[0], op, ())
+    if op.kind == "dot":
+        return _dot(op, *args)
+    texts = [arg.text for arg in args]
+    lists = {
+        "all": ", ".join(texts),
+        "after_1": ", ".join(texts[1:]),
+        "after_2": ", ".join(texts[2:]),
+    }
+    if op.kind == "sum" and op.result.type.is_float:
+        return Code(
+            f"jnp.sum({texts[0]}, {op.params['axes']})"
+            if op.result.shape
+            else f"jnp.sum({texts[0]})"
+        )
+    return Code(SPECS[op.kind].code.format(*texts, **lists, **op.params))
+
+
+def dropped_axes(reshape: Op) -> tuple[int, ...]:
+    """The axes that `reshape` drops from a slice, if the two can be written as x[i]."""
+    (operand,) = reshape.args
+    op = operand.made_by("slice")
+    if op is None or set(op.params["strides"]) != {1}:
+        return ()
+    dropped = tuple(axis for axis, n in enumerate(operand.shape) if n == 1)
+    return dropped if tuple(n for n in operand.shape if n != 1) == reshape.result.shape else ()
+
+
+def indexed(array: Code, op: Op, dropped: Sequence[int]) -> Code:
+    items = []
+    for axis, (span, n) in enumerate(zip(spans_of(op.params), op.args[0].shape, strict=True)):
+        bounds = f"{span.start or ''}:{span.stop if span.stop < n else ''}"
+        items.append(str(span.start) if axis in dropped else bounds)
+    while len(items) > 1 and items[-1] == ":":
+        items.pop()
+    return Code(f"{array.at_least(ATOM)}[{', '.join(items)}]")
+
+
+def _python_number(op: Op, arg: Value) -> Code | None:
+    """A bare number takes the dtype of the array beside it, so it needs one."""
+    if op.kind not in _ACCEPT_PYTHON_NUMBERS or not foldable(arg) or arg.shape:
+        return None
+    beside = op.args[1:] if op.kind == "select" else op.args
+    if arg.dtype.kind == "u" or all(other.is_const for other in beside):
+        return None
+    text = literal(arg.const[()])
+    return Code(text, _PRECEDENCE["neg"] if text.startswith("-") else ATOM)
+
+
+def _dot(op: Op, left: Code, right: Code) -> Code:
+    a, b = op.args
+    dims = op.params["dims"]
+    if op.params["exact"]:
+        return Code(f"lax.dot_general({left.text}, {right.text}, {dims}, 'highest')")
+    if dims == (((len(a.shape) - 1,), (0,)), ((), ())) and len(b.shape) <= 2:
+        level = _PRECEDENCE["mul"]
+        return Code(f"{left.at_least(level)} @ {right.at_least(level + 1)}", level)
+    return Code(SPECS["dot"].code.format(left.text, right.text, dims=dims))

@@ -1,0 +1,256 @@
+"""Values, operations and regions.
+
+A region may use any value defined before it in an enclosing region. Phi nodes are structural:
+
+- a `select` operation, and each result of a `Branch`, is a branch phi;
+- each carried parameter of a `Loop`'s body is a loop-entry phi, of its initial and next value;
+- each carried result of a `Loop` is a loop-exit phi.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+Shape = tuple[int, ...]
+
+BOOL = np.dtype(bool)
+INDEX = np.dtype(np.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """A shape and a dtype. What is not an array, such as a token, has no dtype."""
+
+    shape: Shape
+    dtype: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * getattr(self.dtype, "itemsize", 0)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the calculus computes with this dtype: bool, an integer, float32 or float64."""
+        return isinstance(self.dtype, np.dtype) and self.dtype.char in "?bhilqBHILQfd"
+
+    @property
+    def is_float(self) -> bool:
+        return self.is_plain and self.dtype.kind == "f"
+
+    @property
+    def has_tangent(self) -> bool:
+        if self.is_plain:
+            return bool(self.dtype.kind == "f")
+        return self.dtype is None or bool(jnp.issubdtype(self.dtype, jnp.inexact))
+
+    def with_shape(self, shape: Sequence[int]) -> Type:
+        return Type(tuple(shape), self.dtype)
+
+    def __str__(self) -> str:
+        name = str(self.dtype or "handle").replace("float", "f").replace("uint", "u")
+        name = name.replace("int", "i")
+        return f"{name}[{','.join(map(str, self.shape))}]" if self.shape else name
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An operation's result, a region's parameter, or a constant.
+
+    It is active if it depends differentiably on an argument that is being differentiated.
+    """
+
+    type: Type
+    op: Op | None = field(default=None, repr=False)
+    const: Any = None
+    name: str | None = None
+    active: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.type.dtype
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def is_const(self) -> bool:
+        return self.const is not None
+
+    def fresh(self) -> Value:
+        """A value like this one that nothing defines yet."""
+        return Value(self.type, name=self.name, active=self.active)
+
+    def made_by(self, *kinds: str) -> Op | None:
+        """The operation that defines this value, if it is of one of `kinds`."""
+        return self.op if self.op is not None and self.op.kind in kinds else None
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    params: list[Value]
+    ops: list[Op]
+    results: list[Value]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, at any depth, each before those inside it."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+@dataclass(eq=False, kw_only=True)
+class Op:
+    """An operation: one of `ops.SPECS`, a subclass, or a call of `runtime`'s function `kind`."""
+
+    kind: str
+    args: list[Value]
+    results: list[Value]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    regions: list[Region] = field(default_factory=list)
+    source: Source | None = None
+    #: How it is differentiated is decided, so that later passes leave its regions alone.
+    is_settled: bool = False
+
+    def __post_init__(self) -> None:
+        for result in self.results:
+            result.op = self
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run, in its place, even if no result is used."""
+        return any(op.has_effects for region in self.regions for op in region.ops)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it must not be moved, merged with its twin, or run more or less often."""
+        return any(op.is_pinned for region in self.regions for op in region.ops)
+
+
+@dataclass(eq=False, kw_only=True)
+class Opaque(Op):
+    """A JAX primitive that the calculus does not know. JAX runs and differentiates it."""
+
+    kind: str = "opaque"
+    primitive: str
+    apply: Any
+    #: Equal for operations that do the same thing to their operands.
+    identity: Any
+    #: The operands in which it is jointly linear, if any.
+    linear: tuple[int, ...] = ()
+    effects: bool = False
+    #: It holds a `custom_vjp`, whose backward function need not be linear.
+    custom_backward: bool = False
+
+    @property
+    def has_effects(self) -> bool:
+        return self.effects
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.effects or self.custom_backward
+
+
+class Carry(NamedTuple):
+    """One variable of a loop: `exit` = phi_L'(...), where `entry` = phi_L(`init`, `next`)."""
+
+    init: Value
+    entry: Value
+    next: Value
+    exit: Value
+
+
+class Scanned(NamedTuple):
+    """An array that a loop reads or writes, a row in each trip."""
+
+    array: Value
+    row: Value
+
+
+@dataclass(eq=False, kw_only=True)
+class Loop(Op):
+    """A scan of `length` trips. With no length, it runs while its first carry is true."""
+
+    kind: str = "loop"
+    carried: int
+    length: int | None
+    reverse: bool = False
+    unroll: int | bool = 1
+    #: The fingerprint under which decisions about this loop are made.
+    site: str = ""
+    #: Levels of checkpointing in reverse mode; 0 keeps JAX's tape.
+    levels: int = 0
+
+    @property
+    def body(self) -> Region:
+        return self.regions[0]
+
+    @property
+    def carries(self) -> list[Carry]:
+        columns = self.args, self.body.params, self.body.results, self.results
+        return list(map(Carry, *(column[: self.carried] for column in columns)))
+
+    @property
+    def reads(self) -> list[Scanned]:
+        return list(map(Scanned, self.args[self.carried :], self.body.params[self.carried :]))
+
+    @property
+    def writes(self) -> list[Scanned]:
+        return list(map(Scanned, self.results[self.carried :], self.body.results[self.carried :]))
+
+
+@dataclass(eq=False, kw_only=True)
+class Branch(Op):
+    """Runs the region that its operand numbers. False is 0 and true is 1."""
+
+    kind: str = "branch"
+    site: str = ""
+    #: It checks a closed form at run time, and so must stay a real branch.
+    is_guard: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Spliced(Op):
+    """A region with a generated derivative. Both use only their parameters and constants.
+
+    For kind "segment", the second region also takes the tangents of the `active` operands, and
+    also gives those of the results. For kind "forward", it gives the results, and then their
+    tangents for each element of the `active` operands in turn.
+    """
+
+    is_settled: bool = True
+    active: tuple[int, ...]
+    label: str
+
+
+@dataclass(eq=False)
+class Program:
+    """A function of a flat list of arrays."""
+
+    name: str
+    body: Region

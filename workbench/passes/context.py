@@ -1,0 +1,79 @@
+"""The state of one compilation: the user's settings going in, and the record coming out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, cast
+
+from sympy import Expr
+
+from workbench.calculus.rules import Rule
+from workbench.ir.nodes import Loop, Op, Value
+from workbench.passes.declare import Choice, Decision, T
+from workbench.passes.records import Chosen, LoopRecord, Rewrite, SegmentRecord
+
+
+class Settings(Protocol):
+    """What passes need of `Config`."""
+
+    @property
+    def phi_calculus(self) -> bool: ...
+    @property
+    def segment_limit(self) -> int: ...
+    @property
+    def memory_limit(self) -> int: ...
+    @property
+    def symbolic_budget(self) -> int: ...
+    def choice(self, decision: str, site: str) -> Choice | None: ...
+
+
+@dataclass
+class Context:
+    settings: Settings
+    backend: str
+    stage: str = ""
+    rewrites: list[Rewrite] = field(default_factory=list)
+    decisions: dict[tuple[str, str], Chosen] = field(default_factory=dict)
+    loops: dict[str, LoopRecord] = field(default_factory=dict)
+    segments: list[SegmentRecord] = field(default_factory=list)
+    #: Operations elevated to SymPy so far, against `symbolic_budget`.
+    elevated: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def decide(self, decision: Decision[T], site: str, default: T) -> T:
+        """The user's choice at this site, or else `default`."""
+        choice = self.settings.choice(decision.name, site)
+        chosen = default if choice is None else cast(T, choice)
+        self.decisions[decision.name, site] = Chosen(chosen, default)
+        return chosen
+
+    def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
+        """Decide on a rewrite of a loop. By default it is applied unless there is an `objection`."""
+        approved = self.decide(decision, loop.site, objection is None)
+        if approved:
+            self.loop(loop).reasons.pop(decision.name, None)
+        else:
+            self.decline(decision, loop, objection or "it is switched off in the config")
+        return approved
+
+    def decline(self, decision: Decision[bool], loop: Loop, reason: str) -> None:
+        self.loop(loop).reasons[decision.name] = reason
+
+    def loop(self, loop: Loop) -> LoopRecord:
+        return self.loops.setdefault(loop.site, LoopRecord(loop.source, loop.length))
+
+    def did(self, loop: Loop, step: str) -> None:
+        if step not in self.loop(loop).steps:
+            self.loop(loop).steps.append(step)
+
+    def rewrote(
+        self,
+        rule: Rule,
+        op: Op,
+        before: Expr | str,
+        after: Expr | str,
+        *,
+        site: str | None = None,
+        origins: Mapping[Expr, Value] | None = None,
+    ) -> None:
+        where = site or getattr(op, "site", "")
+        self.rewrites.append(Rewrite(self.stage, rule, where, op.source, before, after, origins))

@@ -1,0 +1,50 @@
+"""A pass declares its decisions once. Config, its JSON and the trace all derive from that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from workbench.ir.nodes import Region
+
+if TYPE_CHECKING:
+    from workbench.passes.context import Context
+
+Choice = bool | int | str
+T = TypeVar("T", bound=Choice)
+
+DECISIONS: dict[str, Decision[Choice]] = {}
+
+
+@dataclass(frozen=True)
+class Decision(Generic[T]):
+    """Something to choose at each site of a kind: "loop", "branch", "segment" or "value".
+
+    The pass supplies the default at each site. Declaring a decision makes `Config` accept it.
+    """
+
+    name: str
+    site: str
+    choices: tuple[T, ...]
+    help: str
+
+    def __post_init__(self) -> None:
+        DECISIONS[self.name] = self  # type: ignore[assignment]
+
+
+def switch(name: str, site: str, help: str) -> Decision[bool]:
+    """A decision to apply a rewrite or not."""
+    return Decision(name, site, (True, False), help)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A step of the pipeline. `run` returns a new region, or None if it has nothing to do."""
+
+    name: str
+    help: str
+    run: Callable[[Region, Context], Region | None]
+    decisions: tuple[Decision[bool] | Decision[str], ...] = ()
+    #: It is left out when phi-calculus is switched off.
+    is_phi_calculus: bool = True

@@ -1,0 +1,42 @@
+"""The passes, in the order that they run."""
+
+from workbench.coarsening.branches import BRANCHES
+from workbench.coarsening.loops.close import CLOSING
+from workbench.coarsening.loops.general import GENERAL_LOOPS
+from workbench.coarsening.loops.hoist import HOISTING
+from workbench.coarsening.loops.indexing import INDEXING
+from workbench.coarsening.loops.scalars import SCALARISATION
+from workbench.coarsening.loops.sink import SINKING
+from workbench.coarsening.loops.tidy import TIDY
+from workbench.coarsening.loops.vectorise import VECTORISATION
+from workbench.coarsening.neighbours import NEIGHBOURS
+from workbench.coarsening.reroll import REROLLING
+from workbench.coarsening.segments import SEGMENTS
+from workbench.coarsening.shield import SHIELD_PRODUCTS, SHIELD_SINGULARITIES
+from workbench.coarsening.stable import STABLE_FORMS
+from workbench.coarsening.sums import SUMS
+from workbench.passes import Pass
+from workbench.xla.forms import FORMS
+
+_SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
+
+#: These make the value cheaper too. The loop rules run three times: closing a nest leaves new
+#: loops for its inner levels, and splitting an array into scalars can uncouple its elements.
+VALUE_PASSES: tuple[Pass, ...] = (
+    REROLLING,
+    STABLE_FORMS,
+    BRANCHES,
+    SHIELD_SINGULARITIES,
+    *_SIMPLIFY_LOOPS,
+    CLOSING,
+    *_SIMPLIFY_LOOPS,
+    CLOSING,
+    SCALARISATION,
+    *_SIMPLIFY_LOOPS,
+    CLOSING,
+    SUMS,
+    NEIGHBOURS,
+    FORMS,
+)
+
+DERIVATIVE_PASSES: tuple[Pass, ...] = (SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS)

@@ -1,0 +1,173 @@
+"""Loops that reverse mode differentiates from a few stored states, recomputing the rest.
+
+The trips are split into nested blocks, `radix` to a level, and only the state at the start of
+each block is kept. Memory is `levels * radix` states; the forward work is done `levels` more
+times. The trip count may be known only at run time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from workbench.runtime.linear import linear_map
+from workbench.runtime.tangents import Perturbed, is_real, with_integer_tangents
+
+State = tuple[Array, ...]
+Step = Callable[[State, State, State], tuple[State, State]]
+
+MOST_TRIPS = 2**31 - 1
+
+
+def radix_of(length: int | None, levels: int) -> int:
+    """The least block size with which `levels` nested blocks cover `length` trips."""
+    length = MOST_TRIPS if length is None else length
+    radix = max(1, math.floor(length ** (1 / levels)))
+    return radix if radix**levels >= length else radix + 1
+
+
+def checkpointed(
+    step: Step,
+    shared: State,
+    init: State,
+    xs: State,
+    *,
+    length: int | None,
+    levels: int,
+    reverse: bool = False,
+) -> tuple[State, State]:
+    """A scan of `step(shared, state, x)`, which must not close over a traced value.
+
+    With no `length`, the loop runs while the state's first element holds.
+    """
+    loop = _Loop(jax.jit(step), len(shared), len(init), length, levels, reverse)
+    run = jax.custom_jvp(lambda *args: loop.run(*args)[1:])
+    run.defjvp(loop.jvp, symbolic_zeros=True)
+    results = run(*map(jnp.asarray, (*shared, *init, *xs)))
+    return tuple(results[: len(init)]), tuple(results[len(init) :])
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """A loop as a function of one flat list: shared values, initial state, scanned arrays."""
+
+    step: Step
+    shared: int
+    carries: int
+    length: int | None
+    levels: int
+    reverse: bool
+
+    def split(self, args: Sequence[Any]) -> tuple[Any, Any, Any]:
+        end = self.shared + self.carries
+        return tuple(args[: self.shared]), tuple(args[self.shared : end]), tuple(args[end:])
+
+    def run(self, *args: Array) -> list[Array]:
+        """The trip count, the final state and the stacked outputs."""
+        shared, init, xs = self.split(args)
+        if self.length is None:
+            trips, final = lax.while_loop(
+                lambda s: s[1][0],
+                lambda s: (s[0] + 1, self.step(shared, s[1], ())[0]),
+                (jnp.int32(0), init),
+            )
+            return [trips, *final]
+        final, ys = lax.scan(partial(self.step, shared), init, xs, self.length, self.reverse)
+        return [jnp.int32(self.length), *final, *ys]
+
+    def jvp(self, args: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        trips, *results = self.run(*args)
+        moved = Perturbed.among(tangents)
+
+        def differentiable(args: Sequence[Array]) -> Callable[..., list[Array]]:
+            return lambda *some: list(filter(is_real, self.run(*moved.put(some, args))))
+
+        def forward(known: Sequence[Array], tangents: Sequence[Array]) -> Any:
+            return jax.jvp(differentiable(known[1:]), moved.take(known[1:]), tuple(tangents))[1]
+
+        def recomputing(known: Sequence[Array], cts: Sequence[Array]) -> Any:
+            return self.pull_back(known[0], known[1:], moved, cts)
+
+        def taping(known: Sequence[Array], cts: Sequence[Array]) -> Any:
+            return jax.vjp(differentiable(known[1:]), *moved.take(known[1:]))[1](list(cts))
+
+        backward: Any = recomputing
+        if self.length is not None:
+            # The sweep is made of while loops, which a second reverse pass could not go through.
+            backward = jax.custom_jvp(recomputing)
+            backward.defjvp(partial(jax.jvp, taping))
+        like = list(filter(is_real, results))
+        pushed = linear_map(forward, backward, [trips, *args], moved.take(tangents), like)
+        return results, with_integer_tangents(results, pushed)
+
+    def pull_back(
+        self, trips: Array, args: Sequence[Array], moved: Perturbed, cts: Sequence[Array]
+    ) -> State:
+        """The cotangents of the perturbed arguments, by a reverse sweep over the blocks."""
+        shared, init, xs = self.split(args)
+        in_shared, in_init, in_xs = map(Perturbed, self.split(moved.flags))
+        in_state = Perturbed(tuple(map(is_real, init)))
+        ct_state, ct_ys = tuple(cts[: sum(in_state.flags)]), tuple(cts[sum(in_state.flags) :])
+        radix = radix_of(self.length, self.levels)
+
+        def position(trip: Array) -> Array:
+            return trips - 1 - trip if self.reverse else trip
+
+        def rows(arrays: State, trip: Array) -> State:
+            return tuple(lax.dynamic_index_in_dim(a, position(trip), 0, False) for a in arrays)
+
+        def advance(trip: Array, state: State) -> State:
+            return self.step(shared, state, rows(xs, trip))[0]
+
+        def undo_trip(state: State, trip: Array, total: Any) -> Any:
+            ct_shared, ct_state, ct_xs = total
+            x = rows(xs, trip)
+
+            def step(a: State, b: State, c: State) -> Any:
+                new, ys = self.step(
+                    in_shared.put(a, shared), in_state.put(b, state), in_xs.put(c, x)
+                )
+                return in_state.take(new), tuple(filter(is_real, ys))
+
+            _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
+            more, ct_state, ct_x = pull((ct_state, rows(ct_ys, trip)))
+            return (
+                jax.tree.map(jnp.add, ct_shared, more),
+                ct_state,
+                _stored(ct_xs, ct_x, position(trip)),
+            )
+
+        def undo_block(level: int, state: State, start: Array, total: Any) -> Any:
+            if level == 0:
+                return undo_trip(state, start, total)
+            span = radix ** (level - 1)
+            blocks = jnp.minimum((trips - start + (span - 1)) // span, radix)
+
+            def store(k: Array, kept: Any) -> Any:
+                first = start + (k - 1) * span
+                state = lax.fori_loop(first, first + span, advance, kept[0])
+                return state, _stored(kept[1], state, k)
+
+            def undo(k: Array, total: Any) -> Any:
+                k = blocks - 1 - k
+                state = tuple(lax.dynamic_index_in_dim(s, k, 0, False) for s in starts)
+                return undo_block(level - 1, state, start + k * span, total)
+
+            starts = tuple(lax.broadcast(s, (radix,)) for s in state)
+            _, starts = lax.fori_loop(jnp.int32(1), blocks, store, (state, starts))
+            return lax.fori_loop(jnp.int32(0), blocks, undo, total)
+
+        zeros = partial(jax.tree.map, jnp.zeros_like)
+        total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
+        ct_shared, ct_state, ct_xs = undo_block(self.levels, init, jnp.int32(0), total)
+        return (*ct_shared, *in_init.take(in_state.put(ct_state, init)), *ct_xs)
+
+
+def _stored(stacks: State, rows: State, index: Array) -> State:
+    pairs = zip(stacks, rows, strict=True)
+    return tuple(lax.dynamic_update_index_in_dim(stack, row, index, 0) for stack, row in pairs)

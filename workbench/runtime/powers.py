@@ -1,0 +1,154 @@
+"""Closed forms of affine recurrences (rules C6, C7 and C8).
+
+None divides, so none has a singularity that the loop lacks. Each returns the final state and
+whether it can be trusted. It cannot when a power overflows, or when the state is what is left
+after large terms cancel: both happen if a mode grows that the loop never excites. The caller
+then runs the loop.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from workbench.runtime.lanes import everywhere
+from workbench.runtime.maps import DenseMap, ScalarMap, ceiling, clamped, product
+
+LARGEST_SCALAR_MAP = 3
+
+
+def tolerated_cancellation(dtype: Any) -> float:
+    """How much larger than the state its terms may be: a quarter of the digits."""
+    return float(jnp.finfo(dtype).eps) ** -0.25
+
+
+def squarings(size: int, most: int) -> int:
+    """How often to square a map that is applied up to `most` times.
+
+    The last squarings of a large map cost more than applying it repeatedly, so they are left out.
+    """
+    if size <= LARGEST_SCALAR_MAP:
+        return most.bit_length()
+    return max(0, most.bit_length() - (size // 2).bit_length())
+
+
+def affine_power(
+    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
+) -> tuple[Array, Array]:
+    """The state after `trips` <= `most` steps of x -> (moved + scaled) @ x + offset (rule C6).
+
+    Leading axes are independent lanes, and may each have their own `trips`.
+    """
+    size, dtype = start.shape[-1], start.dtype
+    kind: Any = ScalarMap if size <= LARGEST_SCALAR_MAP else DenseMap
+    rounds = squarings(size, most)
+    offset = jnp.broadcast_to(offset, np.broadcast_shapes(offset.shape, scaled.shape[:-1]))
+
+    def applied(step: Any, x: Any, taken: Array) -> tuple[Any, Array]:
+        new = step.apply(x)
+        scale = jnp.maximum(step.norm(x), step.norm(new))
+        sound = (step.reach(x) <= tolerated_cancellation(dtype) * scale) & (scale < ceiling(dtype))
+        return step.chosen(taken, new, x), jnp.all(sound | ~taken)
+
+    def is_whole(step: Any, left: Array) -> Array:
+        return (step.largest() < ceiling(dtype)) | jnp.all(left == 0)
+
+    def square(state: Any, _: None) -> Any:
+        step, x, left, trusted = state
+        x, sound = applied(step, x, left % 2 == 1)
+        return (step.squared(), x, left // 2, trusted & sound & is_whole(step, left)), None
+
+    def repeat(state: Any, count: Array) -> Any:
+        x, sound = applied(step, state[0], count < left)
+        return (x, state[1] & sound), None
+
+    trusted = jnp.all(jnp.abs(start) < ceiling(dtype))
+    state = kind.of(moved, scaled, offset), kind.split(clamped(start)), jnp.asarray(trips), trusted
+    (step, x, left, trusted), _ = lax.scan(square, state, length=rounds)
+    if most >> rounds:
+        trusted &= is_whole(step, left)
+        (x, trusted), _ = lax.scan(
+            repeat, (x, trusted), jnp.arange(most >> rounds, dtype=left.dtype)
+        )
+    return kind.joined(x), everywhere(trusted)
+
+
+def scalar_power(
+    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
+) -> tuple[Array, Array]:
+    """`affine_power` of x -> (moved + scaled) * x + offset, element by element."""
+    ratio = (jnp.expand_dims(part, (-1, -2)) for part in (moved, scaled))
+    state = (jnp.expand_dims(part, -1) for part in (offset, start))
+    x, trusted = affine_power(*ratio, *state, trips, most=most)
+    return x[..., 0], trusted
+
+
+def forced_power(moved: Array, scaled: Array, forcing: Array, start: Array) -> tuple[Array, Array]:
+    """The state after x -> (moved + scaled) @ x + b, for each row b of `forcing` (rule C7).
+
+    Row k * width + j from the end is weighted by A**(k * width) @ A**j, so two tables of about
+    sqrt(n) powers stand for all n.
+    """
+    rows = jnp.concatenate([start[None], jnp.broadcast_to(forcing, (len(forcing), *start.shape))])
+    doublings = len(rows).bit_length() // 2
+    width, blocks = 2**doublings, -(-len(rows) // 2**doublings)
+    short = DenseMap.of(moved, scaled, jnp.zeros(scaled.shape[:-1], scaled.dtype))
+    long, _ = lax.scan(lambda step, _: (step.squared(), None), short, length=doublings)
+    near, far = _falling_powers(short, width), _falling_powers(long, blocks)
+
+    padding = [(width * blocks - len(rows), 0)] + [(0, 0)] * start.ndim
+    grid = jnp.pad(clamped(rows), padding).reshape(blocks, width, *start.shape)
+    x = product("k...ij,k...j->...i", far, clamped(product("w...ij,kw...j->k...i", near, grid)))
+
+    growth = jnp.max(jnp.abs(near)) * jnp.max(jnp.abs(far))
+    fed = jnp.max(jnp.abs(rows), axis=(0, -1))
+    scale = jnp.maximum(fed, jnp.max(jnp.abs(x), axis=-1))
+    sound = growth * fed <= tolerated_cancellation(x.dtype) * scale
+    return x, everywhere(sound & (growth * width * jnp.maximum(fed, 1) < ceiling(x.dtype)))
+
+
+def _falling_powers(step: DenseMap, count: int) -> Array:
+    """A**(count - 1), ..., A, I."""
+
+    def next_power(power: Array, _: None) -> tuple[Array, Array]:
+        more = product("...ij,...jk->...ik", step.deviation, power)
+        return clamped(step.shift[..., None] * power + more), power
+
+    eye = jnp.eye(step.shift.shape[-1], dtype=step.shift.dtype)
+    first = jnp.broadcast_to(eye, step.deviation.shape)
+    return lax.scan(next_power, first, length=count, reverse=True)[1]
+
+
+def varying_power(ratios: Array, forcing: Array, start: Array) -> tuple[Array, Array]:
+    """The state after x -> a * x + b, for each pair of rows a and b (rule C8).
+
+    About sqrt(n) blocks of steps are composed side by side, and then applied in turn.
+    """
+    width = math.isqrt(len(ratios) - 1) + 1
+    blocks = -(-len(ratios) // width)
+    padding = [(0, width * blocks - len(ratios))] + [(0, 0)] * start.ndim
+    limit = ceiling(start.dtype)
+
+    def grid(rows: Array, identity: int) -> Array:
+        rows = jnp.pad(clamped(rows), padding, constant_values=identity)
+        return rows.reshape(blocks, width, *start.shape).swapaxes(0, 1)
+
+    def compose(block: Any, row: Any) -> Any:
+        (ratio, offset, largest), (a, b) = block, row
+        ratio, offset = clamped(a * ratio), clamped(a * offset + b)
+        sizes = jnp.abs(jnp.stack([largest, a, b, ratio, offset]))
+        return (ratio, offset, lax.stop_gradient(jnp.max(sizes, axis=0))), None
+
+    def apply(state: Any, block: Any) -> Any:
+        (x, sound), (ratio, offset, largest) = state, block
+        new = ratio * x + offset
+        scale = jnp.maximum(jnp.abs(x), jnp.abs(new))
+        sound &= jnp.abs(offset) <= tolerated_cancellation(x.dtype) * scale
+        return (clamped(new), sound & (jnp.maximum(scale, largest) < limit)), None
+
+    ones = jnp.ones((blocks, *start.shape), start.dtype)
+    maps, _ = lax.scan(compose, (ones, 0 * ones, ones), (grid(ratios, 1), grid(forcing, 0)))
+    (x, sound), _ = lax.scan(apply, (clamped(start), jnp.ones(start.shape, bool)), maps)
+    return x, everywhere(sound)

@@ -1,0 +1,48 @@
+"""Exponential and logistic functions that keep their digits in both tails, in every derivative.
+
+The logistic ones are analytic on either side of zero, so no kink is differentiated. They are built
+on one exponential, which XLA computes once for a value and its slope.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _decay(x: Array) -> Array:
+    return jnp.exp(jnp.where(x > 0, -x, x))
+
+
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x))."""
+    return jnp.where(x > 0, x, 0) + jnp.log1p(_decay(x))
+
+
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x))."""
+    decay = _decay(x)
+    return jnp.where(x > 0, 1, decay) / (1 + decay)
+
+
+def sigmoid_slope(x: Array) -> Array:
+    """sigmoid(x) * sigmoid(-x)."""
+    decay = _decay(x)
+    return decay / (1 + decay) ** 2
+
+
+@jax.custom_jvp
+def exp_minus_one(x: Array) -> Array:
+    """`expm1`, with exp(x) for its slope. JAX's own is expm1(x) + 1, which is 0 below -37."""
+    return jnp.expm1(x)
+
+
+exp_minus_one.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
+
+
+def times_exp(x: Array, power: Array) -> Array:
+    """x * exp(power), which overflows only if the product does."""
+    limit = math.floor(math.log(jnp.finfo(x.dtype).max))
+    third = jnp.exp(jnp.where(power > 3 * limit, limit, power / 3))
+    return x * third * third * third
