@@ -20,7 +20,7 @@ COLLECT = rule("collect", "like terms", "c·a + k·a = (c + k)·a")
 ALGEBRA = RuleSet()
 
 #: Constants outside this range stay where they are: they may be what keeps a product in range.
-_MODERATE = (1e-4, 1e4)
+_MODERATE = (1e-6, 1e6)
 _MOST_FACTORS = 8
 
 

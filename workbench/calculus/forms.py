@@ -30,9 +30,6 @@ class Form(sympy.Expr):
     def _sympystr(self, printer: Any) -> str:
         return self.text.format(*map(printer._print, self.args))
 
-    def _latex(self, printer: Any) -> str:
-        return self.tex.format(*map(printer._print, self.args))
-
 
 class Phi(Form):
     """Phi(condition, a, b): a where the condition holds, and b elsewhere."""
@@ -83,8 +80,8 @@ class ProductOver(Form):
 
 
 class TripsBefore(Form):
-    text = "the trips taken, as decided by {0}"
-    tex = r"\text{{the trips taken, as decided by }} {0}"
+    text = "trips({0})"
+    tex = r"\operatorname{{trips}}\left({0}\right)"
 
 
 class Below(Form):
@@ -123,12 +120,6 @@ class Tag(sympy.Atom):
         return (self.signature,)
 
 
-_INFIX = {
-    "lt": ("<", "<"), "le": ("<=", r"\le"), "gt": (">", ">"), "ge": (">=", r"\ge"),
-    "eq": ("==", "="), "ne": ("!=", r"\ne"), "and": ("&", r"\land"), "or": ("|", r"\lor"),
-}
-
-
 class Operation(Form):
     """Operation(tag, *operands): any IR operation that is not one of SymPy's own functions."""
 
@@ -146,19 +137,7 @@ class Operation(Form):
         return tuple(self.args[1:])
 
     def _sympystr(self, printer: Any) -> str:
-        parts = [printer._print(operand) for operand in self.operands]
-        if self.kind in _INFIX:
-            text = f"{parts[0]} {_INFIX[self.kind][0]} {parts[1]}"
-            return f"({text})" if self.kind in ("and", "or") else text
-        return f"{'Σ' if self.kind == 'sum' else self.kind}({', '.join(parts)})"
-
-    def _latex(self, printer: Any) -> str:
-        parts = [printer._print(operand) for operand in self.operands]
-        if self.kind in _INFIX:
-            return rf"\left({parts[0]} {_INFIX[self.kind][1]} {parts[1]}\right)"
-        name = self.kind.replace("_", r"\_")
-        head = r"\sum" if self.kind == "sum" else rf"\operatorname{{{name}}}"
-        return rf"{head}\left({', '.join(parts)}\right)"
+        return f"{self.kind}({', '.join(map(printer._print, self.operands))})"
 
 
 def children(expr: sympy.Expr) -> tuple[sympy.Expr, ...]:

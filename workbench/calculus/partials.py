@@ -101,7 +101,7 @@ def _power(t: Terms, y: Expr, x: Expr, n: Expr) -> list[Partial]:
     if n == -S.Half:
         return [Partial(x, [t.number(-0.5), t.mul(y, t.inverse(x))])]
     lower = t.number(float(n) - 1) if n.is_Number else t.add(n, S.NegativeOne)
-    found = [Partial(x, [n, t.make(Pow, x, lower)])]
+    found = [Partial(x, [n, x if lower is S.One else t.make(Pow, x, lower)])]
     if t.facts(n).active:
         base = x if x.is_Number else t.phi(t.call("eq", x, S.Zero), S.One, x)
         found.append(Partial(n, [t.make(sympy.log, S.One if base is S.Zero else base), y]))

@@ -1,25 +1,57 @@
-"""Formulas for people, as text and as LaTeX. They are cut short; the expressions behind them are not."""
+"""Formulas for people, as text and as LaTeX.
 
-from collections.abc import Mapping
+SymPy's printers reorder and regroup, which would hide what a rule changed. These show a term as
+it is built, cut short where it is long.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
-from sympy import Add, Expr, Mul, Pow
+from sympy import Expr
 
-from workbench.calculus.elevation import elevated, leaf
-from workbench.calculus.forms import Form, Operation, Variable, children
-from workbench.calculus.terms import Terms
-from workbench.ir.constants import foldable
+from workbench.calculus.elevation import machine_operands
+from workbench.calculus.forms import Element, Form, Operation, Phi, SumOver, Variable
+from workbench.calculus.terms import is_inverse, is_negation
+from workbench.ir.constants import uniform
 from workbench.ir.names import is_users
 from workbench.ir.nodes import Value
 from workbench.ir.ops import SPECS
 
 _MOST_NODES = 48
 _UNSHOWN = ("reshape", "broadcast", "convert", "gate", "stop_gradient")
+_LOOSEST, _SUM, _PRODUCT, _POWER, _ATOM = 0, 3, 4, 5, 6
+
+#: Text, LaTeX and precedence.
+_INFIX = {
+    "or": ("or", r"\lor", 1),
+    "and": ("and", r"\land", 1),
+    "lt": ("<", "<", 2),
+    "le": ("<=", r"\le", 2),
+    "gt": (">", ">", 2),
+    "ge": (">=", r"\ge", 2),
+    "eq": ("==", "=", 2),
+    "ne": ("!=", r"\ne", 2),
+    "add": ("+", "+", _SUM),
+    "sub": ("-", "-", _SUM),
+    "mul": ("*", r"\cdot", _PRODUCT),
+    "dot": ("@", r"\mathbin{@}", _PRODUCT),
+}
+
+
+class Formula(NamedTuple):
+    text: str
+    latex: str
+    precedence: int = _ATOM
+
+    def at_least(self, precedence: int) -> "Formula":
+        if self.precedence >= precedence:
+            return self
+        return Formula(f"({self.text})", rf"\left({self.latex}\right)")
 
 
 class Spelled(sympy.Dummy):
-    """Stands for the operations behind an IR value. They are elevated only if the formula is read."""
+    """Stands for the operations behind an IR value. They are read only if the formula is."""
 
     value: Value
     given: Mapping[Value, Expr]
@@ -32,81 +64,143 @@ class Spelled(sympy.Dummy):
         return spelled
 
 
-class Formula(NamedTuple):
-    text: str
-    latex: str
+def symbol(value: Value) -> Expr:
+    """`value` by its name, or as the number that it is."""
+    return Variable.of(value)
 
 
 def render(expr: Expr, origins: Mapping[Expr, Value] | None = None) -> Formula:
     """What does not fit is replaced by its name in the IR, taken from `origins`, or by dots."""
     for depth in (12, 8, 6, 4, 3, 2):
-        abridger = _Abridger(origins or {})
-        short = abridger.shortened(expr, depth, top=True)
-        if abridger.nodes <= _MOST_NODES:
+        printer = _Printer(origins or {})
+        formula = printer.term(expr, depth, top=True)
+        if printer.nodes <= _MOST_NODES:
             break
-    return Formula(
-        sympy.sstr(short, order="none", full_prec=False), sympy.latex(short, order="none")
-    )
+    return formula
 
 
-def symbol(value: Value) -> Expr:
-    if foldable(value) and value.size == 1:
-        number = value.const.item()
-        return sympy.Symbol(str(number)) if isinstance(number, bool) else sympy.sympify(number)
-    name = value.name or ("const" if value.is_const else "…")
-    return sympy.Symbol("".join(c for c in name if f"_{c}".isidentifier() or c == "…") or "v")
+def _number(x: float) -> Formula:
+    text = f"{x:.6g}"
+    digits, _, exponent = text.partition("e")
+    latex = rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else text.replace("inf", r"\infty")
+    return Formula(text, latex, _SUM if x < 0 else _PRODUCT if exponent else _ATOM)
 
 
-class _Abridger:
+def _name(name: str | None) -> Formula:
+    if name is None:
+        return Formula("…", r"\ldots")
+    plain = "".join(c for c in name if f"_{c}".isidentifier()).strip("_") or "v"
+    stem, _, rest = sympy.latex(sympy.Symbol(plain)).partition("_")
+    stem = rf"\mathit{{{stem}}}" if len(stem) > 1 and stem.isalpha() else stem
+    return Formula(plain, f"{stem}_{rest}" if rest else stem)
+
+
+def _leaf(value: Value) -> Formula:
+    number = uniform(value)
+    if number is None:
+        return _name("const" if value.is_const else value.name)
+    return _name(str(number).lower()) if value.dtype == bool else _number(float(number))
+
+
+def _filled(form: type[Form], parts: Sequence[Formula]) -> Formula:
+    texts, latex, _ = zip(*parts, strict=True)
+    return Formula(form.text.format(*texts), form.tex.format(*latex))
+
+
+def _listed(parts: Sequence[Formula]) -> Formula:
+    texts, latex, _ = zip(*parts, strict=True) if parts else ((), (), ())
+    return Formula(", ".join(texts), ", ".join(latex), _LOOSEST).at_least(_ATOM)
+
+
+def _applied(kind: str, parts: Sequence[Formula]) -> Formula:
+    if kind in _INFIX:
+        text, latex, level = _INFIX[kind]
+        rest = [part.at_least(level + 1) for part in parts[1:]]
+        texts, latexes, _ = zip(parts[0].at_least(level), *rest, strict=True)
+        joint = text if kind == "mul" else f" {text} "
+        return Formula(joint.join(texts), f" {latex} ".join(latexes), level)
+    if kind == "neg":
+        x = parts[0].at_least(_PRODUCT)
+        return Formula(f"-{x.text}", f"-{x.latex}", _SUM)
+    if kind == "div":
+        text = f"{parts[0].at_least(_PRODUCT).text}/{parts[1].at_least(_POWER).text}"
+        return Formula(text, rf"\frac{{{parts[0].latex}}}{{{parts[1].latex}}}", _PRODUCT)
+    if kind == "pow":
+        base, exponent = parts[0].at_least(_ATOM), parts[1]
+        text = f"{base.text}^{exponent.at_least(_ATOM).text}"
+        return Formula(text, f"{{{base.latex}}}^{{{exponent.latex}}}", _POWER)
+    if kind == "select":
+        return _filled(Phi, parts)
+    if kind == "sum":
+        return _filled(SumOver, [Formula("j", "j"), *parts])
+    inside = _listed(parts)
+    special = {"sqrt": r"\sqrt{{{}}}", "abs": r"\left|{}\right|"}
+    head = kind.replace("_", r"\_")
+    latex = special[kind].format(parts[0].latex) if kind in special else rf"\operatorname{{{head}}}{inside.latex}"
+    return Formula(kind + inside.text, latex)
+
+
+class _Printer:
     def __init__(self, origins: Mapping[Expr, Value]) -> None:
         self.origins = origins
-        self.terms = Terms()
         self.nodes = 0
 
-    def shortened(self, expr: Expr, depth: int, top: bool = False) -> Expr:
+    def term(self, expr: Expr, depth: int, top: bool = False) -> Formula:
         if isinstance(expr, Spelled):
-            return self.spelled(expr.value, expr.given, depth, top=True)
+            return self.value(expr.value, expr.given, depth, top=True)
         if isinstance(expr, Variable):
-            return symbol(expr.value)
-        if not children(expr):
-            return expr
+            return _leaf(expr.value)
+        if expr.is_Atom:
+            return _number(float(expr)) if expr.is_Number else _name(expr.name)
         origin = self.origins.get(expr)
         named = origin is not None and is_users(origin.name) and not top
         if named or depth == 0 or self.nodes > _MOST_NODES:
-            return symbol(origin) if origin else sympy.Symbol("…")
+            return _name(origin.name if origin else None)
         if isinstance(expr, Operation) and expr.kind in _UNSHOWN:
-            return self.shortened(expr.operands[-1], depth)
+            return self.term(expr.operands[-1], depth)
         self.nodes += 1
-        return _rebuilt(expr, [self.shortened(child, depth - 1) for child in children(expr)])
+        is_notation = isinstance(expr, Form | sympy.Tuple) and not isinstance(expr, Phi | Operation)
+        operands = expr.args if len(expr.args) > 2 and expr.is_Add else machine_operands(expr)
+        parts = [self.term(x, depth if is_notation else depth - 1, top and is_notation) for x in operands]
+        return self._node(expr, parts)
 
-    def spelled(
-        self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False
-    ) -> Expr:
+    def _node(self, expr: Expr, parts: list[Formula]) -> Formula:
+        if isinstance(expr, Operation):
+            return _applied(expr.kind, parts)
+        if isinstance(expr, Form):
+            return _filled(type(expr), parts)
+        if isinstance(expr, sympy.Tuple):
+            return _listed(parts)
+        if expr.is_Add:
+            return _applied("sub" if len(expr.args) == 2 and is_negation(expr.args[1]) else "add", parts)
+        if expr.is_Mul and is_inverse(expr.args[1]):
+            return _applied("div", parts)
+        if is_negation(expr):
+            return _applied("neg", parts[1:])
+        if is_inverse(expr):
+            return _applied("div", [_number(1), parts[0]])
+        if expr.is_Pow and expr.args[1] is sympy.S.Half:
+            return _applied("sqrt", parts[:1])
+        return _applied(type(expr).__name__.lower(), parts)
+
+    def value(self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False) -> Formula:
         op = value.op
         if value in given:
-            return self.shortened(given[value], depth)
+            return self.term(given[value], 2)
         named = is_users(value.name) and not top and not _uses_any(value, given, depth)
         if op is None or op.kind not in SPECS or named or depth == 0 or self.nodes > _MOST_NODES:
-            return self.shortened(leaf(self.terms, value), 1)
+            return _leaf(value)
         if op.kind in _UNSHOWN:
-            return self.spelled(op.args[-1], given, depth, top)
+            return self.value(op.args[-1], given, depth, top)
         self.nodes += 1
-        holes = [
-            self.terms.variable(Value(arg.type)) if not foldable(arg) else leaf(self.terms, arg)
-            for arg in op.args
-        ]
-        filled = {
-            hole: self.spelled(arg, given, depth - 1)
-            for hole, arg in zip(holes, op.args, strict=True)
-        }
-        if op.kind in ("add", "sub", "mul") and not op.result.type.is_float:
-            a, b = (filled[hole] for hole in holes)
-            return (
-                Mul(a, b, evaluate=False)
-                if op.kind == "mul"
-                else Add(a, b if op.kind == "add" else -b, evaluate=False)
-            )
-        return _filled(elevated(self.terms, op, holes), filled)
+        parts = [self.value(arg, given, depth - 1) for arg in op.args]
+        if op.kind == "slice":
+            spans = zip(op.params["starts"], op.params["limits"], op.args[0].shape, strict=True)
+            index = ", ".join(str(a) if z - a == 1 else ":" if z - a == n else f"{a}:{z}" for a, z, n in spans)
+            return _filled(Element, [parts[0].at_least(_ATOM), Formula(index, index)])
+        if op.kind == "integer_pow":
+            return _applied("pow", [*parts, _number(op.params["y"])])
+        return _applied(op.kind, parts)
 
 
 def _uses_any(value: Value, given: Mapping[Value, Expr], depth: int) -> bool:
@@ -116,27 +210,3 @@ def _uses_any(value: Value, given: Mapping[Value, Expr], depth: int) -> bool:
         if not level.isdisjoint(given):
             return True
     return False
-
-
-def _filled(expr: Expr, holes: Mapping[Expr, Expr]) -> Expr:
-    if expr in holes or not children(expr):
-        return holes.get(expr, expr)
-    return _rebuilt(expr, [_filled(child, holes) for child in children(expr)])
-
-
-def _rebuilt(expr: Expr, operands: list[Expr]) -> Expr:
-    """The same node, with nested sums and products flattened for SymPy's printers."""
-    if isinstance(expr, Operation):
-        return Operation(expr.args[0], *operands)
-    if isinstance(expr, Form | sympy.Tuple):
-        return expr.func(*operands)
-    if expr.is_Mul:
-        factors = [part for x in operands for part in (x.args if x.is_Mul else [x])]
-        if factors[0] is sympy.S.NegativeOne and factors[1].is_Number:
-            factors[:2] = [-factors[1]]
-        return Mul(*factors, evaluate=False)
-    if expr.is_Add and operands[0].is_Add:
-        return Add(*operands[0].args, *operands[1:], evaluate=False)
-    if expr.is_Pow:
-        return Pow(*operands, evaluate=False)
-    return expr.func(*operands, evaluate=False)

@@ -23,7 +23,8 @@ class Builder:
     """A region under construction.
 
     With `fold_zeros`, 0 * x is 0. That holds for structural zeros, such as a tangent known to be
-    zero, but not for a user's, since x may be infinite. A `verbatim` builder folds constants and
+    zero, but not for a user's, since x may be infinite. What is copied with zeros put in is
+    another quantity, and so does not keep its name. A `verbatim` builder folds constants and
     nothing else, so that repeated code still looks alike.
     """
 
@@ -107,7 +108,7 @@ class Builder:
                 op.results, self.append(new) if results is None else results, strict=True
             ):
                 env[old] = value
-                if value.name is None and not value.is_const:
+                if value.name is None and not value.is_const and not self.fold_zeros:
                     value.name = old.name
         self.source = outer
         return env

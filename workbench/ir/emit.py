@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.ir.analysis import free_values
-from workbench.ir.constants import foldable
+from workbench.ir.constants import foldable, uniform
 from workbench.ir.expressions import (
     ATOM,
     Code,
@@ -102,7 +102,7 @@ class _Writer:
         if foldable(value) and not value.shape:
             return typed_literal(value)
         name = self.names(value)
-        if foldable(value) and value.size <= _LARGEST_WRITTEN_CONSTANT:
+        if foldable(value) and (value.size <= _LARGEST_WRITTEN_CONSTANT or uniform(value) is not None):
             self.constants.append(f"{name} = {typed_literal(value)}")
         else:
             self.namespace[name] = value.const

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.ir.constants import foldable
+from workbench.ir.constants import foldable, uniform
 from workbench.ir.folds import spans_of
 from workbench.ir.nodes import Op, Value
 from workbench.ir.ops import SPECS
@@ -42,6 +42,8 @@ def literal(data: Any) -> str:
 
 
 def typed_literal(value: Value) -> str:
+    if value.size > 1 and (number := uniform(value)) is not None:
+        return f"np.full({value.shape}, {literal(number)}, '{value.dtype}')"
     if value.shape:
         shaped = "" if value.size else f".reshape({value.shape})"
         return f"np.array({literal(value.const)}, '{value.dtype}'){shaped}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from workbench.calculus.render import Formula, render
+from workbench.calculus.render import render
 from workbench.calculus.rules import CATALOGUE
 from workbench.ir.nodes import Source
 from workbench.ir.printer import print_program
@@ -79,11 +79,10 @@ def _source(source: Source | None) -> dict[str, Any] | None:
 
 def _rewrite(rewrite: Rewrite) -> dict[str, Any]:
     def side(expr: Any) -> dict[str, str | None]:
-        return (
-            {"text": expr, "latex": None}
-            if isinstance(expr, str)
-            else Formula._asdict(render(expr, rewrite.origins))
-        )
+        if isinstance(expr, str):
+            return {"text": expr, "latex": None}
+        formula = render(expr, rewrite.origins)
+        return {"text": formula.text, "latex": formula.latex}
 
     return {
         "pass": rewrite.stage,

@@ -37,7 +37,7 @@ def _objection(found: Recurrence, stepping: Stepping, context: Context) -> str |
     closed = closed_cost(found, loop.length, on)
     if closed > looped:
         return (
-            f"{found.kind.value} of size {found.width} has a closed form, but it would take about "
+            f"the closed form of s → {found.kind.value}, of size {found.width}, would take about "
             f"{closed / 1000:,.0f} µs against {looped / 1000:,.0f} µs for the loop"
         )
     return None
@@ -46,7 +46,7 @@ def _objection(found: Recurrence, stepping: Stepping, context: Context) -> str |
 def _count_shape(found: Sequence[Recurrence], stepping: Stepping) -> Shape | None:
     """The shape of the trip count, if the tests vary along the lanes of the recurrences alone."""
     views = {tuple((k, n) for k, n in enumerate(view) if n > 1) for view in stepping.views} - {()}
-    if not views:
+    if not views or not found:
         return ()
     if len(views) > 1 or len({(each.lanes.axes, each.lanes.shape) for each in found}) > 1:
         return None
@@ -105,7 +105,7 @@ def _closed(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         )
         notation.record_exit(context, loop, each.carries, closed.formula)
         names = [carry.entry.name or "?" for carry in each.carries]
-        context.loop(loop).state |= dict.fromkeys(names, f"a recurrence, {each.kind.value}")
+        context.loop(loop).state |= dict.fromkeys(names, f"a recurrence of the form s → {each.kind.value}")
         context.did(loop, f"{', '.join(names)} closed by {closed.rule.name}")
         for k, value in zip(
             positions, _guarded(b, loop, positions, closed.exits, closed.trusted), strict=True

@@ -140,7 +140,7 @@ def _forced(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) 
     final, trusted = _call(
         b, "forced_power", [moved, scaled, _forcing(b, state, found), start], start
     )
-    a, row = _ratio(b, moved, scaled), Element(sympy.Symbol("b"), n - 1 - INDEX)
+    a, row = _ratio(b, moved, scaled), Element(sympy.Symbol("b"), sympy.Add(n - 1, -INDEX, evaluate=False))
     fed = SumOver(Below(INDEX, n), Mul(_raised(a, INDEX), row, evaluate=False))
     formula = _sum_of((_raised(a, n), _start(found)), (fed,))
     return Closed(unpacked(b, final, found.entries, found.lanes), trusted, C7, formula)

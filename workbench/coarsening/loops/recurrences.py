@@ -11,10 +11,12 @@ from workbench.ir.nodes import Carry, Op, Opaque, Value
 
 
 class Kind(Enum):
-    CONSTANT = "x = A·x + b"
-    FORCED = "x = A·x + b[i]"
-    VARYING = "x = a[i]·x + b[i]"
-    POWER = "x = a·x^b"
+    """The next value of a state s."""
+
+    CONSTANT = "A·s + b"
+    FORCED = "A·s + b[i]"
+    VARYING = "a[i]·s + b[i]"
+    POWER = "a·s^b"
 
 
 @dataclass

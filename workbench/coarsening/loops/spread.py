@@ -41,7 +41,7 @@ class Spread:
                 op.results, self._mapped(op) if known is None else [known], strict=True
             ):
                 self.stacked[old] = new
-                if new.name is None and not new.is_const:
+                if new.name is None and not new.is_const and not self.b.fold_zeros:
                     new.name = old.name
         self.b.source = outer
 

@@ -194,8 +194,9 @@ def _parallel_exit(
     if state.roles[carry] is Role.COUNTER:
         step = state.step_of(carry)
         assert step is not None
-        stride = -symbol(step) if carry.next.made_by("sub") else symbol(step)
-        closed = Definition(symbol(carry.entry), symbol(carry.init) + stride * notation.INDEX)
+        moved = sympy.Mul(notation.INDEX, symbol(step), evaluate=False)
+        moved = sympy.Mul(-1, moved, evaluate=False) if carry.next.made_by("sub") else moved
+        closed = Definition(symbol(carry.entry), sympy.Add(symbol(carry.init), moved, evaluate=False))
         context.rewrote(C6, loop, notation.recurrence(loop, [carry]), closed)
         return _counted(b, state, carry, b.full(carry.init.type.with_shape(()), trips))
     entry = LoopEntry(symbol(carry.init), notation.in_body(loop, carry.next))
@@ -213,7 +214,7 @@ def _reduced(context: Context, b: Builder, state: State, spread: Spread, carry: 
         exponents = state.exponents(carry) or []
         sums = [b.emit("sum", spread.rows(u), axes=(0,)) for u in exponents]
         terms = (SumOver(over, notation.in_body(loop, u)) for u in exponents)
-        closed = sympy.Mul(start, sympy.exp(sympy.Add(*terms), evaluate=False), evaluate=False)
+        closed = sympy.Mul(start, sympy.exp(sympy.Add(*terms, evaluate=False), evaluate=False), evaluate=False)
         result = b.emit("times_exp", carry.init, reduce(partial(b.emit, "add"), sums))
     elif role is Role.SCATTER:
         result, closed = carry.init, "one indexed sum"

@@ -1,0 +1,16 @@
+import jax
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    """Tests run in float64, unless they ask for float32 with `jax.enable_x64(False)`."""
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_caches():
+    """Each executable keeps memory mapped, and a process may have only so many maps."""
+    yield
+    jax.clear_caches()

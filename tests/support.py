@@ -1,0 +1,56 @@
+"""Checking the coarsened gradient against an independent one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import workbench as wb
+
+
+def config(**decisions):
+    """A strict config with these decisions made at every site."""
+    return wb.Config(strict=True, decisions=decisions)
+
+
+def noise(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def assert_close(got, want, rtol=1e-9):
+    """Each leaf agrees, relative to its largest element, and has the same dtype."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert np.isfinite(b).all(), "the reference itself is not finite"
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol * np.abs(b).max(initial=0))
+
+
+def forward_value_and_grad(f, argnums=0):
+    """A reference for functions with while loops, which JAX's reverse mode refuses."""
+    return lambda *args: (f(*args), jax.jacfwd(f, argnums)(*args))
+
+
+def check(f, *args, argnums=0, settings=None, reference=jax.value_and_grad, rtol=1e-9, **decisions):
+    """Assert that the value and gradient are JAX's, and return the trace of how they were had."""
+    settings = settings or config(**decisions)
+    args = jax.tree.map(jnp.asarray, args)
+    got = wb.value_and_grad(f, argnums, config=settings)(*args)
+    assert_close(got, jax.jit(reference(f, argnums))(*args), rtol)
+    return wb.explain(f, *args, argnums=argnums, config=settings).trace
+
+
+def rules(trace):
+    return {rewrite["rule"] for rewrite in trace["rewrites"]}
+
+
+def closed(trace):
+    return bool(trace["loops"]) and all(loop["closed"] for loop in trace["loops"])
+
+
+def reasons(trace):
+    return " ".join(why for loop in trace["loops"] for why in loop["declined"].values())
+
+
+def temp_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
