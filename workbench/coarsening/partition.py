@@ -44,7 +44,7 @@ def partition(
     made: set[Value] = set()
     for op in ops:
         depends = not made.isdisjoint(operands(op))
-        if is_known(op) and (depends or op.result.active):
+        if is_known(op) and (depends or op.result.active or op.kind == "not"):
             run.append(op)
             made.add(op.result)
             continue

@@ -17,7 +17,7 @@ from workbench.calculus.rules import C2, Rule
 from workbench.calculus.terms import Terms, postorder
 from workbench.coarsening.partition import Segment, partition
 from workbench.coarsening.swell import measure
-from workbench.ir.analysis import dependents, inputs_of, operands
+from workbench.ir.analysis import active_positions, dependents, inputs_of, operands
 from workbench.ir.builder import Builder, rewritten
 from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import Loop, Op, Region, Spliced, Value
@@ -96,14 +96,14 @@ def _spliced(
         return ops
     derivation.report()
     regions = [derivation.region(inputs, with_tangents) for with_tangents in (False, True)]
-    active = tuple(k for k, value in enumerate(inputs) if value.active)
     return [
         Spliced(
             kind="segment",
             args=inputs,
             results=outputs,
             regions=regions,
-            active=active,
+            active=active_positions(inputs),
+            varying=active_positions(outputs),
             label=label,
             source=ops[0].source,
         )
@@ -174,7 +174,7 @@ class _Derivation:
             wanted += [
                 (tangents.get(expr, terms.number(0)), _tangent_of(value))
                 for expr, value in wanted
-                if value.type.has_tangent
+                if value.active
             ]
         lower = Lowering(terms, b, params)
         results = [lower(expr, value.type) for expr, value in wanted]

@@ -63,8 +63,8 @@ def dependents(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
     return found
 
 
-def count_ops(region: Region) -> int:
-    return sum(1 for _ in region.walk())
+def active_positions(values: Iterable[Value]) -> tuple[int, ...]:
+    return tuple(k for k, value in enumerate(values) if value.active)
 
 
 def mark_activity(region: Region) -> None:

@@ -214,7 +214,7 @@ class _Writer:
         derivative = self.names.fresh(
             f"{name}_{'derivative' if is_segment else 'jacobian'}", is_global=True
         )
-        width = sum(result.type.has_tangent for result in op.results)
+        width = len(op.varying)
 
         def with_columns(values: list[Value]) -> str:
             starts = range(len(op.results), len(values), width)
@@ -231,7 +231,7 @@ class _Writer:
         self.closed += [
             first,
             second,
-            [f"{name} = {splice}({primal}, {derivative}, active={op.active})"],
+            [f"{name} = {splice}({primal}, {derivative}, active={op.active}, varying={op.varying})"],
         ]
         return name
 

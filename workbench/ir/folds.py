@@ -112,7 +112,27 @@ _FOLDS["and"], _FOLDS["or"] = _logical(True), _logical(False)
 def _select(b: Builder, taken: Value, x: Value, y: Value) -> Value | None:
     if uniform(taken) is not None:
         return x if uniform(taken) else y
+    # This is how `vmap` writes the gates of a `cond`.
+    if (op := y.made_by("stop_gradient")) and op.args[0] is x:
+        return b.emit("gate", taken, x)
+    if (op := x.made_by("stop_gradient")) and op.args[0] is y:
+        return b.emit("gate", b.emit("not", taken), y)
     return x if x is y and x.is_const else None
+
+
+def _test_of_flag(when_0: bool | None, when_1: bool) -> Fold:
+    """A test of a flag that was converted to an index is the flag, or its negation."""
+
+    def fold(b: Builder, x: Value, y: Value) -> Value | None:
+        op, wanted = x.made_by("convert"), {0: when_0, 1: when_1}.get(uniform(y))
+        if op is None or op.args[0].dtype != BOOL or wanted is None:
+            return None
+        return op.args[0] if wanted else b.emit("not", op.args[0])
+
+    return fold
+
+
+_FOLDS["eq"], _FOLDS["ge"] = _test_of_flag(False, True), _test_of_flag(None, True)
 
 
 @_fold("gate")

@@ -239,12 +239,13 @@ class Spliced(Op):
     """A region with a generated derivative. Both use only their parameters and constants.
 
     For kind "segment", the second region also takes the tangents of the `active` operands, and
-    also gives those of the results. For kind "forward", it gives the results, and then their
-    tangents for each element of the `active` operands in turn.
+    also gives those of the `varying` results. For kind "forward", it gives the results, and then
+    those tangents for each element of the `active` operands in turn.
     """
 
     is_settled: bool = True
     active: tuple[int, ...]
+    varying: tuple[int, ...]
     label: str
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.coarsening.loops.dead import without_dead_state
 from workbench.frontend.jaxprs import capture
 from workbench.ir.analysis import mark_activity
 from workbench.ir.emit import Module, emit
@@ -56,22 +57,24 @@ class Compilation:
         context.stage = "capture"
         captured = capture(self.name, jaxpr, names, active).body
         name_values(captured, numbers)
-        body = keep("capture", _without_dead_code(captured, context))
+        body = keep("capture", _cleaned(without_dead_state(captured, context), context))
         for each in (*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ())):
             context.stage = each.name
             enabled = self.config.phi_calculus or not each.is_phi_calculus
             if enabled and (changed := each.run(body, context)) is not None:
-                body = keep(each.name, _without_dead_code(changed, context))
+                body = keep(each.name, _cleaned(changed, context))
         context.stage = "emission"
         verify(self.stages[-1].program)
         self.module = emit(self.stages[-1].program)
         return self.module
 
 
-def _without_dead_code(body: Region, context: Context) -> Region:
-    for op in body.walk():
-        if isinstance(op, Loop):
-            context.loop(op)
+def _cleaned(body: Region, context: Context) -> Region:
     body = pruned(body)
     mark_activity(body)
+    for op in body.walk():
+        if isinstance(op, Loop):
+            record = context.loop(op)
+            if not context.settings.phi_calculus:
+                record.reasons["close"] = "phi-calculus is switched off"
     return body

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from workbench.ir.analysis import active_positions
 from workbench.pipeline import views
 from workbench.pipeline.calls import name_of
 from workbench.pipeline.compilation import Compilation
@@ -72,7 +73,7 @@ def explain(
     if module is None:
         return Explanation(trace_of(compilation, None), {})
     params = compilation.stages[-1].program.body.params
-    active = tuple(k for k, param in enumerate(params) if param.active)
+    active = active_positions(params)
     numbers = active[0] if len(active) == 1 else active
     code = f"{module.source}\n\nvalue_and_grad = jax.value_and_grad(lambda *leaves: {module.entry}(*leaves)[0], {numbers})\n"
     return Explanation(trace_of(compilation, code), module.namespace)

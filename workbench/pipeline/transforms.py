@@ -167,18 +167,19 @@ def differentiate(
     active = [k in positions and is_real(x) for k, x in zip(traced.positions, inputs, strict=True)]
     compilation = Compilation.start(name_of(f), config)
 
-    def through(flat: Function) -> Any:
+    def applied(function: Function) -> Any:
+        return wrapped(transform(function)(*unwrapped(args), **unwrapped(kwargs)))
+
+    def ours() -> Any:
+        flat = _loaded(compilation, traced, active)
+
         def stand_in(*given: Any, **_: Any) -> Any:
             own = tuple(wrapped(given[k]) if k in positions else arg for k, arg in enumerate(args))
             return unwrapped(traced.outputs(flat(*traced.inputs(own, kwargs))))
 
-        return wrapped(transform(stand_in)(*unwrapped(args), **unwrapped(kwargs)))
+        return applied(stand_in)
 
-    return _or_jax(
-        compilation,
-        lambda: through(_loaded(compilation, traced, active)),
-        lambda: through(_as_traced(traced)),
-    ), compilation
+    return _or_jax(compilation, ours, lambda: applied(f)), compilation
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from workbench.runtime.linear import linear_map
-from workbench.runtime.tangents import Perturbed, is_real, with_integer_tangents
+from workbench.runtime.tangents import Perturbed, tangents_of
 
 State = tuple[Array, ...]
 Step = Callable[[State, State, State], tuple[State, State]]
@@ -83,15 +83,16 @@ class _Loop:
     def jvp(self, args: Sequence[Array], tangents: Sequence[Any]) -> Any:
         trips, *results = self.run(*args)
         moved = Perturbed.among(tangents)
+        moving = self.reached(moved, args)
 
         def differentiable(args: Sequence[Array]) -> Callable[..., list[Array]]:
-            return lambda *some: list(filter(is_real, self.run(*moved.put(some, args))))
+            return lambda *some: list(moving.take(self.run(*moved.put(some, args))[1:]))
 
         def forward(known: Sequence[Array], tangents: Sequence[Array]) -> Any:
             return jax.jvp(differentiable(known[1:]), moved.take(known[1:]), tuple(tangents))[1]
 
         def recomputing(known: Sequence[Array], cts: Sequence[Array]) -> Any:
-            return self.pull_back(known[0], known[1:], moved, cts)
+            return self.pull_back(known[0], known[1:], moved, moving, cts)
 
         def taping(known: Sequence[Array], cts: Sequence[Array]) -> Any:
             return jax.vjp(differentiable(known[1:]), *moved.take(known[1:]))[1](list(cts))
@@ -101,17 +102,34 @@ class _Loop:
             # The sweep is made of while loops, which a second reverse pass could not go through.
             backward = jax.custom_jvp(recomputing)
             backward.defjvp(partial(jax.jvp, taping))
-        like = list(filter(is_real, results))
-        pushed = linear_map(forward, backward, [trips, *args], moved.take(tangents), like)
-        return results, with_integer_tangents(results, pushed)
+        pushed = linear_map(forward, backward, [trips, *args], moved.take(tangents), moving.take(results))
+        return results, tangents_of(results, moving, pushed)
+
+    def reached(self, moved: Perturbed, args: Sequence[Array]) -> Perturbed:
+        """Which of the results depend on the perturbed arguments. A perturbed start counts."""
+        shared, init, xs = self.split(args)
+        rows = (jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in xs)
+        example, (in_shared, in_state, in_xs) = (*shared, *init, *rows), self.split(moved.flags)
+
+        def step(*flat: Array) -> State:
+            state, ys = self.step(*self.split(flat))
+            return (*state, *ys)
+
+        while True:
+            flags = Perturbed(in_shared + in_state + in_xs).reach(step, example).flags
+            wider = tuple(a or b for a, b in zip(in_state, flags, strict=False))
+            if wider == in_state:
+                return Perturbed(wider + flags[self.carries :])
+            in_state = wider
 
     def pull_back(
-        self, trips: Array, args: Sequence[Array], moved: Perturbed, cts: Sequence[Array]
+        self, trips: Array, args: Sequence[Array], moved: Perturbed, moving: Perturbed, cts: Sequence[Array]
     ) -> State:
         """The cotangents of the perturbed arguments, by a reverse sweep over the blocks."""
         shared, init, xs = self.split(args)
         in_shared, in_init, in_xs = map(Perturbed, self.split(moved.flags))
-        in_state = Perturbed(tuple(map(is_real, init)))
+        in_state = Perturbed(moving.flags[: self.carries])
+        in_ys = Perturbed(moving.flags[self.carries :])
         ct_state, ct_ys = tuple(cts[: sum(in_state.flags)]), tuple(cts[sum(in_state.flags) :])
         radix = radix_of(self.length, self.levels)
 
@@ -132,7 +150,7 @@ class _Loop:
                 new, ys = self.step(
                     in_shared.put(a, shared), in_state.put(b, state), in_xs.put(c, x)
                 )
-                return in_state.take(new), tuple(filter(is_real, ys))
+                return in_state.take(new), in_ys.take(ys)
 
             _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
             more, ct_state, ct_x = pull((ct_state, rows(ct_ys, trip)))

@@ -63,9 +63,6 @@ class DenseMap(NamedTuple):
     def chosen(taken: Array, new: Array, old: Array) -> Array:
         return jnp.where(jnp.broadcast_to(taken[..., None], new.shape), clamped(new), old)
 
-    def linear(self, x: Array) -> Array:
-        return self.shift * x + product("...ij,...j->...i", self.deviation, x)
-
     def apply(self, x: Array) -> Array:
         return self.shift * x + (product("...ij,...j->...i", self.deviation, x) + self.offset)
 
@@ -73,8 +70,8 @@ class DenseMap(NamedTuple):
         """The size of the largest sum in `apply`, had nothing cancelled."""
         return self.norm(product("...ij,...j->...i", jnp.abs(self.deviation), jnp.abs(x)))
 
-    def largest(self) -> Array:
-        return jnp.maximum(jnp.max(jnp.abs(self.deviation)), jnp.max(jnp.abs(self.offset)))
+    def row_sizes(self) -> Array:
+        return jnp.sum(jnp.abs(self.deviation), axis=-1)
 
     def squared(self) -> "DenseMap":
         shift, deviation, offset = self
@@ -121,9 +118,8 @@ class ScalarMap(NamedTuple):
         sizes = [jnp.abs(v) for v in x]
         return self.norm([_dot([jnp.abs(v) for v in row], sizes) for row in self.deviation])
 
-    def largest(self) -> Array:
-        entries = self.norm([v for row in self.deviation for v in row])
-        return jnp.maximum(jnp.max(entries), jnp.max(self.norm(self.offset)))
+    def row_sizes(self) -> list[Array]:
+        return [reduce(jnp.add, map(jnp.abs, row)) for row in self.deviation]
 
     def squared(self) -> "ScalarMap":
         old, size = self.shift, range(len(self.shift))

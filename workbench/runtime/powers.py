@@ -24,6 +24,24 @@ def tolerated_cancellation(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) ** -0.25
 
 
+def _squared(step: Any, size: int, dtype: Any) -> tuple[Any, Array]:
+    """The square of a map, and whether it is sound.
+
+    What cancels here is raised to a power afterwards, so little more is tolerated than the
+    sqrt(size) that sums of mixed signs have anyway.
+    """
+    square, rows = step.squared(), step.row_sizes()
+    scale = jnp.maximum(step.norm(rows), step.norm(square.row_sizes()))
+    tolerated = math.sqrt(size * tolerated_cancellation(dtype) / 2)
+    sound = step.reach(rows) <= tolerated * scale
+    whole = jnp.maximum(scale, jnp.maximum(step.norm(step.offset), step.norm(square.offset)))
+    return square, jnp.all(sound & (whole < ceiling(dtype)))
+
+
+def _in_range(*arrays: Array) -> Array:
+    return jnp.all(jnp.stack([jnp.all(jnp.abs(x) < ceiling(x.dtype)) for x in arrays]))
+
+
 def squarings(size: int, most: int) -> int:
     """How often to square a map that is applied up to `most` times.
 
@@ -52,23 +70,20 @@ def affine_power(
         sound = (step.reach(x) <= tolerated_cancellation(dtype) * scale) & (scale < ceiling(dtype))
         return step.chosen(taken, new, x), jnp.all(sound | ~taken)
 
-    def is_whole(step: Any, left: Array) -> Array:
-        return (step.largest() < ceiling(dtype)) | jnp.all(left == 0)
-
     def square(state: Any, _: None) -> Any:
         step, x, left, trusted = state
         x, sound = applied(step, x, left % 2 == 1)
-        return (step.squared(), x, left // 2, trusted & sound & is_whole(step, left)), None
+        step, whole = _squared(step, size, dtype)
+        return (step, x, left // 2, trusted & sound & (whole | jnp.all(left < 2))), None
 
     def repeat(state: Any, count: Array) -> Any:
         x, sound = applied(step, state[0], count < left)
         return (x, state[1] & sound), None
 
-    trusted = jnp.all(jnp.abs(start) < ceiling(dtype))
+    trusted = _in_range(moved + scaled, offset, start)
     state = kind.of(moved, scaled, offset), kind.split(clamped(start)), jnp.asarray(trips), trusted
     (step, x, left, trusted), _ = lax.scan(square, state, length=rounds)
     if most >> rounds:
-        trusted &= is_whole(step, left)
         (x, trusted), _ = lax.scan(
             repeat, (x, trusted), jnp.arange(most >> rounds, dtype=left.dtype)
         )
@@ -95,7 +110,9 @@ def forced_power(moved: Array, scaled: Array, forcing: Array, start: Array) -> t
     doublings = len(rows).bit_length() // 2
     width, blocks = 2**doublings, -(-len(rows) // 2**doublings)
     short = DenseMap.of(moved, scaled, jnp.zeros(scaled.shape[:-1], scaled.dtype))
-    long, _ = lax.scan(lambda step, _: (step.squared(), None), short, length=doublings)
+    long, whole = lax.scan(
+        lambda step, _: _squared(step, start.shape[-1], start.dtype), short, length=doublings
+    )
     near, far = _falling_powers(short, width), _falling_powers(long, blocks)
 
     padding = [(width * blocks - len(rows), 0)] + [(0, 0)] * start.ndim
@@ -105,7 +122,8 @@ def forced_power(moved: Array, scaled: Array, forcing: Array, start: Array) -> t
     growth = jnp.max(jnp.abs(near)) * jnp.max(jnp.abs(far))
     fed = jnp.max(jnp.abs(rows), axis=(0, -1))
     scale = jnp.maximum(fed, jnp.max(jnp.abs(x), axis=-1))
-    sound = growth * fed <= tolerated_cancellation(x.dtype) * scale
+    sound = jnp.all(whole) & _in_range(moved + scaled)
+    sound &= growth * fed <= tolerated_cancellation(x.dtype) * scale
     return x, everywhere(sound & (growth * width * jnp.maximum(fed, 1) < ceiling(x.dtype)))
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -26,6 +25,10 @@ class Perturbed:
     def among(cls, tangents: Iterable[Any]) -> "Perturbed":
         return cls(tuple(not isinstance(t, SymbolicZero) for t in tangents))
 
+    @classmethod
+    def at(cls, positions: Sequence[int], count: int) -> "Perturbed":
+        return cls(tuple(k in positions for k in range(count)))
+
     def take(self, items: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(compress(items, self.flags))
 
@@ -35,10 +38,26 @@ class Perturbed:
         return tuple(next(new) if flag else x for flag, x in zip(self.flags, items, strict=True))
 
     def jvp(self, fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """`jax.jvp` that leaves the other arguments constant, so no zero meets an infinite slope."""
-        return jax.jvp(
-            lambda *some: fn(*self.put(some, args)), self.take(args), self.take(tangents)
+        """`jax.jvp` with symbolic zeros going in and coming out, so that none meets an inf."""
+        reached: list[Perturbed] = []
+
+        def spy(results: Any, tangents: Any) -> Any:
+            reached.append(Perturbed.among(tangents))
+            return results, tangents
+
+        probe = jax.custom_jvp(lambda *results: results)
+        probe.defjvp(spy, symbolic_zeros=True)
+        results, pushed = jax.jvp(
+            lambda *some: probe(*fn(*self.put(some, args))), self.take(args), self.take(tangents)
         )
+        varying = reached[0] if reached else Perturbed.at((), len(results))
+        return list(results), tangents_of(results, varying, varying.take(pushed))
+
+    def reach(self, fn: Callable[..., Any], args: Sequence[Any]) -> "Perturbed":
+        """Which results of `fn` get a tangent. Only the shapes and dtypes of `args` count."""
+        found: list[Perturbed] = []
+        jax.eval_shape(lambda *xs: found.append(Perturbed.among(self.jvp(fn, xs, xs)[1])), *args)
+        return found[0]
 
 
 def is_real(x: Any) -> bool:
@@ -46,56 +65,61 @@ def is_real(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def zero_tangent(x: Any) -> Any:
-    return jnp.zeros(x.shape, x.dtype) if is_real(x) else np.zeros(x.shape, jax.dtypes.float0)
+def instantiated(tangent: Any) -> Array:
+    return jnp.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
 
 
-def with_integer_tangents(results: Sequence[Array], tangents: Iterable[Array]) -> list[Any]:
-    """A tangent for every result, given those of the real ones."""
-    given = iter(tangents)
-    return [next(given) if is_real(x) else zero_tangent(x) for x in results]
+def tangents_of(results: Sequence[Array], varying: Perturbed, tangents: Iterable[Array]) -> list[Any]:
+    """A tangent for every result. A zero that JAX could not see through might later meet an inf."""
+    zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in results]
+    return list(varying.put(tangents, zeros))
 
 
-def spliced(primal: Function, derivative: Function, active: Sequence[int]) -> Function:
+def spliced(
+    primal: Function, derivative: Function, active: Sequence[int], varying: Sequence[int]
+) -> Function:
     """`primal`, differentiated by `derivative`.
 
     `derivative` takes the arguments and then the tangents of those numbered in `active`. It
-    returns the results and then the tangents of the real ones.
+    returns the results and then the tangents of those numbered in `varying`.
     """
 
     def rule(args: Sequence[Array], tangents: Sequence[Array]) -> Any:
         both = derivative(*args, *tangents)
-        count = len(both) - sum(map(is_real, both)) // 2
-        return list(both[:count]), with_integer_tangents(both[:count], both[count:])
+        count = len(both) - len(varying)
+        results = list(map(jnp.asarray, both[:count]))
+        return results, tangents_of(results, Perturbed.at(varying, count), both[count:])
 
     return _with_rule(primal, rule, active)
 
 
-def with_jacobian(primal: Function, jacobian: Function, active: Sequence[int]) -> Function:
+def with_jacobian(
+    primal: Function, jacobian: Function, active: Sequence[int], varying: Sequence[int]
+) -> Function:
     """`primal`, differentiated through the columns of its Jacobian.
 
-    `jacobian` returns the results, and a list of the real results' tangents for each element of
-    the arguments numbered in `active`. Forward mode can meet 0 * inf where reverse mode does not,
-    so a Jacobian that is not finite is set aside, and `primal` is differentiated instead.
+    `jacobian` returns the results, and the tangents of those numbered in `varying` for each element
+    of the arguments numbered in `active`. Forward mode can meet 0 * inf where reverse mode does
+    not, so a Jacobian that is not finite is set aside, and `primal` is differentiated instead.
     """
 
     def rule(args: Sequence[Array], tangents: Sequence[Array]) -> Any:
         results, columns = jacobian(*args)
+        moved, moving = Perturbed.at(active, len(args)), Perturbed.at(varying, len(results))
         stacks = [jnp.stack(rows, axis=-1) for rows in zip(*columns, strict=True)]
 
-        def contract() -> list[Array]:
+        def contract() -> tuple[Array, ...]:
             seed = jnp.concatenate([t.ravel() for t in tangents])
-            return [
+            return tuple(
                 jnp.sum(s * jnp.broadcast_to(seed.astype(s.dtype), s.shape), -1) for s in stacks
-            ]
+            )
 
-        def differentiate() -> list[Array]:
-            moved = Perturbed(tuple(k in active for k in range(len(args))))
-            _, pushed = moved.jvp(primal, args, moved.put(tangents, args))
-            return list(filter(is_real, pushed))
+        def differentiate() -> tuple[Array, ...]:
+            pushed = moved.jvp(primal, args, moved.put(tangents, args))[1]
+            return tuple(map(instantiated, moving.take(pushed)))
 
         pushed = lax.cond(all_finite(stacks), contract, differentiate)
-        return list(results), with_integer_tangents(results, pushed)
+        return list(results), tangents_of(results, moving, pushed)
 
     return _with_rule(primal, rule, active)
 
@@ -106,7 +130,7 @@ def _with_rule(primal: Function, rule: Callable[..., Any], active: Sequence[int]
 
     def jvp(args: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moved = Perturbed.among(tangents)
-        if tuple(compress(range(len(args)), moved.flags)) == tuple(active):
+        if moved == Perturbed.at(active, len(args)):
             return rule(args, moved.take(tangents))
         # The rule was derived for other arguments: JAX's own answer is the right one.
         return moved.jvp(listed, args, tangents)

@@ -12,6 +12,7 @@ from workbench.calculus.render import Spelled, symbol
 from workbench.calculus.rules import C6, C7, C8, C9, Rule
 from workbench.coarsening import cost
 from workbench.coarsening.loops.classify import State
+from workbench.coarsening.loops.differences import Differences
 from workbench.coarsening.loops.linear import linear_part
 from workbench.coarsening.loops.matrices import matrices, packed, unpacked
 from workbench.coarsening.loops.notation import INDEX, together
@@ -98,12 +99,26 @@ def _offsets(b: Builder, found: Recurrence, spread: Spread) -> Spread:
     return spread
 
 
+def _matrices(b: Builder, found: Recurrence) -> tuple[Value, Value]:
+    part = linear_part(found.ops, found.entries, found.nexts)
+    return matrices(b, Differences.among(found.carries).of_linear_part(part), found.lanes)
+
+
+def _vector(b: Builder, found: Recurrence, values: list[Value], leading: int = 0) -> Value:
+    return packed(b, Differences.among(found.carries).swapped(b, values), found.lanes, leading)
+
+
+def _exits(b: Builder, found: Recurrence, vector: Value) -> list[Value]:
+    values = unpacked(b, vector, found.entries, found.lanes)
+    return Differences.among(found.carries).swapped(b, values)
+
+
 def _constant(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) -> Closed:
     lanes, most = found.lanes, state.loop.length or MOST_TRIPS
-    moved, scaled = matrices(b, linear_part(found.ops, found.entries, found.nexts), lanes)
+    moved, scaled = _matrices(b, found)
     spread = _offsets(b, found, Spread(b, found.ops, 1, {}))
-    offset = packed(b, [spread.plain.get(value, value) for value in found.nexts], lanes)
-    start = packed(b, [carry.init for carry in found.carries], lanes)
+    offset = _vector(b, found, [spread.plain.get(value, value) for value in found.nexts])
+    start = _vector(b, found, [carry.init for carry in found.carries])
     if found.width == 1:
         args = [b.reshape(x, x.shape[: len(lanes.axes)]) for x in (moved, scaled, offset, start)]
         final, trusted = _call(b, "scalar_power", [*args, trips], args[-1], most=most)
@@ -119,7 +134,7 @@ def _constant(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr
         (_raised(a, n), _start(found)), (SumOver(Below(INDEX, n), _raised(a, INDEX)), forcing)
     )
     return Closed(
-        unpacked(b, b.reshape(final, start.shape), found.entries, lanes), trusted, C6, formula
+        _exits(b, found, b.reshape(final, start.shape)), trusted, C6, formula
     )
 
 
@@ -130,20 +145,20 @@ def _in_time_order(b: Builder, state: State, rows: Value) -> Value:
 def _forcing(b: Builder, state: State, found: Recurrence) -> Value:
     spread = _offsets(b, found, spread_over_trips(b, state))
     return _in_time_order(
-        b, state, packed(b, list(map(spread.rows, found.nexts)), found.lanes, leading=1)
+        b, state, _vector(b, found, list(map(spread.rows, found.nexts)), leading=1)
     )
 
 
 def _forced(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) -> Closed:
-    moved, scaled = matrices(b, linear_part(found.ops, found.entries, found.nexts), found.lanes)
-    start = packed(b, [carry.init for carry in found.carries], found.lanes)
+    moved, scaled = _matrices(b, found)
+    start = _vector(b, found, [carry.init for carry in found.carries])
     final, trusted = _call(
         b, "forced_power", [moved, scaled, _forcing(b, state, found), start], start
     )
     a, row = _ratio(b, moved, scaled), Element(sympy.Symbol("b"), sympy.Add(n - 1, -INDEX, evaluate=False))
     fed = SumOver(Below(INDEX, n), Mul(_raised(a, INDEX), row, evaluate=False))
     formula = _sum_of((_raised(a, n), _start(found)), (fed,))
-    return Closed(unpacked(b, final, found.entries, found.lanes), trusted, C7, formula)
+    return Closed(_exits(b, found, final), trusted, C7, formula)
 
 
 def _varying(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) -> Closed:

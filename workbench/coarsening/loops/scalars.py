@@ -11,6 +11,7 @@ import numpy as np
 from workbench import compat
 from workbench.calculus.rules import rule
 from workbench.coarsening import cost
+from workbench.coarsening.loops.dead import without_dead_state
 from workbench.coarsening.loops.draft import Draft, each_loop
 from workbench.ir.analysis import inputs_of
 from workbench.ir.builder import Builder, Env
@@ -253,7 +254,8 @@ def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    return each_loop(region, partial(_scalarised, context))
+    split = each_loop(region, partial(_scalarised, context))
+    return None if split is None else without_dead_state(split, context)
 
 
 SCALARISATION = Pass("scalars", "Holds a loop's small arrays as scalars.", _run, (SCALARS,))

@@ -4,8 +4,7 @@ With few active inputs this needs no tape and no second sweep. Each direction is
 body's symbolic derivative, in which the zeros and ones of its seed fold away.
 """
 
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from workbench.coarsening.loops.draft import Draft
 from workbench.coarsening.loops.fallback import recomputed
 from workbench.coarsening.segments import with_segments
 from workbench.frontend.jaxprs import trace_into
-from workbench.ir.analysis import free_values, inputs_of, operands
+from workbench.ir.analysis import active_positions, free_values, inputs_of, operands
 from workbench.ir.builder import Builder, Env, rewritten
 from workbench.ir.constants import constant
 from workbench.ir.emit import as_function
@@ -22,7 +21,7 @@ from workbench.ir.nodes import Loop, Op, Region, Spliced, Value
 from workbench.ir.ops import SPECS
 from workbench.ir.prune import pruned
 from workbench.passes import Context
-from workbench.runtime.tangents import Perturbed
+from workbench.runtime.tangents import Perturbed, instantiated
 
 #: How far back from a loop the search for fewer active inputs goes.
 _LONGEST_PRELUDE = 200
@@ -53,124 +52,102 @@ def seeds_of(loop: Loop, earlier: Sequence[Op]) -> Seeds:
     return best
 
 
-def _pushforward(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> Region:
-    """A region from `inputs` and the tangents of the active ones, to `outputs` and likewise."""
-    moved, moving = (Perturbed(tuple(x.active for x in values)) for values in (inputs, outputs))
-    run = as_function(ops, inputs, outputs)
+class _Pushforward:
+    """Some operations with their derivative, ready to be copied once for each direction."""
 
-    def both(*args: Any) -> list[Any]:
-        results, tangents = moved.jvp(
-            run, args[: len(inputs)], moved.put(args[len(inputs) :], inputs)
-        )
-        return [*results, *moving.take(tangents)]
+    def __init__(
+        self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], moving: Perturbed
+    ) -> None:
+        moved, run = _activity(inputs), as_function(ops, inputs, outputs)
 
-    b = Builder()
-    params = [value.fresh() for value in (*inputs, *moved.take(inputs))]
-    return pruned(b.finish(params, trace_into(b, both, params)))
+        def both(*args: Any) -> list[Any]:
+            primals, seeds = args[: len(inputs)], args[len(inputs) :]
+            results, tangents = moved.jvp(run, primals, moved.put(seeds, primals))
+            return [*results, *map(instantiated, moving.take(tangents))]
+
+        b = Builder()
+        params = [value.fresh() for value in (*inputs, *moved.take(inputs))]
+        self.region = pruned(b.finish(params, trace_into(b, both, params)))
+        self.count = len(outputs)
+
+    def __call__(
+        self, b: Builder, primals: Sequence[Value], tangents: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        """The outputs and the tangents of the moving ones. The builder shares the primal work."""
+        with b.folding_zeros():
+            results = b.inline(self.region, [*primals, *tangents])
+        return results[: self.count], results[self.count :]
 
 
-def _pushed(
-    b: Builder, push: Region, primals: Sequence[Value], tangents: Sequence[Value], count: int
-) -> list[Value]:
-    """The tangents for one direction. Its primal work is shared with the others by the builder."""
-    with b.folding_zeros():
-        return b.inline(push, [*primals, *tangents])[count:]
+def _activity(values: Sequence[Value]) -> Perturbed:
+    return Perturbed(tuple(value.active for value in values))
 
 
 def with_tangents(b: Builder, loop: Loop, seeds: Seeds, context: Context) -> list[Value]:
     """Append the loop as an operation whose derivative comes from carried tangents."""
-    ops = [*seeds.prelude, loop]
-    inputs = inputs_of(ops)
-    active = tuple(k for k, value in enumerate(inputs) if value.active)
+    inputs = inputs_of([*seeds.prelude, loop])
 
-    reference = Builder()
-    params = [value.fresh() for value in inputs]
-    reference.copy(ops, dict(zip(inputs, params, strict=True)))
-    copied = reference.ops.pop()
-    assert isinstance(copied, Loop)
-    regions = [
-        reference.finish(params, recomputed(reference, copied)),
-        _jacobian(loop, seeds, inputs, context),
-    ]
-    results = [result.fresh() for result in loop.results]
-    label = loop.site.replace("-", "_")
-    return b.append(
-        Spliced(
-            kind="forward",
-            args=inputs,
-            results=results,
-            regions=list(map(pruned, regions)),
-            active=active,
-            label=label,
-        )
+    def region(build: Callable[[Builder, Loop, list[Value]], list[Value]]) -> Region:
+        inner, params = Builder(), [value.fresh() for value in inputs]
+        inner.copy([*seeds.prelude, loop], dict(zip(inputs, params, strict=True)))
+        copied = inner.ops.pop()
+        assert isinstance(copied, Loop)
+        return pruned(inner.finish(params, build(inner, copied, params)))
+
+    def jacobian(inner: Builder, copied: Loop, params: list[Value]) -> list[Value]:
+        return _carrying(inner, copied, _directions(inner, copied, params), context)
+
+    forward = Spliced(
+        kind="forward",
+        args=inputs,
+        results=[result.fresh() for result in loop.results],
+        regions=[region(lambda inner, copied, _: recomputed(inner, copied)), region(jacobian)],
+        active=active_positions(inputs),
+        varying=active_positions(loop.results),
+        label=loop.site.replace("-", "_"),
     )
+    return b.append(forward)
 
 
-def _jacobian(original: Loop, seeds: Seeds, inputs: list[Value], context: Context) -> Region:
-    b = Builder()
-    params = [value.fresh() for value in inputs]
-    env = b.copy([*seeds.prelude, original], dict(zip(inputs, params, strict=True)))
-    loop = b.ops.pop()
-    assert isinstance(loop, Loop)
+def _directions(b: Builder, loop: Loop, params: list[Value]) -> list[Env]:
+    """The tangents of the loop's operands, for each element of the active parameters."""
+    handed = [value for value in inputs_of([loop]) if value.active]
+    push = _Pushforward(list(b.ops), params, handed, _activity(handed))
+    varied = _activity(params).take(params)
+    directions = []
+    for one in varied:
+        for unit in np.eye(one.size, dtype=one.dtype):
+            seed = [constant(unit.reshape(x.shape)) if x is one else b.full(x.type, 0) for x in varied]
+            directions.append(dict(zip(handed, push(b, params, seed)[1], strict=True)))
+    return directions
 
-    # The tangents of the loop's operands, for each element of the active inputs.
-    handed = [value for value in inputs_of([original]) if value.active]
-    push = _pushforward(seeds.prelude, inputs, handed)
-    directions: list[Env] = []
-    for varied in (value for value in inputs if value.active):
-        for unit in np.eye(varied.size, dtype=varied.dtype):
-            seed = [
-                constant(unit.reshape(x.shape)) if x is varied else b.full(x.type, 0)
-                for x in inputs
-                if x.active
-            ]
-            tangents = _pushed(b, push, params, seed, len(handed))
-            directions.append(dict(zip((env[value] for value in handed), tangents, strict=True)))
 
-    def tangent(direction: Env, value: Value) -> Value:
-        return direction.get(value) or b.full(value.type, 0)
-
+def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -> list[Value]:
+    """The loop's results, and then the tangents of the active ones in each direction."""
     body = with_segments(rewritten(loop.body), context, loop.site)
     shared = free_values(body)
-    outputs = [*body.results]
-    wanted = [
-        *(carry.entry.active for carry in loop.carries),
-        *(row.active for _, row in loop.writes),
-    ]
-    push = _pushforward(body.ops, [*body.params, *shared], outputs)
-
+    push = _Pushforward(body.ops, [*body.params, *shared], body.results, _activity(loop.results))
     draft = Draft(b, loop)
     draft.keep(loop.carries)
     primals = [*(draft.env[param] for param in loop.body.params), *shared]
-    columns = []
-    for k, direction in enumerate(directions):
-        own = [
-            draft.carry(tangent(direction, c.init), f"d{k}_{c.entry.name}")
-            for c in loop.carries
-            if c.entry.active
-        ]
-        own += [draft.read(tangent(direction, array)) for array, row in loop.reads if row.active]
-        own += [tangent(direction, value) for value in shared if value.active]
-        pushed = iter(_pushed(draft.body, push, primals, own, len(outputs)))
-        every = [
-            next(pushed) if x.active else draft.body.full(x.type, 0) if flag else x
-            for x, flag in zip(outputs, wanted, strict=True)
-        ]
-        columns.append(every)
-    results = draft.body.inline(push, [*primals, *own])[: len(outputs)]
+    carries = [carry for carry in loop.carries if carry.entry.active]
 
-    count = loop.carried
-    nexts = [x for column in columns for x in compress(column[:count], wanted[:count])]
-    rows = [x for column in columns for x in compress(column[count:], wanted[count:])]
-    exits, arrays = draft.finish(
-        [*results[:count], *nexts], [*results[count:], *rows], is_settled=True
+    nexts, rows = [], []
+    for k, direction in enumerate(directions):
+        starts = [direction.get(carry.init) or b.full(carry.init.type, 0) for carry in carries]
+        names = (f"d{k}_{carry.entry.name}" for carry in carries)
+        own = list(map(draft.carry, starts, names))
+        own += [draft.read(direction[array]) for array, row in loop.reads if row.active]
+        own += [direction[value] for value in shared if value.active]
+        results, tangents = push(draft.body, primals, own)
+        nexts += tangents[: len(carries)]
+        rows += tangents[len(carries) :]
+
+    count, stacked = loop.carried, len(loop.writes)
+    exits, arrays = draft.finish([*results[:count], *nexts], [*results[count:], *rows], is_settled=True)
+    columns = zip(
+        np.split(np.array(exits[count:], object), len(directions)),
+        np.split(np.array(arrays[stacked:], object), len(directions)),
+        strict=True,
     )
-    carried, stacked = iter(exits[count:]), iter(arrays[len(outputs) - count :])
-    found = [*exits[:count], *arrays[: len(outputs) - count]]
-    for _ in directions:
-        for k, (result, flag) in enumerate(zip(loop.results, wanted, strict=True)):
-            if result.type.has_tangent:
-                found.append(
-                    next(carried if k < count else stacked) if flag else b.full(result.type, 0)
-                )
-    return b.finish(params, found)
+    return [*exits[:count], *arrays[:stacked], *(x for column in columns for part in column for x in part)]

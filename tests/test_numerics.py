@@ -1,0 +1,292 @@
+"""The numerical contract, in float32 and float64: no new singularity, and no digits lost."""
+
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, check, closed, config, noise, rules
+
+import workbench as wb
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+def rtol(request):
+    with jax.enable_x64(request.param):
+        yield 1e-11 if request.param else 5e-5
+
+
+def repeat(n, step, init):
+    return lax.fori_loop(0, n, lambda _, state: step(state), init)
+
+
+def assert_gives(f, x, value, gradient, rtol, settings=None):
+    """Against known numbers, element by element."""
+    got = wb.value_and_grad(f, config=settings or config())(jnp.asarray(x))
+    np.testing.assert_allclose(got[0], value, rtol=rtol)
+    np.testing.assert_allclose(got[1], gradient, rtol=rtol)
+
+
+@pytest.mark.parametrize("trips", [0, 1, 2, 241])
+def test_ratios_at_and_near_the_singular_ones(trips, rtol):
+    ratios = jnp.array([0, 1, -1, 1 + 1e-7, 1 - 1e-5, -1 + 1e-4, 1e-20, 0.5])
+
+    def f(a, b, x):
+        return jnp.sum(jnp.arange(1, 9) * repeat(trips, lambda x: a * x + b, x))
+
+    assert closed(check(f, ratios, 0.3 + 0 * ratios, 2 + ratios, argnums=(0, 1, 2), rtol=rtol, close=True))
+
+
+def test_a_zero_trip_scan_keeps_its_empty_output(rtol):
+    def f(x):
+        last, ys = lax.scan(lambda c, row: (c * row, c), x, jnp.zeros(0))
+        return last**2 + jnp.sum(ys)
+
+    assert "F5" in rules(check(f, 3.0, rtol=rtol))
+
+
+def test_a_small_step_keeps_its_digits(rtol):
+    """The loop itself, in float32, is off by about a percent here."""
+    n, h = 1_000_000, 2.0**-22
+    value = math.exp(n * math.log1p(-0.75 * h))
+    slope = -n * h * value / (1 - 0.75 * h)
+    assert_gives(lambda k: repeat(n, lambda x: x - h * k * x, 1.0), 0.75, value, slope, rtol / 20)
+
+
+def test_a_decayed_state_keeps_its_digits(rtol):
+    def f(k):
+        return jnp.log(repeat(100, lambda x: x - k * x, 1.0))
+
+    assert_gives(f, 0.25, 100 * math.log(0.75), -100 / 0.75, rtol, config(close=True))
+
+
+def test_repeated_complex_and_distinct_roots(rtol):
+    def f(c):
+        return jnp.sum(repeat(20, lambda y: (y[1], 1.5 * y[1] + c * y[0]), (0 * c, 1 + 0 * c))[1])
+
+    assert closed(check(f, jnp.array([-0.5625, -0.9, -0.52]), rtol=10 * rtol, close=True))
+
+
+def test_a_matrix_whose_squares_cancel_is_left_to_the_loop():
+    def f(k):
+        step = jnp.eye(20, k=1).at[-1, -2:].set(jnp.array([-1, 2 - k]))
+        return repeat(5000, lambda x: step @ x, jnp.ones(20))[0]
+
+    assert closed(check(f, 2.0**-20, rtol=1e-12, close=True))
+
+
+def test_a_second_order_scheme_keeps_its_digits():
+    def leapfrog(k, one=1.0):
+        older, x = one, one
+        for _ in range(600):
+            older, x = x, 2 * x - older - k * x / 2**16
+        return x
+
+    got = wb.coarsen(leapfrog, config=config(close=True, reroll=True))(3.0)
+    exact = float(leapfrog(Fraction(3), Fraction(1)))
+    assert abs(got - exact) < 1e-14
+
+
+UNEXCITED = {
+    "axis": lambda p, n: jnp.sum(repeat(n, lambda x: p * jnp.diag(jnp.array([3, 0.999])) @ x, jnp.array([0.0, 1.0])) ** 2),
+    "lane": lambda p, n: jnp.sum(repeat(n, lambda x: p * jnp.array([3, 0.999]) * x, jnp.array([0.0, 1.0])) ** 2),
+    "fixed point": lambda p, n: (repeat(n, lambda x: x + p * (x - 0.3), 0.3) - 0.3) ** 2 + p,
+    "symmetric": lambda p, n: p * jnp.var(repeat(n, lambda u: u + p * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)), jnp.ones(6))) + p,
+    "forced": lambda p, n: jnp.sum(lax.scan(lambda x, b: (p * jnp.array([3, 0.5]) * x + jnp.array([0, b]), None), jnp.zeros(2), jnp.ones(n))[0] ** 2),
+    "varying": lambda p, n: lax.scan(lambda x, a: (p * a * x, None), 0.0, 3 * jnp.ones(n) + jnp.arange(n) % 2)[0] ** 2 + p,
+    "exponentials": lambda p, n: lax.scan(lambda x, a: (x * jnp.exp(p * a), None), 0.0, jnp.ones(n))[0] ** 2 + p,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", UNEXCITED)
+@pytest.mark.parametrize("trips", [60, 3000])
+def test_a_growing_mode_that_is_not_excited(name, trips, rtol):
+    assert closed(check(lambda p: UNEXCITED[name](p, trips), 1.0, rtol=4 * rtol, close=True))
+
+
+def test_only_some_lanes_of_a_vmap_overflow(rtol):
+    def f(a, x):
+        return repeat(1500, lambda x: a * x, x) ** 2
+
+    args = jnp.array([2.0, 0.999]), jnp.array([0.0, 1.0])
+    ours = wb.grad(f, config=config(close=True))
+    assert_close(jax.vmap(ours)(*args), jax.vmap(jax.grad(f))(*args), 4 * rtol)
+    assert_close(jax.grad(ours)(2.0, 0.0), jax.grad(jax.grad(f))(2.0, 0.0))
+
+
+def test_growth_from_a_tiny_start_does_not_overflow(rtol):
+    tiny = float(jnp.finfo(jnp.asarray(1.0).dtype).tiny) * 1e6
+    n = int(-1.2 * math.log(tiny))
+
+    def f(rate, step):
+        return jnp.log(lax.scan(lambda x, z: (step(x, rate * z), None), tiny, jnp.ones(n))[0])
+
+    check(lambda rate: f(rate, lambda x, u: x * jnp.exp(u)), 1.0, rtol=4 * rtol)
+    check(lambda rate: f(rate, lambda x, _: x * rate), 2.7, rtol=4 * rtol, close=True)
+
+
+def test_an_infinite_neighbour_does_not_spread(rtol):
+    def f(k):
+        return repeat(3, lambda u: u + k * jnp.pad(lax.stop_gradient(k) * u[:-1], (1, 0)), u0)[1]
+
+    u0 = jnp.array([1.0, 2.0, 3.0, 4.0, jnp.inf])
+    assert closed(check(f, 0.5, rtol=rtol, close=True))
+
+
+def test_carried_tangents_survive_a_singular_start(rtol):
+    """Forward mode meets 0 * inf in the first trip, where reverse mode never needs the product."""
+
+    def f(drag):
+        return repeat(100, lambda v: v + 0.1 * (1 - drag * jnp.sqrt(v)), 0.0)
+
+    check(f, 0.5, rtol=rtol, mode="tangents")
+
+
+def test_products_with_zero_factors(rtol):
+    stay = jnp.array([[0.9, 0.8, 0.7, 0.6], [0.9, 0.0, 0.7, 0.6], [0.0, 0.8, 0.0, 0.6]]).T
+    trace = check(lambda s: jnp.sum(lax.scan(lambda x, a: (x * a, None), jnp.ones(3), s)[0]), stay, rtol=rtol, close=True)
+    assert closed(trace)
+
+
+@pytest.mark.parametrize("term", [lambda d: d**2, lambda d: d, lambda d: 0.1 * d])
+def test_differences_far_from_the_origin_stay_exact(term, rtol):
+    x = 4096 + np.arange(640) / 320
+
+    def f(centre):
+        return lax.scan(lambda total, v: (total + term(v - centre), None), 0.0, jnp.asarray(x))[0] ** 2
+
+    check(f, 4096.875, rtol=rtol)
+
+
+def test_a_hoisted_sum_does_not_split_exact_differences(rtol):
+    x = jnp.asarray(4096 + noise(0, 999))
+
+    def f(centre):
+        def step(state):
+            d = jnp.mean(x - state[0])
+            return state[0] + 0.25, state[1] + jnp.sin(d)
+
+        return repeat(8, step, (centre, 0.0))[1]
+
+    check(f, 4095.25, rtol=rtol / 10)
+
+
+@pytest.mark.parametrize("scale", [1e18, 1e-18])
+def test_ratios_of_extreme_values_stay_in_range(scale, rtol):
+    check(lambda x: (x[0] / x[1]) ** 4 * jnp.log(x[0] / x[1]), scale * jnp.array([3.0, 2.0]), rtol=rtol)
+
+
+UNTAKEN = {
+    "sqrt": (lambda x: jnp.where(x > 0, jnp.sqrt(x), x), [-1.0, 0.0, 4.0], 1, [1, 1, 0.25]),
+    "overflow": (lambda x: jnp.where(x > 0, x, jnp.exp(x * x)), [0.0, 900.0], 901, [0, 1]),
+    "tested in its arm": (lambda x: jnp.where(jnp.log(x) > 0, jnp.log(x), 0), [0.0, math.e], 1, [0, 1 / math.e]),
+    "nested": (lambda x: jnp.where(x > -2, jnp.where(x > 0, jnp.sqrt(x), 1), 1 / (x + 1)), [-3.0, -1.0, 4.0], 2.5, [-0.25, 0, 0.25]),
+    "shared": (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0) + jnp.where(x > 0, 3 * jnp.sqrt(x), x), [0.0, 4.0], 8, [1, 1]),
+    "scalar in the arm": (lambda x: jnp.where(x > 5, jnp.sqrt(x[0]) * x, x), [0.0, 4.0], 4, [1, 1]),
+    "missing data": (lambda x: jnp.where(jnp.array([True, False]), (x - jnp.array([1, jnp.nan])) ** 2, 0), [3.0, 3.0], 4, [4, 0]),
+    "unit vectors": (
+        lambda v: jnp.where((r := jnp.linalg.norm(v, axis=1))[:, None] > 0, v / r[:, None], 0),
+        [[0.0, 0.0], [3.0, 4.0]], 1.4, [[0, 0], [0.032, -0.024]],
+    ),
+    "invariant of a loop": (
+        lambda x: lax.scan(lambda s, t: (s + jnp.where(t > 9, jnp.sqrt(x), x), None), 0.0, jnp.arange(3))[0],
+        0.0, 0, 3,
+    ),
+    "vectorised cond": (
+        lambda x: lax.map(lambda v: lax.cond(v[0] > 0, jnp.linalg.norm, jnp.sum, v), x),
+        [[0.0, 0.0], [3.0, 4.0]], 5, [[1, 1], [0.6, 0.8]],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", UNTAKEN)
+@pytest.mark.parametrize("limit", [1, 1000])
+def test_an_untaken_branch_adds_no_nan(name, limit, rtol):
+    f, x, value, gradient = UNTAKEN[name]
+    settings = wb.Config(strict=True, segment_limit=limit)
+    assert_gives(lambda x: jnp.sum(f(x)), x, value, gradient, rtol, settings)
+
+
+@pytest.mark.parametrize("limit", [1, 4, 1000])
+def test_the_double_where_idiom_stays_safe(limit, rtol):
+    def f(x):
+        return jnp.sum(jnp.sqrt(jnp.where(x > 1, x * x, 0) + jnp.where(x < -1, -x, 0)))
+
+    check(f, jnp.array([0.5, 2.0, -3.0]), rtol=rtol, settings=wb.Config(strict=True, segment_limit=limit))
+
+
+def test_a_flattened_cond_is_safe_in_second_derivatives(rtol):
+    def f(x):
+        return lax.cond(x > 0, jnp.sqrt, lambda x: x**3, x)
+
+    assert jax.grad(wb.grad(f, config=config()))(-1.0) == -6
+
+
+STABLE = {
+    "softplus": (lambda x: jnp.log(1 + jnp.exp(x)), [900.0, -60.0, 0.0], [900, math.exp(-60), math.log(2)], [1, math.exp(-60), 0.5]),
+    "log1p": (lambda x: jnp.log(1 + x), [1e-20], [1e-20], [1]),
+    "expm1": (lambda x: 1 - jnp.exp(x), [1e-20, -60.0], [-1e-20, 1], [-1, -math.exp(-60)]),
+    "sigmoid": (lambda x: 2 / (1 + jnp.exp(-x)), [-900.0, 60.0, 0.0], [0, 2, 1], [0, 2 * math.exp(-60), 0.5]),
+    "log-sigmoid": (lambda x: jnp.log(jax.nn.sigmoid(x)), [-900.0], [-900], [1]),
+    "log-cosigmoid": (lambda x: jnp.log(1 - 1 / (1 + jnp.exp(-x))), [900.0], [-900], [-1]),
+    "logsumexp": (lambda x: jnp.log(jnp.sum(jnp.exp(jnp.stack([x, x])))), [900.0, -900.0], [900 + math.log(2), -900 + math.log(2)], [1, 1]),
+    "logaddexp": (lambda x: jnp.log(jnp.exp(x) + jnp.exp(2 * x)), [900.0, -900.0, 0.0], [1800, -900, math.log(2)], [2, 1, 1.5]),
+    "squared-norm": (lambda x: jnp.linalg.norm(jnp.stack([x, x])) ** 2, [0.0, 2.0], [0, 8], [0, 8]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", STABLE)
+def test_stable_forms_give_the_right_number(name, rtol):
+    f, points, values, slopes = STABLE[name]
+    got = jax.vmap(wb.value_and_grad(f, config=config()))(jnp.array(points))
+    np.testing.assert_allclose(got, [values, slopes], rtol=rtol)
+    assert name in rules(check(f, 0.3, rtol=rtol))
+    np.testing.assert_allclose(jax.grad(wb.grad(f))(0.0), jax.grad(jax.grad(f))(1e-15), atol=rtol)
+    assert name not in rules(check(f, 0.3, rtol=rtol, stable_form=False))
+
+
+def test_kinks_and_ties_follow_jax(rtol):
+    def f(x):
+        running = lax.scan(lambda m, v: (jnp.maximum(m, v), None), x[0], x[1:4] * 0)[0]
+        kinks = jnp.maximum(x[0], 0) + jnp.minimum(x[1], x[0]) + jnp.abs(x[2]) + jax.nn.relu(x[3])
+        steps = jnp.sign(x[0]) * x[1] + jnp.floor(x[4]) * x[5] + jnp.heaviside(x[0], 0.5) * x[4]
+        return running + kinks + steps + jnp.clip(x[4], -2, 2) + jnp.max(x[4:]) + x[0] ** x[4]
+
+    check(f, jnp.array([0.0, 0.0, 0.0, 0.0, 2.0, 2.0]), rtol=rtol)
+
+
+def test_roots_of_negative_numbers_are_not_rearranged(rtol):
+    def f(x):
+        return jnp.sqrt(x[0] * x[1]) + jnp.sqrt(x[0] ** 2) + jnp.cbrt(x[1]) + (x[1] ** 2) ** 1.5
+
+    check(f, jnp.array([-1.5, -2.0]), rtol=rtol)
+
+
+def test_stop_gradient_in_a_loop_is_kept(rtol):
+    check(lambda a: repeat(10, lambda x: a * lax.stop_gradient(x) + 1, 0.0) ** 2, 0.8, rtol=rtol, close=True)
+
+
+UNARY = """exp expm1 log log1p sqrt rsqrt cbrt sin cos tan sinh cosh tanh atan abs logistic erf erfc
+    lgamma digamma neg square"""
+
+
+@pytest.mark.parametrize("name", UNARY.split())
+def test_each_function_has_jaxs_slope(name, rtol):
+    check(lambda x: jnp.sum(getattr(lax, name)(x) * x), jnp.array([0.1, 0.9, 2.3]), rtol=rtol)
+
+
+@pytest.mark.parametrize("mode", ["tape", "tangents", "checkpoints"])
+def test_a_constant_result_gains_no_zero_tangent(mode, rtol):
+    """A zero that JAX cannot see through would meet the infinite slope of the root."""
+
+    def f(x):
+        y = jnp.sin(x)
+        detached = lax.stop_gradient(y) - lax.stop_gradient(y)
+        y, still = repeat(3, lambda s: (jnp.cos(s[0] + s[1]), s[1] ** 2), (y * y, detached))
+        return y * jnp.sqrt(jnp.sort(jnp.stack([still, detached]))).sum() + y
+
+    check(f, 0.3, rtol=rtol, mode=mode)
+    assert_close(jax.jacfwd(wb.coarsen(f, config=config(mode=mode)))(0.3), jax.grad(f)(0.3), rtol)

@@ -1,0 +1,119 @@
+"""What the calculus does not cover works as it does in JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, check, config, noise
+
+import workbench as wb
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -0.5, 0.5),))
+
+
+def straight_through(slope):
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
+    rounded.defjvps(lambda tangent, _, x: slope * tangent)
+    return rounded
+
+
+steep_relu = jax.custom_jvp(jax.nn.relu)
+steep_relu.defjvps(lambda tangent, _, x: 3 * tangent)
+
+
+def noisy_walk(x):
+    def step(state, _):
+        key, y = state
+        key, sub = jax.random.split(key)
+        return (key, jnp.tanh(y * x + jax.random.normal(sub, x.shape))), None
+
+    return lax.scan(step, (jax.random.key(0), x), length=5)[0][1]
+
+
+def keyed_sum(x):
+    keys = jax.random.split(jax.random.key(1), 6)
+    return lax.scan(lambda y, key: (y + x * jax.random.uniform(key), None), x, keys)[0]
+
+
+def written_to_a_ref(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    ref[...] = jnp.sin(x)
+    lax.fori_loop(0, 3, lambda i, _: ref.__setitem__(i, ref[i] * x[i]), None)
+    return ref[...] * x
+
+
+FUNCTIONS = {
+    "convolution": lambda x: jnp.convolve(x, x[:3] ** 2),
+    "sort": lambda x: jnp.sort(x**2) * jnp.argsort(x),
+    "linalg": lambda x: jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(8), x) * jnp.linalg.slogdet(jnp.diag(x))[1],
+    "fft": lambda x: jnp.abs(jnp.fft.rfft(x * x)),
+    "complex loop": lambda x: lax.fori_loop(0, 4, lambda _, z: z * jnp.exp(1j * x), x + 0j).real,
+    "random carry": noisy_walk,
+    "random rows": keyed_sum,
+    "custom_vjp twice": lambda x: clip_gradient(x) + clip_gradient(x),
+    "invariant custom_vjp": lambda x: lax.fori_loop(0, 5, lambda _, y: y + clip_gradient(x), x),
+    "custom_jvp": lambda x: sum(straight_through(k)(x[k % 8]) * x[0] for k in range(40)),
+    "rewrapped relu": steep_relu,
+    "checkpoint": lambda x: jax.checkpoint(jnp.sin)(x * x) * x,
+    "nested jit": lambda x: jax.jit(lambda y: jax.jit(jnp.cos)(y) * x)(x),
+    "pure callback": lambda x: x * jax.pure_callback(np.sign, jax.ShapeDtypeStruct(x.shape, x.dtype), lax.stop_gradient(x)),
+    "mutable array": written_to_a_ref,
+    "empty": lambda x: jnp.concatenate([jnp.sin(x[:0]), x]) + jnp.sum(x[3:3] ** 2),
+    "mixed precision": lambda x: (x.astype(jnp.float32) * 2).astype(x.dtype) * x.astype(int),
+    "gather and scatter": lambda x: x.at[jnp.argmax(x)].mul(x[jnp.argmin(x)]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_agrees_with_jax(name):
+    check(lambda x: jnp.sum(jnp.sin(FUNCTIONS[name](x))), noise(0, 8), reroll=True, close=True)
+
+
+def test_complex_arguments():
+    check(lambda z: jnp.abs(lax.fori_loop(0, 70, lambda _, y: y * z + 1, z)), 0.3 + 0.4j)
+
+
+@pytest.mark.parametrize(
+    "gradient", [lambda f: wb.grad(f, config=config()), lambda f: jax.grad(wb.coarsen(f, config=config()))]
+)
+def test_effects_happen_once_and_in_order(gradient):
+    seen = []
+
+    def note(label, x):
+        jax.debug.callback(lambda x: seen.append((label, float(x))), x, ordered=True)
+
+    def f(x):
+        y = x * x
+        note("start", y)
+        note("start", y)
+
+        def step(i, total):
+            note("trip", i)
+            return total + y
+
+        total = lax.fori_loop(0, 2, step, 0.0)
+        lax.cond(x > 0, lambda: note("then", total), lambda: note("else", total))
+        return total
+
+    want = jax.jit(jax.grad(f))(3.0)
+    jax.effects_barrier()
+    in_jax, seen[:] = list(seen), []
+    assert_close(gradient(f)(3.0), want)
+    jax.effects_barrier()
+    assert seen == in_jax == [("start", 9), ("start", 9), ("trip", 0), ("trip", 1), ("then", 18)]
+
+
+def test_collectives_under_a_named_axis():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, y: y + jnp.sin(lax.psum(x * x, "i")) * lax.axis_index("i"), x)
+
+    x = jnp.asarray(noise(1, 4))
+    ours, theirs = (jax.vmap(g, axis_name="i")(x) for g in (wb.grad(f, config=config()), jax.grad(f)))
+    assert_close(ours, theirs)
