@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax._src import source_info_util as _source_info
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -66,6 +67,25 @@ def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
         return list(out) if primitive.multiple_results else [out]
 
     return apply
+
+
+def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
+    if FUSES_LARGE_LOOPS or jax.default_backend() != "cpu":
+        return fn(*args)
+    # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
+    closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
+    jaxpr, consts = open_jaxpr(closed)
+    (call,) = jaxpr.eqns
+    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *jax.tree.leaves(args)), strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else env[atom]
+
+    with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
+        results = call.primitive.bind(*map(read, call.invars), **call.params)
+    env.update(zip(call.outvars, results, strict=True))
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))
 
 
 def weakly_typed(x: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from workbench import compat
 from workbench.ir.nodes import Branch, Loop, Op, Spliced
-from workbench.ir.ops import SPECS
+from workbench.ir.ops import SPECS, is_elementwise
 
 #: The trips assumed of a loop that ends when its data say so.
 ASSUMED_TRIPS = 2000
@@ -32,17 +32,34 @@ class Machine:
     launch: float
     #: Whether a loop with no library call in it is compiled into one kernel.
     fuses_loops: bool
+    fuses_scalar_loops: bool
 
 
 def machine(backend: str) -> Machine:
     if backend == "cpu":
-        return Machine(0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS)
+        return Machine(0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS, fuses_scalar_loops=True)
     # Orders of magnitude for an accelerator, where every trip of a loop is a launch.
-    return Machine(0.002, 0.0002, 5000, fuses_loops=False)
+    return Machine(0.002, 0.0002, 5000, fuses_loops=False, fuses_scalar_loops=False)
 
 
 def is_slow(op: Op) -> bool:
     return op.kind in _SLOW or op.kind in ("dot", "opaque")
+
+
+def is_transcendental(op: Op) -> bool:
+    return _SLOW.get(op.kind, 0) > 4
+
+
+def is_scalar_code(ops: Iterable[Op]) -> bool:
+    """Whether `ops` only compute with single numbers, which they may take from or put in rows."""
+
+    def is_scalar(op: Op) -> bool:
+        if isinstance(op, Spliced):
+            return op.kind == "segment" and is_scalar_code(op.regions[0].ops)
+        moves = op.kind in ("slice", "reshape", "concat") and op.result.size <= 64
+        return moves or (is_elementwise(op) and op.result.size == 1)
+
+    return all(map(is_scalar, ops))
 
 
 def multiply_adds(dot: Op) -> int:
@@ -84,4 +101,5 @@ def loop_gradient(ops: list[Op], count: int, on: Machine) -> float:
     """The value and gradient of a loop with this body, as JAX would run it."""
     kernels = 2 + len(ops) / 4
     fused = on.fuses_loops and not any(op.kind == "dot" and multiply_adds(op) > 64 for op in ops)
+    fused |= on.fuses_scalar_loops and is_scalar_code(ops)
     return count * GRADIENT * (work(ops, on) + (1 if fused else kernels * on.launch))

@@ -57,7 +57,7 @@ def with_segments(
 
 def _inner(op: Op, region: Region, context: Context, taped: Collection[Value]) -> Region:
     varying = dependents(region.ops, [*taped, *region.params])
-    stored = () if isinstance(op, Loop) and op.levels else varying
+    stored = () if isinstance(op, Loop) and (op.levels or op.stores != "all") else varying
     return with_segments(region, context, getattr(op, "site", None), stored)
 
 
@@ -149,7 +149,7 @@ class _Derivation:
         """A weight can be a new array where JAX would keep only a scalar, or an invariant."""
         ours = self._stored(self.differential.slopes(), taped)
         theirs = self._stored(self.differential.local_factors, taped)
-        if ours > 1.25 * theirs + 16:
+        if ours > theirs:
             return (
                 f"its weights would put {ours} numbers a trip on the tape, against JAX's {theirs}"
             )

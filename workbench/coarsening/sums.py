@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from workbench.calculus.render import Spelled
 from workbench.calculus.rules import rule
 from workbench.ir.builder import Builder, rewritten
+from workbench.ir.constants import uniform
 from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import Op, Region, Shape, Value
 from workbench.passes import Context, Pass
@@ -13,6 +14,8 @@ from workbench.passes.declare import switch
 
 FACTOR = switch("factor_sum", "value", "Take active factors and addends out of a sum over data.")
 FACTORED = rule("factor-sum", "invariant part of a sum", "Σ (c + k·x[j]) = n·c + k·Σ x[j]")
+
+_LARGEST_CONSTANT = 1e4
 
 Build = Callable[[Builder], Value]
 
@@ -43,11 +46,33 @@ def _summed(x: Value, full: Shape, axes: Shape, depth: int = 8) -> Build | None:
     )
 
 
+def _unscaled(x: Value, depth: int = 4) -> tuple[float, Build]:
+    """A product as a constant of size 1 or more, and the rest. The rest cannot overflow sooner."""
+    number, op = uniform(x), x.made_by("mul", "neg")
+    if number is not None and 1 <= abs(number) <= _LARGEST_CONSTANT:
+        return float(number), lambda b: b.full(x.type, 1)
+    if op is None or not depth:
+        return 1, lambda b: x
+    factors, builds = zip(*(_unscaled(arg, depth - 1) for arg in op.args), strict=True)
+    if op.kind == "neg":
+        return -factors[0], builds[0]
+    return math.prod(factors), lambda b: b.emit("mul", *(build(b) for build in builds))
+
+
+def _with_constant_outside(op: Op) -> Build | None:
+    """XLA would write c·x to memory before it sums (c·x)·y."""
+    factor, rest = _unscaled(op.args[0])
+    if abs(factor) == 1:
+        return None
+    return lambda b: b.emit("mul", factor, b.emit("sum", rest(b), **op.params))
+
+
 def _run(region: Region, context: Context) -> Region:
     def factor(b: Builder, op: Op) -> Sequence[Value] | None:
-        if op.kind != "sum" or not op.args[0].active:
+        if op.kind != "sum" or not op.result.type.is_float:
             return None
-        build = _summed(op.args[0], op.args[0].shape, op.params["axes"])
+        (x,) = op.args
+        build = _summed(x, x.shape, op.params["axes"]) if x.active else _with_constant_outside(op)
         site = fingerprint("sum", [op])
         if build is None or not context.decide(FACTOR, site, True):
             return None

@@ -62,7 +62,8 @@ class Builder:
         simpler = None if self.verbatim else folds.simplified(self, kind, args, params, type)
         if simpler is not None:
             return simpler
-        key = (kind, *args, *sorted(params.items()))
+        ordered = sorted(args, key=id) if kind in ("add", "mul") else args
+        key = (kind, *ordered, *sorted(params.items()))
         if (known := self._find(key)) is None:
             known = self._shared[key] = [Value(type, active=carries_derivative(kind, args, type))]
             self.ops.append(

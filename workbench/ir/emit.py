@@ -187,7 +187,8 @@ class _Writer:
             return
         else:
             lines = self.function(name, body, {**state, "rows": body.params[count:]}, paired)
-            call = f"lax.scan({name}, {init}, {rows}"
+            step = name if loop.stores == "all" else f"rt.recomputing({name}, {loop.stores!r})"
+            call = f"{'rt.kernel_scan' if loop.one_kernel else 'lax.scan'}({step}, {init}, {rows}"
             options = f", length={loop.length}" + f", unroll={loop.unroll}" * (loop.unroll != 1)
         yield from self._nested(lines)
         yield f"{paired(loop.results)} = {call}{options}{', reverse=True' * loop.reverse})"

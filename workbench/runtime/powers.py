@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from workbench.runtime.lanes import everywhere
 from workbench.runtime.maps import DenseMap, ScalarMap, ceiling, clamped, product
+from workbench.runtime.steps import kernel_scan
 
 LARGEST_SCALAR_MAP = 3
 
@@ -82,7 +83,8 @@ def affine_power(
 
     trusted = _in_range(moved + scaled, offset, start)
     state = kind.of(moved, scaled, offset), kind.split(clamped(start)), jnp.asarray(trips), trusted
-    (step, x, left, trusted), _ = lax.scan(square, state, length=rounds)
+    scan = kernel_scan if kind is ScalarMap and start.size == size else lax.scan
+    (step, x, left, trusted), _ = scan(square, state, length=rounds)
     if most >> rounds:
         (x, trusted), _ = lax.scan(
             repeat, (x, trusted), jnp.arange(most >> rounds, dtype=left.dtype)

@@ -24,6 +24,13 @@ MODE: Decision[str] = Decision(
     "Differentiate a general loop from a tape, by carrying tangents, or by recomputing from checkpoints.",
 )
 
+STORE: Decision[str] = Decision(
+    "store",
+    "loop",
+    ("all", "costly", "state"),
+    "What a tape holds of each trip. The rest is recomputed in the reverse sweep.",
+)
+
 #: No more tangents are carried, whatever the config says: each is a copy of the body.
 _MOST_DIRECTIONS = 64
 
@@ -61,7 +68,8 @@ def _tangents_pay(loop: Loop, seeds: Seeds, context: Context) -> bool:
         or (stacked and seeds.directions > 2)
     ):
         return False
-    return seeds.directions <= 4
+    carried = sum(carry.entry.active for carry in loop.carries)
+    return seeds.directions <= 2 or (seeds.directions <= 4 and seeds.directions * carried <= 12)
 
 
 def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
@@ -73,6 +81,15 @@ def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
     ):
         return "tangents"
     return "tape" if fits else "checkpoints"
+
+
+def _default_store(loop: Loop) -> str:
+    """Writing a number to the tape and reading it back costs more than a few cheap operations."""
+    ops = loop.body.ops
+    if any(op.regions or op.kind == "opaque" and not op.linear for op in ops):
+        return "all"
+    cheap = cost.is_scalar_code(ops) and not any(map(cost.is_transcendental, ops))
+    return "state" if cheap else "costly"
 
 
 def _levels(loop: Loop, limit: int) -> int:
@@ -117,8 +134,9 @@ def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
         levels = _levels(op, context.settings.memory_limit)
         context.did(op, f"reverse mode recomputes it from {levels} levels of checkpoints")
         return copy_of(b, op, levels=levels)
+    stores = context.decide(STORE, op.site, _default_store(op))
     context.did(op, "reverse mode keeps a tape of its coarsened body")
-    return None
+    return copy_of(b, op, stores=stores)
 
 
 def _run(region: Region, context: Context) -> Region | None:
@@ -128,5 +146,5 @@ def _run(region: Region, context: Context) -> Region | None:
 
 
 GENERAL_LOOPS = Pass(
-    "general loops", "Chooses how each remaining loop is differentiated.", _run, (MODE,)
+    "general loops", "Chooses how each remaining loop is differentiated.", _run, (MODE, STORE)
 )

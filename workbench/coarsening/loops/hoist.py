@@ -25,6 +25,7 @@ HOIST = switch("hoist_sums", "loop", "Compute sums and Gram matrices of invarian
 HOISTED = rule("hoist", "invariant sum", "Σ (a[j]·x + b[j]) = (Σ a[j])·x + Σ b[j]")
 
 _MOST_CANDIDATES = 64
+_FEWEST_TERMS = 32
 _LARGEST_MATRIX = 2**22
 
 
@@ -60,7 +61,7 @@ def _sums(loop: Loop) -> Iterator[_Sum]:
         lanes = find_lanes(ops, sources, [last.result])
         entries = last.result.size * lanes.width(sources)
         terms = max(cost.multiply_adds(op) if op.kind == "dot" else op.result.size for op in ops)
-        if 2 * entries <= terms and entries <= _LARGEST_MATRIX:
+        if max(2 * entries, _FEWEST_TERMS) <= terms and entries <= _LARGEST_MATRIX:
             covered.update(ops)
             yield _Sum(last.result, sources, ops, lanes, linear_part(ops, sources, [last.result]))
 

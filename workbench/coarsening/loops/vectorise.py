@@ -158,7 +158,8 @@ def _worth_moving(decision: Any, ops: Sequence[Op], state: State, context: Conte
     objection = _objection(ops, state, context)
     if objection is None and context.backend == "cpu":
         dots = any(op.kind == "dot" and cost.multiply_adds(op) >= 256 for op in ops)
-        objection = None if dots else "on a CPU, that work is as quick inside the loop"
+        pays = dots or any(cost.is_transcendental(op) and op.result.size < 8 for op in ops)
+        objection = None if pays else "on a CPU, that work is as quick inside the loop"
     return context.approve(decision, state.loop, objection)
 
 
