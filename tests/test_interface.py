@@ -36,7 +36,9 @@ def general_loop(p, data):
 
 def branches(p, data):
     def term(total, row):
-        return total + lax.cond(row > 0, lambda: jnp.sqrt(p[0] * row), lambda: p[1] ** 3 * row), None
+        return total + lax.cond(
+            row > 0, lambda: jnp.sqrt(p[0] * row), lambda: p[1] ** 3 * row
+        ), None
 
     return lax.scan(term, 0.0, data)[0] ** 2
 
@@ -116,7 +118,9 @@ def test_closures_over_traced_values_are_differentiated():
     def direct(wrap, k):
         return wrap(lambda x: jnp.sin(k * x) * k)(0.3)
 
-    assert_close(jax.grad(partial(direct, wb.coarsen))(0.7), jax.grad(partial(direct, jax.jit))(0.7))
+    assert_close(
+        jax.grad(partial(direct, wb.coarsen))(0.7), jax.grad(partial(direct, jax.jit))(0.7)
+    )
 
 
 @pytest.fixture

@@ -38,7 +38,9 @@ def as_array(p, n):
 
 
 def as_dict(p, n):
-    return repeat(n, lambda s: dict(zip("xv", rotation(p, **s), strict=True)), {"x": p[2], "v": 1.0})
+    return repeat(
+        n, lambda s: dict(zip("xv", rotation(p, **s), strict=True)), {"x": p[2], "v": 1.0}
+    )
 
 
 def fixed_ends(p, n):
@@ -82,7 +84,9 @@ AFFINE = {
 @pytest.mark.parametrize("name", AFFINE)
 @pytest.mark.parametrize("seed", SEEDS[1:])
 def test_c6_closes_affine_loops(name, seed):
-    trace = check(lambda p: total(AFFINE[name](p, trips_for(seed))), 0.7 * noise(seed, 3), close=True)
+    trace = check(
+        lambda p: total(AFFINE[name](p, trips_for(seed))), 0.7 * noise(seed, 3), close=True
+    )
     assert closed(trace)
     assert {"C6", "F5"} <= rules(trace)
 
@@ -98,7 +102,9 @@ def test_an_elementwise_recurrence_builds_no_matrix():
 
 FORCED = {
     "sum": lambda p, rows: lambda x, b: x + jnp.sin(p * b),
-    "conditional sum": lambda p, rows: lambda x, b: lax.cond(b[0] > 0, lambda: x - p * b, lambda: x),
+    "conditional sum": lambda p, rows: (
+        lambda x, b: lax.cond(b[0] > 0, lambda: x - p * b, lambda: x)
+    ),
     "decay": lambda p, rows: lambda x, b: jnp.tanh(p) * x + b * p[0],
     "matrix": lambda p, rows: lambda x, b: 0.2 * jnp.tanh(rows[:1].T * p) @ x + jnp.cos(b * p),
 }
@@ -145,7 +151,9 @@ def test_c9_closes_power_loops(step, seed):
 
 @pytest.mark.parametrize("p", [[-0.9, 1.1], [0.9, -1.1], [0.9, 0.0]])
 def test_c9_where_the_logarithm_is_undefined(p):
-    assert "C9" in rules(check(lambda p: repeat(3, lambda x: p[0] * x**2, p[1]), np.array(p), close=True))
+    assert "C9" in rules(
+        check(lambda p: repeat(3, lambda x: p[0] * x**2, p[1]), np.array(p), close=True)
+    )
 
 
 @pytest.mark.parametrize("mode", ["tape", "tangents", "checkpoints"])
@@ -240,7 +248,9 @@ def test_a_gram_matrix_is_hoisted_from_a_nonlinear_loop(batched):
     def many(rate, x, y):
         return jnp.sum(jax.vmap(lasso, (0, None, None))(rate * jnp.arange(1, 4), x, y))
 
-    trace = check(many if batched else lasso, 0.1, noise(0, 100, 4), noise(1, 100), argnums=(0, 1, 2))
+    trace = check(
+        many if batched else lasso, 0.1, noise(0, 100, 4), noise(1, 100), argnums=(0, 1, 2)
+    )
     assert "hoist" in rules(trace)
     assert not closed(trace)
 
@@ -277,7 +287,9 @@ def test_early_exits_are_counted_and_closed(name, batched):
         def step(x):
             return x - rate * (x - target + 0.3 * x[::-1])
 
-        return EXITS[name](step, lambda x: jnp.abs(1.3 * x.sum() - 2 * target) < 0.01, jnp.array([1.0, -1.0]))
+        return EXITS[name](
+            step, lambda x: jnp.abs(1.3 * x.sum() - 2 * target) < 0.01, jnp.array([1.0, -1.0])
+        )
 
     def f(rate, targets):
         return total(jax.vmap(run, (None, 0))(rate, targets) if batched else run(rate, targets[0]))
@@ -296,13 +308,17 @@ def test_the_trip_count_is_not_fixed_at_compile_time():
     g = wb.value_and_grad(f, config=config(close=True))
     for goal, trips in ((0.5, 0), (1.05, 1), (2.0, 8), (1e30, 200)):
         value, slope = g(0.1, goal)
-        np.testing.assert_allclose([value, slope], [1.1**trips, trips * 1.1 ** (trips - 1)], rtol=1e-12)
+        np.testing.assert_allclose(
+            [value, slope], [1.1**trips, trips * 1.1 ** (trips - 1)], rtol=1e-12
+        )
 
 
 @pytest.mark.parametrize("mode", ["tangents", "checkpoints"])
 def test_a_general_while_loop_has_a_gradient(mode):
     def f(x):
-        return total(lax.while_loop(lambda y: jnp.sum(y) < 40, lambda y: y + jnp.cos(y * x) ** 2 + 0.1, x))
+        return total(
+            lax.while_loop(lambda y: jnp.sum(y) < 40, lambda y: y + jnp.cos(y * x) ** 2 + 0.1, x)
+        )
 
     check(f, noise(0, 3), reference=forward_value_and_grad, mode=mode)
 
@@ -318,7 +334,11 @@ INDEXED = {
 
 @pytest.mark.parametrize("name", INDEXED)
 def test_indexed_reads_are_vectorised(name):
-    trace = check(lambda x: lax.fori_loop(0, 399, lambda i, s: s + INDEXED[name](x, i), 0.0), noise(0, 400), vectorise=True)
+    trace = check(
+        lambda x: lax.fori_loop(0, 399, lambda i, s: s + INDEXED[name](x, i), 0.0),
+        noise(0, 400),
+        vectorise=True,
+    )
     assert closed(trace)
     assert ("neighbours" in rules(trace)) == (name == "neighbours")
 
@@ -340,7 +360,11 @@ def test_indexed_writes_are_vectorised(write):
 
 def test_small_matrices_become_scalars_with_their_zeros_folded():
     shift = jnp.array([[0.0, 1.0], [0.0, 0.0]])
-    trace = check(lambda p: total(repeat(9, lambda x: jnp.sin(shift @ x + jnp.diag(p) @ x), p)), noise(0, 2), mode="tape")
+    trace = check(
+        lambda p: total(repeat(9, lambda x: jnp.sin(shift @ x + jnp.diag(p) @ x), p)),
+        noise(0, 2),
+        mode="tape",
+    )
     assert "scalars" in rules(trace)
     assert "@" not in trace["code"]
     assert "0.0" not in trace["code"]
@@ -363,7 +387,9 @@ def test_a_memory_limit_brings_checkpoints():
 
 
 def test_the_cost_model_leaves_a_short_loop_alone_and_says_why():
-    trace = check(lambda k: jnp.sum(repeat(5, lambda u: u + k * jnp.roll(u, 1), jnp.arange(200.0))), 0.1)
+    trace = check(
+        lambda k: jnp.sum(repeat(5, lambda u: u + k * jnp.roll(u, 1), jnp.arange(200.0))), 0.1
+    )
     assert "would take about" in reasons(trace)
 
 

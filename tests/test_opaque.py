@@ -81,7 +81,8 @@ def test_complex_arguments():
 
 
 @pytest.mark.parametrize(
-    "gradient", [lambda f: wb.grad(f, config=config()), lambda f: jax.grad(wb.coarsen(f, config=config()))]
+    "gradient",
+    [lambda f: wb.grad(f, config=config()), lambda f: jax.grad(wb.coarsen(f, config=config()))],
 )
 def test_effects_happen_once_and_in_order(gradient):
     seen = []
@@ -112,8 +113,12 @@ def test_effects_happen_once_and_in_order(gradient):
 
 def test_collectives_under_a_named_axis():
     def f(x):
-        return lax.fori_loop(0, 3, lambda _, y: y + jnp.sin(lax.psum(x * x, "i")) * lax.axis_index("i"), x)
+        return lax.fori_loop(
+            0, 3, lambda _, y: y + jnp.sin(lax.psum(x * x, "i")) * lax.axis_index("i"), x
+        )
 
     x = jnp.asarray(noise(1, 4))
-    ours, theirs = (jax.vmap(g, axis_name="i")(x) for g in (wb.grad(f, config=config()), jax.grad(f)))
+    ours, theirs = (
+        jax.vmap(g, axis_name="i")(x) for g in (wb.grad(f, config=config()), jax.grad(f))
+    )
     assert_close(ours, theirs)

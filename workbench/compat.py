@@ -77,7 +77,9 @@ def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
     jaxpr, consts = open_jaxpr(closed)
     (call,) = jaxpr.eqns
-    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *jax.tree.leaves(args)), strict=True))
+    env = dict(
+        zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *jax.tree.leaves(args)), strict=True)
+    )
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else env[atom]

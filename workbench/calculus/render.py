@@ -82,7 +82,9 @@ def render(expr: Expr, origins: Mapping[Expr, Value] | None = None) -> Formula:
 def _number(x: float) -> Formula:
     text = f"{x:.6g}"
     digits, _, exponent = text.partition("e")
-    latex = rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else text.replace("inf", r"\infty")
+    latex = (
+        rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else text.replace("inf", r"\infty")
+    )
     return Formula(text, latex, _SUM if x < 0 else _PRODUCT if exponent else _ATOM)
 
 
@@ -136,7 +138,11 @@ def _applied(kind: str, parts: Sequence[Formula]) -> Formula:
     inside = _listed(parts)
     special = {"sqrt": r"\sqrt{{{}}}", "abs": r"\left|{}\right|"}
     head = kind.replace("_", r"\_")
-    latex = special[kind].format(parts[0].latex) if kind in special else rf"\operatorname{{{head}}}{inside.latex}"
+    latex = (
+        special[kind].format(parts[0].latex)
+        if kind in special
+        else rf"\operatorname{{{head}}}{inside.latex}"
+    )
     return Formula(kind + inside.text, latex)
 
 
@@ -161,7 +167,9 @@ class _Printer:
         self.nodes += 1
         is_notation = isinstance(expr, Form | sympy.Tuple) and not isinstance(expr, Phi | Operation)
         operands = expr.args if len(expr.args) > 2 and expr.is_Add else machine_operands(expr)
-        parts = [self.term(x, depth if is_notation else depth - 1, top and is_notation) for x in operands]
+        parts = [
+            self.term(x, depth if is_notation else depth - 1, top and is_notation) for x in operands
+        ]
         return self._node(expr, parts)
 
     def _node(self, expr: Expr, parts: list[Formula]) -> Formula:
@@ -172,7 +180,9 @@ class _Printer:
         if isinstance(expr, sympy.Tuple):
             return _listed(parts)
         if expr.is_Add:
-            return _applied("sub" if len(expr.args) == 2 and is_negation(expr.args[1]) else "add", parts)
+            return _applied(
+                "sub" if len(expr.args) == 2 and is_negation(expr.args[1]) else "add", parts
+            )
         if expr.is_Mul and is_inverse(expr.args[1]):
             return _applied("div", parts)
         if is_negation(expr):
@@ -183,7 +193,9 @@ class _Printer:
             return _applied("sqrt", parts[:1])
         return _applied(type(expr).__name__.lower(), parts)
 
-    def value(self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False) -> Formula:
+    def value(
+        self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False
+    ) -> Formula:
         op = value.op
         if value in given:
             return self.term(given[value], 2)
@@ -196,7 +208,9 @@ class _Printer:
         parts = [self.value(arg, given, depth - 1) for arg in op.args]
         if op.kind == "slice":
             spans = zip(op.params["starts"], op.params["limits"], op.args[0].shape, strict=True)
-            index = ", ".join(str(a) if z - a == 1 else ":" if z - a == n else f"{a}:{z}" for a, z, n in spans)
+            index = ", ".join(
+                str(a) if z - a == 1 else ":" if z - a == n else f"{a}:{z}" for a, z, n in spans
+            )
             return _filled(Element, [parts[0].at_least(_ATOM), Formula(index, index)])
         if op.kind == "integer_pow":
             return _applied("pow", [*parts, _number(op.params["y"])])

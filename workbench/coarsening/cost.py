@@ -37,7 +37,9 @@ class Machine:
 
 def machine(backend: str) -> Machine:
     if backend == "cpu":
-        return Machine(0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS, fuses_scalar_loops=True)
+        return Machine(
+            0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS, fuses_scalar_loops=True
+        )
     # Orders of magnitude for an accelerator, where every trip of a loop is a launch.
     return Machine(0.002, 0.0002, 5000, fuses_loops=False, fuses_scalar_loops=False)
 

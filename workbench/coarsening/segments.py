@@ -15,6 +15,7 @@ from workbench.calculus.partials import is_differentiable
 from workbench.calculus.rewriter import Rewriter
 from workbench.calculus.rules import C2, Rule
 from workbench.calculus.terms import Terms, postorder
+from workbench.coarsening.cost import is_scalar_code
 from workbench.coarsening.partition import Segment, partition
 from workbench.coarsening.swell import measure
 from workbench.ir.analysis import active_positions, dependents, inputs_of, operands
@@ -57,7 +58,8 @@ def with_segments(
 
 def _inner(op: Op, region: Region, context: Context, taped: Collection[Value]) -> Region:
     varying = dependents(region.ops, [*taped, *region.params])
-    stored = () if isinstance(op, Loop) and (op.levels or op.stores != "all") else varying
+    recomputed = isinstance(op, Loop) and (op.levels or op.stores != "all")
+    stored = () if recomputed and is_scalar_code(region.ops) else varying
     return with_segments(region, context, getattr(op, "site", None), stored)
 
 
@@ -149,7 +151,8 @@ class _Derivation:
         """A weight can be a new array where JAX would keep only a scalar, or an invariant."""
         ours = self._stored(self.differential.slopes(), taped)
         theirs = self._stored(self.differential.local_factors, taped)
-        if ours > theirs:
+        # On arrays, the weights take kernels of their own, so a draw goes to JAX.
+        if ours > (theirs if theirs < 32 else 0.8 * theirs):
             return (
                 f"its weights would put {ours} numbers a trip on the tape, against JAX's {theirs}"
             )

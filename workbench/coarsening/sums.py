@@ -18,18 +18,18 @@ FACTORED = rule("factor-sum", "invariant part of a sum", "Σ (c + k·x[j]) = n·
 _LARGEST_CONSTANT = 1e4
 
 Build = Callable[[Builder], Value]
+#: A sum over some axes, which are kept with length 1.
+Total = Callable[[Builder, Value], Value]
 
 
-def _summed(x: Value, full: Shape, axes: Shape, depth: int = 8) -> Build | None:
-    """The sum of `x`, with its axes kept, if only inactive values are left under the sign.
+def _factored(x: Value, axes: Shape, total: Total, depth: int = 8) -> Build | None:
+    """`total` of `x`, if that can be had with only inactive values left under the sign.
 
     A constant is split off only from a product, whose rounding has already cost the digits that
     the split could lose. Σ (x[j] - c) stays as it is.
     """
     if not x.active:
-        kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
-        spanned = [full[axis] if axis in axes else n for axis, n in enumerate(x.shape)]
-        return lambda b: b.reshape(b.emit("sum", b.broadcast(x, spanned), axes=axes), kept)
+        return lambda b: total(b, x)
     op = x.made_by("mul", "div", "add", "sub", "neg")
     if op is None or not depth:
         return None
@@ -37,13 +37,39 @@ def _summed(x: Value, full: Shape, axes: Shape, depth: int = 8) -> Build | None:
     if len(varying) != 1 or (op.kind == "div" and varying[0] is op.args[1]):
         return None
     (inner,), shifts = varying, op.kind in ("add", "sub")
-    total = None if shifts and not inner.active else _summed(inner, full, axes, depth - 1)
-    if total is None:
+    rest = None if shifts and not inner.active else _factored(inner, axes, total, depth - 1)
+    if rest is None:
         return None
-    count = math.prod(full[axis] for axis in axes) if shifts else 1
-    return lambda b: b.emit(
-        op.kind, *(total(b) if arg is inner else b.emit("mul", count, arg) for arg in op.args)
-    )
+
+    def operand(b: Builder, arg: Value) -> Value:
+        return rest(b) if arg is inner else total(b, arg) if shifts else arg
+
+    return lambda b: b.emit(op.kind, *(operand(b, arg) for arg in op.args))
+
+
+def _plain_total(full: Shape, axes: Shape) -> Total:
+    def total(b: Builder, x: Value) -> Value:
+        own = tuple(axis for axis in axes if x.shape and x.shape[axis] > 1)
+        kept = [1 if axis in own else n for axis, n in enumerate(x.shape)]
+        repeats = math.prod(full[axis] for axis in axes if axis not in own)
+        return b.emit("mul", repeats, b.reshape(b.emit("sum", x, axes=own), kept))
+
+    return total
+
+
+def weighted_sum(b: Builder, weights: Value, rows: Value) -> Value:
+    """Σ weights[i]·rows[i], with what is active but the same in every row taken outside."""
+
+    def total(b: Builder, x: Value) -> Value:
+        if not x.shape or x.shape[0] == 1:
+            return b.emit("mul", b.stack([b.emit("sum", weights, axes=(0,))]), x)
+        if weights.size > weights.shape[0]:
+            return b.stack([b.emit("sum", b.emit("mul", weights, x), axes=(0,))])
+        flat = b.reshape(weights, weights.shape[:1])
+        return b.stack([b.emit("dot", flat, x, dims=(((0,), (0,)), ((), ())), exact=True)])
+
+    build = _factored(rows, (0,), total)
+    return b.row(total(b, rows) if build is None else build(b), 0)
 
 
 def _unscaled(x: Value, depth: int = 4) -> tuple[float, Build]:
@@ -72,7 +98,12 @@ def _run(region: Region, context: Context) -> Region:
         if op.kind != "sum" or not op.result.type.is_float:
             return None
         (x,) = op.args
-        build = _summed(x, x.shape, op.params["axes"]) if x.active else _with_constant_outside(op)
+        axes = op.params["axes"]
+        build = (
+            _factored(x, axes, _plain_total(x.shape, axes))
+            if x.active
+            else _with_constant_outside(op)
+        )
         site = fingerprint("sum", [op])
         if build is None or not context.decide(FACTOR, site, True):
             return None

@@ -11,7 +11,7 @@ Name = str | None
 
 class _Index(NamedTuple):
     assigned: dict[Span, list[Name]]
-    functions: dict[int, ast.FunctionDef | ast.Lambda]
+    functions: dict[int, list[ast.FunctionDef | ast.Lambda]]
 
 
 def assigned_names(frame: Any) -> list[Name]:
@@ -22,9 +22,10 @@ def assigned_names(frame: Any) -> list[Name]:
 
 def parameter_names(file: str, line: int) -> list[list[Name]]:
     """For each parameter of the function defined there, its name or those it is unpacked into."""
-    function = _index_of(file).functions.get(line)
-    if function is None:
+    functions = _index_of(file).functions.get(line, [])
+    if len(functions) != 1:
         return []
+    (function,) = functions
     unpacked = {
         node.value.id: _leaves(node.targets[0])
         for node in ast.walk(function)
@@ -66,7 +67,7 @@ def _parsed(source: _Lines) -> _Index:
         elif isinstance(node, ast.AugAssign):
             _note(index, node.target, node)
         elif isinstance(node, ast.FunctionDef | ast.Lambda):
-            index.functions.setdefault(node.lineno, node)
+            index.functions.setdefault(node.lineno, []).append(node)
     return index
 
 

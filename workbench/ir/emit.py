@@ -102,7 +102,9 @@ class _Writer:
         if foldable(value) and not value.shape:
             return typed_literal(value)
         name = self.names(value)
-        if foldable(value) and (value.size <= _LARGEST_WRITTEN_CONSTANT or uniform(value) is not None):
+        if foldable(value) and (
+            value.size <= _LARGEST_WRITTEN_CONSTANT or uniform(value) is not None
+        ):
             self.constants.append(f"{name} = {typed_literal(value)}")
         else:
             self.namespace[name] = value.const
@@ -232,7 +234,9 @@ class _Writer:
         self.closed += [
             first,
             second,
-            [f"{name} = {splice}({primal}, {derivative}, active={op.active}, varying={op.varying})"],
+            [
+                f"{name} = {splice}({primal}, {derivative}, active={op.active}, varying={op.varying})"
+            ],
         ]
         return name
 

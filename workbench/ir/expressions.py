@@ -13,8 +13,17 @@ from workbench.ir.ops import SPECS
 ATOM = 9
 _PRECEDENCE = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1),
-    "or": 2, "xor": 3, "and": 4, "add": 5, "sub": 5, "mul": 6, "div": 6,
-    "neg": 7, "not": 7, "pow": 8, "integer_pow": 8,
+    "or": 2,
+    "xor": 3,
+    "and": 4,
+    "add": 5,
+    "sub": 5,
+    "mul": 6,
+    "div": 6,
+    "neg": 7,
+    "not": 7,
+    "pow": 8,
+    "integer_pow": 8,
 }
 _ACCEPT_PYTHON_NUMBERS = {*_PRECEDENCE, "max", "min", "select"}
 

@@ -154,8 +154,10 @@ SPECS: dict[str, Spec] = {
     "gt": _test("{0} > {1}", np.greater),
     "ge": _test("{0} >= {1}", np.greater_equal),
     "is_finite": _test("jnp.isfinite({0})", np.isfinite),
+    "is_sound": Spec("rt.is_sound({all})", None, _flag, elementwise=True, differentiable=False),
     "select": _math("jnp.where({0}, {1}, {2})", np.where, linear=(1, 2)),
     "gate": _math("rt.gate({0}, {1})", None, linear=(1,)),
+    "barrier": _math("lax.optimization_barrier({0})", np.asarray),
     "stop_gradient": _math("lax.stop_gradient({0})", np.asarray, differentiable=False),
     "convert": Spec(
         "lax.convert_element_type({0}, '{dtype}')",

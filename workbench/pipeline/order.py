@@ -17,6 +17,7 @@ from workbench.coarsening.stable import STABLE_FORMS
 from workbench.coarsening.sums import SUMS
 from workbench.passes import Pass
 from workbench.xla.forms import FORMS
+from workbench.xla.fusion import FUSION
 from workbench.xla.kernels import KERNELS
 
 _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
@@ -40,4 +41,4 @@ VALUE_PASSES: tuple[Pass, ...] = (
     FORMS,
 )
 
-DERIVATIVE_PASSES: tuple[Pass, ...] = (SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS, KERNELS)
+DERIVATIVE_PASSES: tuple[Pass, ...] = (SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS, FUSION, KERNELS)

@@ -2,7 +2,14 @@
 
 from workbench.runtime.checkpoints import checkpointed
 from workbench.runtime.lanes import everywhere, gate
-from workbench.runtime.powers import affine_power, forced_power, scalar_power, varying_power
+from workbench.runtime.powers import (
+    affine_power,
+    falling_powers,
+    forced_power,
+    is_sound,
+    scalar_power,
+    varying_power,
+)
 from workbench.runtime.stable import exp_minus_one, sigmoid, sigmoid_slope, softplus, times_exp
 from workbench.runtime.steps import kernel_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
@@ -12,8 +19,10 @@ __all__ = [
     "checkpointed",
     "everywhere",
     "exp_minus_one",
+    "falling_powers",
     "forced_power",
     "gate",
+    "is_sound",
     "kernel_scan",
     "recomputing",
     "scalar_power",

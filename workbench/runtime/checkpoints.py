@@ -102,7 +102,9 @@ class _Loop:
             # The sweep is made of while loops, which a second reverse pass could not go through.
             backward = jax.custom_jvp(recomputing)
             backward.defjvp(partial(jax.jvp, taping))
-        pushed = linear_map(forward, backward, [trips, *args], moved.take(tangents), moving.take(results))
+        pushed = linear_map(
+            forward, backward, [trips, *args], moved.take(tangents), moving.take(results)
+        )
         return results, tangents_of(results, moving, pushed)
 
     def reached(self, moved: Perturbed, args: Sequence[Array]) -> Perturbed:
@@ -123,7 +125,12 @@ class _Loop:
             in_state = wider
 
     def pull_back(
-        self, trips: Array, args: Sequence[Array], moved: Perturbed, moving: Perturbed, cts: Sequence[Array]
+        self,
+        trips: Array,
+        args: Sequence[Array],
+        moved: Perturbed,
+        moving: Perturbed,
+        cts: Sequence[Array],
     ) -> State:
         """The cotangents of the perturbed arguments, by a reverse sweep over the blocks."""
         shared, init, xs = self.split(args)

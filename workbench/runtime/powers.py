@@ -33,8 +33,7 @@ def _squared(step: Any, size: int, dtype: Any) -> tuple[Any, Array]:
     """
     square, rows = step.squared(), step.row_sizes()
     scale = jnp.maximum(step.norm(rows), step.norm(square.row_sizes()))
-    tolerated = math.sqrt(size * tolerated_cancellation(dtype) / 2)
-    sound = step.reach(rows) <= tolerated * scale
+    sound = step.reach(rows) <= 8 * math.sqrt(size) * scale
     whole = jnp.maximum(scale, jnp.maximum(step.norm(step.offset), step.norm(square.offset)))
     return square, jnp.all(sound & (whole < ceiling(dtype)))
 
@@ -102,31 +101,46 @@ def scalar_power(
     return x[..., 0], trusted
 
 
+def is_sound(growth: Array, start: Array, first: Array, final: Array) -> Array:
+    """Whether `final` is more than what is left when the terms that grow most have cancelled."""
+    fed = jnp.maximum(jnp.abs(start), jnp.abs(first))
+    scale = jnp.maximum(fed, jnp.abs(final))
+    kept = jnp.abs(growth) * fed <= tolerated_cancellation(final.dtype) * scale
+    return kept & (scale < ceiling(final.dtype))
+
+
+def _tables(moved: Array, scaled: Array, count: int) -> tuple[Array, Array, Array]:
+    """Falling powers of A**width and of A, about sqrt(count) of each, and whether they are sound."""
+    size, dtype, doublings = scaled.shape[-1], scaled.dtype, count.bit_length() // 2
+    short = DenseMap.of(moved, scaled, jnp.zeros(scaled.shape[:-1], dtype))
+    long, whole = lax.scan(lambda step, _: _squared(step, size, dtype), short, length=doublings)
+    far = _falling_powers(long, -(-count // 2**doublings))
+    near = _falling_powers(short, 2**doublings)
+    growth = jnp.max(jnp.abs(far)) * jnp.max(jnp.abs(near))
+    return far, near, jnp.all(whole) & _in_range(moved + scaled, growth)
+
+
+def falling_powers(moved: Array, scaled: Array, *, count: int) -> tuple[Array, Array]:
+    """a**(count - 1), ..., a, 1 for each element of a = moved + scaled."""
+    far, near, sound = _tables(*(jnp.expand_dims(x, (-1, -2)) for x in (moved, scaled)), count)
+    powers = clamped(far[:, None, ..., 0, 0] * near[None, ..., 0, 0])
+    return powers.reshape(-1, *scaled.shape)[-count:], everywhere(sound)
+
+
 def forced_power(moved: Array, scaled: Array, forcing: Array, start: Array) -> tuple[Array, Array]:
     """The state after x -> (moved + scaled) @ x + b, for each row b of `forcing` (rule C7).
 
-    Row k * width + j from the end is weighted by A**(k * width) @ A**j, so two tables of about
-    sqrt(n) powers stand for all n.
+    Row k * width + j from the end is weighted by A**(k * width) @ A**j, so two short tables of
+    powers stand for all n.
     """
-    rows = jnp.concatenate([start[None], jnp.broadcast_to(forcing, (len(forcing), *start.shape))])
-    doublings = len(rows).bit_length() // 2
-    width, blocks = 2**doublings, -(-len(rows) // 2**doublings)
-    short = DenseMap.of(moved, scaled, jnp.zeros(scaled.shape[:-1], scaled.dtype))
-    long, whole = lax.scan(
-        lambda step, _: _squared(step, start.shape[-1], start.dtype), short, length=doublings
-    )
-    near, far = _falling_powers(short, width), _falling_powers(long, blocks)
-
-    padding = [(width * blocks - len(rows), 0)] + [(0, 0)] * start.ndim
-    grid = jnp.pad(clamped(rows), padding).reshape(blocks, width, *start.shape)
+    far, near, sound = _tables(moved, scaled, len(forcing) + 1)
+    spare = jnp.zeros((len(far) * len(near) - len(forcing) - 1, *start.shape), start.dtype)
+    grid = jnp.concatenate([spare, start[None], forcing]).reshape(len(far), len(near), *start.shape)
     x = product("k...ij,k...j->...i", far, clamped(product("w...ij,kw...j->k...i", near, grid)))
 
-    growth = jnp.max(jnp.abs(near)) * jnp.max(jnp.abs(far))
-    fed = jnp.max(jnp.abs(rows), axis=(0, -1))
-    scale = jnp.maximum(fed, jnp.max(jnp.abs(x), axis=-1))
-    sound = jnp.all(whole) & _in_range(moved + scaled)
-    sound &= growth * fed <= tolerated_cancellation(x.dtype) * scale
-    return x, everywhere(sound & (growth * width * jnp.maximum(fed, 1) < ceiling(x.dtype)))
+    growth = jnp.max(jnp.abs(far)) * jnp.max(jnp.abs(near))
+    first = jnp.max(jnp.abs(forcing[: len(near)]), axis=0)
+    return x, everywhere(sound & is_sound(growth, *map(DenseMap.norm, (start, first, x))))
 
 
 def _falling_powers(step: DenseMap, count: int) -> Array:

@@ -69,7 +69,9 @@ def instantiated(tangent: Any) -> Array:
     return jnp.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
 
 
-def tangents_of(results: Sequence[Array], varying: Perturbed, tangents: Iterable[Array]) -> list[Any]:
+def tangents_of(
+    results: Sequence[Array], varying: Perturbed, tangents: Iterable[Array]
+) -> list[Any]:
     """A tangent for every result. A zero that JAX could not see through might later meet an inf."""
     zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in results]
     return list(varying.put(tangents, zeros))

@@ -33,7 +33,8 @@ _WIDEST = 2048
 
 def _objection(found: Recurrence, stepping: Stepping, context: Context) -> str | None:
     loop, on = stepping.loop, cost.machine(context.backend)
-    looped = cost.loop_gradient(found.ops, cost.trips(loop), on)
+    # The loop would be coarsened too, which about halves the time that JAX takes for it.
+    looped = 0.6 * cost.loop_gradient(found.ops, cost.trips(loop), on)
     closed = closed_cost(found, loop.length, on)
     if closed > looped:
         return (
@@ -105,7 +106,9 @@ def _closed(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         )
         notation.record_exit(context, loop, each.carries, closed.formula)
         names = [carry.entry.name or "?" for carry in each.carries]
-        context.loop(loop).state |= dict.fromkeys(names, f"a recurrence of the form s → {each.kind.value}")
+        context.loop(loop).state |= dict.fromkeys(
+            names, f"a recurrence of the form s → {each.kind.value}"
+        )
         context.did(loop, f"{', '.join(names)} closed by {closed.rule.name}")
         for k, value in zip(
             positions, _guarded(b, loop, positions, closed.exits, closed.trusted), strict=True

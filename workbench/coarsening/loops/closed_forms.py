@@ -19,6 +19,7 @@ from workbench.coarsening.loops.notation import INDEX, together
 from workbench.coarsening.loops.recurrences import Kind, Recurrence, power_of
 from workbench.coarsening.loops.spread import Spread
 from workbench.coarsening.loops.vectorise import spread_over_trips
+from workbench.coarsening.sums import weighted_sum
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import BOOL, Op, Type, Value
@@ -57,7 +58,11 @@ def closed_cost(found: Recurrence, length: int | None, on: cost.Machine) -> floa
     if found.kind is Kind.VARYING:
         work = most * (2 * step + 40 * lanes * on.element) + 2 * math.sqrt(most) * launches
     elif found.kind is Kind.FORCED:
-        rows = step / width + lanes * width * (width * on.multiply_add + 4 * on.element)
+        rows = (
+            step / width
+            + 8 * distinct * on.element
+            + lanes * width * (width * on.multiply_add + 4 * on.element)
+        )
         work = most * rows / 2 + 2 * math.sqrt(most) * (squaring + launches)
     else:
         rounds = squarings(width, most)
@@ -133,9 +138,7 @@ def _constant(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr
     formula = _sum_of(
         (_raised(a, n), _start(found)), (SumOver(Below(INDEX, n), _raised(a, INDEX)), forcing)
     )
-    return Closed(
-        _exits(b, found, b.reshape(final, start.shape)), trusted, C6, formula
-    )
+    return Closed(_exits(b, found, b.reshape(final, start.shape)), trusted, C6, formula)
 
 
 def _in_time_order(b: Builder, state: State, rows: Value) -> Value:
@@ -149,16 +152,42 @@ def _forcing(b: Builder, state: State, found: Recurrence) -> Value:
     )
 
 
+def _weighted(
+    b: Builder, state: State, found: Recurrence, moved: Value, scaled: Value
+) -> list[Value]:
+    """For a ratio that is a number in each lane, the sum is one pass over the data."""
+    (carry,), trips = found.carries, state.loop.length or 0
+    sizes = dict(zip(found.lanes.axes, found.lanes.matrices, strict=True))
+    shape = [sizes.get(axis, 1) for axis in range(len(carry.init.shape))]
+    table = Value(moved.type.with_shape((trips + 1, *shape)))
+    ratio = [b.reshape(part, shape) for part in (moved, scaled)]
+    powers, in_range = _call(b, "falling_powers", ratio, table, count=trips + 1)
+    growth, weights = b.row(powers, 0), _in_time_order(b, state, b.rows(powers, 1, trips + 1))
+    rows = _offsets(b, found, spread_over_trips(b, state)).rows(carry.next)
+    final = b.emit("add", b.emit("mul", growth, carry.init), weighted_sum(b, weights, rows))
+    first = b.row(rows, trips - 1 if state.loop.reverse else 0)
+    sound = b.emit(
+        "is_sound", *(b.emit("stop_gradient", x) for x in (growth, carry.init, first, final))
+    )
+    return [final, b.emit("and", in_range, b.emit("everywhere", sound))]
+
+
 def _forced(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) -> Closed:
     moved, scaled = _matrices(b, found)
-    start = _vector(b, found, [carry.init for carry in found.carries])
-    final, trusted = _call(
-        b, "forced_power", [moved, scaled, _forcing(b, state, found), start], start
+    if found.width == 1:
+        *exits, trusted = _weighted(b, state, found, moved, scaled)
+    else:
+        start = _vector(b, found, [carry.init for carry in found.carries])
+        args = [moved, scaled, _forcing(b, state, found), start]
+        final, trusted = _call(b, "forced_power", args, start)
+        exits = _exits(b, found, final)
+    a, row = (
+        _ratio(b, moved, scaled),
+        Element(sympy.Symbol("b"), sympy.Add(n - 1, -INDEX, evaluate=False)),
     )
-    a, row = _ratio(b, moved, scaled), Element(sympy.Symbol("b"), sympy.Add(n - 1, -INDEX, evaluate=False))
     fed = SumOver(Below(INDEX, n), Mul(_raised(a, INDEX), row, evaluate=False))
     formula = _sum_of((_raised(a, n), _start(found)), (fed,))
-    return Closed(_exits(b, found, final), trusted, C7, formula)
+    return Closed(exits, trusted, C7, formula)
 
 
 def _varying(b: Builder, state: State, found: Recurrence, trips: Value, n: Expr) -> Closed:

@@ -56,7 +56,7 @@ def _can_carry_tangents(loop: Loop, seeds: Seeds) -> bool:
     return real and 0 < seeds.directions <= _MOST_DIRECTIONS
 
 
-def _tangents_pay(loop: Loop, seeds: Seeds, context: Context) -> bool:
+def _tangents_pay(loop: Loop, seeds: Seeds) -> bool:
     """Each tangent costs about as much as the reverse sweep, but the tape's traffic is saved."""
     ops = list(loop.body.walk())
     if any(op.regions or (op.kind == "dot" and cost.multiply_adds(op) > 256) for op in ops):
@@ -65,11 +65,11 @@ def _tangents_pay(loop: Loop, seeds: Seeds, context: Context) -> bool:
     if (
         seeds.directions * len(ops) > 4000
         or cost.trips(loop) < 64
-        or (stacked and seeds.directions > 2)
+        or seeds.directions * stacked > 2
     ):
         return False
     carried = sum(carry.entry.active for carry in loop.carries)
-    return seeds.directions <= 2 or (seeds.directions <= 4 and seeds.directions * carried <= 12)
+    return seeds.directions <= 2 or (seeds.are_few and seeds.directions * carried <= 12)
 
 
 def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
@@ -77,7 +77,7 @@ def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
         loop.length is not None and loop.length * _tape_bytes(loop) <= context.settings.memory_limit
     )
     if _can_carry_tangents(loop, seeds) and (
-        _tangents_pay(loop, seeds, context) or (not fits and seeds.directions <= 8)
+        _tangents_pay(loop, seeds) or (not fits and seeds.directions <= 8)
     ):
         return "tangents"
     return "tape" if fits else "checkpoints"
@@ -86,10 +86,12 @@ def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
 def _default_store(loop: Loop) -> str:
     """Writing a number to the tape and reading it back costs more than a few cheap operations."""
     ops = loop.body.ops
-    if any(op.regions or op.kind == "opaque" and not op.linear for op in ops):
+    if any(op.regions or (op.kind == "opaque" and not op.linear) for op in ops):
         return "all"
-    cheap = cost.is_scalar_code(ops) and not any(map(cost.is_transcendental, ops))
-    return "state" if cheap else "costly"
+    if cost.is_scalar_code(ops):
+        return "costly" if any(map(cost.is_transcendental, ops)) else "state"
+    # Array work is recomputed only where it can be fused between matrix products.
+    return "costly" if any(op.kind == "dot" for op in ops) else "all"
 
 
 def _levels(loop: Loop, limit: int) -> int:

@@ -199,12 +199,12 @@ def _objection(loop: Loop) -> str | None:
         if op.kind != "window"
     ):
         return "part of its body needs whole arrays"
-    count = sum(
-        cost.multiply_adds(op) if op.kind == "dot" else op.results[0].size
-        for op in ops
-        if op.kind == "dot" or is_elementwise(op)
-    )
-    return f"it would take {count} scalar operations" if count > _MOST_OPERATIONS else None
+    arithmetic = [op for op in ops if op.kind == "dot" or is_elementwise(op)]
+    count = sum(cost.multiply_adds(op) if op.kind == "dot" else op.result.size for op in arithmetic)
+    # Wide operations already use vector instructions, which scalars would give up.
+    if count > min(_MOST_OPERATIONS, max(48, 6 * len(arithmetic))):
+        return f"its {len(arithmetic)} operations would become {count}"
+    return None
 
 
 def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:

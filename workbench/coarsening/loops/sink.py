@@ -9,6 +9,7 @@ from workbench.calculus.rules import rule
 from workbench.coarsening import cost
 from workbench.coarsening.loops.draft import Draft, is_open
 from workbench.coarsening.loops.lanes import following_axis
+from workbench.coarsening.loops.tangents import seeds_of
 from workbench.ir.analysis import cone, dependents, operands
 from workbench.ir.builder import Builder, Env, each_region
 from workbench.ir.folds import sliced, spans_of
@@ -48,13 +49,15 @@ def _by_rows(
     return axes, sums
 
 
-def _objection(loop: Loop, ops: Sequence[Op]) -> str | None:
+def _objection(loop: Loop, ops: Sequence[Op], earlier: Sequence[Op]) -> str | None:
     if (
         any(op.results[0].dtype == np.float32 for op in ops)
         and (loop.length or 0) > _LONGEST_FLOAT32_SUM
     ):
         return "a running sum of so many float32 terms would lose digits"
-    if any(map(cost.is_slow, ops)) or any(row.size > 8 for _, row in loop.writes):
+    # With carried tangents, each stacked output would be stacked again for every direction.
+    wide = any(row.size > 8 for _, row in loop.writes) and not seeds_of(loop, earlier).are_few
+    if wide or any(map(cost.is_transcendental, ops)):
         return "the work on its outputs is quicker done all at once"
     return None
 
@@ -97,7 +100,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region:
     stored = any(value in still_used for op in chain for value in op.args if value in axes)
     if not sums or stored or any(op.has_effects for op in later):
         return region
-    if not context.approve(SINK, loop, _objection(loop, chain)):
+    if not context.approve(SINK, loop, _objection(loop, chain, region.ops[:position])):
         return region
 
     b = Builder()

@@ -37,6 +37,10 @@ class Seeds(NamedTuple):
     def directions(self) -> int:
         return sum(value.size for value in self.inputs)
 
+    @property
+    def are_few(self) -> bool:
+        return self.directions <= 4
+
 
 def seeds_of(loop: Loop, earlier: Sequence[Op]) -> Seeds:
     frontier = dict.fromkeys(value for value in operands(loop) if value.active)
@@ -56,7 +60,11 @@ class _Pushforward:
     """Some operations with their derivative, ready to be copied once for each direction."""
 
     def __init__(
-        self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], moving: Perturbed
+        self,
+        ops: Sequence[Op],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        moving: Perturbed,
     ) -> None:
         moved, run = _activity(inputs), as_function(ops, inputs, outputs)
 
@@ -117,7 +125,9 @@ def _directions(b: Builder, loop: Loop, params: list[Value]) -> list[Env]:
     directions = []
     for one in varied:
         for unit in np.eye(one.size, dtype=one.dtype):
-            seed = [constant(unit.reshape(x.shape)) if x is one else b.full(x.type, 0) for x in varied]
+            seed = [
+                constant(unit.reshape(x.shape)) if x is one else b.full(x.type, 0) for x in varied
+            ]
             directions.append(dict(zip(handed, push(b, params, seed)[1], strict=True)))
     return directions
 
@@ -144,10 +154,16 @@ def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -
         rows += tangents[len(carries) :]
 
     count, stacked = loop.carried, len(loop.writes)
-    exits, arrays = draft.finish([*results[:count], *nexts], [*results[count:], *rows], is_settled=True)
+    exits, arrays = draft.finish(
+        [*results[:count], *nexts], [*results[count:], *rows], is_settled=True
+    )
     columns = zip(
         np.split(np.array(exits[count:], object), len(directions)),
         np.split(np.array(arrays[stacked:], object), len(directions)),
         strict=True,
     )
-    return [*exits[:count], *arrays[:stacked], *(x for column in columns for part in column for x in part)]
+    return [
+        *exits[:count],
+        *arrays[:stacked],
+        *(x for column in columns for part in column for x in part),
+    ]

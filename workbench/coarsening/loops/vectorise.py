@@ -197,7 +197,9 @@ def _parallel_exit(
         assert step is not None
         moved = sympy.Mul(notation.INDEX, symbol(step), evaluate=False)
         moved = sympy.Mul(-1, moved, evaluate=False) if carry.next.made_by("sub") else moved
-        closed = Definition(symbol(carry.entry), sympy.Add(symbol(carry.init), moved, evaluate=False))
+        closed = Definition(
+            symbol(carry.entry), sympy.Add(symbol(carry.init), moved, evaluate=False)
+        )
         context.rewrote(C6, loop, notation.recurrence(loop, [carry]), closed)
         return _counted(b, state, carry, b.full(carry.init.type.with_shape(()), trips))
     entry = LoopEntry(symbol(carry.init), notation.in_body(loop, carry.next))
@@ -215,7 +217,9 @@ def _reduced(context: Context, b: Builder, state: State, spread: Spread, carry: 
         exponents = state.exponents(carry) or []
         sums = [b.emit("sum", spread.rows(u), axes=(0,)) for u in exponents]
         terms = (SumOver(over, notation.in_body(loop, u)) for u in exponents)
-        closed = sympy.Mul(start, sympy.exp(sympy.Add(*terms, evaluate=False), evaluate=False), evaluate=False)
+        closed = sympy.Mul(
+            start, sympy.exp(sympy.Add(*terms, evaluate=False), evaluate=False), evaluate=False
+        )
         result = b.emit("times_exp", carry.init, reduce(partial(b.emit, "add"), sums))
     elif role is Role.SCATTER:
         result, closed = carry.init, "one indexed sum"
