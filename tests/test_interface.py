@@ -61,9 +61,13 @@ COMPOSITIONS = {
     "mixed partials": lambda f, g: jax.grad(lambda p, d: jnp.sum(g(p, d) ** 2), 1),
     "hessian": lambda f, g: jax.hessian(f),
     "jacfwd": lambda f, g: jax.jacfwd(f, (0, 1)),
-    "grad of vmap": lambda f, g: jax.grad(lambda p, d: jax.vmap(f, (0, None))(p * d[:3, None] ** 2, d).sum()),
-    "in a scan": lambda f, g: jax.grad(lambda p, d: lax.scan(lambda q, _: (q + 1e-3 * f(q, d), None), p, length=2)[0].sum()),
-}  # fmt: skip
+    "grad of vmap": lambda f, g: jax.grad(
+        lambda p, d: jax.vmap(f, (0, None))(p * d[:3, None] ** 2, d).sum()
+    ),
+    "in a scan": lambda f, g: jax.grad(
+        lambda p, d: lax.scan(lambda q, _: (q + 1e-3 * f(q, d), None), p, length=2)[0].sum()
+    ),
+}
 
 
 @pytest.mark.parametrize("composition", COMPOSITIONS)
@@ -263,3 +267,13 @@ def test_python_control_flow_on_values_is_left_to_unjitted_jax():
     assert len(caught) == 1
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jax.jit(g)(3.0)
+
+
+def test_an_error_in_the_function_is_not_remembered(analyses):
+    constants = {}
+    g = wb.grad(lambda x: constants["k"] * x)
+    with pytest.raises(KeyError):
+        g(1.0)
+    constants["k"] = 2.0
+    assert g(1.0) == 2.0
+    assert len(analyses) == 1

@@ -66,19 +66,31 @@ AFFINE = {
     "tuple": lambda p, n: repeat(n, lambda s: rotation(p, *s), (1.0, p[2])),
     "array": as_array,
     "dict": as_dict,
-    "coupled lanes": lambda p, n: repeat(n, lambda s: (s[1], 0.5 * s[1] - 0.1 * p**2 * s[0]), (p, p * p)),
-    "stencil": lambda p, n: repeat(n, lambda u: u + 0.1 * p[0] * (jnp.roll(u, 1) - u), jnp.arange(12.0)),
+    "coupled lanes": lambda p, n: repeat(
+        n, lambda s: (s[1], 0.5 * s[1] - 0.1 * p**2 * s[0]), (p, p * p)
+    ),
+    "stencil": lambda p, n: repeat(
+        n, lambda u: u + 0.1 * p[0] * (jnp.roll(u, 1) - u), jnp.arange(12.0)
+    ),
     "fixed ends": fixed_ends,
-    "convolution": lambda p, n: repeat(n, lambda u: jnp.convolve(u, jnp.tanh(p) / 3, "same") + 1, jnp.arange(7.0)),
+    "convolution": lambda p, n: repeat(
+        n, lambda u: jnp.convolve(u, jnp.tanh(p) / 3, "same") + 1, jnp.arange(7.0)
+    ),
     "matrix state": lyapunov,
     "implicit": implicit_euler,
-    "running total": lambda p, n: repeat(n, lambda s: (0.9 * s[0] + p[0], s[1] + p[1] * s[0]), (1.0, 0.0)),
-    "batched starts": lambda p, n: jax.vmap(lambda x: repeat(n, lambda s: rotation(p, *s), (x, x)))(p),
+    "running total": lambda p, n: repeat(
+        n, lambda s: (0.9 * s[0] + p[0], s[1] + p[1] * s[0]), (1.0, 0.0)
+    ),
+    "batched starts": lambda p, n: jax.vmap(lambda x: repeat(n, lambda s: rotation(p, *s), (x, x)))(
+        p
+    ),
     "batched ratios": lambda p, n: jax.vmap(lambda k: as_array(k * p, n))(jnp.arange(5.0) / 5),
     "batched stencil": lambda p, n: jax.vmap(lambda k: fixed_ends(k * p, n))(jnp.arange(4.0) / 4),
-    "nested": lambda p, n: repeat(3, lambda s: repeat(n, lambda s: rotation(p, *s), (s[1], s[0])), (1.0, p[2])),
+    "nested": lambda p, n: repeat(
+        3, lambda s: repeat(n, lambda s: rotation(p, *s), (s[1], s[0])), (1.0, p[2])
+    ),
     "reversed": lambda p, n: fold(lambda x, _: 0.9 * x - p, p, jnp.zeros(n), reverse=True),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", AFFINE)

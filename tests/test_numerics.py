@@ -93,14 +93,36 @@ def test_a_second_order_scheme_keeps_its_digits():
 
 
 UNEXCITED = {
-    "axis": lambda p, n: jnp.sum(repeat(n, lambda x: p * jnp.diag(jnp.array([3, 0.999])) @ x, jnp.array([0.0, 1.0])) ** 2),
-    "lane": lambda p, n: jnp.sum(repeat(n, lambda x: p * jnp.array([3, 0.999]) * x, jnp.array([0.0, 1.0])) ** 2),
+    "axis": lambda p, n: jnp.sum(
+        repeat(n, lambda x: p * jnp.diag(jnp.array([3, 0.999])) @ x, jnp.array([0.0, 1.0])) ** 2
+    ),
+    "lane": lambda p, n: jnp.sum(
+        repeat(n, lambda x: p * jnp.array([3, 0.999]) * x, jnp.array([0.0, 1.0])) ** 2
+    ),
     "fixed point": lambda p, n: (repeat(n, lambda x: x + p * (x - 0.3), 0.3) - 0.3) ** 2 + p,
-    "symmetric": lambda p, n: p * jnp.var(repeat(n, lambda u: u + p * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)), jnp.ones(6))) + p,
-    "forced": lambda p, n: jnp.sum(lax.scan(lambda x, b: (p * jnp.array([3, 0.5]) * x + jnp.array([0, b]), None), jnp.zeros(2), jnp.ones(n))[0] ** 2),
-    "varying": lambda p, n: lax.scan(lambda x, a: (p * a * x, None), 0.0, 3 * jnp.ones(n) + jnp.arange(n) % 2)[0] ** 2 + p,
-    "exponentials": lambda p, n: lax.scan(lambda x, a: (x * jnp.exp(p * a), None), 0.0, jnp.ones(n))[0] ** 2 + p,
-}  # fmt: skip
+    "symmetric": lambda p, n: (
+        p
+        * jnp.var(
+            repeat(n, lambda u: u + p * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)), jnp.ones(6))
+        )
+        + p
+    ),
+    "forced": lambda p, n: jnp.sum(
+        lax.scan(
+            lambda x, b: (p * jnp.array([3, 0.5]) * x + jnp.array([0, b]), None),
+            jnp.zeros(2),
+            jnp.ones(n),
+        )[0]
+        ** 2
+    ),
+    "varying": lambda p, n: (
+        lax.scan(lambda x, a: (p * a * x, None), 0.0, 3 * jnp.ones(n) + jnp.arange(n) % 2)[0] ** 2
+        + p
+    ),
+    "exponentials": lambda p, n: (
+        lax.scan(lambda x, a: (x * jnp.exp(p * a), None), 0.0, jnp.ones(n))[0] ** 2 + p
+    ),
+}
 
 
 @pytest.mark.parametrize("name", UNEXCITED)
@@ -195,24 +217,52 @@ def test_ratios_of_extreme_values_stay_in_range(scale, rtol):
 UNTAKEN = {
     "sqrt": (lambda x: jnp.where(x > 0, jnp.sqrt(x), x), [-1.0, 0.0, 4.0], 1, [1, 1, 0.25]),
     "overflow": (lambda x: jnp.where(x > 0, x, jnp.exp(x * x)), [0.0, 900.0], 901, [0, 1]),
-    "tested in its arm": (lambda x: jnp.where(jnp.log(x) > 0, jnp.log(x), 0), [0.0, math.e], 1, [0, 1 / math.e]),
-    "nested": (lambda x: jnp.where(x > -2, jnp.where(x > 0, jnp.sqrt(x), 1), 1 / (x + 1)), [-3.0, -1.0, 4.0], 2.5, [-0.25, 0, 0.25]),
-    "shared": (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0) + jnp.where(x > 0, 3 * jnp.sqrt(x), x), [0.0, 4.0], 8, [1, 1]),
+    "tested in its arm": (
+        lambda x: jnp.where(jnp.log(x) > 0, jnp.log(x), 0),
+        [0.0, math.e],
+        1,
+        [0, 1 / math.e],
+    ),
+    "nested": (
+        lambda x: jnp.where(x > -2, jnp.where(x > 0, jnp.sqrt(x), 1), 1 / (x + 1)),
+        [-3.0, -1.0, 4.0],
+        2.5,
+        [-0.25, 0, 0.25],
+    ),
+    "shared": (
+        lambda x: jnp.where(x > 0, jnp.sqrt(x), 0) + jnp.where(x > 0, 3 * jnp.sqrt(x), x),
+        [0.0, 4.0],
+        8,
+        [1, 1],
+    ),
     "scalar in the arm": (lambda x: jnp.where(x > 5, jnp.sqrt(x[0]) * x, x), [0.0, 4.0], 4, [1, 1]),
-    "missing data": (lambda x: jnp.where(jnp.array([True, False]), (x - jnp.array([1, jnp.nan])) ** 2, 0), [3.0, 3.0], 4, [4, 0]),
+    "missing data": (
+        lambda x: jnp.where(jnp.array([True, False]), (x - jnp.array([1, jnp.nan])) ** 2, 0),
+        [3.0, 3.0],
+        4,
+        [4, 0],
+    ),
     "unit vectors": (
         lambda v: jnp.where((r := jnp.linalg.norm(v, axis=1))[:, None] > 0, v / r[:, None], 0),
-        [[0.0, 0.0], [3.0, 4.0]], 1.4, [[0, 0], [0.032, -0.024]],
+        [[0.0, 0.0], [3.0, 4.0]],
+        1.4,
+        [[0, 0], [0.032, -0.024]],
     ),
     "invariant of a loop": (
-        lambda x: lax.scan(lambda s, t: (s + jnp.where(t > 9, jnp.sqrt(x), x), None), 0.0, jnp.arange(3))[0],
-        0.0, 0, 3,
+        lambda x: lax.scan(
+            lambda s, t: (s + jnp.where(t > 9, jnp.sqrt(x), x), None), 0.0, jnp.arange(3)
+        )[0],
+        0.0,
+        0,
+        3,
     ),
     "vectorised cond": (
         lambda x: lax.map(lambda v: lax.cond(v[0] > 0, jnp.linalg.norm, jnp.sum, v), x),
-        [[0.0, 0.0], [3.0, 4.0]], 5, [[1, 1], [0.6, 0.8]],
+        [[0.0, 0.0], [3.0, 4.0]],
+        5,
+        [[1, 1], [0.6, 0.8]],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", UNTAKEN)
@@ -244,16 +294,36 @@ def test_a_flattened_cond_is_safe_in_second_derivatives(rtol):
 
 
 STABLE = {
-    "softplus": (lambda x: jnp.log(1 + jnp.exp(x)), [900.0, -60.0, 0.0], [900, math.exp(-60), math.log(2)], [1, math.exp(-60), 0.5]),
+    "softplus": (
+        lambda x: jnp.log(1 + jnp.exp(x)),
+        [900.0, -60.0, 0.0],
+        [900, math.exp(-60), math.log(2)],
+        [1, math.exp(-60), 0.5],
+    ),
     "log1p": (lambda x: jnp.log(1 + x), [1e-20], [1e-20], [1]),
     "expm1": (lambda x: 1 - jnp.exp(x), [1e-20, -60.0], [-1e-20, 1], [-1, -math.exp(-60)]),
-    "sigmoid": (lambda x: 2 / (1 + jnp.exp(-x)), [-900.0, 60.0, 0.0], [0, 2, 1], [0, 2 * math.exp(-60), 0.5]),
+    "sigmoid": (
+        lambda x: 2 / (1 + jnp.exp(-x)),
+        [-900.0, 60.0, 0.0],
+        [0, 2, 1],
+        [0, 2 * math.exp(-60), 0.5],
+    ),
     "log-sigmoid": (lambda x: jnp.log(jax.nn.sigmoid(x)), [-900.0], [-900], [1]),
     "log-cosigmoid": (lambda x: jnp.log(1 - 1 / (1 + jnp.exp(-x))), [900.0], [-900], [-1]),
-    "logsumexp": (lambda x: jnp.log(jnp.sum(jnp.exp(jnp.stack([x, x])))), [900.0, -900.0], [900 + math.log(2), -900 + math.log(2)], [1, 1]),
-    "logaddexp": (lambda x: jnp.log(jnp.exp(x) + jnp.exp(2 * x)), [900.0, -900.0, 0.0], [1800, -900, math.log(2)], [2, 1, 1.5]),
+    "logsumexp": (
+        lambda x: jnp.log(jnp.sum(jnp.exp(jnp.stack([x, x])))),
+        [900.0, -900.0],
+        [900 + math.log(2), -900 + math.log(2)],
+        [1, 1],
+    ),
+    "logaddexp": (
+        lambda x: jnp.log(jnp.exp(x) + jnp.exp(2 * x)),
+        [900.0, -900.0, 0.0],
+        [1800, -900, math.log(2)],
+        [2, 1, 1.5],
+    ),
     "squared-norm": (lambda x: jnp.linalg.norm(jnp.stack([x, x])) ** 2, [0.0, 2.0], [0, 8], [0, 8]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", STABLE)

@@ -52,7 +52,9 @@ def written_to_a_ref(x):
 FUNCTIONS = {
     "convolution": lambda x: jnp.convolve(x, x[:3] ** 2),
     "sort": lambda x: jnp.sort(x**2) * jnp.argsort(x),
-    "linalg": lambda x: jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(8), x) * jnp.linalg.slogdet(jnp.diag(x))[1],
+    "linalg": lambda x: (
+        jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(8), x) * jnp.linalg.slogdet(jnp.diag(x))[1]
+    ),
     "fft": lambda x: jnp.abs(jnp.fft.rfft(x * x)),
     "complex loop": lambda x: lax.fori_loop(0, 4, lambda _, z: z * jnp.exp(1j * x), x + 0j).real,
     "random carry": noisy_walk,
@@ -63,12 +65,14 @@ FUNCTIONS = {
     "rewrapped relu": steep_relu,
     "checkpoint": lambda x: jax.checkpoint(jnp.sin)(x * x) * x,
     "nested jit": lambda x: jax.jit(lambda y: jax.jit(jnp.cos)(y) * x)(x),
-    "pure callback": lambda x: x * jax.pure_callback(np.sign, jax.ShapeDtypeStruct(x.shape, x.dtype), lax.stop_gradient(x)),
+    "pure callback": lambda x: (
+        x * jax.pure_callback(np.sign, jax.ShapeDtypeStruct(x.shape, x.dtype), lax.stop_gradient(x))
+    ),
     "mutable array": written_to_a_ref,
     "empty": lambda x: jnp.concatenate([jnp.sin(x[:0]), x]) + jnp.sum(x[3:3] ** 2),
     "mixed precision": lambda x: (x.astype(jnp.float32) * 2).astype(x.dtype) * x.astype(int),
     "gather and scatter": lambda x: x.at[jnp.argmax(x)].mul(x[jnp.argmin(x)]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

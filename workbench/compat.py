@@ -98,7 +98,7 @@ def weakly_typed(x: Any) -> Any:
 
 
 def split_tracers(closed: Any) -> tuple[Any, list[Any]]:
-    """A jaxpr that takes, before its arguments, the traced values it closed over; and those values."""
+    """A jaxpr that first takes the traced values that it closed over; and those values."""
     jaxpr, consts = open_jaxpr(closed)
     traced = [isinstance(const, jax.core.Tracer) for const in consts]
     if not any(traced):

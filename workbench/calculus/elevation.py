@@ -28,7 +28,7 @@ _LARGEST_INTEGER_POWER = 64
 
 
 def leaf(terms: Terms, value: Value) -> Expr:
-    """A number if `value` is an ordinary one, else a variable. SymPy has no -0.0, nor IEEE's inf."""
+    """An ordinary number as one, and all else as a variable. SymPy has no -0.0, nor IEEE's inf."""
     if foldable(value) and not value.shape and value.type.is_float:
         x = float(value.const)
         if math.isfinite(x) and (x or math.copysign(1, x) > 0):

@@ -18,7 +18,7 @@ Test = tuple[Expr, bool]
 
 
 class Partial(NamedTuple):
-    """The slope in `operand` is the product of `factors` where `test` holds, and nothing elsewhere."""
+    """The slope in `operand`: the product of `factors` where `test` holds, and none elsewhere."""
 
     operand: Expr
     factors: Sequence[Expr] = ()
@@ -63,7 +63,7 @@ def is_differentiable(op: Op) -> bool:
 
 
 def partials(t: Terms, y: Expr) -> list[Partial] | None:
-    """The partials of `y` in its active operands, or None if `y` is a leaf or a tensor operation."""
+    """The partials of `y` in its active operands; None for a leaf or a tensor operation."""
     found = _all_partials(t, y)
     return None if found is None else [p for p in found if t.facts(p.operand).active]
 

@@ -205,7 +205,10 @@ class _Printer:
         if op.kind in _UNSHOWN:
             return self.value(op.args[-1], given, depth, top)
         self.nodes += 1
-        parts = [self.value(arg, given, depth - 1) for arg in op.args]
+        kind, args = op.kind, op.args
+        if kind == "add" and (negation := args[1].made_by("neg")):
+            kind, args = "sub", [args[0], *negation.args]
+        parts = [self.value(arg, given, depth - 1) for arg in args]
         if op.kind == "slice":
             spans = zip(op.params["starts"], op.params["limits"], op.args[0].shape, strict=True)
             index = ", ".join(
@@ -214,7 +217,7 @@ class _Printer:
             return _filled(Element, [parts[0].at_least(_ATOM), Formula(index, index)])
         if op.kind == "integer_pow":
             return _applied("pow", [*parts, _number(op.params["y"])])
-        return _applied(op.kind, parts)
+        return _applied(kind, parts)
 
 
 def _uses_any(value: Value, given: Mapping[Value, Expr], depth: int) -> bool:

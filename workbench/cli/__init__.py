@@ -116,7 +116,8 @@ def _bench(options: argparse.Namespace) -> None:
                 for key in ("without_phi", "with_phi")
             )
             print(
-                f"geometric mean of {len(chosen)} {label}: {tables.times(without)} without phi-calculus, {tables.times(with_phi)} with it",
+                f"geometric mean of {len(chosen)} {label}: {tables.times(without)} without "
+                f"phi-calculus, {tables.times(with_phi)} with it",
                 file=progress,
             )
     if options.json:

@@ -1,4 +1,4 @@
-"""A rough model of run time, in nanoseconds. It only has to rank two ways of doing the same thing."""
+"""A rough model of run time, in nanoseconds. It only has to rank two ways to do one thing."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Sharing work between neighbouring trips of a vectorised loop: f(x[1:]) and f(x[:-1]) as one f(x)."""
+"""Sharing work between the trips of a vectorised loop: f(x[1:]) and f(x[:-1]) as one f(x)."""
 
 import math
 from collections import defaultdict

@@ -114,7 +114,10 @@ class _Roller:
             for k, result in enumerate(self.operation(copies)):
                 self.made[offset, k] = result
                 result.name = result.name or copies[-1].results[k].name
-        inits, entries, nexts, exits = [], [], [], []
+        inits: list[Value] = []
+        entries: list[Value] = []
+        nexts: list[Value] = []
+        exits: list[Value] = []
         final: dict[tuple[int, int], Value] = {}
         for (slot, firsts), lagged in self.carries.items():
             inits, entries = [*inits, *firsts], [*entries, *lagged]

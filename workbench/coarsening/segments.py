@@ -74,7 +74,8 @@ def _spliced(
     if all(not op.result.active or (linear_operands(op) and op.kind != "select") for op in ops):
         return ops
     if context.elevated > context.settings.symbolic_budget:
-        note = f"past the budget of {context.settings.symbolic_budget} operations, segments are left to JAX"
+        budget = context.settings.symbolic_budget
+        note = f"past the budget of {budget} operations, segments are left to JAX"
         context.notes += [] if note in context.notes else [note]
         return ops
     context.elevated += len(ops)

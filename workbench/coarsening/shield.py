@@ -14,9 +14,13 @@ from workbench.ir.nodes import Op, Region, Shape, Value
 from workbench.ir.ops import SPECS, is_elementwise, linear_operands
 from workbench.passes import Context, Pass
 
+_SINGULAR = (
+    "pow exp expm1 exp_minus_one log log1p sqrt rsqrt cbrt tan sinh cosh lgamma digamma".split()
+)
+
 
 class _Condition(NamedTuple):
-    """`test` is `wanted`. `views` are the shapes it takes on the way back to the value it is for."""
+    """`test` is `wanted`. `views` are the shapes that it takes on the way back to a value."""
 
     test: Value
     wanted: bool
@@ -56,10 +60,7 @@ def _is_singular(op: Op) -> bool:
         return not op.args[1].is_const
     if op.kind == "integer_pow":
         return bool(op.params["y"] < 0)
-    return (
-        op.kind
-        in "pow exp expm1 exp_minus_one log log1p sqrt rsqrt cbrt tan sinh cosh lgamma digamma".split()
-    )
+    return op.kind in _SINGULAR
 
 
 def _is_nonlinear(op: Op) -> bool:
@@ -130,9 +131,9 @@ def _shielded(region: Region, is_risky: Callable[[Op], bool]) -> Region:
 
     changed: set[Value] = set()
     for op in region.ops:
-        if op in edges and any(gates(op, k) or op.args[k] in changed for k in edges[op]):
-            if known.get(op.result):
-                changed.add(op.result)
+        in_an_arm = op in edges and known.get(op.result)
+        if in_an_arm and any(gates(op, k) or op.args[k] in changed for k in edges[op]):
+            changed.add(op.result)
     return _rebuilt(region, changed, edges, gates) if changed else region
 
 
@@ -142,7 +143,7 @@ def _rebuilt(
     edges: dict[Op, dict[int, Conditions]],
     gates: Callable[[Op, int], list[_Condition]],
 ) -> Region:
-    """A condition may be computed from its own arm, so gated copies are made just before their use."""
+    """A condition may come from its own arm, so gated copies are made just before their use."""
     b = Builder()
     env: Env = {}
     gated: Env = {}

@@ -45,7 +45,7 @@ def interleaved(calls: Mapping[str, Call]) -> dict[str, np.ndarray]:
 
 
 def paired_ratio(baseline: np.ndarray, variant: np.ndarray) -> Ratio:
-    """The interval comes from order statistics, so it assumes nothing of how the noise is spread."""
+    """The interval comes from order statistics, so it assumes nothing of the noise's shape."""
     ratios, n = np.sort(baseline / variant), len(baseline)
     tails = np.cumsum([math.comb(n, k) / 2**n for k in range(n)])
     outside = max(0, int(np.sum(tails <= 0.025)) - 1)

@@ -20,9 +20,9 @@ Translation = Callable[..., Value | Sequence[Value] | None]
 #: Parameters that the IR does not model. An equation that sets one stays opaque.
 _UNMODELLED = ("accuracy", "out_dtype", "precision", "sharding", "out_sharding")
 
-_SAME_NAME = """add sub mul neg rem max min exp expm1 log log1p sqrt rsqrt cbrt sin cos tan sinh cosh
-    tanh atan abs sign floor ceil logistic erf erfc lgamma digamma and or xor not eq ne lt le gt ge
-    is_finite stop_gradient""".split()
+_SAME_NAME = """add sub mul neg pow rem max min exp expm1 log log1p sqrt rsqrt cbrt sin cos tan sinh
+    cosh tanh atan abs sign floor ceil logistic erf erfc lgamma digamma and or xor not eq ne lt le
+    gt ge is_finite stop_gradient""".split()
 _REDUCTIONS = {
     "sum": "sum",
     "prod": "prod",
@@ -113,7 +113,7 @@ def _library_call(b: Builder, *args: Value, **params: Any) -> Value | None:
 
 
 TRANSLATIONS: dict[str, Translation] = {
-    **{name: partial(_same, name) for name in (*_SAME_NAME, "pow")},
+    **{name: partial(_same, name) for name in _SAME_NAME},
     **{f"reduce_{name}": partial(_reduce, kind) for name, kind in _REDUCTIONS.items()},
     "add_any": partial(_same, "add"),
     "div": lambda b, x, y: b.emit("div" if x.type.is_float else "quotient", x, y),
@@ -208,7 +208,7 @@ def strong(x: Any) -> Any:
 def _library_function(params: dict[str, Any]) -> str | None:
     """The name of a `custom_jvp` function, if both it and its rule are JAX's own."""
     jaxpr, _ = compat.open_jaxpr(params["call_jaxpr"])
-    name, file, _ = compat.defined_at(jaxpr)
+    name = compat.defined_at(jaxpr)[0]
     own = compat.is_jax_own(jaxpr) and compat.is_jax_own(params["jvp_jaxpr_fun"])
     rewrapped = any(eqn.primitive.name == "custom_jvp_call" for eqn in jaxpr.eqns)
     return (

@@ -185,7 +185,7 @@ def rewritten(region: Region, rule: Rule | None = None, *, deep: bool = True) ->
 
 
 def each_region(region: Region, transform: Callable[[Region], Region]) -> Region:
-    """A copy of `region`, with `transform` applied to it and to each region in it, innermost first."""
+    """A copy of `region`, with `transform` applied to each region in it, and last to itself."""
 
     def inside(b: Builder, op: Op) -> list[Value] | None:
         if not op.regions or op.is_settled:

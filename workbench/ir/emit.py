@@ -235,7 +235,8 @@ class _Writer:
             first,
             second,
             [
-                f"{name} = {splice}({primal}, {derivative}, active={op.active}, varying={op.varying})"
+                f"{name} = {splice}({primal}, {derivative}, "
+                f"active={op.active}, varying={op.varying})"
             ],
         ]
         return name

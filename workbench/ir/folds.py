@@ -124,10 +124,12 @@ def _test_of_flag(when_0: bool | None, when_1: bool) -> Fold:
     """A test of a flag that was converted to an index is the flag, or its negation."""
 
     def fold(b: Builder, x: Value, y: Value) -> Value | None:
-        op, wanted = x.made_by("convert"), {0: when_0, 1: when_1}.get(uniform(y))
+        view = x.made_by("reshape")
+        op = (view.args[0] if view else x).made_by("convert")
+        wanted = {0: when_0, 1: when_1}.get(uniform(y))
         if op is None or op.args[0].dtype != BOOL or wanted is None:
             return None
-        return op.args[0] if wanted else b.emit("not", op.args[0])
+        return b.reshape(op.args[0] if wanted else b.emit("not", op.args[0]), x.shape)
 
     return fold
 

@@ -205,8 +205,8 @@ class Loop(Op):
     site: str = ""
     #: Levels of checkpointing in reverse mode; 0 keeps JAX's tape.
     levels: int = 0
-    #: What the tape holds of each trip: "all" that reverse mode needs, or the "state" alone, or that
-    #: and the results of "costly" operations. The rest is recomputed.
+    #: What the tape holds of each trip: "all" that reverse mode needs, the "state" alone, or the
+    #: state and the results of "costly" operations. The rest is recomputed.
     stores: str = "all"
     #: XLA is asked to compile it into one kernel.
     one_kernel: bool = False

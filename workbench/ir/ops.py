@@ -91,7 +91,7 @@ def _concatenated(*shapes: Shape, axis: int) -> Shape:
     return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
 
 
-def dot_subscripts(left: int, right: int, dims: Any) -> tuple[list[int], list[int], list[int]]:
+def _subscripts(left: int, right: int, dims: Any) -> tuple[list[int], list[int], list[int]]:
     """A contraction of operands of these ranks, as the index lists of an einsum."""
     (left_sum, right_sum), (left_batch, right_batch) = dims
     shared = dict(zip((*right_sum, *right_batch), (*left_sum, *left_batch), strict=True))
@@ -101,13 +101,13 @@ def dot_subscripts(left: int, right: int, dims: Any) -> tuple[list[int], list[in
 
 
 def _dot_type(a: Type, b: Type, dims: Any, exact: bool) -> Type:
-    left, right, out = dot_subscripts(len(a.shape), len(b.shape), dims)
+    left, right, out = _subscripts(len(a.shape), len(b.shape), dims)
     sizes = dict(zip((*left, *right), (*a.shape, *b.shape), strict=True))
     return a.with_shape([sizes[index] for index in out])
 
 
 def _dot(a: Any, b: Any, dims: Any, exact: bool) -> Any:
-    left, right, out = dot_subscripts(a.ndim, b.ndim, dims)
+    left, right, out = _subscripts(a.ndim, b.ndim, dims)
     return np.einsum(a, left, b, right, out)
 
 
@@ -218,6 +218,11 @@ SPECS: dict[str, Spec] = {
 
 def is_elementwise(op: Op) -> bool:
     return op.kind in SPECS and SPECS[op.kind].elementwise
+
+
+def subscripts_of(dot: Op) -> tuple[list[int], list[int], list[int]]:
+    """The indices of a product's two operands and of its result, as in an einsum."""
+    return _subscripts(len(dot.args[0].shape), len(dot.args[1].shape), dot.params["dims"])
 
 
 def linear_operands(op: Op) -> tuple[int, ...]:

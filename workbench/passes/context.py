@@ -47,7 +47,7 @@ class Context:
         return chosen
 
     def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
-        """Decide on a rewrite of a loop. By default it is applied unless there is an `objection`."""
+        """Decide on a rewrite of a loop. The default is yes, unless there is an `objection`."""
         approved = self.decide(decision, loop.site, objection is None)
         if approved:
             self.loop(loop).reasons.pop(decision.name, None)

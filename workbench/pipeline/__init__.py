@@ -1,1 +1,1 @@
-"""The order of the passes, their settings, the trace that they leave, and the functions users call."""
+"""The order of the passes, their settings, their trace, and the functions that users call."""

@@ -1,4 +1,4 @@
-"""Tracing a call whose arguments and results are any pytrees, with leaves that need not be arrays."""
+"""Tracing a call whose arguments and results are pytrees with any leaves, not only arrays."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def _key_of(value: Any) -> Any:
     """An object that may have changed since the last call equals nothing."""
     if isinstance(value, _NUMBERS):
         return type(value), repr(value)
-    by_identity = type(value).__hash__ is object.__hash__
+    by_identity = not any("__hash__" in vars(base) for base in type(value).__mro__[:-1])
     if by_identity and not (
         inspect.isroutine(value) or isinstance(value, type | partial) or _is_jax_function(value)
     ):

@@ -75,7 +75,8 @@ class Config:
             raise ValueError("the config must be a JSON object")
         if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
-                f"the config has format version {version!r}, and this release reads version {FORMAT_VERSION}"
+                f"the config has format version {version!r}, "
+                f"and this release reads version {FORMAT_VERSION}"
             )
         known = [each.name for each in fields(cls)]
         for key in settings:

@@ -75,7 +75,8 @@ def explain(
     params = compilation.stages[-1].program.body.params
     active = active_positions(params)
     numbers = active[0] if len(active) == 1 else active
-    code = f"{module.source}\n\nvalue_and_grad = jax.value_and_grad(lambda *leaves: {module.entry}(*leaves)[0], {numbers})\n"
+    value = f"lambda *leaves: {module.entry}(*leaves)[0]"
+    code = f"{module.source}\n\nvalue_and_grad = jax.value_and_grad({value}, {numbers})\n"
     return Explanation(trace_of(compilation, code), module.namespace)
 
 

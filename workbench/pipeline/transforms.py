@@ -41,7 +41,7 @@ def grad(
     """The gradient of `f`, as `jax.grad` gives it, from a coarsened derivative.
 
     Like a jitted function, `f` is traced once for each signature, so what it reads from globals is
-    fixed at the first call. Python integers and strings among its arguments are part of the signature.
+    fixed at the first call. Python integers and strings among its arguments join the signature.
     """
     return _differentiated(jax.grad, f, argnums, has_aux, checked(config))
 
@@ -100,22 +100,28 @@ def _staged(
 
     named.__name__ = named.__qualname__ = name_of(f)
     jitted = jax.jit(named)
-    #: By signature, the attempts that have failed, so that they are not repeated in every call.
-    failures: dict[Any, Untraceable] = {}
+    #: The signatures that could not be traced, so that no call tries them again.
+    untraceable: set[Any] = set()
 
     @functools.wraps(f, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        is_news = False
+        failures: dict[Any, Untraceable] = {}
         for numbers_too in (False, True):
             call = wrapped_call(args, kwargs, positions(args), numbers_too)
-            if (failure := failures.get(_signature(call)) if failures else None) is None:
-                try:
-                    return unwrapped(jitted(*call))
-                except Untraceable as error:
-                    failure, is_news = failures.setdefault(_signature(call), error), True
-        results = plain(*args, **kwargs)
-        if is_news or config.strict:
-            fall_back(Compilation.start(name_of(f), config), failure)
+            if (untraceable or failures) and _signature(call) in {*untraceable, *failures}:
+                continue
+            try:
+                results = unwrapped(jitted(*call))
+                break
+            except Untraceable as error:
+                failures[_signature(call)] = error
+        else:
+            results = plain(*args, **kwargs)
+            if failures:
+                fall_back(Compilation.start(name_of(f), config), failures.popitem()[1])
+                untraceable.add(_signature(call))
+        # Only now is it known that the fault was in the tracing, and not in `f` itself.
+        untraceable.update(failures)
         return results
 
     return function
@@ -154,13 +160,14 @@ def _loaded(
 
 
 def _as_traced(traced: Traced) -> Function:
-    return jaxpr_as_fun(traced.jaxpr)
+    function: Function = jaxpr_as_fun(traced.jaxpr)
+    return function
 
 
 def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
 ) -> tuple[Any, Compilation]:
-    """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if that can be had."""
+    """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
     traced = _traced(f, args, kwargs)
     positions = differentiated_positions(argnums, args)
     inputs = traced.inputs(args, kwargs)
@@ -214,7 +221,7 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
 
     real = [hasattr(x, "dtype") and is_real(x) for x in inputs]
     if traced.jaxpr.effects:
-        # A custom derivative may not have effects, so this one is derived for all arguments at once.
+        # A custom derivative may not have effects, so this one is derived for every argument.
         return traced.outputs(run(lambda flat: flat(*inputs), real, True))
 
     @jax.custom_jvp

@@ -49,11 +49,10 @@ def summary(trace: Trace) -> str:
     if trace["failure"]:
         return f"{trace['name']} is left to JAX: {trace['failure']}"
     closed = sum(loop["closed"] for loop in trace["loops"])
-    counts = (
-        _counted(len(trace["rewrites"]), "rewrite"),
-        _counted(len(trace["segments"]), "segment"),
+    loops, rewrites, segments = (
+        _counted(len(trace[f"{x}s"]), x) for x in ("loop", "rewrite", "segment")
     )
-    return f"{trace['name']}: {closed} of {_counted(len(trace['loops']), 'loop')} closed, {counts[0]}, {counts[1]}"
+    return f"{trace['name']}: {closed} of {loops} closed, {rewrites}, {segments}"
 
 
 def sections(trace: Trace) -> list[Section]:
@@ -99,7 +98,8 @@ def _rewrites(trace: Trace) -> Iterator[Block]:
         name = rewrite["rule"]
         seen[name] += 1
         if seen[name] <= _REWRITES_PER_RULE:
-            heading = f"{number}. {name} ({trace['rules'][name]['title']}) in {rewrite['site']}{_place(rewrite['source'])}"
+            title, site = trace["rules"][name]["title"], rewrite["site"]
+            heading = f"{number}. {name} ({title}) in {site}{_place(rewrite['source'])}"
             yield Step(heading, rewrite["before"], rewrite["after"])
     for name, count in seen.items():
         if count > _REWRITES_PER_RULE:
@@ -136,7 +136,10 @@ def _swell(segments: Sequence[dict[str, Any]]) -> list[Block]:
         for each in segments
         for part in ("primal", "derivative")
     ]
-    legend = "Sizes before → after simplifying. After it, the derivative's operations are those not shared with the primal."
+    legend = (
+        "Sizes before → after simplifying. After it, the derivative's operations are those "
+        "not shared with the primal."
+    )
     return (
         [legend, Table(("segment", "part", "tree size", "DAG size", "operations"), rows)]
         if rows
@@ -189,9 +192,8 @@ _STYLE = """<style>
 def as_html(trace: Trace) -> str:
     parts = [f"<p><b>{_escaped(summary(trace))}</b></p>"]
     for title, blocks, is_open in sections(trace):
-        parts.append(
-            f"<details{' open' * is_open}><summary>{title}</summary>{''.join(map(_html, blocks))}</details>"
-        )
+        body = "".join(map(_html, blocks))
+        parts.append(f"<details{' open' * is_open}><summary>{title}</summary>{body}</details>")
     return f'{_STYLE}<div class="phi-explanation">{"".join(parts)}</div>'
 
 
@@ -210,7 +212,8 @@ def _html(block: Block) -> str:
         case Listing(text):
             return f"<pre>{html.escape(text)}</pre>"
         case Item(heading, points):
-            return f"<p>{_escaped(heading)}</p><ul>{''.join(f'<li>{_escaped(x)}</li>' for x in points)}</ul>"
+            items = "".join(f"<li>{_escaped(point)}</li>" for point in points)
+            return f"<p>{_escaped(heading)}</p><ul>{items}</ul>"
         case Step(heading, before, after):
             return f"<div>{_escaped(heading)}{_side(before, '')}{_side(after, '⇒ ')}</div>"
         case Table(header, rows):

@@ -8,6 +8,7 @@ Every number is clamped to a size at which products stay finite. A clamped resul
 is reported as such, but neither it nor its derivative is ever NaN.
 """
 
+import math
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jax import Array, lax
 
 
 def ceiling(dtype: Any) -> float:
-    return float(jnp.finfo(dtype).max) ** 0.4
+    return math.pow(jnp.finfo(dtype).max, 0.4)
 
 
 def clamped(x: Array) -> Array:

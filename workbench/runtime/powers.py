@@ -22,7 +22,7 @@ LARGEST_SCALAR_MAP = 3
 
 def tolerated_cancellation(dtype: Any) -> float:
     """How much larger than the state its terms may be: a quarter of the digits."""
-    return float(jnp.finfo(dtype).eps) ** -0.25
+    return math.pow(jnp.finfo(dtype).eps, -0.25)
 
 
 def _squared(step: Any, size: int, dtype: Any) -> tuple[Any, Array]:
@@ -95,9 +95,9 @@ def scalar_power(
     moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
 ) -> tuple[Array, Array]:
     """`affine_power` of x -> (moved + scaled) * x + offset, element by element."""
-    ratio = (jnp.expand_dims(part, (-1, -2)) for part in (moved, scaled))
-    state = (jnp.expand_dims(part, -1) for part in (offset, start))
-    x, trusted = affine_power(*ratio, *state, trips, most=most)
+    moved, scaled = (jnp.expand_dims(part, (-1, -2)) for part in (moved, scaled))
+    offset, start = (jnp.expand_dims(part, -1) for part in (offset, start))
+    x, trusted = affine_power(moved, scaled, offset, start, trips, most=most)
     return x[..., 0], trusted
 
 
@@ -110,7 +110,7 @@ def is_sound(growth: Array, start: Array, first: Array, final: Array) -> Array:
 
 
 def _tables(moved: Array, scaled: Array, count: int) -> tuple[Array, Array, Array]:
-    """Falling powers of A**width and of A, about sqrt(count) of each, and whether they are sound."""
+    """About sqrt(count) falling powers each of A**width and of A; and whether they are sound."""
     size, dtype, doublings = scaled.shape[-1], scaled.dtype, count.bit_length() // 2
     short = DenseMap.of(moved, scaled, jnp.zeros(scaled.shape[:-1], dtype))
     long, whole = lax.scan(lambda step, _: _squared(step, size, dtype), short, length=doublings)
@@ -122,7 +122,7 @@ def _tables(moved: Array, scaled: Array, count: int) -> tuple[Array, Array, Arra
 
 def falling_powers(moved: Array, scaled: Array, *, count: int) -> tuple[Array, Array]:
     """a**(count - 1), ..., a, 1 for each element of a = moved + scaled."""
-    far, near, sound = _tables(*(jnp.expand_dims(x, (-1, -2)) for x in (moved, scaled)), count)
+    far, near, sound = _tables(moved[..., None, None], scaled[..., None, None], count)
     powers = clamped(far[:, None, ..., 0, 0] * near[None, ..., 0, 0])
     return powers.reshape(-1, *scaled.shape)[-count:], everywhere(sound)
 

@@ -96,7 +96,7 @@ def spliced(
 
 
 def with_jacobian(
-    primal: Function, jacobian: Function, active: Sequence[int], varying: Sequence[int]
+    primal: Function, jacobian: Callable[..., Any], active: Sequence[int], varying: Sequence[int]
 ) -> Function:
     """`primal`, differentiated through the columns of its Jacobian.
 

@@ -1,4 +1,4 @@
-"""The form of sums and products. XLA's CPU back end is much quicker at some than at their equals."""
+"""The form of sums and products. XLA on a CPU is much quicker at some than at their equals."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from workbench.calculus.rules import rule
 from workbench.ir.builder import Builder, rewritten
 from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import Op, Region, Value
-from workbench.ir.ops import dot_subscripts
+from workbench.ir.ops import subscripts_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
@@ -53,7 +53,7 @@ def _dot_as_sum(b: Builder, op: Op, context: Context) -> Value | None:
     site = fingerprint("dot", [op])
     if not context.decide(DOT_AS_SUM, site, context.backend == "cpu"):
         return None
-    *sides, out = dot_subscripts(*(len(arg.shape) for arg in op.args), op.params["dims"])
+    *sides, out = subscripts_of(op)
 
     def column(x: Value, indices: list[int], axis: int, k: int) -> Value:
         own = [index for index in indices if index in out]

@@ -4,7 +4,6 @@ XLA counts sines and cosines as cheap, and copies them into each consumer. A loo
 tangents has one consumer for each tangent.
 """
 
-
 from workbench.ir.builder import Builder, rewritten
 from workbench.ir.nodes import Loop, Op, Region, Value
 from workbench.passes import Context, Pass

@@ -85,7 +85,8 @@ class State:
 
     def exponents(self, carry: Carry) -> list[Value] | None:
         """The u of next = entry * exp(u) * exp(u) * ..., if that is its form."""
-        found, stack, entries = [], [carry.next], 0
+        found: list[Value] = []
+        stack, entries = [carry.next], 0
         while stack and len(found) < 16:
             factor = stack.pop()
             if factor is carry.entry:

@@ -12,7 +12,7 @@ from workbench.coarsening.loops.fallback import levels_for
 from workbench.coarsening.loops.tangents import Seeds, seeds_of, with_tangents
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, rewritten
-from workbench.ir.nodes import Loop, Op, Region, Value
+from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
 from workbench.ir.ops import linear_operands
 from workbench.passes import Context, Decision, Pass
 from workbench.runtime.checkpoints import radix_of
@@ -21,7 +21,7 @@ MODE: Decision[str] = Decision(
     "mode",
     "loop",
     ("tape", "tangents", "checkpoints"),
-    "Differentiate a general loop from a tape, by carrying tangents, or by recomputing from checkpoints.",
+    "Differentiate a general loop from a tape, by carried tangents, or from checkpoints.",
 )
 
 STORE: Decision[str] = Decision(
@@ -36,7 +36,7 @@ _MOST_DIRECTIONS = 64
 
 
 def _tape_bytes(loop: Loop) -> int:
-    """About what reverse mode stores in one trip: a number for each that a nonlinear operation makes."""
+    """About what reverse mode stores in one trip: as much as the nonlinear operations make."""
     total = 0
     for op in loop.body.ops:
         if isinstance(op, Loop) and not op.levels:
@@ -86,7 +86,7 @@ def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
 def _default_store(loop: Loop) -> str:
     """Writing a number to the tape and reading it back costs more than a few cheap operations."""
     ops = loop.body.ops
-    if any(op.regions or (op.kind == "opaque" and not op.linear) for op in ops):
+    if any(op.regions or (isinstance(op, Opaque) and not op.linear) for op in ops):
         return "all"
     if cost.is_scalar_code(ops):
         return "costly" if any(map(cost.is_transcendental, ops)) else "state"

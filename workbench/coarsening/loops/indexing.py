@@ -76,7 +76,7 @@ def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None
         np.clip(tables[starts[axis]].astype(np.int64), 0, array.shape[axis] - sizes[axis])
         for axis in moving
     ]
-    offsets = np.ravel_multi_index(np.indices(window).reshape(len(window), -1), extents)
+    offsets = np.ravel(np.ravel_multi_index(tuple(np.indices(window)), extents))
     indices = np.ravel_multi_index(firsts, extents)[:, None] + offsets
 
     def take(which: np.ndarray) -> Value:
@@ -120,7 +120,7 @@ def _scanned(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     windows = [op for op in loop.body.ops if op.kind == "window" and not state.varies(op.args[0])]
     read = {op.result: rows for op in windows if (rows := _rows_read(b, state, op, tables))}
     written = {
-        carry: found for carry in loop.carries if (found := _rows_written(state, carry, tables))
+        carry: write for carry in loop.carries if (write := _rows_written(state, carry, tables))
     }
     if not read and not written:
         return None

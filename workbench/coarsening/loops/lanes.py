@@ -12,7 +12,7 @@ from workbench.coarsening.loops.linear import dependent_in_body
 from workbench.ir.analysis import operands
 from workbench.ir.folds import spans_of
 from workbench.ir.nodes import Loop, Op, Opaque, Shape, Value
-from workbench.ir.ops import dot_subscripts, is_elementwise, linear_operands
+from workbench.ir.ops import is_elementwise, linear_operands, subscripts_of
 
 
 class Lanes(NamedTuple):
@@ -70,7 +70,7 @@ def following_axis(op: Op, position: int, axis: int) -> int | None:
         case "sum":
             return None if axis in params["axes"] else axis - sum(k < axis for k in params["axes"])
         case "dot":
-            *sides, out = dot_subscripts(*(len(arg.shape) for arg in op.args), params["dims"])
+            *sides, out = subscripts_of(op)
             return out.index(sides[position][axis]) if sides[position][axis] in out else None
     return None
 
@@ -102,7 +102,7 @@ class _Walk:
         return True
 
     def _loop(self, loop: Loop) -> bool:
-        """Only the plain case: nothing scanned depends on the lane, and it is one axis throughout."""
+        """Only the plain case: the lane is one axis throughout, and not in what is scanned."""
         found = {self.axes[x] for x in operands(loop) if x in self.axes}
         if len(found) > 1 or loop.writes or any(array in self.axes for array, _ in loop.reads):
             return False

@@ -25,7 +25,7 @@ _SCALING = {
 
 
 def linear_in(op: Op, dependent: Collection[Value]) -> list[Value] | None:
-    """If `op` is affine in the `dependent` values, its coefficients: what it scales or indexes by."""
+    """If `op` is affine in the `dependent` values, what it scales or indexes them by."""
     if op.is_pinned or not any(result.type.is_float for result in op.results):
         return None
     if isinstance(op, Loop):

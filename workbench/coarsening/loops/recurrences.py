@@ -111,10 +111,10 @@ def _recognised(
     if any(state.varies(x) for op in ops for x in linearity.coefficients.get(op, ())):
         kind = Kind.VARYING
     if counted and kind is not Kind.CONSTANT:
-        return f"the step of {names} differs from trip to trip, and the trips taken are not known in advance"
+        return f"the step of {names} varies, and the trips taken are not known in advance"
     recurrence = Recurrence(group, kind, ops, find_lanes(ops, entries, nexts))
     if kind is Kind.VARYING and recurrence.width > 1:
-        return f"the matrix of {names} differs from trip to trip, and multiplying matrices costs more than the loop"
+        return f"the matrix of {names} varies, and multiplying matrices costs more than the loop"
     return recurrence
 
 

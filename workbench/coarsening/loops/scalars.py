@@ -17,8 +17,9 @@ from workbench.ir.analysis import inputs_of
 from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant, foldable, uniform
 from workbench.ir.folds import sliced
+from workbench.ir.names import is_users
 from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
-from workbench.ir.ops import SPECS, dot_subscripts, is_elementwise, linear_operands
+from workbench.ir.ops import SPECS, is_elementwise, linear_operands, subscripts_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
@@ -123,9 +124,9 @@ class _Splitter:
             return
         result = self._computed(op, [self.elements(arg, depth) for arg in op.args])
         self.split[op.result] = result = np.asarray(result, object).reshape(op.result.shape)
-        for index in np.ndindex(result.shape):
-            if result[index].name is None and op.result.name and not result[index].is_const:
-                result[index].name = "_".join([op.result.name, *map(str, index)])
+        for index, element in zip(np.ndindex(result.shape), result.flat, strict=True):
+            if element.name is None and is_users(op.result.name) and not element.is_const:
+                element.name = "_".join(map(str, [op.result.name, *index]))
 
     def _computed(self, op: Op, args: list[Elements]) -> Any:
         b = self.b
@@ -155,12 +156,12 @@ class _Splitter:
         )
 
     def _dot(self, op: Op, x: Elements, y: Elements) -> Elements:
-        left, right, out = dot_subscripts(x.ndim, y.ndim, op.params["dims"])
+        left, right, out = subscripts_of(op)
         order = [*(index for index in left if index not in out), *out]
 
         def aligned(side: Elements, own: list[int]) -> Elements:
             side = side.transpose([own.index(index) for index in order if index in own])
-            return np.expand_dims(side, [k for k, index in enumerate(order) if index not in own])
+            return side[tuple(slice(None) if index in own else None for index in order)]
 
         with self.b.folding_zeros():
             products = np.frompyfunc(partial(self.b.emit, "mul"), 2, 1)(

@@ -28,7 +28,7 @@ _LONGEST_PRELUDE = 200
 
 
 class Seeds(NamedTuple):
-    """The active `inputs` of a loop, taken from before `prelude` if there are fewer of them there."""
+    """The active `inputs` of a loop, from before `prelude` if there are fewer of them there."""
 
     inputs: list[Value]
     prelude: list[Op]

@@ -1,4 +1,4 @@
-"""Vectorising maps and reductions, and splitting them off a loop that cannot be vectorised whole."""
+"""Vectorising maps and reductions, and splitting them off a loop that has a recurrence too."""
 
 from collections.abc import Sequence
 from functools import partial, reduce

@@ -1,0 +1,38 @@
+"""The notebook and the examples in the docs run, and the docs name all that there is."""
+
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from workbench.calculus.rules import CATALOGUE
+from workbench.passes import DECISIONS
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.notebook
+def test_the_first_notebook_goes_from_source_to_speedup():
+    notebook = nbformat.read(ROOT / "notebooks" / "first_gradient.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    derivation, table = (output.data["text/html"] for output in outputs if "data" in output)
+    assert "w closed by C6" in derivation
+    assert "# 4: d = jnp.mean(2 * x * (x * w - y))" in derivation
+    assert "coarsened" in table
+    assert "speedup" in table
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+def test_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])
+def test_the_calculus_page_is_complete(names):
+    page = (ROOT / "docs" / "calculus.md").read_text("utf-8")
+    assert [name for name in names if f"`{name}`" not in page] == []

@@ -1,0 +1,43 @@
+"""Each rewrite of sums, products and kernels changes the code and keeps the result."""
+
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support import check, noise
+
+from workbench import compat
+
+
+def swinging(p, _):
+    def step(_, s):
+        return s[0] + 0.1 * s[1], s[1] - p[0] * jnp.sin(s[0])
+
+    return lax.fori_loop(0, 70, step, (p[1], 0.0))[0]
+
+
+CASES = {
+    "factor_sum": lambda p, x: jnp.sum(jnp.sin(jnp.sum(p[0] - p[1] * x / 50, axis=1))),
+    "sum_as_dot": lambda p, x: jnp.sum(jnp.sin(p[0] * jnp.sum(x, axis=0))),
+    "dot_as_sum": lambda p, x: jnp.sum(jnp.sin(x[:, :2] @ p)),
+    "share_neighbours": lambda p, x: jnp.sum(jnp.exp(p[0] * x[1:]) * jnp.exp(p[0] * x[:-1])),
+    "keep_sines": swinging,
+    "one_kernel": swinging,
+}
+
+
+@pytest.mark.parametrize("decision", CASES)
+def test_switches(decision):
+    if decision == "one_kernel" and compat.FUSES_LARGE_LOOPS:
+        pytest.skip("this JAX makes one kernel of the loop unasked")
+    args = noise(0, 2) / 2, noise(1, 200, 100)
+    on, off = (check(CASES[decision], *args, **{decision: choice}) for choice in (True, False))
+    assert on["code"] != off["code"]
+
+
+def test_what_the_tape_stores():
+    args = noise(0, 2) / 2, 0.0
+    codes = {
+        check(swinging, *args, mode="tape", store=store)["code"]
+        for store in ("all", "costly", "state")
+    }
+    assert len(codes) == 3

@@ -1,0 +1,81 @@
+"""Choosing segments, measuring their swell, and staying within budget."""
+
+import jax.numpy as jnp
+from support import check, noise
+
+import workbench as wb
+
+
+def limited(limit, **settings):
+    return wb.Config(strict=True, segment_limit=limit, decisions={"reroll": False}, **settings)
+
+
+def hub(x):
+    centre = jnp.sin(jnp.exp(x) * x + 1)
+    return jnp.cos(centre) * jnp.tanh(centre) + centre**3 * jnp.exp(centre)
+
+
+def doubling(x, depth=30):
+    for _ in range(depth):
+        x = 0.5 * x + jnp.sin(x)
+    return x
+
+
+def test_a_large_segment_is_split_at_its_most_reused_variable():
+    assert len(check(hub, 0.3, settings=limited(1000))["segments"]) == 1
+    first, second = check(hub, 0.3, settings=limited(20))["segments"]
+    assert first["outputs"] == second["inputs"] == ["centre"]
+    assert "split at centre, which is used 4 times" in first["boundary"]
+
+
+def test_segments_respect_the_limit_and_small_neighbours_are_merged():
+    counts = []
+    for limit in (10, 100, 1000, 10**12):
+        segments = check(doubling, 0.3, settings=limited(limit))["segments"]
+        assert all(s["swell"]["primal_before"]["tree"] <= limit for s in segments)
+        counts.append(len(segments))
+    # Each step doubles the tree, so the limit of 1000 has room for seven, and merged
+    # neighbours hold at least four on average.
+    assert counts[0] > counts[1] > counts[2]
+    assert 30 / 7 <= counts[2] <= 30 / 4
+    assert counts[3] == 1
+
+
+def test_swell_tells_the_tree_from_the_dag():
+    (segment,) = check(doubling, 0.3, settings=limited(10**12))["segments"]
+    swell = segment["swell"]
+    assert swell["primal_before"] == {"tree": 5 * 2**30 - 4, "dag": 92, "operations": 90}
+    assert swell["derivative_before"]["tree"] > swell["primal_before"]["tree"]
+    assert swell["derivative_after"]["operations"] < swell["derivative_before"]["operations"]
+    assert swell["derivative_after"]["operations"] <= 4 * 30
+
+
+def test_unrelated_branches_do_not_multiply():
+    def f(x):
+        return sum(jnp.where(x[i] > 0.1 * i - 1, x[i] ** 2, jnp.sin(x[i])) for i in range(24))
+
+    segments = check(f, noise(0, 24), settings=limited(10**6))["segments"]
+    assert sum(s["swell"]["derivative_after"]["dag"] for s in segments) < 24 * 12
+
+
+def test_depth_costs_no_recursion():
+    explanation = wb.explain(lambda x: doubling(x, 1200), 0.3, config=limited(10**400))
+    assert len(explanation.trace["segments"]) == 1
+    assert "segment_1" in str(explanation)
+
+
+def test_past_the_budget_segments_are_left_to_jax():
+    trace = check(doubling, 0.3, settings=limited(100, symbolic_budget=20))
+    assert len(trace["segments"]) == 2
+    assert trace["notes"] == ["past the budget of 20 operations, segments are left to JAX"]
+
+
+def test_an_opaque_operation_ends_a_segment():
+    first, _ = check(lambda x: jnp.sum(jnp.sort(jnp.sin(x)) ** 3), noise(0, 4))["segments"]
+    assert first["boundary"] == "the opaque sort comes next"
+
+
+def test_a_segment_can_be_left_to_jax():
+    trace = check(hub, 0.3, symbolic=False)
+    assert trace["segments"][0]["declined"] == "it is switched off in the config"
+    assert "spliced" not in trace["code"]
