@@ -15,7 +15,7 @@ from workbench.ir.names import name_values
 from workbench.ir.nodes import Loop, Program, Region
 from workbench.ir.prune import pruned
 from workbench.ir.verify import verify
-from workbench.passes import Context
+from workbench.passes import Context, Pass
 from workbench.pipeline.config import Config
 from workbench.pipeline.order import DERIVATIVE_PASSES, VALUE_PASSES
 
@@ -58,11 +58,16 @@ class Compilation:
         captured = capture(self.name, jaxpr, names, active).body
         name_values(captured, numbers)
         body = keep("capture", _cleaned(without_dead_state(captured, context), context))
+        #: The passes that found nothing to do in the program as it is now.
+        idle: set[Pass] = set()
         for each in (*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ())):
             context.stage = each.name
-            enabled = self.config.phi_calculus or not each.is_phi_calculus
-            if enabled and (changed := each.run(body, context)) is not None:
-                body = keep(each.name, _cleaned(changed, context))
+            if each in idle or (each.is_phi_calculus and not self.config.phi_calculus):
+                continue
+            if (changed := each.run(body, context)) is None:
+                idle.add(each)
+            else:
+                body, idle = keep(each.name, _cleaned(changed, context)), set()
         context.stage = "emission"
         verify(self.stages[-1].program)
         self.module = emit(self.stages[-1].program)

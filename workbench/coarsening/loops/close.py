@@ -165,7 +165,9 @@ def _run(region: Region, context: Context) -> Region | None:
             replace(op, regions=[rewritten(inner, close, deep=False) for inner in op.regions])
         )
 
-    return rewritten(region, close, deep=False)
+    recorded = len(context.rewrites)
+    result = rewritten(region, close, deep=False)
+    return result if len(context.rewrites) > recorded else None
 
 
 CLOSING = Pass("close", "Replaces recurrences by their closed forms.", _run, (CLOSE,))

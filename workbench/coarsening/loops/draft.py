@@ -82,9 +82,16 @@ def is_open(op: Op) -> bool:
 
 
 def each_loop(region: Region, rule: LoopRule) -> Region | None:
-    """Apply `rule` to each open loop, innermost first."""
+    """Apply `rule` to each open loop, innermost first. Returns None if it replaced none."""
     if not any(map(is_open, region.walk())):
         return None
-    return rewritten(
-        region, lambda b, op: rule(b, op) if isinstance(op, Loop) and is_open(op) else None
-    )
+    replaced = False
+
+    def apply(b: Builder, op: Op) -> Sequence[Value] | None:
+        nonlocal replaced
+        results = rule(b, op) if isinstance(op, Loop) and is_open(op) else None
+        replaced |= results is not None
+        return results
+
+    result = rewritten(region, apply)
+    return result if replaced else None

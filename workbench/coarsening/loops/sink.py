@@ -26,6 +26,8 @@ SUNK = rule(
 
 #: A running float32 sum of more terms loses digits that XLA's blocked sum keeps.
 _LONGEST_FLOAT32_SUM = 1024
+#: Each move rebuilds its region, so only this many of a region's loops are tried.
+_MOST_LOOPS = 8
 
 
 def _by_rows(
@@ -135,7 +137,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region:
         context.rewrote(SUNK, loop, Spelled.out(op.result), Spelled.out(total))
     context.did(loop, "the sum over its outputs is moved inside")
     b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
-    return b.finish(region.params, [env.get(result, result) for result in region.results])
+    return pruned(b.finish(region.params, [env.get(result, result) for result in region.results]))
 
 
 def _run(region: Region, context: Context) -> Region | None:
@@ -143,14 +145,18 @@ def _run(region: Region, context: Context) -> Region | None:
         return isinstance(op, Loop) and is_open(op) and bool(op.writes) and (op.length or 0) > 1
 
     def sink_all(inner: Region) -> Region:
-        for site in [op.site for op in inner.ops if isinstance(op, Loop) and stacks(op)]:
-            loops = [
-                op for op in inner.ops if isinstance(op, Loop) and stacks(op) and op.site == site
-            ]
-            inner = pruned(_sunk(inner, loops[0], context)) if loops else inner
+        sites = [op.site for op in inner.ops if isinstance(op, Loop) and stacks(op)]
+        for site in sites[:_MOST_LOOPS]:
+            loops = [op for op in inner.ops if isinstance(op, Loop) and op.site == site]
+            if loop := next(filter(stacks, loops), None):
+                inner = _sunk(inner, loop, context)
         return inner
 
-    return each_region(region, sink_all) if any(map(stacks, region.walk())) else None
+    if not any(map(stacks, region.walk())):
+        return None
+    recorded = len(context.rewrites)
+    result = each_region(region, sink_all)
+    return result if len(context.rewrites) > recorded else None
 
 
 SINKING = Pass("sum in loop", "Moves a sum over stacked outputs into its loop.", _run, (SINK,))

@@ -24,7 +24,7 @@ from workbench.passes import Context
 from workbench.runtime.tangents import Perturbed, instantiated
 
 #: How far back from a loop the search for fewer active inputs goes.
-_LONGEST_PRELUDE = 200
+_LONGEST_PRELUDE = 400
 
 
 class Seeds(NamedTuple):
@@ -46,8 +46,8 @@ def seeds_of(loop: Loop, earlier: Sequence[Op]) -> Seeds:
     frontier = dict.fromkeys(value for value in operands(loop) if value.active)
     best = Seeds(list(frontier), [])
     prelude: list[Op] = []
-    for op in reversed(earlier):
-        if op.kind in SPECS and op.result in frontier and len(prelude) < _LONGEST_PRELUDE:
+    for op in reversed(earlier[-_LONGEST_PRELUDE:]):
+        if op.kind in SPECS and op.result in frontier:
             del frontier[op.result]
             frontier |= dict.fromkeys(arg for arg in op.args if arg.active)
             prelude.insert(0, op)
