@@ -383,3 +383,57 @@ def test_a_constant_result_gains_no_zero_tangent(mode, rtol):
 
     check(f, 0.3, rtol=rtol, mode=mode)
     assert_close(jax.jacfwd(wb.coarsen(f, config=config(mode=mode)))(0.3), jax.grad(f)(0.3), rtol)
+
+
+@pytest.mark.parametrize(
+    ("f", "a", "x"),
+    [
+        (lambda a, x: jnp.sum(jnp.exp(x) * jnp.exp(-a)), 85.0, 85.0),
+        (lambda a, x: jnp.sum(jnp.exp(x) * jnp.exp(-a)), -85.0, -85.0),
+        (lambda a, x: jnp.sum(a + x / a), 1e10, 1e36),
+    ],
+)
+def test_the_data_of_a_factored_sum_may_overflow_alone(f, a, x):
+    want = f(a, np.full(4096, x))
+    with jax.enable_x64(False):
+        got = wb.coarsen(f, config=config(factor_sum=True))(a, jnp.full(4096, x))
+    assert float(got) == pytest.approx(float(want), rel=1e-4)
+
+
+def test_ties_of_a_running_maximum_under_an_outer_derivative():
+    def f(a, xs):
+        return a**2 * lax.scan(lambda peak, x: (jnp.maximum(peak, x), None), 0.0, xs)[0]
+
+    xs = jnp.array([1.0, 2.0, 2.0, 2.0, 0.5])
+    got = jax.grad(wb.grad(f, config=config()), 1)(1.5, xs)
+    assert_close(got, jax.grad(jax.grad(f), 1)(1.5, xs))
+
+
+@pytest.mark.parametrize("divide", [lax.div, lax.rem])
+def test_integer_division_by_zero_is_as_in_xla(divide):
+    def f(x):
+        return lax.fori_loop(0, 4, lambda i, s: s + x[divide(i + 1, i % 2) % 5] * i, 0.0) + (
+            x[0] * divide(jnp.int32(3), jnp.int32(0))
+        )
+
+    check(f, np.arange(1.0, 6.0))
+
+
+def halvings(x):
+    """It never ends for a negative x."""
+    return lax.while_loop(
+        lambda s: ~((s[0] >= 0) & (s[0] < 1)), lambda s: (s[0] / 2 - (s[0] < 0), s[1] + 1), (x, 0.0)
+    )[1]
+
+
+@pytest.mark.parametrize("ratio", [1.0, 0.9])
+def test_a_guarded_while_loop_is_not_run_on_other_rows(ratio):
+    def f(a, xs):
+        def step(s, x):
+            return (s if ratio == 1 else a * s) + a * lax.cond(
+                x > 0, halvings, jnp.zeros_like, x
+            ), None
+
+        return lax.scan(step, a, xs)[0]
+
+    check(f, ratio, np.tile([9.0, -3.0], 40), close=True, vectorise=True)

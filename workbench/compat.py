@@ -128,7 +128,10 @@ def linear_primitive(
     transpose: Callable[..., Any],
     batch: Callable[..., Any],
 ) -> core.Primitive:
-    """A primitive with its own transpose. Its lowering and its derivative are those of `apply`."""
+    """A primitive with its own transpose, which gets None for a cotangent known to be zero.
+
+    Its lowering and its derivative are those of `apply`.
+    """
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         tangents = tuple(map(ad.instantiate_zeros, tangents))
@@ -136,7 +139,10 @@ def linear_primitive(
 
     def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
         known = [None if ad.is_undefined_primal(arg) else arg for arg in args]
-        results = transpose(list(map(ad.instantiate_zeros, cotangents)), *known, **params)
+        given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+        if all(ct is None for ct in given):
+            return [None] * len(args)
+        results = transpose(given, *known, **params)
         return [ct if arg is None else None for arg, ct in zip(known, results, strict=True)]
 
     primitive = core.Primitive(name)

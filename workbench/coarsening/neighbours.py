@@ -13,6 +13,7 @@ from workbench.ir.fingerprint import fingerprint
 from workbench.ir.folds import sliced, spans_of
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.ops import is_elementwise
+from workbench.ir.reach import reach_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
@@ -67,10 +68,13 @@ def _union(all_spans: Sequence[Spans]) -> Spans | None:
 
 def _shared(region: Region, context: Context) -> Region:
     views = _views(region.ops)
-    twins: dict[int, list[Value]] = defaultdict(list)
-    for value, view in views.items():
-        if view.is_slow:
-            twins[view.whole].append(value)
+    slow = [value for value, view in views.items() if view.is_slow]
+    if len(slow) < 2:
+        return region
+    reach = reach_of(region)
+    twins: dict[tuple[int, int], list[Value]] = defaultdict(list)
+    for value in slow:
+        twins[views[value].whole, reach[value] if value.active else 0].append(value)
     unions: dict[Value, Spans] = {}
     for values in twins.values():
         union, op = _union([views[value].spans for value in values]), values[0].op

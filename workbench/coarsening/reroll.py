@@ -18,6 +18,7 @@ from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
 from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import INDEX, Loop, Op, Opaque, Region, Value
+from workbench.ir.reach import Reach, reach_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
@@ -109,8 +110,10 @@ class _Roller:
         starts = [self.operand([constant(k, INDEX) for k in column]) for column in columns]
         return [self.body.emit("window", *args, *starts, sizes=op.result.shape)]
 
-    def rolled(self, uses: Counter[Value]) -> _Rolled:
+    def rolled(self, uses: Counter[Value], reach: Reach) -> _Rolled:
         for offset, copies in enumerate(zip(*self.trips, strict=True)):
+            if len({reach[x] for copy in copies for x in copy.results if x.active}) > 1:
+                raise _Irregular
             for k, result in enumerate(self.operation(copies)):
                 self.made[offset, k] = result
                 result.name = result.name or copies[-1].results[k].name
@@ -174,6 +177,7 @@ def _pays(loop: Loop, in_loop: bool) -> bool:
 def _rerolled(region: Region, context: Context, in_loop: bool) -> Region:
     ops = region.ops
     uses = Counter([*region.results, *(value for op in ops for value in operands(op))])
+    reach = reach_of(region)
     taken = np.zeros(len(ops), bool)
     chosen: dict[int, tuple[Run, _Rolled]] = {}
     for found in runs([_token(op) for op in ops], _FEWEST_REPEATS):
@@ -181,7 +185,7 @@ def _rerolled(region: Region, context: Context, in_loop: bool) -> Region:
             if taken[run.start : run.stop].any():
                 continue
             try:
-                rolled = _Roller(ops, run).rolled(uses)
+                rolled = _Roller(ops, run).rolled(uses, reach)
             except _Irregular:
                 continue
             taken[run.start : run.stop] = True

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from workbench.calculus.render import Spelled
 from workbench.calculus.rules import rule
@@ -16,45 +18,71 @@ FACTOR = switch("factor_sum", "value", "Take active factors and addends out of a
 FACTORED = rule("factor-sum", "invariant part of a sum", "Σ (c + k·x[j]) = n·c + k·Σ x[j]")
 
 _LARGEST_CONSTANT = 1e4
+_MOST_STEPS = 8
+#: Fewer do not repay the check for overflow.
+_FEWEST_TERMS = 2048
 
 Build = Callable[[Builder], Value]
 #: A sum over some axes, which are kept with length 1.
 Total = Callable[[Builder, Value], Value]
 
 
-def _factored(x: Value, axes: Shape, total: Total, depth: int = 8) -> Build | None:
-    """`total` of `x`, if that can be had with only inactive values left under the sign.
+class _Factored(NamedTuple):
+    """A sum's terms are inactive `data`, taken through `steps` that do not vary along its axes."""
 
-    A constant is split off only from a product, whose rounding has already cost the digits that
+    data: Value
+    #: Each operation, and the operand by which the data come in.
+    steps: list[tuple[Op, Value]]
+
+    def applied(self, b: Builder, summed: Value, total: Total) -> Value:
+        """The sum of the terms, from that of the data."""
+        for op, inner in self.steps:
+            shifts = op.kind in ("add", "sub")
+            args = [summed if x is inner else total(b, x) if shifts else x for x in op.args]
+            summed = b.emit(op.kind, *args)
+        return summed
+
+
+def _factored(x: Value, axes: Shape) -> _Factored | None:
+    """A constant is split off only from a product, whose rounding has already cost the digits that
     the split could lose. Σ (x[j] - c) stays as it is.
     """
-    if not x.active:
-        return lambda b: total(b, x)
-    op = x.made_by("mul", "div", "add", "sub", "neg")
-    if op is None or not depth:
-        return None
-    varying = [arg for arg in op.args if any(arg.shape[axis] > 1 for axis in axes if arg.shape)]
-    if len(varying) != 1 or (op.kind == "div" and varying[0] is op.args[1]):
-        return None
-    (inner,), shifts = varying, op.kind in ("add", "sub")
-    rest = None if shifts and not inner.active else _factored(inner, axes, total, depth - 1)
-    if rest is None:
-        return None
-
-    def operand(b: Builder, arg: Value) -> Value:
-        return rest(b) if arg is inner else total(b, arg) if shifts else arg
-
-    return lambda b: b.emit(op.kind, *(operand(b, arg) for arg in op.args))
+    steps: list[tuple[Op, Value]] = []
+    while x.active:
+        op = x.made_by("mul", "div", "add", "sub", "neg")
+        if op is None or len(steps) == _MOST_STEPS:
+            return None
+        varying = [arg for arg in op.args if any(arg.shape[k] > 1 for k in axes if arg.shape)]
+        if len(varying) != 1 or (op.kind == "div" and varying[0] is op.args[1]):
+            return None
+        (x,) = varying
+        if op.kind in ("add", "sub") and not x.active:
+            return None
+        steps.insert(0, (op, x))
+    return _Factored(x, steps)
 
 
-def _plain_total(full: Shape, axes: Shape) -> Total:
-    def total(b: Builder, x: Value) -> Value:
-        own = tuple(axis for axis in axes if x.shape and x.shape[axis] > 1)
-        kept = [1 if axis in own else n for axis, n in enumerate(x.shape)]
-        repeats = math.prod(full[axis] for axis in axes if axis not in own)
-        return b.emit("mul", repeats, b.reshape(b.emit("sum", x, axes=own), kept))
+def _plain_sum(b: Builder, found: _Factored, full: Shape, axes: Shape) -> Value:
+    """The data alone may overflow where the terms do not. Then all is scaled down and up again."""
 
-    return total
+    def own_axes(x: Value) -> Shape:
+        return tuple(axis for axis in axes if x.shape and x.shape[axis] > 1)
+
+    def scaled_total(b: Builder, x: Value) -> Value:
+        return b.emit("mul", b.emit("mul", math.prod(full[axis] for axis in axes), scale), x)
+
+    data, own = found.data, own_axes(found.data)
+    first = b.emit("sum", data, axes=own)
+    rescue = Op(
+        kind="rescued_sum",
+        args=[first, data],
+        results=[Value(first.type), Value(first.type, name="scale")],
+        params={"axes": own},
+    )
+    kept = [1 if axis in own else n for axis, n in enumerate(data.shape)]
+    summed, scale = (b.reshape(x, kept) for x in b.append(rescue))
+    summed = b.emit("mul", math.prod(full[axis] for axis in axes if axis not in own), summed)
+    return b.emit("div", found.applied(b, summed, scaled_total), scale)
 
 
 def weighted_sum(b: Builder, weights: Value, rows: Value) -> Value:
@@ -68,8 +96,8 @@ def weighted_sum(b: Builder, weights: Value, rows: Value) -> Value:
         flat = b.reshape(weights, weights.shape[:1])
         return b.stack([b.emit("dot", flat, x, dims=(((0,), (0,)), ((), ())), exact=True)])
 
-    build = _factored(rows, (0,), total)
-    return b.row(total(b, rows) if build is None else build(b), 0)
+    found = _factored(rows, (0,)) or _Factored(rows, [])
+    return b.row(found.applied(b, total(b, found.data), total), 0)
 
 
 def _unscaled(x: Value, depth: int = 4) -> tuple[float, Build]:
@@ -99,13 +127,12 @@ def _run(region: Region, context: Context) -> Region:
             return None
         (x,) = op.args
         axes = op.params["axes"]
-        build = (
-            _factored(x, axes, _plain_total(x.shape, axes))
-            if x.active
-            else _with_constant_outside(op)
-        )
+        found = _factored(x, axes) if x.active else None
+        build = None if x.active else _with_constant_outside(op)
+        if found is not None:
+            build = partial(_plain_sum, found=found, full=x.shape, axes=axes)
         site = fingerprint("sum", [op])
-        if build is None or not context.decide(FACTOR, site, True):
+        if build is None or not context.decide(FACTOR, site, not found or x.size >= _FEWEST_TERMS):
             return None
         total = b.reshape(build(b), op.result.shape)
         context.rewrote(FACTORED, op, Spelled.out(op.result), Spelled.out(total), site=site)

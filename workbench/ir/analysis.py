@@ -105,3 +105,10 @@ def _mark_loop(loop: Loop) -> None:
         carry.exit.active = carry.entry.active
     for array, row in loop.writes:
         array.active = row.active
+
+
+def may_not_end(ops: Iterable[Op]) -> bool:
+    """Whether `ops` hold a while loop, which could hang on data that the program keeps from it."""
+    return any(
+        isinstance(op, Loop) and op.length is None for op in Region([], list(ops), []).walk()
+    )

@@ -112,11 +112,6 @@ _FOLDS["and"], _FOLDS["or"] = _logical(True), _logical(False)
 def _select(b: Builder, taken: Value, x: Value, y: Value) -> Value | None:
     if uniform(taken) is not None:
         return x if uniform(taken) else y
-    # This is how `vmap` writes the gates of a `cond`.
-    if (op := y.made_by("stop_gradient")) and op.args[0] is x:
-        return b.emit("gate", taken, x)
-    if (op := x.made_by("stop_gradient")) and op.args[0] is y:
-        return b.emit("gate", b.emit("not", taken), y)
     return x if x is y and x.is_const else None
 
 

@@ -70,7 +70,12 @@ def _move(
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    return (a - np.fmod(a, b)) // b
+    """In XLA, a quotient by zero has every bit set, and the remainder is the dividend."""
+    return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    return np.fmod(a, b) if a.dtype.kind == "f" else np.where(b == 0, a, np.fmod(a, b))
 
 
 def _window(starts: Sequence[Any], sizes: Shape, shape: Shape) -> tuple[slice, ...]:
@@ -118,7 +123,7 @@ SPECS: dict[str, Spec] = {
     "mul": _math("{0} * {1}", np.multiply),
     "div": _math("{0} / {1}", np.divide),
     "quotient": _math("lax.div({0}, {1})", _quotient),
-    "rem": _math("lax.rem({0}, {1})", np.fmod),
+    "rem": _math("lax.rem({0}, {1})", _remainder),
     "pow": _math("{0} ** {1}", np.power),
     "integer_pow": _math("{0} ** {y}", lambda x, y: x**y),
     "max": _math("jnp.maximum({0}, {1})", np.maximum),
@@ -156,6 +161,7 @@ SPECS: dict[str, Spec] = {
     "is_finite": _test("jnp.isfinite({0})", np.isfinite),
     "is_sound": Spec("rt.is_sound({all})", None, _flag, elementwise=True, differentiable=False),
     "select": _math("jnp.where({0}, {1}, {2})", np.where, linear=(1, 2)),
+    # Passes make a gate only where its result counts for nothing unless the flag holds.
     "gate": _math("rt.gate({0}, {1})", None, linear=(1,)),
     "barrier": _math("lax.optimization_barrier({0})", np.asarray),
     "stop_gradient": _math("lax.stop_gradient({0})", np.asarray, differentiable=False),

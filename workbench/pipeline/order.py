@@ -1,6 +1,7 @@
 """The passes, in the order that they run."""
 
 from workbench.coarsening.branches import BRANCHES
+from workbench.coarsening.detach import DETACHING
 from workbench.coarsening.loops.close import CLOSING
 from workbench.coarsening.loops.general import GENERAL_LOOPS
 from workbench.coarsening.loops.hoist import HOISTING
@@ -25,6 +26,7 @@ _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
 #: These make the value cheaper too. The loop rules run three times: closing a nest leaves new
 #: loops for its inner levels, and splitting an array into scalars can uncouple its elements.
 VALUE_PASSES: tuple[Pass, ...] = (
+    DETACHING,
     REROLLING,
     STABLE_FORMS,
     BRANCHES,

@@ -10,7 +10,14 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
-from workbench.runtime.stable import exp_minus_one, sigmoid, sigmoid_slope, softplus, times_exp
+from workbench.runtime.stable import (
+    exp_minus_one,
+    rescued_sum,
+    sigmoid,
+    sigmoid_slope,
+    softplus,
+    times_exp,
+)
 from workbench.runtime.steps import kernel_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
 
@@ -25,6 +32,7 @@ __all__ = [
     "is_sound",
     "kernel_scan",
     "recomputing",
+    "rescued_sum",
     "scalar_power",
     "sigmoid",
     "sigmoid_slope",

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from workbench.runtime.linear import linear_map
-from workbench.runtime.tangents import Perturbed, tangents_of
+from workbench.runtime.tangents import Perturbed, pulled_back, tangents_of
 
 State = tuple[Array, ...]
 Step = Callable[[State, State, State], tuple[State, State]]
@@ -95,7 +95,7 @@ class _Loop:
             return self.pull_back(known[0], known[1:], moved, moving, cts)
 
         def taping(known: Sequence[Array], cts: Sequence[Array]) -> Any:
-            return jax.vjp(differentiable(known[1:]), *moved.take(known[1:]))[1](list(cts))
+            return pulled_back(differentiable(known[1:]), moved.take(known[1:]), cts)
 
         backward: Any = recomputing
         if self.length is not None:
@@ -124,20 +124,42 @@ class _Loop:
                 return Perturbed(wider + flags[self.carries :])
             in_state = wider
 
+    def pulled(self, moving: Perturbed, given: Perturbed, args: Sequence[Array]) -> Perturbed:
+        """Which of the `moving` state gets a cotangent from the `given` results."""
+        shared, init, xs = self.split(args)
+        in_state = Perturbed(moving.flags[: self.carries])
+        wanted, of_ys = given.flags[: self.carries], given.flags[self.carries :]
+
+        def step(*some: Array) -> State:
+            rows = tuple(jnp.zeros(x.shape[1:], x.dtype) for x in xs)
+            state, ys = self.step(shared, in_state.put(some, init), rows)
+            return (*state, *ys)
+
+        while wanted != in_state.flags:
+            found = Perturbed(wanted + of_ys).sources(step, in_state.take(init))
+            flags = in_state.put(found.flags, wanted)
+            wider = tuple(a or b for a, b in zip(wanted, flags, strict=True))
+            if wider == wanted:
+                break
+            wanted = wider
+        return Perturbed(wanted)
+
     def pull_back(
         self,
         trips: Array,
         args: Sequence[Array],
         moved: Perturbed,
         moving: Perturbed,
-        cts: Sequence[Array],
+        cts: Sequence[Array | None],
     ) -> State:
         """The cotangents of the perturbed arguments, by a reverse sweep over the blocks."""
         shared, init, xs = self.split(args)
         in_shared, in_init, in_xs = map(Perturbed, self.split(moved.flags))
-        in_state = Perturbed(moving.flags[: self.carries])
-        in_ys = Perturbed(moving.flags[self.carries :])
-        ct_state, ct_ys = tuple(cts[: sum(in_state.flags)]), tuple(cts[sum(in_state.flags) :])
+        cts = moving.put(cts, [None] * len(moving.flags))
+        in_state = self.pulled(moving, Perturbed.given(cts), args)
+        in_ys = Perturbed.given(cts[self.carries :])
+        exits = (jnp.zeros_like(x) if ct is None else ct for x, ct in zip(init, cts, strict=False))
+        ct_state, ct_ys = in_state.take(exits), in_ys.take(cts[self.carries :])
         radix = radix_of(self.length, self.levels)
 
         def position(trip: Array) -> Array:
@@ -190,7 +212,7 @@ class _Loop:
         zeros = partial(jax.tree.map, jnp.zeros_like)
         total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
         ct_shared, ct_state, ct_xs = undo_block(self.levels, init, jnp.int32(0), total)
-        return (*ct_shared, *in_init.take(in_state.put(ct_state, init)), *ct_xs)
+        return (*ct_shared, *in_init.take(in_state.put(ct_state, zeros(init))), *ct_xs)
 
 
 def _stored(stacks: State, rows: State, index: Array) -> State:

@@ -13,7 +13,7 @@ from jax import Array
 
 from workbench import compat
 
-Map = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+Map = Callable[[Sequence[Array], Sequence[Any]], Sequence[Array]]
 
 
 def linear_map(
@@ -25,7 +25,8 @@ def linear_map(
 ) -> list[Array]:
     """`forward(known, operands)`, whose transpose is `backward(known, cotangents)`.
 
-    `like` gives the results' shapes and dtypes. Neither function may close over a traced value.
+    A cotangent that is known to be zero is None, so that it need meet no infinite slope. `like`
+    gives the results' shapes and dtypes. Neither function may close over a traced value.
     """
     types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in like)
     return list(

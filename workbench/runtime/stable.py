@@ -1,4 +1,4 @@
-"""Exponential and logistic functions that keep their digits in both tails, in every derivative.
+"""Functions that keep their digits at both ends of the range, in every derivative.
 
 The logistic ones are analytic on either side of zero, so no kink is differentiated. They are built
 on one exponential, which XLA computes once for a value and its slope.
@@ -8,7 +8,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from workbench.runtime.lanes import all_finite
 
 
 def _decay(x: Array) -> Array:
@@ -46,3 +48,16 @@ def times_exp(x: Array, power: Array) -> Array:
     limit = math.floor(math.log(jnp.finfo(x.dtype).max))
     third = jnp.exp(jnp.where(power > 3 * limit, limit, power / 3))
     return x * third * third * third
+
+
+def rescued_sum(total: Array, x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """`total`, the sum of `x`, times a scale that keeps it from overflowing; and that scale."""
+    small = 0.5 ** math.prod(x.shape[axis] for axis in axes).bit_length()
+
+    def rescue() -> tuple[Array, Array]:
+        fits = jnp.isfinite(total)
+        return jnp.where(fits, total, jnp.sum(x * small, axes)), jnp.where(fits, ones, small)
+
+    ones = jnp.ones_like(total)
+    scaled, scale = lax.cond(all_finite(total), lambda: (total, ones), rescue)
+    return scaled, scale

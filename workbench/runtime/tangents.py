@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from workbench.runtime.lanes import all_finite
+from workbench.runtime.linear import linear_map
 
 Function = Callable[..., Sequence[Array]]
 
@@ -28,6 +30,10 @@ class Perturbed:
     @classmethod
     def at(cls, positions: Sequence[int], count: int) -> "Perturbed":
         return cls(tuple(k in positions for k in range(count)))
+
+    @classmethod
+    def given(cls, cotangents: Iterable[Array | None]) -> "Perturbed":
+        return cls(tuple(ct is not None for ct in cotangents))
 
     def take(self, items: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(compress(items, self.flags))
@@ -58,6 +64,32 @@ class Perturbed:
         found: list[Perturbed] = []
         jax.eval_shape(lambda *xs: found.append(Perturbed.among(self.jvp(fn, xs, xs)[1])), *args)
         return found[0]
+
+    def sources(self, fn: Callable[..., Any], args: Sequence[Any]) -> "Perturbed":
+        """Which of `args` get a cotangent from these results of `fn`: the reverse of `reach`."""
+        found = [Perturbed.at((), len(args))]
+
+        def spy(_: None, cts: Any) -> Any:
+            found.append(Perturbed.among(cts))
+            return tuple(map(instantiated, cts))
+
+        probe = jax.custom_vjp(lambda *xs: xs)
+        probe.defvjp(lambda *xs: (tuple(x.value for x in xs), None), spy, symbolic_zeros=True)
+
+        def there_and_back(*xs: Array) -> None:
+            results, pull = jax.vjp(lambda *xs: self.take(fn(*probe(*xs))), *xs)
+            pull(results)
+
+        jax.eval_shape(there_and_back, *args)
+        return found[-1]
+
+
+def pulled_back(
+    fn: Callable[..., Any], args: Sequence[Array], cts: Sequence[Array | None]
+) -> tuple[Array, ...]:
+    """The cotangents of `args`, from those results of `fn` whose cotangent is not None."""
+    given = Perturbed.given(cts)
+    return tuple(jax.vjp(lambda *xs: given.take(fn(*xs)), *args)[1](given.take(cts)))
 
 
 def is_real(x: Any) -> bool:
@@ -107,23 +139,50 @@ def with_jacobian(
 
     def rule(args: Sequence[Array], tangents: Sequence[Array]) -> Any:
         results, columns = jacobian(*args)
-        moved, moving = Perturbed.at(active, len(args)), Perturbed.at(varying, len(results))
-        stacks = [jnp.stack(rows, axis=-1) for rows in zip(*columns, strict=True)]
+        count = len(args)
+        moved, moving = Perturbed.at(active, count), Perturbed.at(varying, len(results))
 
-        def contract() -> tuple[Array, ...]:
+        def differentiable(args: Sequence[Array]) -> Callable[..., Any]:
+            return lambda *some: moving.take(primal(*moved.put(some, args)))
+
+        def forward(known: Sequence[Array], tangents: Sequence[Array]) -> Any:
+            args, stacks = known[:count], known[count:]
             seed = jnp.concatenate([t.ravel() for t in tangents])
-            return tuple(
-                jnp.sum(s * jnp.broadcast_to(seed.astype(s.dtype), s.shape), -1) for s in stacks
+            return lax.cond(
+                all_finite(stacks),
+                lambda: tuple(jnp.sum(s * _spread(seed, s, -1), -1) for s in stacks),
+                lambda: jax.jvp(differentiable(args), moved.take(args), tuple(tangents))[1],
             )
 
-        def differentiate() -> tuple[Array, ...]:
-            pushed = moved.jvp(primal, args, moved.put(tangents, args))[1]
-            return tuple(map(instantiated, moving.take(pushed)))
+        def backward(known: Sequence[Array], cts: Sequence[Array | None]) -> Any:
+            args, given = known[:count], Perturbed.given(cts)
+            stacks, seeds = given.take(known[count:]), moved.take(args)
 
-        pushed = lax.cond(all_finite(stacks), contract, differentiate)
+            def contract() -> tuple[Array, ...]:
+                weighted = (
+                    s * _spread(ct, s, 0) for s, ct in zip(stacks, given.take(cts), strict=True)
+                )
+                total = sum(jnp.sum(w, tuple(range(w.ndim - 1))) for w in weighted)
+                parts = jnp.split(total, np.cumsum([x.size for x in seeds[:-1]], dtype=int))
+                return tuple(
+                    p.reshape(x.shape).astype(x.dtype) for p, x in zip(parts, seeds, strict=True)
+                )
+
+            return lax.cond(
+                all_finite(stacks), contract, lambda: pulled_back(differentiable(args), seeds, cts)
+            )
+
+        stacks = [jnp.stack(rows, axis=-1) for rows in zip(*columns, strict=True)]
+        pushed = linear_map(forward, backward, [*args, *stacks], tangents, moving.take(results))
         return list(results), tangents_of(results, moving, pushed)
 
     return _with_rule(primal, rule, active)
+
+
+def _spread(x: Array, like: Array, end: int) -> Array:
+    """`x` broadcast to `like`, in which its axes come first (0) or last (-1)."""
+    first = 0 if end == 0 else like.ndim - x.ndim
+    return lax.broadcast_in_dim(x.astype(like.dtype), like.shape, range(first, first + x.ndim))
 
 
 def _with_rule(primal: Function, rule: Callable[..., Any], active: Sequence[int]) -> Function:

@@ -118,7 +118,8 @@ class State:
         if self.exponents(carry):
             return Role.EXP_PRODUCT
         # JAX shares the slope of a running maximum unevenly between ties, and `amax` evenly.
-        return Role.EXTREME if not carry.entry.active and self.extreme(carry) else Role.SEQUENTIAL
+        is_extreme = not carry.entry.type.is_float and self.extreme(carry)
+        return Role.EXTREME if is_extreme else Role.SEQUENTIAL
 
     def extreme(self, carry: Carry) -> str | None:
         """Which of max, min, and, or gathers this carry, if one does."""

@@ -6,7 +6,7 @@ from enum import Enum
 from workbench.coarsening.loops.classify import State
 from workbench.coarsening.loops.lanes import Lanes, find_lanes
 from workbench.coarsening.loops.linear import Linearity
-from workbench.ir.analysis import cone, operands
+from workbench.ir.analysis import cone, may_not_end, operands
 from workbench.ir.nodes import Carry, Op, Opaque, Value
 
 
@@ -101,6 +101,8 @@ def _recognised(
             return f"{value.name or 'the loop'} needs the value of {names} in every trip"
     if len({entry.dtype for entry in entries}) > 1 or not all(entry.size for entry in entries):
         return f"{names} is empty, or of several dtypes"
+    if may_not_end(ops):
+        return f"the step of {names} holds a while loop"
     if is_power:
         return Recurrence(group, Kind.POWER, ops, Lanes((), entries[0].shape, ()))
 

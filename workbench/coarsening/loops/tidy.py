@@ -9,7 +9,7 @@ from workbench.calculus.render import Spelled, symbol
 from workbench.calculus.rules import F1, F4, F5, rule
 from workbench.coarsening.loops import notation
 from workbench.coarsening.loops.draft import Draft, each_loop
-from workbench.ir.analysis import dependents
+from workbench.ir.analysis import dependents, inputs_of
 from workbench.ir.builder import Builder, Env
 from workbench.ir.nodes import Loop, Region, Value
 from workbench.passes import Context, Pass
@@ -39,7 +39,15 @@ def _tidied(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     for carry in steady:
         start = symbol(carry.init)
         context.rewrote(F1, loop, Definition(symbol(carry.entry), LoopEntry(start, start)), start)
-    outside: Env = b.copy(invariant, {carry.entry: carry.init for carry in steady})
+    starts: Env = {carry.entry: carry.init for carry in steady}
+    # A while loop may have no trips, and then the program never computes what is hoisted.
+    gated = {
+        x: b.emit("gate", loop.args[0], starts.get(x, x))
+        for x in inputs_of(invariant)
+        if loop.length is None and x.type.is_float
+    }
+    copies = b.copy(invariant, starts | gated)
+    outside = starts | {x: copies[x] for op in invariant for x in op.results}
     if worked := [
         op.results[0] for op in invariant if op.kind not in ("slice", "reshape", "broadcast")
     ]:

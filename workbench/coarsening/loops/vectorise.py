@@ -16,7 +16,7 @@ from workbench.coarsening.loops.classify import REDUCTIONS, Role, State
 from workbench.coarsening.loops.draft import Draft, each_loop
 from workbench.coarsening.loops.spread import Spread
 from workbench.frontend.jaxprs import trace_into
-from workbench.ir.analysis import cone, inputs_of, needs, operands
+from workbench.ir.analysis import cone, inputs_of, may_not_end, needs, operands
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Carry, Loop, Op, Region, Value
 from workbench.passes import Context, Pass
@@ -73,7 +73,7 @@ def _objection(ops: Sequence[Op], state: State, context: Context) -> str | None:
     largest = max((value.type.nbytes for value in varying), default=0)
     if trips * largest > context.settings.memory_limit / 4:
         return f"all trips at once would need arrays of {trips * largest / 2**20:,.0f} MiB"
-    if any(isinstance(op, Loop) and op.length is None for op in (*ops, *nested)):
+    if may_not_end(ops):
         return "it holds a while loop, and every trip would wait for the slowest"
     on = cost.machine(context.backend)
     arms = [cost.work(arm.ops, on) for op in ops if isinstance(op, Branch) for arm in op.regions]
@@ -88,6 +88,9 @@ def _vectorised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if loop.length is None or loop.length < 2:
         return None
     body = loop.body.ops
+    if may_not_end(op for op in loop.body.walk() if isinstance(op, Branch)):
+        context.decline(VECTORISE, loop, "every trip would enter a while loop that a branch guards")
+        return None
     reductions = [carry for carry in loop.carries if state.roles[carry] in REDUCTIONS]
     core = [carry for carry in loop.carries if state.roles[carry] is Role.SEQUENTIAL]
     rows = [row for _, row in loop.writes]
@@ -250,10 +253,7 @@ def _add_rows(array: Any, indices: Any, rows: Any) -> list[Any]:
 
 def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
     if kind in ("max", "min"):
-        low, high = (
-            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        )
-        return low if kind == "max" else high
+        return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
     return kind == "and"
 
 
