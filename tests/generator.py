@@ -190,7 +190,7 @@ class Generator:
         decisions = {}
         for name, decision in sorted(DECISIONS.items()):
             roll = self.random.random()
-            if roll < 0.75:
+            if roll < 0.75 and name != "one_kernel":
                 forced = roll < 0.6 and True in decision.choices
                 decisions[name] = True if forced else self.pick(*decision.choices)
         return wb.Config(

@@ -66,8 +66,11 @@ def test_the_gallery_and_its_generated_code_agree_with_jax(name):
     (f, seen), (_, fresh) = example.at(size), example.at(size, seed=1)
     explanation = wb.explain(f, *seen, config=config())
     got = run(explanation, *jax.tree.leaves(fresh))
-    assert_close(jax.tree.leaves(got), jax.tree.leaves(jax.jit(jax.value_and_grad(f))(*fresh)))
-    assert explanation.namespace == {}
+    assert_close(
+        jax.tree.leaves(got),
+        jax.tree.leaves(jax.jit(jax.value_and_grad(example.baseline(size)))(*fresh)),
+    )
+    assert not any(map(callable, explanation.namespace.values()))
 
 
 def test_opaque_parts_and_large_constants_are_in_the_namespace():

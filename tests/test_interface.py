@@ -257,18 +257,6 @@ class TestInternalFailure:
         assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
-def test_python_control_flow_on_values_is_left_to_unjitted_jax():
-    def f(x):
-        return x**2 if x > 0 else -x
-
-    g = wb.grad(f)
-    with pytest.warns(wb.CoarseningWarning, match="tracing failed") as caught:
-        assert (g(3.0), g(-3.0)) == (6.0, -1.0)
-    assert len(caught) == 1
-    with pytest.raises(jax.errors.TracerBoolConversionError):
-        jax.jit(g)(3.0)
-
-
 def test_an_error_in_the_function_is_not_remembered(analyses):
     constants = {}
     g = wb.grad(lambda x: constants["k"] * x)

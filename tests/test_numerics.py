@@ -409,14 +409,16 @@ def test_ties_of_a_running_maximum_under_an_outer_derivative():
     assert_close(got, jax.grad(jax.grad(f), 1)(1.5, xs))
 
 
-@pytest.mark.parametrize("divide", [lax.div, lax.rem])
-def test_integer_division_by_zero_is_as_in_xla(divide):
+@pytest.mark.parametrize(
+    ("divide", "slope"), [(lax.div, [-1, 0, 1, 0, 5]), (lax.rem, [7, 0, 0, 2, 0])]
+)
+def test_integer_division_by_zero_is_as_in_xla(divide, slope):
     def f(x):
         return lax.fori_loop(0, 4, lambda i, s: s + x[divide(i + 1, i % 2) % 5] * i, 0.0) + (
             x[0] * divide(jnp.int32(3), jnp.int32(0))
         )
 
-    check(f, np.arange(1.0, 6.0))
+    assert wb.grad(f, config=config())(np.ones(5)).tolist() == slope
 
 
 def halvings(x):

@@ -1,6 +1,7 @@
 """Faster JAX gradients by coarsening and phi-calculus, with the derivation shown."""
 
 from workbench.experiments.compare import compare
+from workbench.frontend.python import ConversionError
 from workbench.pipeline.config import Config
 from workbench.pipeline.explanation import Explanation, explain
 from workbench.pipeline.transforms import (
@@ -15,6 +16,7 @@ __all__ = [
     "CoarseningError",
     "CoarseningWarning",
     "Config",
+    "ConversionError",
     "Explanation",
     "coarsen",
     "compare",

@@ -56,6 +56,11 @@ def user_frame(eqn: core.JaxprEqn) -> Any:
     return _source_info.user_frame(eqn.source_info.traceback)
 
 
+def hide_from_source_lines(folder: str) -> None:
+    """Operations that code in `folder` makes get the line of its caller."""
+    _source_info.register_exclusion(folder + os.sep)
+
+
 def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
     """A function that applies the equation's primitive, with its parameters, to new operands."""
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx

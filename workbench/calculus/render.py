@@ -155,7 +155,7 @@ class _Printer:
         if isinstance(expr, Spelled):
             return self.value(expr.value, expr.given, depth, top=True)
         if isinstance(expr, Variable):
-            return _leaf(expr.value)
+            return _leaf(expr.value if is_users(expr.value.name) else _shown(expr.value))
         if expr.is_Atom:
             return _number(float(expr)) if expr.is_Number else _name(expr.name)
         origin = self.origins.get(expr)
@@ -206,7 +206,9 @@ class _Printer:
             return self.value(op.args[-1], given, depth, top)
         self.nodes += 1
         kind, args = op.kind, op.args
-        if kind == "add" and (negation := args[1].made_by("neg")):
+        if kind == "add" and given.get(args[0]) is sympy.S.Zero:
+            return self.value(args[1], given, depth)
+        if kind == "add" and (negation := _shown(args[1]).made_by("neg")):
             kind, args = "sub", [args[0], *negation.args]
         parts = [self.value(arg, given, depth - 1) for arg in args]
         if op.kind == "slice":
@@ -218,6 +220,12 @@ class _Printer:
         if op.kind == "integer_pow":
             return _applied("pow", [*parts, _number(op.params["y"])])
         return _applied(kind, parts)
+
+
+def _shown(value: Value) -> Value:
+    while op := value.made_by(*_UNSHOWN):
+        value = op.args[-1]
+    return value
 
 
 def _uses_any(value: Value, given: Mapping[Value, Expr], depth: int) -> bool:

@@ -14,6 +14,7 @@ from workbench.cli import tables
 from workbench.cli.targets import UsageError, config_from, example_named, target
 from workbench.experiments.bench import benchmark
 from workbench.experiments.compare import compare
+from workbench.frontend.python import ConversionError
 from workbench.gallery import EXAMPLES
 from workbench.pipeline.explanation import explain
 
@@ -30,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"workbench: {error}", file=sys.stderr)
         return 2
+    except ConversionError as error:
+        print(f"workbench: {error}", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         sys.stdout = None  # The reader has gone, and Python must not try to flush to it at exit.
     return 0
@@ -48,7 +52,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON instead of text")
         if run is _bench:
             command.add_argument(
-                "programs", nargs="*", metavar="PROGRAM", help="gallery programs (default: all)"
+                "programs",
+                nargs="*",
+                metavar="PROGRAM",
+                help="gallery programs (default: all but those in plain Python)",
             )
             command.add_argument("--size", help="only this size, such as large")
             command.add_argument(
@@ -78,7 +85,7 @@ def _argnums(options: argparse.Namespace, count: int) -> int | tuple[int, ...]:
 def _explain(options: argparse.Namespace) -> None:
     """Show the IR, the rewrites, the segments and the generated derivative."""
     config = config_from(options.config)
-    with target(options.program, options.size) as (f, args):
+    with target(options.program, options.size) as (f, args, _):
         explanation = explain(f, *args, argnums=_argnums(options, len(args)), config=config)
     print(explanation.to_json() if options.json else explanation)
 
@@ -86,8 +93,9 @@ def _explain(options: argparse.Namespace) -> None:
 def _compare(options: argparse.Namespace) -> None:
     """Time the coarsened value and gradient beside JAX's."""
     config = config_from(options.config)
-    with target(options.program, options.size) as (f, args):
-        table = compare(f, *args, argnums=_argnums(options, len(args)), config=config)
+    with target(options.program, options.size) as (f, args, twin):
+        argnums = _argnums(options, len(args))
+        table = compare(f, *args, argnums=argnums, config=config, baseline=twin)
     print(
         json.dumps(table.to_dict("records"), indent=1) if options.json else tables.comparison(table)
     )
@@ -96,7 +104,8 @@ def _compare(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     """Time the gallery, with and without phi-calculus."""
     config = config_from(options.config)
-    examples = list(map(example_named, options.programs or EXAMPLES))
+    in_jax = [name for name, example in EXAMPLES.items() if example.twin is None]
+    examples = list(map(example_named, options.programs or in_jax))
     cases = [
         (each, size) for each in examples for size in each.sizes if options.size in (None, size)
     ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -18,6 +18,12 @@ from workbench.pipeline.transforms import Function
 
 class UsageError(Exception):
     """The command cannot do what it was asked. The message says why."""
+
+
+class Target(NamedTuple):
+    function: Function
+    args: tuple[Any, ...]
+    baseline: Function | None
 
 
 def example_named(name: str) -> Example:
@@ -31,18 +37,18 @@ def example_named(name: str) -> Example:
 
 
 @contextmanager
-def target(spec: str, size: str | None) -> Iterator[tuple[Function, tuple[Any, ...]]]:
-    """The function and its arguments. The gallery runs in float64, and a file as it sets JAX up."""
+def target(spec: str, size: str | None) -> Iterator[Target]:
+    """The gallery runs in float64, and a file as it sets JAX up."""
     if ":" in spec or spec.endswith(".py"):
         if size is not None:
             raise UsageError("--size is for gallery programs; a file supplies its own arguments")
-        yield _from_file(spec)
+        yield Target(*_from_file(spec), None)
         return
     example = example_named(spec)
     if size is not None and size not in example.sizes:
         raise UsageError(f"{spec} has no size {size!r}; it has: {', '.join(example.sizes)}")
     with jax.enable_x64(True):
-        yield example.at(size or "large")
+        yield Target(*example.at(size or "large"), example.baseline(size or "large"))
 
 
 def _from_file(spec: str) -> tuple[Function, tuple[Any, ...]]:

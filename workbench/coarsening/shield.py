@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from workbench.ir.analysis import operands
+from workbench.ir.analysis import free_values, operands
 from workbench.ir.builder import Builder, Env, each_region
-from workbench.ir.nodes import Op, Region, Shape, Value
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Shape, Value
 from workbench.ir.ops import SPECS, is_elementwise, linear_operands
 from workbench.passes import Context, Pass
 
@@ -25,6 +25,11 @@ class _Condition(NamedTuple):
     test: Value
     wanted: bool
     views: tuple[tuple[str, Shape], ...] = ()
+
+    @classmethod
+    def on(cls, test: Value, wanted: bool) -> "_Condition":
+        negation = test.made_by("not")
+        return cls(negation.args[0], not wanted) if negation else cls(test, wanted)
 
     @property
     def shape(self) -> Shape:
@@ -76,14 +81,10 @@ def _handed_down(op: Op, position: int, conditions: Conditions, risky: bool) -> 
     operand = op.args[position]
     found = {condition: exposed or risky for condition, exposed in conditions.items()}
     if op.kind in ("select", "gate") and position:
-        test, wanted = op.args[0], position == 1
-        if negation := test.made_by("not"):
-            test, wanted = negation.args[0], not wanted
+        own = _Condition.on(op.args[0], position == 1)
         if op.kind == "gate":
-            return {
-                c: exposed for c, exposed in found.items() if (c.test, c.wanted) != (test, wanted)
-            }
-        found.setdefault(_Condition(test, wanted), False)
+            found = {c: exposed and c[:2] != own[:2] for c, exposed in found.items()}
+        found.setdefault(own, False)
     if op.kind == "reshape":
         return {c.reshaped(op.result.shape, operand.shape): exposed for c, exposed in found.items()}
     if is_elementwise(op) or op.kind == "broadcast":
@@ -100,13 +101,33 @@ def _is_followed(op: Op) -> bool:
     )
 
 
+def _on_operands(op: Op) -> dict[Value, Conditions]:
+    """A value that only one arm of a branch reads, or only a while loop, matters if that runs."""
+    found: dict[Value, Conditions] = {}
+    is_two_way = isinstance(op, Branch) and op.args[0].dtype == BOOL and not op.is_guard
+    is_while = isinstance(op, Loop) and op.length is None
+    for k, region in enumerate(op.regions):
+        for value in free_values(region):
+            is_private = (is_two_way or is_while) and value not in found
+            found[value] = (
+                {_Condition.on(op.args[0], is_while or k == 1): False} if is_private else {}
+            )
+    return found | {arg: {} for arg in op.args}
+
+
+def _meet(known: dict[Value, Conditions], value: Value, own: Conditions) -> None:
+    """A value matters only under the conditions that all its uses share."""
+    known[value] = {c: own[c] or seen for c, seen in known.get(value, own).items() if c in own}
+
+
 def _shielded(region: Region, is_risky: Callable[[Op], bool]) -> Region:
     known: dict[Value, Conditions] = {result: {} for result in region.results}
     edges: dict[Op, dict[int, Conditions]] = {}
     for op in reversed(region.ops):
         if not _is_followed(op):
             if op.has_effects or any(result.active for result in op.results):
-                known.update({value: {} for value in operands(op)})
+                for value, own in _on_operands(op).items():
+                    _meet(known, value, own)
             continue
         edges[op] = {}
         for position, arg in enumerate(op.args):
@@ -118,9 +139,7 @@ def _shielded(region: Region, is_risky: Callable[[Op], bool]) -> Region:
                 own = {
                     (n := c.narrowed(arg.shape)): exposed and n is c for c, exposed in edge.items()
                 }
-                known[arg] = {
-                    c: own[c] or seen for c, seen in known.get(arg, own).items() if c in own
-                }
+                _meet(known, arg, own)
 
     def gates(op: Op, position: int) -> list[_Condition]:
         arg = op.args[position]
@@ -160,7 +179,7 @@ def _rebuilt(
         return result
 
     def catch_up(op: Op) -> None:
-        stack = [arg for arg in op.args if arg in changed]
+        stack = [arg for arg in operands(op) if arg in changed]
         while stack:
             value = stack[-1]
             assert value.op is not None
@@ -174,13 +193,25 @@ def _rebuilt(
         if op in edges and op.result not in changed and not changed.isdisjoint(op.args):
             catch_up(op)
             env[op.result] = with_gates(op)
+        elif (
+            op.regions
+            and not changed.isdisjoint(operands(op))
+            and any(x.active for x in op.results)
+        ):
+            catch_up(op)
+            copied = b.copy([op], {x: gated.get(x) or env.get(x, x) for x in operands(op)})
+            env |= {result: copied[result] for result in op.results}
         else:
             b.copy([op], env)
     return b.finish(region.params, [env.get(result, result) for result in region.results])
 
 
 def _run(is_risky: Callable[[Op], bool], region: Region, context: Context) -> Region | None:
-    if not any(op.kind == "select" and op.result.active for op in region.walk()):
+    def is_conditional(op: Op) -> bool:
+        is_while = isinstance(op, Loop) and op.length is None
+        return (op.kind in ("select", "branch") or is_while) and any(x.active for x in op.results)
+
+    if not any(map(is_conditional, region.walk())):
         return None
     return each_region(region, partial(_shielded, is_risky=is_risky))
 

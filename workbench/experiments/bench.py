@@ -23,9 +23,9 @@ _MOST_EAGER_OPERATIONS = 12_000
 def benchmark(example: Example, size: str, config: Config, *, eager: bool = True) -> dict[str, Any]:
     """One row of the benchmark, in float64. Times are in seconds; speedups are over `jit(grad)`."""
     with jax.enable_x64(True):
-        f, args = example.at(size)
+        (f, args), twin = example.at(size), example.baseline(size)
         variants = {
-            BASELINE: jax.value_and_grad(f),
+            BASELINE: jax.value_and_grad(twin),
             WITHOUT_PHI: value_and_grad(f, config=replace(config, phi_calculus=False)),
             COARSENED: value_and_grad(f, config=config),
         }
@@ -38,7 +38,7 @@ def benchmark(example: Example, size: str, config: Config, *, eager: bool = True
         return {
             "program": example.name,
             "size": size,
-            "eager_s": _eager_seconds(f, args) if eager else None,
+            "eager_s": _eager_seconds(twin, args) if eager else None,
             "jit_s": table.time_s[BASELINE],
             "without_phi": table.speedup[WITHOUT_PHI],
             "with_phi": table.speedup[COARSENED],

@@ -26,6 +26,7 @@ from workbench.pipeline.transforms import (
 )
 
 BASELINE = "jit(grad)"
+UNJITTED = "grad, no jit"
 COARSENED = "coarsened"
 LOG_VERSION = 1
 
@@ -47,6 +48,20 @@ def compiled(fn: Function, args: Sequence[Any], argnums: Argnums) -> Executable:
     took = time.perf_counter() - start
     memory = executable.memory_analysis()
     return Executable(partial(jitted, *leaves), took, memory.temp_size_in_bytes if memory else None)
+
+
+def _baseline(f: Function, args: Sequence[Any], argnums: Argnums) -> dict[str, Executable]:
+    plain = jax.value_and_grad(f, argnums)
+
+    def unjitted() -> Any:
+        with jax.disable_jit():
+            return plain(*args)
+
+    try:
+        return {BASELINE: compiled(plain, args, argnums)}
+    except (TypeError, ValueError):
+        # JAX refuses Python's control flow with the one, and reversing a while loop with the other.
+        return {UNJITTED: Executable(unjitted, 0.0, None)}
 
 
 def measure(variants: Mapping[str, Executable]) -> pd.DataFrame:
@@ -77,6 +92,7 @@ def compare(
     *args: Any,
     argnums: Argnums = 0,
     config: Config | None = None,
+    baseline: Function | None = None,
     log: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
@@ -84,13 +100,13 @@ def compare(
     Returns a row for each, with the columns `variant`, `time_s`, `speedup` and its 95% interval
     (`speedup_low`, `speedup_high`), `compile_s`, `temp_bytes`, and the relative `error`. With a
     path for `log`, the rows are also appended to the table `measurements` of that SQLite file.
+
+    JAX differentiates `baseline` in place of `f`, if one is given. Where JAX cannot `jit` the
+    gradient, it runs it an operation at a time, and the first variant's name says so.
     """
     settings = checked(config)
-    variants = {
-        BASELINE: compiled(jax.value_and_grad(f, argnums), args, argnums),
-        COARSENED: compiled(value_and_grad(f, argnums, config=settings), args, argnums),
-    }
-    table = measure(variants)
+    ours = compiled(value_and_grad(f, argnums, config=settings), args, argnums)
+    table = measure({**_baseline(baseline or f, args, argnums), COARSENED: ours})
     if log is not None:
         _append(log, table, name_of(f), settings)
     return table

@@ -10,8 +10,8 @@ from jax.extend import core
 
 from workbench import compat
 from workbench.frontend.primitives import translate, type_of
-from workbench.frontend.variables import Name, assigned_names, parameter_names
-from workbench.ir.analysis import mark_activity
+from workbench.frontend.variables import NAME_MARK, Name, assigned_names, parameter_names
+from workbench.ir.analysis import inputs_of, mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.fingerprint import fingerprint
@@ -91,6 +91,10 @@ class _Reader:
 
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
+        if name == "name" and params["name"].startswith(NAME_MARK):
+            if not args[0].is_const:
+                args[0].name = args[0].name or params["name"].removeprefix(NAME_MARK)
+            return args
         if name == "jit" and compat.is_plain_jit(params):
             # JAX caches the traces of its own functions, with the lines of their first caller.
             located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
@@ -125,8 +129,16 @@ class _Reader:
         results += [
             Value(row.type.with_shape((length, *row.shape))) for row in body.results[carried:]
         ]
+        # What no trip reads needs no start, which would keep alive the variable that it comes from.
+        read = set(inputs_of(body.ops, body.results))
+        starts = [
+            self.b.full(x.type, 0)
+            if length and entry not in read and x.type.is_plain and not x.is_const
+            else x
+            for x, entry in zip(args[shared:], entries[:carried], strict=False)
+        ]
         loop = Loop(
-            args=args[shared:],
+            args=[*starts, *args[shared + carried :]],
             results=results,
             regions=[body],
             carried=carried,

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 Span = tuple[int, int, int | None, int | None]
 Name = str | None
 
+#: A `checkpoint_name` that starts with this gives the variable that holds its operand.
+NAME_MARK = "variable:"
+
 
 class _Index(NamedTuple):
     assigned: dict[Span, list[Name]]

@@ -1,7 +1,7 @@
 """Example programs, each with seeded arguments at a few sizes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.random import Generator
 
-from workbench.gallery import common, paper
+from workbench.gallery import common, paper, plain
 
 __all__ = ["EXAMPLES", "Example"]
 
@@ -24,6 +24,8 @@ class Example:
 
     function: Callable[..., Any]
     sizes: Mapping[str, Callable[[Generator], Arguments]]
+    #: For a program in plain Python, which `jax.jit` refuses: the same in JAX's own terms.
+    twin: Callable[..., Any] | None = None
 
     @property
     def name(self) -> str:
@@ -35,6 +37,10 @@ class Example:
             raise ValueError(f"{self.name} has no size {size!r}; it has: {', '.join(self.sizes)}")
         arrays, static = self.sizes[size](np.random.default_rng(seed))
         return partial(self.function, **static), jax.tree.map(jnp.asarray, arrays)
+
+    def baseline(self, size: str = "large") -> Callable[..., Any]:
+        """The function as `jax.jit` takes it."""
+        return replace(self, function=self.twin or self.function).at(size)[0]
 
 
 def _bgd(records: int, rng: Generator) -> Arguments:
@@ -94,13 +100,25 @@ def _epidemic(steps: int, rng: Generator) -> Arguments:
     return (np.array([0.4, 0.1]), rng.uniform(0, 0.3, steps)), {}
 
 
+def _branches(rng: Generator) -> Arguments:
+    return (rng.normal(),), {}
+
+
+def _repeated_sum(trips: int, rng: Generator) -> Arguments:
+    return (rng.normal(), rng.normal(), rng.integers(trips // 2, trips)), {"most": trips}
+
+
 def _example(
-    function: Callable[..., Any], make: Callable[..., Arguments], sizes: Mapping[str, Any]
+    function: Callable[..., Any],
+    make: Callable[..., Arguments],
+    sizes: Mapping[str, Any],
+    twin: Callable[..., Any] | None = None,
 ) -> Example:
     settings = {
         label: size if isinstance(size, tuple) else (size,) for label, size in sizes.items()
     }
-    return Example(function, {label: partial(make, *size) for label, size in settings.items()})
+    makers = {label: partial(make, *size) for label, size in settings.items()}
+    return Example(function, makers, twin)
 
 
 EXAMPLES = {
@@ -133,5 +151,13 @@ EXAMPLES = {
         _example(common.garch, _garch, {"small": 5000, "large": 200_000}),
         _example(common.kalman, _kalman, {"small": 1000, "large": 20_000}),
         _example(common.epidemic, _epidemic, {"small": 1000, "large": 20_000}),
+        _example(plain.branches, _branches, {"large": ()}, plain.branches_in_jax),
+        _example(
+            plain.repeated_sum,
+            _repeated_sum,
+            {"small": 100, "large": 100_000},
+            plain.repeated_sum_in_jax,
+        ),
+        _example(plain.bgd_python, _bgd, {"200": 200, "2000": 2000, "large": 20_000}, paper.bgd),
     )
 }

@@ -112,6 +112,10 @@ _FOLDS["and"], _FOLDS["or"] = _logical(True), _logical(False)
 def _select(b: Builder, taken: Value, x: Value, y: Value) -> Value | None:
     if uniform(taken) is not None:
         return x if uniform(taken) else y
+    if x.dtype == BOOL and uniform(x) is not None:
+        return b.emit("or", taken, y) if uniform(x) else b.emit("and", b.emit("not", taken), y)
+    if y.dtype == BOOL and uniform(y) is not None:
+        return b.emit("or", b.emit("not", taken), x) if uniform(y) else b.emit("and", taken, x)
     return x if x is y and x.is_const else None
 
 

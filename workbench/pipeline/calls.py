@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench import compat
 from workbench.frontend.primitives import strong
+from workbench.frontend.python import with_control_flow
 
 _NUMBERS = (float, complex, np.generic)
 
@@ -106,11 +107,14 @@ class Traced:
 def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     """`args` and `kwargs` are wrapped."""
 
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return wrapped(f(*unwrapped(args), **unwrapped(kwargs)))
+    def jaxpr_of(function: Callable[..., Any]) -> Any:
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return wrapped(function(*unwrapped(args), **unwrapped(kwargs)))
 
-    call.__name__ = call.__qualname__ = name_of(f)
-    closed, shapes = jax.make_jaxpr(call, return_shape=True)(args, kwargs)
+        call.__name__ = call.__qualname__ = name_of(f)
+        return jax.make_jaxpr(call, return_shape=True)(args, kwargs)
+
+    closed, shapes = with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
     jaxpr, closure = compat.split_tracers(closed)
     names, positions = ["closed_over"] * len(closure), [None] * len(closure)
     labelled: list[tuple[str, int | None, Any]] = [

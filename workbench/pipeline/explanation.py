@@ -19,6 +19,7 @@ from workbench.pipeline.transforms import (
     differentiate,
     differentiated_positions,
     fall_back,
+    without_tracing,
     wrapped_call,
 )
 
@@ -102,7 +103,7 @@ def _compiled(
             return found[0]
         except Untraceable as error:
             failure = error
-    plain(*args)
+    without_tracing(lambda: plain(*args), failure)
     compilation = Compilation.start(name_of(f), config)
     fall_back(compilation, failure)
     return compilation

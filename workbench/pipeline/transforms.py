@@ -14,6 +14,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench.frontend.primitives import strong
+from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline.calls import Traced, name_of, trace, unwrapped, wrapped
 from workbench.pipeline.compilation import Compilation
 from workbench.pipeline.config import Config, checked
@@ -116,15 +117,29 @@ def _staged(
             except Untraceable as error:
                 failures[_signature(call)] = error
         else:
-            results = plain(*args, **kwargs)
-            if failures:
-                fall_back(Compilation.start(name_of(f), config), failures.popitem()[1])
+            failure = failures.popitem()[1] if failures else None
+            results = without_tracing(functools.partial(plain, *args, **kwargs), failure)
+            if failure:
+                fall_back(Compilation.start(name_of(f), config), failure)
                 untraceable.add(_signature(call))
         # Only now is it known that the fault was in the tracing, and not in `f` itself.
         untraceable.update(failures)
         return results
 
     return function
+
+
+def without_tracing(run: Callable[[], Any], failure: Untraceable | None) -> Any:
+    """`run()`, which is JAX with no `jit`, unless the failure to trace is the thing to report."""
+    cause = failure and failure.__cause__
+    if isinstance(cause, ConversionError) and not isinstance(cause, NeedsValue):
+        raise cause from cause.__cause__
+    try:
+        return run()
+    except Exception as error:
+        if isinstance(cause, NeedsValue) and type(error).__module__.startswith("jax"):
+            raise cause from cause.__cause__
+        raise
 
 
 def _signature(call: Any) -> Any:
@@ -177,16 +192,17 @@ def differentiate(
     def applied(function: Function) -> Any:
         return wrapped(transform(function)(*unwrapped(args), **unwrapped(kwargs)))
 
-    def ours() -> Any:
-        flat = _loaded(compilation, traced, active)
-
-        def stand_in(*given: Any, **_: Any) -> Any:
+    def standing_in(flat: Function) -> Function:
+        def function(*given: Any, **_: Any) -> Any:
             own = tuple(wrapped(given[k]) if k in positions else arg for k, arg in enumerate(args))
             return unwrapped(traced.outputs(flat(*traced.inputs(own, kwargs))))
 
-        return applied(stand_in)
+        return function
 
-    return _or_jax(compilation, ours, lambda: applied(f)), compilation
+    def ours() -> Any:
+        return applied(standing_in(_loaded(compilation, traced, active)))
+
+    return _or_jax(compilation, ours, lambda: applied(standing_in(_as_traced(traced)))), compilation
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:

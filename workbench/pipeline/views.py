@@ -99,7 +99,8 @@ def _rewrites(trace: Trace) -> Iterator[Block]:
         seen[name] += 1
         if seen[name] <= _REWRITES_PER_RULE:
             title, site = trace["rules"][name]["title"], rewrite["site"]
-            heading = f"{number}. {name} ({title}) in {site}{_place(rewrite['source'])}"
+            within = f" in {site}" if site else ""
+            heading = f"{number}. {name} ({title}){within}{_place(rewrite['source'])}"
             yield Step(heading, rewrite["before"], rewrite["after"])
     for name, count in seen.items():
         if count > _REWRITES_PER_RULE:

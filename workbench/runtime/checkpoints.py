@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from workbench.runtime.lanes import largest
 from workbench.runtime.linear import linear_map
 from workbench.runtime.tangents import Perturbed, pulled_back, tangents_of
 
@@ -168,8 +169,14 @@ class _Loop:
         def rows(arrays: State, trip: Array) -> State:
             return tuple(lax.dynamic_index_in_dim(a, position(trip), 0, False) for a in arrays)
 
+        def if_taken(trip: Array, new: Any, old: Any) -> Any:
+            """Under `vmap`, every lane goes through as many trips as the longest has."""
+            keep = partial(jnp.where, trip < trips)
+            return new if self.length is not None else jax.tree.map(keep, new, old)
+
         def advance(trip: Array, state: State) -> State:
-            return self.step(shared, state, rows(xs, trip))[0]
+            new: State = if_taken(trip, self.step(shared, state, rows(xs, trip))[0], state)
+            return new
 
         def undo_trip(state: State, trip: Array, total: Any) -> Any:
             ct_shared, ct_state, ct_xs = total
@@ -183,36 +190,56 @@ class _Loop:
 
             _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
             more, ct_state, ct_x = pull((ct_state, rows(ct_ys, trip)))
-            return (
-                jax.tree.map(jnp.add, ct_shared, more),
-                ct_state,
-                _stored(ct_xs, ct_x, position(trip)),
-            )
-
-        def undo_block(level: int, state: State, start: Array, total: Any) -> Any:
-            if level == 0:
-                return undo_trip(state, start, total)
-            span = radix ** (level - 1)
-            blocks = jnp.minimum((trips - start + (span - 1)) // span, radix)
-
-            def store(k: Array, kept: Any) -> Any:
-                first = start + (k - 1) * span
-                state = lax.fori_loop(first, first + span, advance, kept[0])
-                return state, _stored(kept[1], state, k)
-
-            def undo(k: Array, total: Any) -> Any:
-                k = blocks - 1 - k
-                state = tuple(lax.dynamic_index_in_dim(s, k, 0, False) for s in starts)
-                return undo_block(level - 1, state, start + k * span, total)
-
-            starts = tuple(lax.broadcast(s, (radix,)) for s in state)
-            _, starts = lax.fori_loop(jnp.int32(1), blocks, store, (state, starts))
-            return lax.fori_loop(jnp.int32(0), blocks, undo, total)
+            added = jax.tree.map(jnp.add, ct_shared, more)
+            return if_taken(trip, (added, ct_state, _stored(ct_xs, ct_x, position(trip))), total)
 
         zeros = partial(jax.tree.map, jnp.zeros_like)
         total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
-        ct_shared, ct_state, ct_xs = undo_block(self.levels, init, jnp.int32(0), total)
+        ct_shared, ct_state, ct_xs = _backwards(
+            advance, undo_trip, init, total, largest(trips), radix, self.levels
+        )
         return (*ct_shared, *in_init.take(in_state.put(ct_state, zeros(init))), *ct_xs)
+
+
+def _backwards(
+    advance: Callable[[Array, State], State],
+    undo: Callable[[State, Array, Any], Any],
+    init: State,
+    total: Any,
+    trips: Array,
+    radix: int,
+    levels: int,
+) -> Any:
+    """Fold `undo` over the state before each trip, from the last to the first.
+
+    A stack holds the states at the starts of the blocks still to be undone. The levels share one
+    loop, so that the step is compiled once however many there are.
+    """
+    spans = [radix**level for level in range(1, levels) if radix**level <= MOST_TRIPS]
+    depth = levels * (radix - 1) + 1
+
+    def top_of(stack: State, top: Array) -> State:
+        return tuple(lax.dynamic_index_in_dim(each, top, 0, False) for each in stack)
+
+    def undo_last(done: Array, carry: Any) -> Any:
+        last = trips - 1 - done
+
+        def push(carry: Any) -> Any:
+            top, stack, (start, *state) = carry
+            span = jnp.int32(1)
+            for longer in spans:
+                span = jnp.where(longer <= last - start, longer, span)
+            entry = (start + span, *lax.fori_loop(start, start + span, advance, tuple(state)))
+            return top + 1, _stored(stack, entry, top + 1), entry
+
+        top, stack, total = carry
+        top, stack, (_, *state) = lax.while_loop(
+            lambda carry: carry[2][0] < last, push, (top, stack, top_of(stack, top))
+        )
+        return top - 1, stack, undo(tuple(state), last, total)
+
+    stack = tuple(lax.broadcast(x, (depth,)) for x in (jnp.int32(0), *init))
+    return lax.fori_loop(jnp.int32(0), trips, undo_last, (jnp.int32(0), stack, total))[2]
 
 
 def _stored(stacks: State, rows: State, index: Array) -> State:

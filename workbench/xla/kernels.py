@@ -1,7 +1,9 @@
 """Asking XLA's CPU back end to compile a loop over scalars into one kernel.
 
 From JAX 0.12 it does so unasked. Before, it does only for the smallest bodies, and runs any other
-one operation at a time, which is 20 to 40 times slower.
+one operation at a time, which is 20 to 40 times slower. The request is not a supported one, and XLA
+has aborted the process over it for a nested loop. So it is made only for outermost loops, and only
+when the config asks.
 """
 
 from workbench import compat
@@ -23,9 +25,10 @@ def _run(region: Region, context: Context) -> Region | None:
     if compat.FUSES_LARGE_LOOPS or context.backend != "cpu":
         return None
     region = rewritten(region)
-    for op in region.walk():
+    jacobians = [op.regions[1] for op in region.ops if op.kind == "forward"]
+    for op in (op for outermost in (region, *jacobians) for op in outermost.ops):
         if isinstance(op, Loop) and _qualifies(op):
-            op.one_kernel = context.decide(ONE_KERNEL, op.site, True)
+            op.one_kernel = context.decide(ONE_KERNEL, op.site, False)
     return region
 
 

@@ -96,11 +96,10 @@ def _default_store(loop: Loop) -> str:
 
 def _levels(loop: Loop, limit: int) -> int:
     """The fewest levels of checkpoints that fit, or else the most that still save memory."""
-    if loop.length is None:
-        return levels_for(loop)
+    fewest = levels_for(loop) if loop.length is None else 1
     sizes = {
         levels: levels * radix_of(loop.length, levels) * _state_bytes(loop)
-        for levels in range(1, 7)
+        for levels in range(fewest, 17)
     }
     return next(
         (levels for levels, size in sizes.items() if size <= limit),

@@ -1,0 +1,449 @@
+"""Plain Python, under `jit`, agrees with `jax.grad` running it one operation at a time."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, closed, config, noise, rules, temp_bytes
+
+import workbench as wb
+from workbench.gallery import EXAMPLES
+
+PROGRAMS = {}
+POINTS = (-1.3, 0.0, 0.4, 0.9, 2.7)
+
+
+def program(f):
+    PROGRAMS[f.__name__] = f
+    return f
+
+
+@program
+def chain(x):
+    if x < -1:
+        y = -x
+    elif -1 <= x < 0.5 and x != 0:
+        y = x**2
+    elif not x > 1 or x > 5:
+        y = 3
+    else:
+        y = jnp.log(x)
+    return y * x
+
+
+@program
+def values_of_and_or(x):
+    return (x or 2.0) * (x > 0 and x**3) + (x if x > 1 else 1 if x > 0 else x * x)
+
+
+@program
+def guarded_singularity(x):
+    length = jnp.linalg.norm(jnp.stack([x, 2 * x]))
+    return x + (1 / length if length > 0 else 0.0)
+
+
+@program
+def guarded_singularity_before_a_loop(x):
+    root, y = jnp.sqrt(x), x
+    if x > 0:
+        while y < 4:
+            y = y + root
+    return y * x
+
+
+@program
+def extremes(x):
+    ranked = max([x, 1.0, -x], key=abs)
+    ties = max(x, 0.0) + 2 * max(0.0, x) + 4 * min(x, 0.0, -x)
+    return ties + ranked + max(jnp.stack([x, x * x, 0.9])) + abs(x - 1)
+
+
+@program
+def sums(x):
+    data = noise(0, 300)
+    filtered = sum(d * x for d in data if d > x)
+    return filtered + sum([x**k for k in range(4)], 1.0) + sum(jnp.sin(x * data))
+
+
+@program
+def any_and_all(x):
+    if any(x > k for k in (1, 2)) or all(jnp.array([x < 0, x < 1])):
+        return x * x
+    return x
+
+
+@program
+def first_set_in_the_loop(x):
+    k = 0
+    while True:
+        last = jnp.cos(x + k)
+        k += 1
+        if last < 0:
+            break
+    return last * k
+
+
+@program
+def integer_becomes_float(x):
+    total, k = 0, 0
+    while k < 3 * abs(x):
+        total, k = total + jnp.sin(x * k), k + 1
+    return total * x
+
+
+@program
+def none_until_the_first_trip(x):
+    previous, y = None, x
+    for k in range(400):
+        if previous is not None:
+            y = y + 0.01 * (y - previous) / (k + 1)
+        previous = jnp.sin(y)
+    return y
+
+
+@program
+def loop_else(x):
+    for k in range(12):
+        if k * x > 5:
+            y = x * k
+            break
+    else:
+        y = x**2
+    while y < 3:
+        y = y * y + 0.5
+        if y > 2.5:
+            break
+    else:
+        y = y * x
+    return y
+
+
+@program
+def return_from_nested_loops(x):
+    total = x
+    for i in range(10):
+        for j in range(i):
+            if j % 3 == 2:
+                continue
+            total = total + 0.1 * x * j
+            if total > 4:
+                return total * i
+        if total < -6:
+            break
+    return total**2
+
+
+@program
+def endless_loop_that_returns(x):
+    y = x * x + 0.1
+    while True:
+        if y > 3:
+            return y
+        y = y * 1.5
+
+
+@program
+def views(x):
+    total, weights = 0.0, [0.5**k for k in range(150)]
+    for k, (w, row) in enumerate(zip(weights, reversed(noise(1, 150, 2)), strict=True), start=1):
+        total += w * jnp.sin(row @ jnp.stack([x, 1.0])) / k
+    for k in itertools.count(2, 3):
+        total = total + x * x + 1
+        if total > k / 9 + 3:
+            break
+    return total
+
+
+@program
+def traced_ranges(x):
+    n, total = int(3 * abs(x)), 0.0
+    for k in range(n, -2, -2):
+        total += x * k
+    for i, k in enumerate(reversed(range(1, n))):
+        total += x**k * i
+    return total
+
+
+@program
+def tables(x):
+    edges, places, total = [(k, (3 * k + 1) % 140) for k in range(140)], noise(2, 140), 0.0
+    for i, j in edges:
+        total += (x * places[i] - places[j]) ** 2
+    return total + [x, 2.0, x * x][round(x) % 3] + (1.0, 2.0)[int(x > 0)] * x
+
+
+@program
+def factorial_outgrows_an_integer(x):
+    k, factorial, term, total = 0, 1, 1.0, 1.0
+    while abs(term) > 1e-19:
+        k += 1
+        factorial *= k
+        term = (3 * x) ** k / float(factorial)
+        total += term
+    return total
+
+
+@program
+def powers_of_the_index(x):
+    total = 0.0
+    for k in range(1, 200):
+        neighbours = (k > 1) + (k < 199)
+        total += neighbours * x * (-1) ** k * (k**12 / 2**k) / 1e12 + x * 10**-k
+    return total
+
+
+@program
+def a_product_as_an_index(x):
+    table, k, y = jnp.arange(40.0) * x, 0, x
+    while y < 3 and k < 10:
+        y, k = y + abs(table[2 * k + 1]) + (3 * k) % 2, k + 1
+    return y
+
+
+@program
+def a_count_that_python_needs(x):
+    n, y = 0, x
+    for k in range(200):
+        n += k % 2
+        y = jnp.sin(y) + 0.1
+    return jnp.sum(jnp.ones(n)) * y
+
+
+@program
+def loops_that_need_python(x):
+    parts, named = [], {f"w{k}": k / 100 for k in range(0, 130, 2)}
+    for k in range(130):
+        parts.append(x * math.sin(k))
+    y = sum(parts)
+    for k in range(130):
+        y = y + named.get(f"w{k}", 0.0) * x
+    rng = np.random.default_rng(0)
+    for _ in range(130):
+        y = y + rng.normal() * x
+    numbers = iter(range(1000))
+    for _ in range(130):
+        y = y + next(numbers) * x
+    return y
+
+
+@program
+def containers(x):
+    state, parts = {"x": x, "v": [1.0, x]}, []
+    while state["x"] < 3:
+        state["v"][0] += 0.1 * state["v"][1] ** 2
+        state["x"] += state["v"][0]
+    if x > 0:
+        parts.append(x)
+    else:
+        parts.append(x * x)
+    return state["x"] * parts[0]
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+
+
+@dataclasses.dataclass
+class Ball:
+    place: Point
+    bounces: int = 0
+
+    def move(self, step):
+        self.place = Point(self.place.x + step, self.place.y - 0.4)
+        if self.place.y < 0:
+            self.place, self.bounces = self.place._replace(y=abs(step)), self.bounces + 1
+
+
+class Spinning(Ball):
+    __spin = 0.5
+
+    def move(self, step):
+        for _ in range(2):
+            super().move(step * self.__spin)
+
+    def __call__(self, x):
+        return self.place.x if x > 0 else self.place.y * x
+
+
+@program
+def methods(x):
+    ball = Spinning(Point(x, 1.0))
+    while ball.bounces < 3:
+        ball.move(x)
+    return ball(x)
+
+
+@program
+def closures(x):
+    total = 0.0
+
+    def add(term, *, twice=False):
+        nonlocal total
+        if twice or term > 0:
+            total += term
+
+    scaled = functools.partial(add, twice=True)
+    k = 0
+    while k < x + 2:
+        add(jnp.sin(x + k))
+        scaled(x)
+        k += 1
+    return total * x
+
+
+def huber(miss):
+    if abs(miss) < 1:
+        return miss**2 / 2
+    return abs(miss) - 0.5
+
+
+def halved(y):
+    if y > 0:
+        while not 0 < y < 1:
+            y = y / 2
+    return y
+
+
+@program
+def other_statements(x):
+    y: float = x
+    try:
+        y = {"a": x}["b"]
+    except KeyError:
+        y = 2 * y
+    try:
+        with jax.named_scope("inner"):
+            if x > 2:
+                return x**3
+    except KeyError:
+        y = 0.0
+    else:
+        y = y / 3
+    finally:
+        y = y + 1
+    match "twice":
+        case "twice" if (n := 2) > 1:
+            while (gap := 3 - y) > 0.5:
+                y += gap / n
+    return y * x
+
+
+@program
+def an_unused_variable_may_differ(x):
+    if x > 0:
+        label, scratch = "up", jnp.ones(3) * x
+        y = scratch.sum()
+    else:
+        label, scratch = None, x  # noqa: F841
+        y = scratch**2
+    return y
+
+
+@program
+def keys(x):
+    key, y = jax.random.key(0), x
+    while y < 3:
+        key, own = jax.random.split(key)
+        y = y + jax.random.uniform(own) * (1 + x * x)
+    return y
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_agrees_with_unjitted_jax(name):
+    f = PROGRAMS[name]
+    ours = jax.jit(wb.value_and_grad(f, config=config()))
+    wanted = [jax.value_and_grad(f)(jnp.float64(x)) for x in POINTS]
+    for x, want in zip(POINTS, wanted, strict=True):
+        assert_close(ours(jnp.float64(x)), want)
+    columns = tuple(map(np.array, zip(*wanted, strict=True)))
+    assert_close(jax.vmap(ours)(jnp.array(POINTS)), columns)
+
+
+@pytest.mark.parametrize("name", ["chain", "loop_else", "first_set_in_the_loop", "containers"])
+def test_in_float32_and_through_coarsen(name):
+    f = PROGRAMS[name]
+    with jax.enable_x64(False):
+        coarsened = wb.coarsen(f, config=config())
+        assert_close(jax.jit(jax.grad(coarsened))(0.4), jax.grad(f)(0.4), 1e-4)
+        assert_close(jax.jit(jax.hessian(coarsened))(0.4), jax.grad(jax.grad(f))(0.4), 1e-4)
+
+
+def test_functions_that_are_handed_to_jax_are_converted():
+    data = np.linspace(-2, 2, 5)
+
+    def f(x):
+        y, _ = lax.scan(lambda s, d: (s + d if s < d else s * x, None), x, data)
+        # A negative lane would never leave the loop in `halved`, were it to enter.
+        return y + jax.vmap(huber)(data * x).sum() + jax.vmap(halved)(data * x + 0.1).sum()
+
+    def unrolled(x):
+        y = functools.reduce(lambda s, d: s + d if s < d else s * x, data, x)
+        return y + sum(huber(d * x) + halved(d * x + 0.1) for d in data)
+
+    assert_close(wb.value_and_grad(f, config=config())(0.7), jax.value_and_grad(unrolled)(0.7))
+
+
+def test_static_control_flow_keeps_its_meaning():
+    log = []
+
+    def f(x, mode, n):
+        for k in range(n):
+            log.append(k)
+            if mode == "stop" and k == 2:
+                break
+            x = x * 2
+        while n > 3:
+            n -= 1
+            log.append("down")
+        return x
+
+    assert wb.grad(f, config=config())(1.0, "stop", 20) == 4
+    assert log == [0, 1, 2, *["down"] * 17]
+
+
+def test_a_long_static_loop_stays_a_loop():
+    def f(x):
+        t, total = 0.0, 0
+        for k in range(1_000_000):
+            t += 1e-6
+            total = total + x * t + k % 2
+        return total
+
+    explanation = wb.explain(f, 1.0, config=config())
+    assert [loop["trips"] for loop in explanation.trace["loops"]] == [1_000_000]
+    assert_close(wb.value_and_grad(f, config=config())(1.0), (1_000_000.5, 500_000.5))
+
+
+def test_the_papers_figure_6_is_one_closed_form_in_its_own_names():
+    f, args = EXAMPLES["bgd_python"].at("2000")
+    explanation = wb.explain(f, *args, config=config())
+    assert closed(explanation.trace)
+    assert {"C7", "hoist", "early-exit", "C6", "F5"} <= rules(explanation.trace)
+    steps = {rewrite["rule"]: rewrite for rewrite in explanation.trace["rewrites"]}
+    assert "φL(0, w)" in steps["C6"]["before"]["text"]
+    assert steps["C6"]["source"]["text"].startswith("while ")
+    assert all(f" {name} " in explanation.ir for name in "wde")
+    twin = EXAMPLES["bgd_python"].baseline("2000")
+    assert_close(wb.value_and_grad(f, config=config())(*args), jax.value_and_grad(twin)(*args))
+
+
+def test_a_long_nonlinear_while_loop_needs_little_memory():
+    def f(x, horizon):
+        t = 0
+        while t < horizon:
+            x, t = x + 1e-5 * jnp.sin(x), t + 1
+        return jnp.sum(x)
+
+    g = wb.grad(f, config=config())
+    assert temp_bytes(g, jnp.ones(10_000), 100_000) < 2**26
+    x = jnp.linspace(0, 2, 20)
+    want = jax.grad(lambda x: lax.fori_loop(0, 6000, lambda _, x: x + 1e-5 * jnp.sin(x), x).sum())
+    assert_close(jax.jit(g)(x, 6000), want(x))

@@ -1,0 +1,149 @@
+"""Tracing a block of Python once, undoing what it changed, and joining the outcomes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from workbench import compat
+from workbench.frontend.python.faults import diagnosed
+from workbench.frontend.python.heap import UNBOUND, Globals, Heap, Lost, Place, Variable
+from workbench.frontend.python.jumps import PREFIX
+from workbench.frontend.python.session import ConversionError, Level, current, here, refusal
+from workbench.frontend.python.templates import (
+    Mismatch,
+    Same,
+    Slot,
+    Template,
+    built,
+    contents,
+    joined,
+    slots,
+    tracers_in,
+)
+from workbench.frontend.variables import NAME_MARK
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block as a jaxpr, and the values that it left, which hold the jaxpr's `tracers`."""
+
+    jaxpr: Any
+    changes: dict[Place, Any]
+    result: Any
+    tracers: list[Any]
+
+    def value(self, place: Place) -> Any:
+        return self.changes.get(place, place.before)
+
+    def replay(self, *args: Any) -> Callable[[Any], Any]:
+        """Run it. Returns a function from what it left in a slot to what that is now."""
+        outputs = jax.core.eval_jaxpr(*compat.open_jaxpr(self.jaxpr), *args)
+        now = dict(zip(map(id, self.tracers), outputs, strict=True))
+        return lambda value: now.get(id(value), value)
+
+
+def traced(heap: Heap, run: Callable[..., Any], *examples: Any) -> Block:
+    """What `run` does with tracers like `examples`. The heap is left as it was."""
+    outcome: list[Any] = []
+
+    def block(*args: Any) -> list[Any]:
+        result = run(*args)
+        changes = heap.changes()
+        outcome[:] = changes, result, list(tracers_in([result, *changes.values()], set()))
+        return list(outcome[-1])
+
+    try:
+        with heap.arrays_locked():
+            jaxpr = jax.make_jaxpr(block)(*examples)
+        check_frozen()
+    except Exception as error:
+        found = diagnosed(error, is_conditional=True)
+        assert found is not None
+        raise found from found.__cause__
+    finally:
+        heap.restore()
+        for holder, _ in current().frozen:
+            holder.before = holder.read()
+    return Block(jaxpr, *outcome)
+
+
+def within(heap: Heap, predicate: Any, run: Callable[[], Any], *, is_trial: bool = False) -> Any:
+    """`run()`, as a block that counts only if `predicate` holds."""
+    levels = current().levels
+    levels.append(Level(predicate, is_trial, frozenset(heap.iterators)))
+    try:
+        return run()
+    finally:
+        levels.pop()
+
+
+def check_frozen() -> None:
+    for holder, where in current().frozen:
+        if holder.changes():
+            kind = type(holder.thing).__name__
+            raise ConversionError(
+                f"a traced test chooses a {kind} here, and it is changed afterwards. Change a copy "
+                "of it instead, or set its elements under the test",
+                where,
+            )
+
+
+class Forms(dict[Place, Template]):
+    """The form of each place that some blocks change."""
+
+    @classmethod
+    def of(cls, options: Mapping[Place, Sequence[Any]], *, repeats: bool = False) -> "Forms":
+        return cls({place: _form(place, values, repeats) for place, values in options.items()})
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for template in self.values() for slot in slots(template)]
+
+    def contents(self, value_of: Callable[[Place], Any]) -> list[Any]:
+        return [x for place, form in self.items() for x in contents(form, value_of(place))]
+
+    def filled(
+        self, value_of: Callable[[Place], Any], now: Callable[[Any], Any] = lambda x: x
+    ) -> list[Any]:
+        """An array for each slot."""
+        found = self.contents(value_of)
+        return [slot.filled(now(x)) for slot, x in zip(self.slots, found, strict=True)]
+
+    def named(self, arrays: Sequence[Any]) -> list[Any]:
+        """The arrays in the slots, marked so that the IR has the user's names for them."""
+        names = [str(place).removeprefix(PREFIX) for place in self for _ in slots(self[place])]
+        return [checkpoint_name(x, NAME_MARK + n) for x, n in zip(arrays, names, strict=True)]
+
+    def assign(self, arrays: Sequence[Any]) -> dict[Place, Any]:
+        """Put these arrays in the slots, and the values in their places."""
+        each = iter(arrays)
+        values = {place: built(template, each) for place, template in self.items()}
+        for place, value in values.items():
+            place.holder.write(place.key, value)
+        return values
+
+
+def _form(place: Place, values: Sequence[Any], repeats: bool) -> Template:
+    holder, where = place.holder, "loop" if repeats else "branch"
+    if isinstance(holder, Globals) or id(holder.thing) in current().outside:
+        raise refusal(
+            f"{place} outlives the call, and is changed under a traced test. Keep it in a local "
+            "variable, and return it"
+        )
+    is_variable = isinstance(holder, Variable)
+    if not is_variable and len({value is UNBOUND for value in values}) > 1:
+        raise refusal(
+            f"the size of {holder.name or 'a container'} depends on this traced {where}. Keep a "
+            "running total, or fill an array of a fixed size with x = x.at[i].set(v)"
+        )
+    if lost := next((value for value in values if isinstance(value, Lost)), None):
+        return Same(lost)
+    try:
+        return joined(values, repeats=repeats)
+    except Mismatch as problem:
+        if not is_variable:
+            raise refusal(f"{place} {problem}") from None
+        return Same(Lost(holder.name, str(problem), here()))

@@ -1,0 +1,88 @@
+"""`if`, conditional expressions, `and` and `or`."""
+
+from collections.abc import Callable
+from functools import partial
+from types import CellType
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from workbench.frontend.python.blocks import Block, Forms, traced, within
+from workbench.frontend.python.heap import Heap, Lost, Variable
+from workbench.frontend.python.integers import as_integer, is_traced
+from workbench.frontend.python.session import ConversionError, current, refusal, using
+
+Thunk = Callable[[], Any]
+
+
+def truth(value: Any) -> Any:
+    """`bool(value)`, which is traced if `value` is."""
+    if not is_traced(value):
+        return bool(value)
+    if value.size != 1:
+        raise refusal(
+            f"an array of shape {value.shape} has no one truth value. Test x.any() or x.all(), or "
+            "choose element by element with jnp.where"
+        )
+    value = value.reshape(()) if value.shape else value
+    return value if value.dtype == bool else value != 0
+
+
+def branch(test: Any, then: Thunk, otherwise: Thunk) -> None:
+    """The statement `if`."""
+    if is_traced(test):
+        with using(current()):
+            _traced_branch(Heap(then, otherwise), test, then, otherwise)
+    else:
+        (then if test else otherwise)()
+
+
+def _traced_branch(heap: Heap, test: Any, then: Thunk, otherwise: Thunk) -> None:
+    arms = [
+        traced(heap, partial(within, heap, predicate, arm))
+        for predicate, arm in ((test, then), (~test, otherwise))
+    ]
+    places = arms[0].changes | arms[1].changes
+    forms = Forms.of({place: [arm.value(place) for arm in arms] for place in places})
+
+    def run(arm: Block) -> list[Any]:
+        return forms.filled(arm.value, arm.replay())
+
+    forms.assign(forms.named(lax.cond(test, *(partial(run, arm) for arm in arms))))
+
+
+def choose(test: Any, then: Thunk, otherwise: Thunk, *roots: Any) -> Any:
+    """The expression `then() if test else otherwise()`. They reach `roots` and their closures."""
+    if not is_traced(test):
+        return (then if test else otherwise)()
+    chosen = CellType()
+
+    def keep(arm: Thunk) -> None:
+        chosen.cell_contents = arm()
+
+    with using(current()):
+        heap = Heap(then, otherwise, chosen, *roots)
+        _traced_branch(heap, test, partial(keep, then), partial(keep, otherwise))
+        (value,) = Variable(chosen).before.values()
+    if isinstance(value, Lost):
+        raise ConversionError(f"this expression {value.problem}", value.where)
+    return value
+
+
+def both(first: Any, second: Thunk, *roots: Any) -> Any:
+    """`first and second()`."""
+    return choose(truth(first), second, lambda: False if _is_flag(first) else first, *roots)
+
+
+def either(first: Any, second: Thunk, *roots: Any) -> Any:
+    """`first or second()`."""
+    return choose(truth(first), lambda: True if _is_flag(first) else first, second, *roots)
+
+
+def negation(value: Any) -> Any:
+    return as_integer(jnp.logical_not(value)) if is_traced(value) else not value
+
+
+def _is_flag(value: Any) -> bool:
+    return is_traced(value) and value.dtype == bool and not value.shape

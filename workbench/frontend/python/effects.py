@@ -1,0 +1,66 @@
+"""Which library calls may be made in a traced block, which runs once whatever the data say."""
+
+import io
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from workbench.frontend.python.loops import refuse_outer_iterator
+from workbench.frontend.python.session import current, refusal
+
+_RANDOM = ("random", "_random", "numpy.random", "secrets", "uuid")
+_OUTPUT = ("logging", "warnings", "time", "tqdm", "matplotlib", "IPython", "subprocess", "_io")
+_IMPURE_BUILTINS = {"print", "input", "open", "breakpoint"}
+
+#: A trial may call nothing else: any other library might count or remember its calls.
+_PURE = ("jax", "jaxlib", "numpy", "math", "cmath", "operator", "_operator", "workbench")
+_PURE_BUILTINS = """complex dict divmod enumerate frozenset len list map reversed set slice sorted
+    tuple zip""".split()
+
+
+def _is_in(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == name or module.startswith(f"{name}.") for name in packages)
+
+
+def home_of(function: Any) -> str:
+    """The module that a callable's code is in, or that of the object whose method it is."""
+    owner = getattr(function, "__self__", None)
+    if owner is not None and not isinstance(owner, ModuleType):
+        return str((owner if isinstance(owner, type) else type(owner)).__module__)
+    if hasattr(function, "__globals__"):
+        return str(function.__globals__.get("__name__"))
+    named = isinstance(function, type) or owner is not None
+    return str(function.__module__ if named else type(function).__module__)
+
+
+def check_call(function: Any) -> None:
+    """Raise if a function that is not converted may not be called here."""
+    session, home = current(), home_of(function)
+    name, owner = getattr(function, "__name__", "this"), getattr(function, "__self__", None)
+    is_method = owner is not None and not isinstance(owner, ModuleType)
+    if isinstance(owner, Iterator):
+        refuse_outer_iterator(owner)
+    if _is_in(home, _RANDOM):
+        raise refusal(
+            f"{name} would draw once, while tracing, and not each time that this block runs. Draw "
+            "beforehand into an array, or use jax.random with a key"
+        )
+    is_builtin = home == "builtins" and not is_method
+    if (
+        _is_in(home, _OUTPUT)
+        or isinstance(owner, io.IOBase)
+        or (is_builtin and name in _IMPURE_BUILTINS)
+    ):
+        raise refusal(
+            f"{name} is a side effect under a traced test. Move it out, or use jax.debug.print or "
+            "jax.debug.callback"
+        )
+    is_container = is_method and isinstance(owner, list | tuple | dict | set)
+    is_record = isinstance(function, type) and (
+        issubclass(function, tuple) or hasattr(function, "__dataclass_fields__")
+    )
+    is_pure = (
+        _is_in(home, _PURE) or is_container or is_record or (is_builtin and name in _PURE_BUILTINS)
+    )
+    if session.is_trial and not is_pure:
+        raise refusal(f"{name} may have a side effect")

@@ -1,0 +1,113 @@
+"""What is known while one function is being traced, and how a fault in it is reported."""
+
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from workbench.frontend.python.source import is_library_file, is_library_module
+from workbench.ir.nodes import Source
+
+
+class ConversionError(TypeError):
+    """Python code cannot run on traced values. The message says where, and what to write."""
+
+    def __init__(self, problem: str, where: Source | None = None) -> None:
+        self.where = where
+        if where is not None:
+            text = linecache.getline(*where).strip()
+            problem = f"{where.file}:{where.line}: {problem}" + f"\n    {text}" * bool(text)
+        super().__init__(problem)
+
+
+class NeedsValue(ConversionError):
+    """An error that running without `jit` may avoid, as when NumPy is given an inactive array."""
+
+
+class Level(NamedTuple):
+    """A traced block that is being run."""
+
+    #: It runs when this is true. Under `vmap` it runs anyway, and its results are dropped.
+    predicate: Any
+    #: It is a loop that Python could run too, so that any doubt is settled by unrolling it.
+    is_trial: bool
+    #: The identities of the iterators that were there before it.
+    iterators: frozenset[int]
+
+
+@dataclass
+class Session:
+    #: Whether loops of a static length may be kept as loops.
+    rolls: bool = False
+    #: An installed package that counts as the user's, because the traced function is in it.
+    package: str | None = None
+    #: The identities of the objects that were there before the call, and so outlive its tracers.
+    outside: frozenset[int] = frozenset()
+    levels: list[Level] = field(default_factory=list)
+    #: By identity, each tracer that stands for a Python integer, and a bound on its size.
+    integers: dict[int, tuple[Any, float]] = field(default_factory=dict)
+    #: The identities of those among them that cannot be negative.
+    naturals: set[int] = field(default_factory=set)
+    #: Whether an integer that might overflow has been made a float.
+    has_promoted: bool = False
+    has_rolled: bool = False
+    #: By the identity of its cell, each variable that has no one value, and why.
+    lost: dict[int, Any] = field(default_factory=dict)
+    cells: list[CellType] = field(default_factory=list)
+    #: Containers that were copied though Python would share them.
+    frozen: list[Any] = field(default_factory=list)
+    converted: dict[FunctionType, FunctionType] = field(default_factory=dict)
+    failed_trials: Counter[CodeType] = field(default_factory=Counter)
+
+    @property
+    def is_trial(self) -> bool:
+        return any(level.is_trial for level in self.levels)
+
+    def owns(self, thing: Any) -> bool:
+        """Whether a function or class is the user's."""
+        if isinstance(thing, FunctionType):
+            module = thing.__globals__.get("__name__")
+            is_library = is_library_file(thing.__code__.co_filename)
+        else:
+            module = thing.__module__
+            is_library = is_library_module(module)
+        return not is_library or str(module).partition(".")[0] == self.package
+
+
+_current: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+def current() -> Session:
+    """A converted closure may be called after its session, as a `custom_vjp` rule is."""
+    return _current.get() or Session()
+
+
+@contextmanager
+def using(session: Session) -> Iterator[Session]:
+    token = _current.set(session)
+    try:
+        yield session
+    finally:
+        _current.reset(token)
+
+
+def is_users_frame(code: CodeType) -> bool:
+    is_converted = any(name.startswith("_phi_") for name in code.co_freevars)
+    return is_converted or not is_library_file(code.co_filename)
+
+
+def here() -> Source | None:
+    """The user's line that is running."""
+    frame: Any = sys._getframe()
+    while frame and not is_users_frame(frame.f_code):
+        frame = frame.f_back
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refusal(problem: str) -> ConversionError:
+    return ConversionError(problem, here())

@@ -1,0 +1,116 @@
+"""Whose code a function is, and its syntax tree."""
+
+import __future__
+
+import ast
+import copy
+import linecache
+import os
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+
+Definition = ast.FunctionDef | ast.Lambda
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_GALLERY = os.path.join(_PACKAGE, "gallery") + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@lru_cache(maxsize=1024)
+def is_library_file(file: str) -> bool:
+    if file.startswith(_PACKAGE):
+        return not file.startswith(_GALLERY)
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return installed or file.startswith((_STANDARD_LIBRARY, "<frozen "))
+
+
+def is_library_module(name: str | None) -> bool:
+    """A module with no file is built in, unless it is a notebook or was never imported."""
+    if name is None or name == "__main__" or name not in sys.modules:
+        return False
+    file = getattr(sys.modules[name], "__file__", None)
+    return file is None or is_library_file(file)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function inside it."""
+    yield code
+    for const in code.co_consts:
+        if isinstance(const, CodeType):
+            yield from codes_in(const)
+
+
+def compiled_like(code: CodeType, statements: list[ast.stmt]) -> CodeType:
+    """The statements as a module, with the file name and future features of `code`."""
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings(action="ignore"):
+        module: CodeType = compile(
+            ast.Module(statements, []), code.co_filename, "exec", flags, True
+        )
+    return module
+
+
+def definition_of(code: CodeType) -> Definition | None:
+    """A copy of the tree that `code` was compiled from, if that source is still to be had.
+
+    The file may have been edited since, so the tree counts only if it compiles to the same code.
+    """
+    for is_cached in (True, False):
+        if not is_cached:
+            linecache.checkcache(code.co_filename)
+        statements = _parsed("".join(linecache.getlines(code.co_filename)))
+        for statement in statements:
+            node = _found(statement, code)
+            # A notebook compiles each statement of a cell alone, which can give other bytecode.
+            if node and (_gives([statement], code) or _gives(statements, code)):
+                return copy.deepcopy(node)
+    return None
+
+
+@lru_cache(maxsize=32)
+def _parsed(text: str) -> list[ast.stmt]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text).body
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _gives(statements: list[ast.stmt], code: CodeType) -> bool:
+    try:
+        module = compiled_like(code, statements)
+    except SyntaxError:
+        return False
+    return any(each == code for each in codes_in(module))
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _found(statement: ast.stmt, code: CodeType) -> Definition | None:
+    if not _first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0):
+        return None
+    found = None
+    for node in ast.walk(statement):
+        if isinstance(node, Definition) and _first_line(node) == code.co_firstlineno:
+            is_named = isinstance(node, ast.FunctionDef) and node.name == code.co_name
+            if is_named or (isinstance(node, ast.Lambda) and _spans(node.body, code)):
+                found = node
+    return found
+
+
+def _spans(body: ast.expr, code: CodeType) -> bool:
+    """Several lambdas can share a line, and only their columns tell them apart."""
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    places = [
+        ((line or 0, column or 0), (last or 0, stop or 0))
+        for line, last, column, stop in code.co_positions()
+        if stop
+    ]
+    inside = all(start <= first and last <= end for first, last in places)
+    return code.co_name == "<lambda>" and bool(places) and inside

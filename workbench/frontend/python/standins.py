@@ -1,0 +1,170 @@
+"""Stand-ins for Python's built-in functions, and for indexing, that also take traced values."""
+
+import builtins
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import CellType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from workbench.frontend.python.branches import both, choose, either, truth
+from workbench.frontend.python.heap import holder_of
+from workbench.frontend.python.integers import (
+    as_index,
+    as_integer,
+    bound_of,
+    is_natural,
+    is_traced,
+    weak,
+)
+from workbench.frontend.python.loops import for_loop, refuse_outer_iterator
+from workbench.frontend.python.operators import binary, compare
+from workbench.frontend.python.rows import picked, range_of, rows_of
+from workbench.frontend.python.session import current, refusal
+
+
+class _Indexed:
+    """`indexed(x)[i]` is `x[i]`, where `i` may be traced though `x` is a list or a NumPy array."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def __getitem__(self, key: Any) -> Any:
+        container, parts = self.container, key if type(key) is tuple else (key,)
+        if not any(map(is_traced, parts)):
+            return container[key]
+        key = tuple(map(as_index, key)) if type(key) is tuple else as_index(key)
+        if is_traced(key) and is_natural(key) and (rows := rows_of(container)) and rows.length:
+            return rows.item(key)
+        is_table = isinstance(container, np.ndarray) and container.ndim == 1
+        if (is_table or isinstance(container, list | tuple)) and is_traced(key) and not key.shape:
+            position = weak(key, int)
+            return picked(container, jnp.where(position < 0, position + len(container), position))
+        return (jnp.asarray(container) if isinstance(container, np.ndarray) else container)[key]
+
+
+def target(holder: Any) -> Any:
+    """An object that is about to be assigned into. A change to a library's would go unseen."""
+    is_followed = isinstance(holder, np.ndarray | jax.Array | jax.Ref)
+    if current().levels and not is_followed and holder_of(holder) is None:
+        raise refusal(
+            f"a {type(holder).__name__} is changed under a traced test, which is a side effect. "
+            "Choose the value under the test, and store it afterwards"
+        )
+    return holder
+
+
+def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """As in Python, the first of equals wins, and alone gets the derivative."""
+    key = options.get("key") or (lambda item: item)
+    if len(args) == 1 and is_traced(args[0]) and args[0].ndim == 1 and args[0].size and not options:
+        return args[0][(jnp.argmax if name == "Gt" else jnp.argmin)(args[0])]
+    items = list(args[0]) if len(args) == 1 else args
+    if not items or options.keys() - {"key", "default"}:
+        return builtin(items, **options) if args else builtin()
+    best = key(items[0]), items[0]
+    for item in items[1:]:
+        rival = key(item), item
+        wins = truth(compare([name], rival[0], best[0]))
+        best = choose(wins, partial(tuple, rival), partial(tuple, best))
+    return best[1]
+
+
+def summed(
+    function: Any, iterable: Any, keeps: Callable[[Any], Any], term: Callable[[Any], Any]
+) -> Any:
+    """`function(term(item) for item in iterable if keeps(item))`, as a loop if it is `sum`."""
+    if function is not builtins.sum:
+        return function([term(item) for item in iterable if keeps(item)])
+    total = CellType(0)
+
+    def add(item: Any) -> None:
+        old = total.cell_contents
+        test = keeps(item)
+        new = choose(test, lambda: binary("Add", old, term(item)), lambda: old, term)
+        total.cell_contents = new
+
+    for_loop(iterable, add, lambda: False, total, keeps, term)
+    return total.cell_contents
+
+
+def _sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
+    if is_traced(iterable):
+        return start + jnp.sum(jnp.asarray(iterable), 0)
+    items = list(iterable)
+    if not any(map(is_traced, (start, *items))):
+        return sum(items, start)
+    for item in items:
+        start = binary("Add", start, item)
+    return start
+
+
+def _gathered(combine: Callable[..., Any], empty: bool, iterable: Iterable[Any]) -> Any:
+    """`any` or `all`."""
+    if is_traced(iterable) and jnp.ndim(jnp.asarray(iterable)) == 1:
+        return as_integer((jnp.all if empty else jnp.any)(jnp.asarray(iterable)))
+    found: Any = empty
+    for item in iterable:
+        if (found := combine(found, partial(truth, item))) is (not empty):
+            break
+    return as_integer(found)
+
+
+def _of_traced(builtin: Callable[..., Any], traced: Callable[[Any], Any]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        applies = len(args) == 1 and not kwargs and is_traced(args[0])
+        return traced(args[0]) if applies else builtin(*args, **kwargs)
+
+    return function
+
+
+def _abs(x: Any) -> Any:
+    bound = bound_of(x)
+    return abs(x) if bound is None else as_integer(abs(weak(x, int)), bound)
+
+
+def _whole(rounding: Callable[[Any], Any], x: Any) -> Any:
+    bound = bound_of(x)
+    x = rounding(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return as_integer(weak(x.reshape(()), int), math.inf if bound is None else bound)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if is_traced(value) and bound_of(value) is not None:
+        return isinstance(False if value.dtype == bool else 0, kinds)
+    if is_traced(value) and value.weak_type and current().is_trial:
+        raise refusal("the type of a Python number is asked for")
+    return isinstance(value, kinds)
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    refuse_outer_iterator(iterator)
+    return next(iterator, *default)
+
+
+STANDINS: dict[Any, Callable[..., Any]] = {
+    abs: _of_traced(abs, _abs),
+    all: partial(_gathered, both, True),
+    any: partial(_gathered, either, False),
+    bool: _of_traced(bool, lambda x: as_integer(truth(x))),
+    float: _of_traced(float, lambda x: weak(x.reshape(()), float)),
+    int: _of_traced(int, partial(_whole, jnp.trunc)),
+    isinstance: _isinstance,
+    math.ceil: _of_traced(math.ceil, partial(_whole, jnp.ceil)),
+    math.floor: _of_traced(math.floor, partial(_whole, jnp.floor)),
+    max: partial(_extreme, "Gt", max),
+    min: partial(_extreme, "Lt", min),
+    next: _next,
+    pow: lambda *args: binary("Pow", *args) if len(args) == 2 else pow(*args),
+    range: range_of,
+    round: _of_traced(round, partial(_whole, jnp.round)),
+    sum: _sum,
+}
+
+
+def indexed(container: Any) -> Any:
+    return container if type(container) is dict else _Indexed(container)
