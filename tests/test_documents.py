@@ -1,6 +1,7 @@
 """The notebook and the examples in the docs run, and the docs name all that there is."""
 
 import re
+import runpy
 from pathlib import Path
 
 import nbclient
@@ -25,11 +26,13 @@ def test_the_first_notebook_goes_from_source_to_speedup():
     assert "speedup" in table
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
-def test_examples_run(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/python.md"])
+def test_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
-    exec("\n".join(examples), {})
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "examples.py").write_text("\n".join(examples), "utf-8")
+    runpy.run_path(path)
 
 
 @pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])

@@ -61,7 +61,7 @@ def results_of_two_shapes(x):
     return jnp.stack([x, x])
 
 
-@refused("the result may be a number or None")
+@refused("the result may be a number or None")  # noqa: RET503
 def a_path_with_no_result(x):
     if x > 0:  # here
         return x
