@@ -78,6 +78,21 @@ def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
     if FUSES_LARGE_LOOPS or jax.default_backend() != "cpu":
         return fn(*args)
+    return _called(fn, args, inlineable="false", xla_cpu_small_call="true")
+
+
+def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, for work on small arrays, in a call that XLA's CPU back end runs in order.
+
+    Among large arrays, it would hand each tiny kernel to another thread. Before JAX 0.12 the
+    request spreads to the calls inside, and stops them from being fused.
+    """
+    if not FUSES_LARGE_LOOPS or jax.default_backend() != "cpu":
+        return fn(*args)
+    return _called(fn, args, inlineable="false")
+
+
+def _called(fn: Callable[..., Any], args: Sequence[Any], **attributes: str) -> Any:
     # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
     closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
     jaxpr, consts = open_jaxpr(closed)
@@ -89,7 +104,7 @@ def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else env[atom]
 
-    with set_xla_metadata(inlineable="false", xla_cpu_small_call="true"):
+    with set_xla_metadata(**attributes):
         results = call.primitive.bind(*map(read, call.invars), **call.params)
     env.update(zip(call.outvars, results, strict=True))
     return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))

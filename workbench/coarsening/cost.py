@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from workbench import compat
-from workbench.ir.nodes import Branch, Loop, Op, Spliced
+from workbench.ir.nodes import Branch, Loop, Op, Region, Spliced
 from workbench.ir.ops import SPECS, is_elementwise
 
 #: The trips assumed of a loop that ends when its data say so.
 ASSUMED_TRIPS = 2000
 #: The cost of a value and its gradient, in units of the value alone.
 GRADIENT = 3
+
+#: On a CPU, an executable runs in the calling thread if it has fewer operations than this, with
+#: each loop's body counted once.
+_INLINE = 1000
 
 _SLOW = dict.fromkeys(("div", "quotient", "rem", "sqrt", "rsqrt"), 4)
 _SLOW |= dict.fromkeys(
@@ -32,16 +36,15 @@ class Machine:
     launch: float
     #: Whether a loop with no library call in it is compiled into one kernel.
     fuses_loops: bool
-    fuses_scalar_loops: bool
+    #: What a call costs on top if XLA hands it to another thread.
+    hand_over: float
 
 
 def machine(backend: str) -> Machine:
     if backend == "cpu":
-        return Machine(
-            0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS, fuses_scalar_loops=True
-        )
+        return Machine(0.25, 0.06, 60, fuses_loops=compat.FUSES_LARGE_LOOPS, hand_over=25_000)
     # Orders of magnitude for an accelerator, where every trip of a loop is a launch.
-    return Machine(0.002, 0.0002, 5000, fuses_loops=False, fuses_scalar_loops=False)
+    return Machine(0.002, 0.0002, 5000, fuses_loops=False, hand_over=0)
 
 
 def is_slow(op: Op) -> bool:
@@ -103,5 +106,16 @@ def loop_gradient(ops: list[Op], count: int, on: Machine) -> float:
     """The value and gradient of a loop with this body, as JAX would run it."""
     kernels = 2 + len(ops) / 4
     fused = on.fuses_loops and not any(op.kind == "dot" and multiply_adds(op) > 64 for op in ops)
-    fused |= on.fuses_scalar_loops and is_scalar_code(ops)
     return count * GRADIENT * (work(ops, on) + (1 if fused else kernels * on.launch))
+
+
+def is_brief(program: Region, on: Machine) -> bool:
+    """Whether its gradient runs in the calling thread, is quick, and would not if vectorised."""
+
+    def operations(ops: Iterable[Op]) -> int:
+        return GRADIENT * sum(x.size for op in ops if op.kind not in _FREE for x in op.results)
+
+    loops = [op for op in program.ops if isinstance(op, Loop)]
+    vectorised = sum(trips(loop) * operations(loop.body.walk()) for loop in loops)
+    is_quick = work(program.ops, on) < on.hand_over
+    return is_quick and operations(program.walk()) < _INLINE <= vectorised

@@ -37,6 +37,8 @@ class Context:
     segments: list[SegmentRecord] = field(default_factory=list)
     #: Operations elevated to SymPy so far, against `symbolic_budget`.
     elevated: int = 0
+    #: The whole gradient is quicker as it stands than a hand-over to XLA's threads would be.
+    is_brief: bool = False
     notes: list[str] = field(default_factory=list)
 
     def decide(self, decision: Decision[T], site: str, default: T) -> T:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.coarsening import cost
 from workbench.coarsening.loops.dead import without_dead_state
 from workbench.frontend.jaxprs import capture
 from workbench.ir.analysis import mark_activity
@@ -43,8 +44,15 @@ class Compilation:
         return cls(name, config, Context(config, jax.default_backend()), [])
 
     def run(
-        self, jaxpr: Any, names: Sequence[str], active: Sequence[bool], *, derivative: bool = True
+        self,
+        jaxpr: Any,
+        names: Sequence[str],
+        active: Sequence[bool],
+        *,
+        derivative: bool = True,
+        alone: bool = False,
     ) -> Module:
+        """The gradient is `alone` if it is likely to be all of an executable."""
         numbers, context = count(), self.context
 
         def keep(stage: str, body: Region) -> Region:
@@ -57,6 +65,7 @@ class Compilation:
         context.stage = "capture"
         captured = capture(self.name, jaxpr, names, active).body
         name_values(captured, numbers)
+        context.is_brief = alone and cost.is_brief(captured, cost.machine(context.backend))
         body = keep("capture", _cleaned(without_dead_state(captured, context), context))
         #: The passes that found nothing to do in the program as it is now.
         idle: set[Pass] = set()
@@ -78,7 +87,7 @@ def _cleaned(body: Region, context: Context) -> Region:
     body = pruned(body)
     mark_activity(body)
     for op in body.walk():
-        if isinstance(op, Loop):
+        if isinstance(op, Loop) and op.site:
             record = context.loop(op)
             if not context.settings.phi_calculus:
                 record.reasons["close"] = "phi-calculus is switched off"

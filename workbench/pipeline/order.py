@@ -20,6 +20,7 @@ from workbench.passes import Pass
 from workbench.xla.forms import FORMS
 from workbench.xla.fusion import FUSION
 from workbench.xla.kernels import KERNELS
+from workbench.xla.lanes import LANES
 
 _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
 
@@ -43,4 +44,11 @@ VALUE_PASSES: tuple[Pass, ...] = (
     FORMS,
 )
 
-DERIVATIVE_PASSES: tuple[Pass, ...] = (SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS, FUSION, KERNELS)
+DERIVATIVE_PASSES: tuple[Pass, ...] = (
+    SHIELD_PRODUCTS,
+    GENERAL_LOOPS,
+    SEGMENTS,
+    LANES,
+    FUSION,
+    KERNELS,
+)

@@ -167,9 +167,9 @@ def _traced(f: Function, args: Any, kwargs: Any) -> Traced:
 
 
 def _loaded(
-    compilation: Compilation, traced: Traced, active: Sequence[bool], derivative: bool = True
+    compilation: Compilation, traced: Traced, active: Sequence[bool], **options: bool
 ) -> Function:
-    run = compilation.run(traced.jaxpr, traced.names, active, derivative=derivative).load()
+    run = compilation.run(traced.jaxpr, traced.names, active, **options).load()
     compilation.context.stage = "running the generated code"
     return lambda *inputs: list(run(*map(strong, inputs)))
 
@@ -200,7 +200,7 @@ def differentiate(
         return function
 
     def ours() -> Any:
-        return applied(standing_in(_loaded(compilation, traced, active)))
+        return applied(standing_in(_loaded(compilation, traced, active, alone=True)))
 
     return _or_jax(compilation, ours, lambda: applied(standing_in(_as_traced(traced)))), compilation
 
@@ -229,7 +229,7 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
         compilation = Compilation.start(name_of(f), config)
         results = _or_jax(
             compilation,
-            lambda: use(_loaded(compilation, traced, active, derivative)),
+            lambda: use(_loaded(compilation, traced, active, derivative=derivative)),
             lambda: use(_as_traced(traced)),
         )
         failed = compilation.failure is not None

@@ -7,15 +7,16 @@ then runs the loop.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from workbench import compat
 from workbench.runtime.lanes import everywhere
 from workbench.runtime.maps import DenseMap, ScalarMap, ceiling, clamped, product
-from workbench.runtime.steps import kernel_scan
 
 LARGEST_SCALAR_MAP = 3
 
@@ -59,6 +60,15 @@ def affine_power(
 
     Leading axes are independent lanes, and may each have their own `trips`.
     """
+    power, args = partial(_affine_power, most=most), (moved, scaled, offset, start, trips)
+    is_small = start.size == start.shape[-1] <= LARGEST_SCALAR_MAP
+    final, trusted = compat.in_one_thread(power, *args) if is_small else power(*args)
+    return final, everywhere(trusted)
+
+
+def _affine_power(
+    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
+) -> tuple[Array, Array]:
     size, dtype = start.shape[-1], start.dtype
     kind: Any = ScalarMap if size <= LARGEST_SCALAR_MAP else DenseMap
     rounds = squarings(size, most)
@@ -82,13 +92,12 @@ def affine_power(
 
     trusted = _in_range(moved + scaled, offset, start)
     state = kind.of(moved, scaled, offset), kind.split(clamped(start)), jnp.asarray(trips), trusted
-    scan = kernel_scan if kind is ScalarMap and start.size == size else lax.scan
-    (step, x, left, trusted), _ = scan(square, state, length=rounds)
+    (step, x, left, trusted), _ = lax.scan(square, state, length=rounds)
     if most >> rounds:
         (x, trusted), _ = lax.scan(
             repeat, (x, trusted), jnp.arange(most >> rounds, dtype=left.dtype)
         )
-    return kind.joined(x), everywhere(trusted)
+    return kind.joined(x), trusted
 
 
 def scalar_power(

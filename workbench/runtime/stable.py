@@ -19,7 +19,11 @@ def _decay(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """log(1 + exp(x))."""
-    return jnp.where(x > 0, x, 0) + jnp.log1p(_decay(x))
+    decay = _decay(x)
+    # log1p, as log and what the sum rounded away, which is quicker. The minimum changes nothing,
+    # but keeps XLA from cancelling the ones.
+    lost = lax.stop_gradient((decay - (jnp.minimum(1 + decay, 3) - 1)) / (1 + decay))
+    return jnp.where(x > 0, x, 0) + (jnp.log(1 + decay) + lost)
 
 
 def sigmoid(x: Array) -> Array:

@@ -53,7 +53,7 @@ def closed_cost(found: Recurrence, length: int | None, on: cost.Machine) -> floa
     most = MOST_TRIPS if length is None else length
     squaring = distinct * width**2 * (width * on.multiply_add + 16 * on.element)
     applying = lanes * width * (width + 16) * on.element
-    fused = (on.fuses_loops if lanes > 1 else on.fuses_scalar_loops) and width <= LARGEST_SCALAR_MAP
+    fused = on.fuses_loops and width <= LARGEST_SCALAR_MAP
     launches = 0 if fused else 12 * on.launch
     if found.kind is Kind.VARYING:
         work = most * (2 * step + 40 * lanes * on.element) + 2 * math.sqrt(most) * launches

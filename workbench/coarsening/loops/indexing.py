@@ -115,6 +115,8 @@ def _scanned(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     )
     if not indexes or loop.length is None or not 1 < loop.length <= _MOST_TRIPS:
         return None
+    if context.is_brief and context.settings.choice("vectorise", loop.site) is not True:
+        return None
     state = State(loop)
     tables = _tables(state)
     windows = [op for op in loop.body.ops if op.kind == "window" and not state.varies(op.args[0])]

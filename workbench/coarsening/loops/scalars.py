@@ -30,6 +30,7 @@ SCALARISED = rule(
 
 #: No larger array is taken apart, whatever the config says.
 _LARGEST = 64
+_MOST_UNFUSED = 200
 _LARGEST_BY_DEFAULT = 16
 _MOST_OPERATIONS = 1500
 _FOLDED = {"sum": "add", "any": "or", "all": "and"}
@@ -189,7 +190,7 @@ class _Splitter:
         return _filled(offset.shape, map(element, offset.flat, matrix))
 
 
-def _objection(loop: Loop) -> str | None:
+def _objection(loop: Loop, context: Context) -> str | None:
     ops = loop.body.ops
     largest = max(x.size for op in ops for x in (*op.results, *loop.body.params))
     if largest > _LARGEST_BY_DEFAULT:
@@ -205,6 +206,8 @@ def _objection(loop: Loop) -> str | None:
     # Wide operations already use vector instructions, which scalars would give up.
     if count > min(_MOST_OPERATIONS, max(48, 6 * len(arithmetic))):
         return f"its {len(arithmetic)} operations would become {count}"
+    if count > _MOST_UNFUSED and not cost.machine(context.backend).fuses_loops:
+        return f"its {count} operations on scalars would not be fused into one kernel"
     return None
 
 
@@ -215,7 +218,7 @@ def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     )
     if not arrays or not loop.body.ops or not any(result.active for result in loop.results):
         return None
-    if not context.approve(SCALARS, loop, _objection(loop)):
+    if not context.approve(SCALARS, loop, _objection(loop, context)):
         return None
     draft, outer = Draft(b, loop), _Splitter(b)
     own = {*loop.body.params, *(result for op in loop.body.ops for result in op.results)}

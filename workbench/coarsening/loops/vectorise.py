@@ -31,6 +31,9 @@ POSTPONE = switch("postpone", "loop", "After a recurrence, do at once what it do
 MAPPED = rule("map", "map", "n times y[i] = f(x[i]) gives y = f(x)")
 FISSION = rule("fission", "loop fission", "a loop's independent parts can run one after another")
 
+#: With fewer, what scalar calls save does not repay starting XLA's threads.
+_MANY_TRIPS = 10_000
+
 _GATHERS = {"max": "amax", "min": "amin", "and": "all", "or": "any"}
 
 
@@ -73,6 +76,8 @@ def _objection(ops: Sequence[Op], state: State, context: Context) -> str | None:
     largest = max((value.type.nbytes for value in varying), default=0)
     if trips * largest > context.settings.memory_limit / 4:
         return f"all trips at once would need arrays of {trips * largest / 2**20:,.0f} MiB"
+    if context.is_brief:
+        return "the gradient takes a few microseconds, less than XLA would to start its threads"
     if may_not_end(ops):
         return "it holds a while loop, and every trip would wait for the slowest"
     on = cost.machine(context.backend)
@@ -161,7 +166,8 @@ def _worth_moving(decision: Any, ops: Sequence[Op], state: State, context: Conte
     objection = _objection(ops, state, context)
     if objection is None and context.backend == "cpu":
         dots = any(op.kind == "dot" and cost.multiply_adds(op) >= 256 for op in ops)
-        pays = dots or any(cost.is_transcendental(op) and op.result.size < 8 for op in ops)
+        calls = any(cost.is_transcendental(op) and op.result.size < 8 for op in ops)
+        pays = dots or (calls and cost.trips(state.loop) >= _MANY_TRIPS)
         objection = None if pays else "on a CPU, that work is as quick inside the loop"
     return context.approve(decision, state.loop, objection)
 
