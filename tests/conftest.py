@@ -1,6 +1,9 @@
 import jax
 import pytest
 
+# Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 @pytest.fixture(autouse=True)
 def float64():
