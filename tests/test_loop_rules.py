@@ -128,7 +128,9 @@ def test_c7_closes_forced_loops(name, seed):
     def f(p, rows):
         return total(fold(FORCED[name](p, rows), p, rows, reverse=seed == 1))
 
-    trace = check(f, noise(seed, 3), noise(9, trips_for(seed), 3), argnums=(0, 1), close=True)
+    trace = check(
+        f, noise(seed, 3), noise(9, trips_for(seed), 3), argnums=(0, 1), close=True, vectorise=True
+    )
     assert closed(trace)
     assert {"C7", "F5"} <= rules(trace)
 

@@ -348,6 +348,34 @@ def an_unused_variable_may_differ(x):
 
 
 @program
+def step_doubling(x):
+    n, y = 1, x
+    while n * (1 + x * x) < 20:
+        n *= 2
+    for _ in range(n):
+        y = y + jnp.sin(y) / n
+    return y
+
+
+@program
+def insertion_sort(x):
+    def ordered(a, b):
+        if a < b:
+            return [a, b]
+        return [b, a]
+
+    items = ordered(x, 0.5)
+    items += [x * x, 1 - x]
+    for i in range(2, 4):
+        item, k = items[i], i
+        while k > 0 and items[k - 1] > item:
+            items[k] = items[k - 1]
+            k -= 1
+        items[k] = item
+    return sum(k * item for k, item in enumerate(items))
+
+
+@program
 def keys(x):
     key, y = jax.random.key(0), x
     while y < 3:

@@ -1,5 +1,6 @@
 """What cannot be converted is refused at its line, and what is converted is the code that runs."""
 
+import contextlib
 import importlib.util
 import inspect
 import math
@@ -123,8 +124,8 @@ def drawing_from_numpy(x):
 @refused("iterator is advanced")
 def consuming(x):
     numbers = iter(range(100))
-    while x < 5:
-        x = x + next(numbers)  # here
+    while x < 5:  # here
+        x = x + sum(n for _, n in zip(range(2), numbers, strict=False))
     return x
 
 
@@ -173,6 +174,26 @@ def raising(x):
     return x
 
 
+@refused("raises nothing for this try to catch")
+def catching(x):
+    k = 0
+    while x < 5:
+        try:  # here
+            x = x + 1 / k
+        except ZeroDivisionError:
+            x = x + 1
+        k += 1
+    return x
+
+
+@refused("chose this NumPy array")
+def aliasing_numpy(x):
+    a = np.zeros(3)
+    b = np.ones(3) if x > 0 else a
+    b += 1  # here
+    return x * a.sum()
+
+
 def halve(x):
     return x if x < 1 else halve(x / 2)  # here
 
@@ -207,12 +228,40 @@ def test_the_error_names_the_line_and_the_remedy(name):
     assert (calls, history) == (0, [])
 
 
+def test_the_remainder_of_an_integer_that_lost_digits_raises():
+    def f(x):
+        n = 1
+        while n < x:
+            n = 3 * n + n % 2
+        return n * x
+
+    g = wb.grad(f, config=config())
+    assert g(100.0) == 108
+    with pytest.raises(Exception, match="too large to take its remainder"):
+        g(1e30).block_until_ready()
+
+
 def test_numpy_on_an_inactive_argument_runs_without_jit():
     def f(x, data):
         return x * np.median(data)
 
     with pytest.warns(wb.CoarseningWarning, match="handed to NumPy"):
         assert wb.grad(f)(1.0, np.arange(5.0)) == 2
+
+
+def test_a_tracing_error_cannot_be_suppressed():
+    def f(x):
+        with contextlib.suppress(Exception):
+            x = 3 * sorted([x, 2 * x])[0]
+        return x
+
+    with pytest.warns(wb.CoarseningWarning, match="truth of a traced value"):
+        assert wb.grad(f)(1.0) == 3
+
+
+def test_misuse_is_named_though_jax_could_not_trace_the_function():
+    with pytest.raises(TypeError, match="scalar-output"):
+        wb.grad(lambda x: jnp.ones(2) * (x if x > 0 else -x))(1.0)
 
 
 def test_with_no_source_it_is_traced_as_it_is():

@@ -115,7 +115,7 @@ def is_brief(program: Region, on: Machine) -> bool:
     def operations(ops: Iterable[Op]) -> int:
         return GRADIENT * sum(x.size for op in ops if op.kind not in _FREE for x in op.results)
 
-    loops = [op for op in program.ops if isinstance(op, Loop)]
+    loops = [op for op in program.ops if isinstance(op, Loop) and trips(op) >= 64]
     vectorised = sum(trips(loop) * operations(loop.body.walk()) for loop in loops)
     is_quick = work(program.ops, on) < on.hand_over
     return is_quick and operations(program.walk()) < _INLINE <= vectorised

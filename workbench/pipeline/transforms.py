@@ -202,7 +202,14 @@ def differentiate(
     def ours() -> Any:
         return applied(standing_in(_loaded(compilation, traced, active, alone=True)))
 
-    return _or_jax(compilation, ours, lambda: applied(standing_in(_as_traced(traced)))), compilation
+    def theirs() -> Any:
+        try:
+            return applied(f)
+        except jax.errors.JAXTypeError:
+            # It has Python control flow, which only the conversion can trace.
+            return applied(standing_in(_as_traced(traced)))
+
+    return _or_jax(compilation, ours, theirs), compilation
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:

@@ -1,7 +1,8 @@
 """Tracing a block of Python once, undoing what it changed, and joining the outcomes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from workbench import compat
 from workbench.frontend.python.faults import diagnosed
 from workbench.frontend.python.heap import UNBOUND, Globals, Heap, Lost, Place, Variable
+from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
 from workbench.frontend.python.session import ConversionError, Level, current, here, refusal
 from workbench.frontend.python.templates import (
@@ -17,11 +19,12 @@ from workbench.frontend.python.templates import (
     Same,
     Slot,
     Template,
+    Tree,
     built,
     contents,
     joined,
+    references,
     slots,
-    tracers_in,
 )
 from workbench.frontend.variables import NAME_MARK
 
@@ -34,6 +37,8 @@ class Block:
     changes: dict[Place, Any]
     result: Any
     tracers: list[Any]
+    #: The identities of the objects that it made, and left in one place only.
+    private: set[int]
 
     def value(self, place: Place) -> Any:
         return self.changes.get(place, place.before)
@@ -52,28 +57,33 @@ def traced(heap: Heap, run: Callable[..., Any], *examples: Any) -> Block:
     def block(*args: Any) -> list[Any]:
         result = run(*args)
         changes = heap.changes()
-        outcome[:] = changes, result, list(tracers_in([result, *changes.values()], set()))
-        return list(outcome[-1])
+        counts = Counter[int]()
+        left = list(references([result, *changes.values()], counts))
+        private = {key for key, n in counts.items() if n == 1 and key not in heap.holders}
+        outcome[:] = changes, result, list(filter(is_traced, left)), private
+        return list(outcome[2])
 
     try:
         with heap.arrays_locked():
             jaxpr = jax.make_jaxpr(block)(*examples)
         check_frozen()
+        heap.streams.check()
     except Exception as error:
         found = diagnosed(error, is_conditional=True)
         assert found is not None
         raise found from found.__cause__
     finally:
         heap.restore()
+        heap.streams.restore()
         for holder, _ in current().frozen:
             holder.before = holder.read()
     return Block(jaxpr, *outcome)
 
 
-def within(heap: Heap, predicate: Any, run: Callable[[], Any], *, is_trial: bool = False) -> Any:
+def within(predicate: Any, run: Callable[[], Any], *, is_trial: bool = False) -> Any:
     """`run()`, as a block that counts only if `predicate` holds."""
     levels = current().levels
-    levels.append(Level(predicate, is_trial, frozenset(heap.iterators)))
+    levels.append(Level(predicate, is_trial))
     try:
         return run()
     finally:
@@ -95,12 +105,30 @@ class Forms(dict[Place, Template]):
     """The form of each place that some blocks change."""
 
     @classmethod
-    def of(cls, options: Mapping[Place, Sequence[Any]], *, repeats: bool = False) -> "Forms":
-        return cls({place: _form(place, values, repeats) for place, values in options.items()})
+    def of(
+        cls,
+        options: Mapping[Place, Sequence[Any]],
+        *,
+        repeats: bool = False,
+        private: Collection[int] = (),
+    ) -> "Forms":
+        return cls(
+            {place: _form(place, values, repeats, private) for place, values in options.items()}
+        )
 
     @property
     def slots(self) -> list[Slot]:
         return [slot for template in self.values() for slot in slots(template)]
+
+    def by_the_data(self) -> "Forms":
+        """The same, where traced data decide what the slots hold."""
+
+        def marked(template: Template) -> Template:
+            if isinstance(template, Tree):
+                return replace(template, children=tuple(map(marked, template.children)))
+            return replace(template, is_static=False) if isinstance(template, Slot) else template
+
+        return Forms({place: marked(template) for place, template in self.items()})
 
     def contents(self, value_of: Callable[[Place], Any]) -> list[Any]:
         return [x for place, form in self.items() for x in contents(form, value_of(place))]
@@ -126,7 +154,7 @@ class Forms(dict[Place, Template]):
         return values
 
 
-def _form(place: Place, values: Sequence[Any], repeats: bool) -> Template:
+def _form(place: Place, values: Sequence[Any], repeats: bool, private: Collection[int]) -> Template:
     holder, where = place.holder, "loop" if repeats else "branch"
     if isinstance(holder, Globals) or id(holder.thing) in current().outside:
         raise refusal(
@@ -142,7 +170,7 @@ def _form(place: Place, values: Sequence[Any], repeats: bool) -> Template:
     if lost := next((value for value in values if isinstance(value, Lost)), None):
         return Same(lost)
     try:
-        return joined(values, repeats=repeats)
+        return joined(values, repeats=repeats, private=private)
     except Mismatch as problem:
         if not is_variable:
             raise refusal(f"{place} {problem}") from None

@@ -10,7 +10,7 @@ from jax import lax
 
 from workbench.frontend.python.blocks import Block, Forms, traced, within
 from workbench.frontend.python.heap import Heap, Lost, Variable
-from workbench.frontend.python.integers import as_integer, is_traced
+from workbench.frontend.python.integers import as_integer, as_static, is_static, is_traced
 from workbench.frontend.python.session import ConversionError, current, refusal, using
 
 Thunk = Callable[[], Any]
@@ -26,7 +26,7 @@ def truth(value: Any) -> Any:
             "choose element by element with jnp.where"
         )
     value = value.reshape(()) if value.shape else value
-    return value if value.dtype == bool else value != 0
+    return value if value.dtype == bool else as_static(value != 0, value)
 
 
 def branch(test: Any, then: Thunk, otherwise: Thunk) -> None:
@@ -40,15 +40,19 @@ def branch(test: Any, then: Thunk, otherwise: Thunk) -> None:
 
 def _traced_branch(heap: Heap, test: Any, then: Thunk, otherwise: Thunk) -> None:
     arms = [
-        traced(heap, partial(within, heap, predicate, arm))
+        traced(heap, partial(within, predicate, arm))
         for predicate, arm in ((test, then), (~test, otherwise))
     ]
     places = arms[0].changes | arms[1].changes
-    forms = Forms.of({place: [arm.value(place) for arm in arms] for place in places})
+    forms = Forms.of(
+        {place: [arm.value(place) for arm in arms] for place in places},
+        private=arms[0].private | arms[1].private,
+    )
 
     def run(arm: Block) -> list[Any]:
         return forms.filled(arm.value, arm.replay())
 
+    forms = forms if is_static(test) else forms.by_the_data()
     forms.assign(forms.named(lax.cond(test, *(partial(run, arm) for arm in arms))))
 
 
@@ -81,7 +85,7 @@ def either(first: Any, second: Thunk, *roots: Any) -> Any:
 
 
 def negation(value: Any) -> Any:
-    return as_integer(jnp.logical_not(value)) if is_traced(value) else not value
+    return as_static(as_integer(jnp.logical_not(value)), value) if is_traced(value) else not value
 
 
 def _is_flag(value: Any) -> bool:

@@ -1,11 +1,9 @@
 """Which library calls may be made in a traced block, which runs once whatever the data say."""
 
 import io
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from workbench.frontend.python.loops import refuse_outer_iterator
 from workbench.frontend.python.session import current, refusal
 
 _RANDOM = ("random", "_random", "numpy.random", "secrets", "uuid")
@@ -38,8 +36,6 @@ def check_call(function: Any) -> None:
     session, home = current(), home_of(function)
     name, owner = getattr(function, "__name__", "this"), getattr(function, "__self__", None)
     is_method = owner is not None and not isinstance(owner, ModuleType)
-    if isinstance(owner, Iterator):
-        refuse_outer_iterator(owner)
     if _is_in(home, _RANDOM):
         raise refusal(
             f"{name} would draw once, while tracing, and not each time that this block runs. Draw "

@@ -13,14 +13,15 @@ from workbench.frontend.python.session import (
     current,
     here,
     is_users_frame,
+    refusal,
 )
 from workbench.ir.nodes import Source
 
 _HINTS = {
     jax.errors.TracerBoolConversionError: (
         "the truth of a traced value is needed in code that is not converted: a library, a "
-        "generator, a comprehension's filter, or a function with no source. Use an if statement in "
-        "a plain function, or jnp.where"
+        "generator, a function with no source, a comprehension's filter, a match, a comparison of "
+        "tuples, or an and/or with := in it. Use plain if statements, or jnp.where"
     ),
     jax.errors.TracerIntegerConversionError: (
         "a traced integer is used where Python needs its value. Keep the data in a JAX array of a "
@@ -86,6 +87,8 @@ def _in_traced_block(error: BaseException) -> str:
             "a NumPy array is changed in place under a traced test. Make it a JAX array, and "
             "write x = x.at[i].set(v)"
         )
+    if isinstance(error, TypeError) and "unhashable" in str(error) and "Tracer" in str(error):
+        return "a traced value cannot be a key. Index a list or an array with it"
     described = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
     if isinstance(error, IndexError) and "static" in str(error).lower():
         return (
@@ -98,8 +101,18 @@ def _in_traced_block(error: BaseException) -> str:
     )
 
 
+def trying(kinds: str) -> None:
+    """Called before a `try` that catches these kinds. A traced number never raises one."""
+    is_numeric = re.search("ZeroDivision|Overflow|Arithmetic|Index|Lookup", kinds)
+    if current().is_trial or (is_numeric and current().levels and current().integers):
+        raise refusal(
+            "a traced number raises nothing for this try to catch. Test for the case with if"
+        )
+
+
 def caught() -> None:
-    """Called first in each `except` block: one that swallowed a tracing error would go wrong."""
+    """Called as an exception reaches `except` or `with`, which must not swallow one of tracing."""
     error = sys.exception()
     if error is not None and (found := diagnosed(error, is_conditional=False)):
+        current().failure = found
         raise found

@@ -13,12 +13,15 @@ import numpy as np
 from workbench.frontend.python import branches, faults, loops, operators, rows, standins
 from workbench.frontend.python.effects import check_call, home_of
 from workbench.frontend.python.expressions import parameters
+from workbench.frontend.python.heap import Variable
+from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
 from workbench.frontend.python.rewrite import can_rewrite, define, rewrite
 from workbench.frontend.python.session import current
 from workbench.frontend.python.source import codes_in, compiled_like, definition_of
 
 _NAME = f"{PREFIX}function"
+_CACHE = type(lru_cache(len))
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -92,12 +95,20 @@ def callee(function: Any) -> Any:
     """What converted code calls in place of `function`."""
     if type(function) in (BuiltinFunctionType, type) and function in standins.STANDINS:
         return standins.STANDINS[function]
+    if current().levels and _caches_tracers(function):
+        function = function.__wrapped__
     if (own := converted(function)) is not None:
         return own
     if current().levels:
         check_call(function.func if type(function) is partial else function)
     takes_functions = home_of(function).partition(".")[0] in ("jax", "_functools")
     return partial(_with_functions, function) if takes_functions or function is map else function
+
+
+def _caches_tracers(function: Any) -> bool:
+    """Whether it is an `lru_cache` over traced values, which would keep those of a traced block."""
+    cells = getattr(function.__wrapped__, "__closure__", None) if type(function) is _CACHE else None
+    return any(is_traced(x) for cell in cells or () for x in Variable(cell).before.values())
 
 
 def _with_functions(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +138,7 @@ _HELPERS = {
         "key": lambda: np.s_,
         "summed": standins.summed,
         "target": standins.target,
+        "trying": faults.trying,
         "truth": branches.truth,
         "unary": operators.unary,
         "view": lambda function: rows.view(function) or callee(function),

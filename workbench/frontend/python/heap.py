@@ -25,6 +25,7 @@ import numpy as np
 
 from workbench.frontend.python.session import current
 from workbench.frontend.python.source import codes_in, is_library_module
+from workbench.frontend.python.streams import Streams
 from workbench.ir.nodes import Source
 
 #: The value of a variable that has not been set.
@@ -200,10 +201,10 @@ class Heap:
 
     def __init__(self, *roots: Any) -> None:
         self.holders: dict[int, Holder] = {}
-        self.iterators: set[int] = set()
+        self.streams = Streams()
         self._arrays: list[np.ndarray] = []
         seen: dict[int, Any] = {}
-        stack = [(root, "") for root in roots]
+        stack = [(root, "") for root in (*roots, current().overflowed)]
         while stack:
             thing, name = stack.pop()
             if id(thing) not in seen and not isinstance(thing, jax.Array):
@@ -216,8 +217,7 @@ class Heap:
             self.holders.setdefault(id(thing), holder)
             inner = holder.before.items()
             yield from ((x, holder.label(key)) for key, x in inner if type(x) not in _ATOMS)
-        if isinstance(thing, Iterator):
-            self.iterators.add(id(thing))
+        self.streams.add(thing)
         if isinstance(thing, np.ndarray):
             self._arrays.append(thing)
         elif isinstance(thing, FunctionType):

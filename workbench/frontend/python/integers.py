@@ -11,9 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from workbench import compat
-from workbench.frontend.python.session import current
+from workbench.frontend.python.session import current, refusal
+from workbench.runtime.tangents import is_real
 
 #: A counter of no known bound is trusted to take steps up to this size.
 _LARGEST_STEP = 1024
@@ -40,6 +42,17 @@ def as_integer(value: Any, bound: float = math.inf, *, natural: bool = False) ->
     if is_traced(value):
         current().integers[id(value)] = value, 1 if value.dtype == bool else bound
         current().naturals.update([id(value)] if natural else [])
+    return value
+
+
+def is_static(value: Any) -> bool:
+    return id(value) in current().statics if is_traced(value) else not isinstance(value, jax.Array)
+
+
+def as_static(value: Any, *sources: Any) -> Any:
+    """Note that Python would have known a tracer's value, if it would those of its `sources`."""
+    if is_traced(value) and all(map(is_static, sources)):
+        current().statics[id(value)] = value
     return value
 
 
@@ -81,6 +94,14 @@ def _result_bound(name: str, a: float, b: float, exponent: Any) -> float | None:
 
 def arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A binary operator, named as in `ast`, where at least one operand is traced."""
+    result = as_static(_arithmetic(name, operate, a, b), a, b)
+    if is_traced(result) and is_static(result) and bound_of(result) is None:
+        is_promoted = name != "Div" and None not in (bound_of(a), bound_of(b))
+        current().roundings += is_promoted or result.dtype != np.float64
+    return result
+
+
+def _arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     bounds = bound_of(a), bound_of(b)
     if bounds[0] is None or bounds[1] is None:
         return _with_promoted(name, operate, a, b)
@@ -100,18 +121,43 @@ def arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) ->
 
 
 def _with_promoted(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    if name.startswith(("Bit", "LShift", "RShift")):
-        return operate(as_index(a), as_index(b))
-    if name == "Mod" and is_traced(a) and current().has_promoted and _is_python_float(a):
-        # Its last digits are gone, and a remainder is nothing else.
-        return jnp.where(abs(a) < 2.0 ** (jnp.finfo(a.dtype).nmant + 1), a % b, math.nan)
-    return operate(a, b)
+    session, on_bits = current(), name.startswith(("Bit", "LShift", "RShift"))
+    is_promoted = is_traced(a) and session.has_promoted and _is_python_float(a)
+    if is_promoted and (on_bits or name == "Mod") and bound_of(b) is not None:
+        if session.is_trial and is_static(a):
+            raise refusal("the last digits of a large integer are needed")
+        is_exact = abs(a) < 2.0 ** (jnp.finfo(a.dtype).nmant + 1)
+        session.overflowed.cell_contents = ~is_exact | session.overflowed.cell_contents
+    return operate(as_index(a), as_index(b)) if on_bits else operate(a, b)
+
+
+def unless_overflowed(results: Any) -> Any:
+    """`results`, whose computation raises if it took a remainder of what had lost digits."""
+    flag = current().overflowed.cell_contents
+    if flag is False:
+        return results
+
+    def check(is_set: Any) -> Any:
+        if is_set:
+            raise OverflowError(
+                "a Python integer under a traced test grew too large to take its remainder. Turn "
+                "on jax_enable_x64, or hold it in a JAX array of a fixed integer type"
+            )
+        return np.float32(1)
+
+    one = jnp.float32(1)
+    one = lax.cond(
+        flag, lambda: jax.pure_callback(check, one, flag, vmap_method="sequential"), lambda: one
+    )
+    return jax.tree.map(
+        lambda x: x * one.astype(x.dtype) if is_traced(x) and is_real(x) else x, results
+    )
 
 
 def comparison(operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """Its result is a Python bool if both operands stand for Python numbers."""
     if any(isinstance(x, int) and abs(x) > _largest() for x in (a, b)):
         a, b = (float(x) if isinstance(x, int) else x for x in (a, b))
-    result = operate(a, b)
+    result = as_static(operate(a, b), a, b)
     numbers = (not is_traced(x) or bound_of(x) is not None or x.weak_type for x in (a, b))
     return as_integer(result) if is_traced(result) and not result.shape and all(numbers) else result

@@ -19,7 +19,7 @@ from workbench import compat
 from workbench.frontend.python.blocks import Block, Forms, traced, within
 from workbench.frontend.python.branches import Thunk, both, choose, negation
 from workbench.frontend.python.heap import Heap, Place
-from workbench.frontend.python.integers import as_integer, is_traced
+from workbench.frontend.python.integers import as_integer, as_static, is_traced
 from workbench.frontend.python.rows import Rows, rows_of
 from workbench.frontend.python.session import ConversionError, current, refusal, using
 
@@ -31,6 +31,7 @@ _WEIGHTS = {"cond": 128, "scan": 512, "while": 512}
 _MOST_FAILED_TRIALS = 4
 _MOST_GUARDED_TRIPS = 2000
 _MOST_ROUNDS = 64
+_MOST_UNROLLED = 40_000
 
 
 def _never() -> bool:
@@ -52,11 +53,15 @@ class _Loop:
         self.entries: dict[Place, Any] = {}
 
     def traced(self) -> Block:
+        if self.is_trial and self.heap.streams.iterators:
+            raise refusal("the loop may advance an iterator, which could not be put back")
+
         def run(running: Any, done: Any, *state: Any) -> Any:
             self.entries = self.forms.assign(self.forms.named(state))
             bound = math.inf if is_traced(self.limit) else self.limit
             count = as_integer(done, bound, natural=True)
-            return within(self.heap, running, partial(self.trip, count), is_trial=self.is_trial)
+            count = as_static(count) if self.is_trial else count
+            return within(running, partial(self.trip, count), is_trial=self.is_trial)
 
         return traced(self.heap, run, True, 0, *(slot.example for slot in self.forms.slots))
 
@@ -100,6 +105,7 @@ class _Loop:
             *_, state = lax.while_loop(
                 lambda s: s[0], lambda s: step(*s), (again, self.first, start)
             )
+            forms = forms.by_the_data()
         forms.assign(forms.named(state))
 
     def run(self, again: Any) -> None:
@@ -111,12 +117,13 @@ def _tried(body: Any, attempt: Callable[[], bool]) -> bool | None:
     session, code = current(), getattr(body, "__code__", None) or _never.__code__
     if not session.rolls or session.failed_trials[code] >= _MOST_FAILED_TRIALS:
         return False
-    frozen, made = list(session.frozen), None
+    frozen, failure, made = list(session.frozen), session.failure, None
     try:
         made = attempt()
     except ConversionError:
         session.failed_trials[code] += isinstance(body, FunctionType)
-    session.frozen = session.frozen if made else frozen
+    if not made:
+        session.frozen, session.failure = frozen, failure
     session.has_rolled |= bool(made)
     return made
 
@@ -161,7 +168,6 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
     if rows is not None and is_traced(rows.length):
         with using(current()):
             return loop(rows, 0, is_trial=False).run(True)
-    refuse_outer_iterator(iterable)
     stopped: Any = False
     guarded, kept = 0, None
     for done, item in enumerate(iterable):
@@ -187,22 +193,18 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
     return None
 
 
-def refuse_outer_iterator(iterator: Any) -> None:
-    if any(id(iterator) in level.iterators for level in current().levels):
-        raise refusal(
-            "an iterator is advanced under a traced test, which is a side effect. Put its items in "
-            "an array, and keep an index"
-        )
-
-
 def _rolled(loop: _Loop, again: Any) -> bool:
     """Keep a loop of a static length as a loop, if that is worth while."""
-    block, trips = loop.traced(), loop.limit - loop.first
+    roundings, trips = current().roundings, loop.limit - loop.first
+    block = loop.traced()
     jaxpr, consts = compat.open_jaxpr(block.jaxpr)
     is_long = trips >= _MANY_TRIPS or trips * _size(jaxpr) >= _MANY_OPERATIONS
     if block.result is False or not (is_long or current().levels or is_traced(block.result)):
         return False
     block = loop.settled(block)
+    if current().roundings > roundings and trips * _size(jaxpr) <= _MOST_UNROLLED:
+        # Python is more exact, and the repeated code is rolled up again with its numbers as data.
+        return False
     inputs = [*compat.open_jaxpr(block.jaxpr)[1], *consts, again]
     inputs += loop.forms.contents(lambda place: place.before)
     if not any(map(is_traced, inputs)):

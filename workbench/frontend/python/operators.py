@@ -11,6 +11,7 @@ from workbench.frontend.python.branches import both, either, negation
 from workbench.frontend.python.integers import (
     arithmetic,
     as_integer,
+    as_static,
     bound_of,
     comparison,
     is_traced,
@@ -63,6 +64,10 @@ def binary(name: str, a: Any, b: Any) -> Any:
 
 
 def in_place(name: str, a: Any, b: Any) -> Any:
+    if is_traced(a) and id(a) in current().numpy_arrays:
+        raise refusal(
+            "a traced test chose this NumPy array, and it is changed in place. Write x = x + y"
+        )
     is_number = is_traced(a) or isinstance(a, int | float | np.generic | str)
     return binary(name, a, b) if is_number else _IN_PLACE[name](a, b)
 
@@ -71,7 +76,8 @@ def unary(name: str, a: Any) -> Any:
     if name == "Not":
         return negation(a)
     bound = bound_of(a) if is_traced(a) else None
-    return _UNARY[name](a) if bound is None else as_integer(_UNARY[name](weak(a, int)), bound + 1)
+    result = _UNARY[name](a) if bound is None else as_integer(_UNARY[name](weak(a, int)), bound + 1)
+    return as_static(result, a)
 
 
 def compare(names: Sequence[str], a: Any, b: Any, *rest: Callable[[], Any]) -> Any:
@@ -97,7 +103,7 @@ def _compared(name: str, a: Any, b: Any) -> Any:
 
 
 def _is_among(item: Any, container: Any) -> Any:
-    if not is_traced(item) or not isinstance(container, list | tuple | set | frozenset):
+    if not is_traced(item) or not isinstance(container, list | tuple | set | frozenset | range):
         return item in container
     found: Any = False
     for other in container:

@@ -161,6 +161,17 @@ class _Statements(Expressions):
 
     visit_Nonlocal = visit_Global
 
+    def visit_Try(self, node: ast.Try) -> list[ast.AST]:
+        kinds = " ".join(ast.unparse(each.type) for each in node.handlers if each.type)
+        check = ast.copy_location(ast.Expr(helper("trying", ast.Constant(kinds), at=node)), node)
+        return [*([check] if node.handlers else []), self.generic_visit(node)]
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        handler = ast.ExceptHandler(None, None, [ast.Expr(helper("caught", at=node)), ast.Raise()])
+        node.body = [ast.copy_location(ast.Try(node.body or [ast.Pass()], [handler], [], []), node)]
+        return node
+
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         node.body = [ast.Expr(helper("caught", at=node)), *self.block(node.body)]
         return node

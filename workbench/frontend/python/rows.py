@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from workbench.frontend.python.integers import as_index, as_integer, is_traced, weak
+from workbench.frontend.python.integers import as_index, as_integer, as_static, is_traced, weak
 from workbench.frontend.python.operators import binary
 from workbench.frontend.python.session import current, refusal
 from workbench.frontend.python.templates import Mismatch, built, contents, joined, slots
@@ -51,15 +51,28 @@ def _nth(start: Any, step: Any, position: Any) -> Any:
     return offset if _is(start, 0) else binary("Add", start, offset)
 
 
+def as_table(data: np.ndarray) -> jax.Array:
+    """A copy for JAX, which may have fewer digits. Time stamps, say, would lose their steps."""
+    narrow = data.astype(jax.dtypes.canonicalize_dtype(data.dtype))
+    if narrow.dtype != data.dtype and data.size:
+        spread = np.ptp(data) if data.dtype.kind == "f" else 0
+        is_coarse = np.abs(narrow - data).max() > 1e-5 * spread
+        if is_coarse and (data.dtype.kind in "iu" or (current().is_trial and spread > 0)):
+            raise refusal(
+                f"these {data.dtype} data do not fit {narrow.dtype}. Turn on jax_enable_x64"
+            )
+    return jnp.asarray(narrow)
+
+
 def picked(sequence: Sequence[Any] | np.ndarray | jax.Array, position: Any) -> Any:
     """`sequence[position]`, for a traced position that is not negative."""
-    if isinstance(sequence, jax.Array | np.ndarray):
-        row = lax.dynamic_index_in_dim(
-            jnp.asarray(sequence), position, keepdims=False, allow_negative_indices=False
-        )
-        if isinstance(sequence, np.ndarray) and sequence.dtype.kind in "iu" and not row.shape:
-            return as_integer(weak(row, int), max(-int(sequence.min()), int(sequence.max())))
-        return row
+    if isinstance(sequence, jax.Array):
+        return lax.dynamic_index_in_dim(sequence, position, 0, False, allow_negative_indices=False)
+    if isinstance(sequence, np.ndarray):
+        row = picked(as_table(sequence), position)
+        if sequence.dtype == np.int64 and not row.shape:
+            row = as_integer(weak(row, int), max(-int(sequence.min()), int(sequence.max())))
+        return as_static(row, position)
     try:
         template = joined(sequence)
     except Mismatch as problem:
@@ -68,12 +81,11 @@ def picked(sequence: Sequence[Any] | np.ndarray | jax.Array, position: Any) -> A
     found = []
     for slot, column in zip(slots(template), columns, strict=True):
         is_data = not any(isinstance(x, jax.Array) for x in column)
-        if slot.shape and not is_data and current().is_trial:
-            raise refusal("these arrays would have to be copied into one")
-        stack = (
-            np.array(column, slot.dtype) if is_data else jnp.stack(list(map(slot.filled, column)))
-        )
-        found.append(slot.filled(picked(jnp.asarray(stack), position)))
+        is_mixed = is_data and len(set(map(type, column))) > 1
+        if current().is_trial and (is_mixed or (slot.shape and not is_data)):
+            raise refusal("these items would have to be copied into one array of one type")
+        stack = as_table(np.array(column)) if is_data else jnp.stack(list(map(slot.filled, column)))
+        found.append(slot.filled(picked(stack, position)))
     return built(template, iter(found))
 
 
@@ -137,7 +149,7 @@ def _reversed(sequence: Any) -> Rows | None:
     last = rows.length - 1
     python = rows.python if is_traced(last) else lambda: reversed(sequence)
     bound = math.inf if is_traced(last) else last
-    return Rows(rows.length, lambda k: rows.item(as_integer(last - k, bound)), python)
+    return Rows(rows.length, lambda k: rows.item(as_static(as_integer(last - k, bound), k)), python)
 
 
 def _counting(start: Any = 0, step: Any = 1) -> Rows:

@@ -36,8 +36,6 @@ class Level(NamedTuple):
     predicate: Any
     #: It is a loop that Python could run too, so that any doubt is settled by unrolling it.
     is_trial: bool
-    #: The identities of the iterators that were there before it.
-    iterators: frozenset[int]
 
 
 @dataclass
@@ -53,6 +51,16 @@ class Session:
     integers: dict[int, tuple[Any, float]] = field(default_factory=dict)
     #: The identities of those among them that cannot be negative.
     naturals: set[int] = field(default_factory=set)
+    #: By identity, the tracers for numbers that Python would have known, had a loop been unrolled.
+    statics: dict[int, Any] = field(default_factory=dict)
+    #: By identity, the tracers that stand for one or another NumPy array.
+    numpy_arrays: dict[int, Any] = field(default_factory=dict)
+    #: How often such numbers were computed with, less exactly than Python would have.
+    roundings: int = 0
+    #: Holds whether a remainder was taken of an integer that had lost digits.
+    overflowed: CellType = field(default_factory=lambda: CellType(False))
+    #: An error that the user's code may have swallowed.
+    failure: ConversionError | None = None
     #: Whether an integer that might overflow has been made a float.
     has_promoted: bool = False
     has_rolled: bool = False
@@ -67,6 +75,10 @@ class Session:
     @property
     def is_trial(self) -> bool:
         return any(level.is_trial for level in self.levels)
+
+    def forget_tracers(self) -> None:
+        for known in (self.integers, self.naturals, self.statics, self.numpy_arrays):
+            known.clear()
 
     def owns(self, thing: Any) -> bool:
         """Whether a function or class is the user's."""

@@ -16,14 +16,15 @@ from workbench.frontend.python.heap import holder_of
 from workbench.frontend.python.integers import (
     as_index,
     as_integer,
+    as_static,
     bound_of,
     is_natural,
     is_traced,
     weak,
 )
-from workbench.frontend.python.loops import for_loop, refuse_outer_iterator
+from workbench.frontend.python.loops import for_loop
 from workbench.frontend.python.operators import binary, compare
-from workbench.frontend.python.rows import picked, range_of, rows_of
+from workbench.frontend.python.rows import as_table, picked, range_of, rows_of
 from workbench.frontend.python.session import current, refusal
 
 
@@ -44,7 +45,23 @@ class _Indexed:
         if (is_table or isinstance(container, list | tuple)) and is_traced(key) and not key.shape:
             position = weak(key, int)
             return picked(container, jnp.where(position < 0, position + len(container), position))
-        return (jnp.asarray(container) if isinstance(container, np.ndarray) else container)[key]
+        return (as_table(container) if isinstance(container, np.ndarray) else container)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        items = self.container
+        if not is_traced(key) or key.shape or current().is_trial:
+            items[key] = value
+            return
+        position = as_index(key) % len(items)
+        for k, old in enumerate(items):
+            items[k] = choose(position == k, partial(_same, value), partial(_same, old))
+
+    def __delitem__(self, key: Any) -> None:
+        del self.container[key]
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def target(holder: Any) -> Any:
@@ -55,7 +72,7 @@ def target(holder: Any) -> Any:
             f"a {type(holder).__name__} is changed under a traced test, which is a side effect. "
             "Choose the value under the test, and store it afterwards"
         )
-    return holder
+    return _Indexed(holder) if type(holder) is list else holder
 
 
 def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -117,7 +134,7 @@ def _gathered(combine: Callable[..., Any], empty: bool, iterable: Iterable[Any])
 def _of_traced(builtin: Callable[..., Any], traced: Callable[[Any], Any]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         applies = len(args) == 1 and not kwargs and is_traced(args[0])
-        return traced(args[0]) if applies else builtin(*args, **kwargs)
+        return as_static(traced(args[0]), args[0]) if applies else builtin(*args, **kwargs)
 
     return function
 
@@ -141,11 +158,6 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, kinds)
 
 
-def _next(iterator: Any, *default: Any) -> Any:
-    refuse_outer_iterator(iterator)
-    return next(iterator, *default)
-
-
 STANDINS: dict[Any, Callable[..., Any]] = {
     abs: _of_traced(abs, _abs),
     all: partial(_gathered, both, True),
@@ -158,7 +170,6 @@ STANDINS: dict[Any, Callable[..., Any]] = {
     math.floor: _of_traced(math.floor, partial(_whole, jnp.floor)),
     max: partial(_extreme, "Gt", max),
     min: partial(_extreme, "Lt", min),
-    next: _next,
     pow: lambda *args: binary("Pow", *args) if len(args) == 2 else pow(*args),
     range: range_of,
     round: _of_traced(round, partial(_whole, jnp.round)),

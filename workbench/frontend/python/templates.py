@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -15,7 +16,7 @@ from jax import lax
 
 from workbench import compat
 from workbench.frontend.python.heap import UNBOUND, attributes_of, holder_of, is_record
-from workbench.frontend.python.integers import as_integer, bound_of, is_traced
+from workbench.frontend.python.integers import as_integer, as_static, bound_of, is_static, is_traced
 from workbench.frontend.python.session import current, here
 
 _NUMERIC = (bool, int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
@@ -41,6 +42,9 @@ class Slot:
     is_weak: bool
     #: If it holds Python integers, how large they can be.
     bound: float | None
+    #: Python would know what it holds, were the loops around it unrolled.
+    is_static: bool
+    is_numpy: bool
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
@@ -62,6 +66,8 @@ class Tree:
     kind: Any
     children: tuple["Template", ...]
     rebuild: Callable[[list[Any]], Any] = field(compare=False)
+    #: Python may have other references to the containers that it stands for.
+    is_shared: bool = field(compare=False)
 
 
 Template = Same | Slot | Tree
@@ -100,8 +106,13 @@ def _refilled(model: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     return new
 
 
-def joined(values: Sequence[Any], *, repeats: bool = False, depth: int = 0) -> Template:
-    """With `repeats`, the values are those of a loop's first trips, and so bound nothing."""
+def joined(
+    values: Sequence[Any], *, repeats: bool = False, private: Collection[int] = (), depth: int = 0
+) -> Template:
+    """With `repeats`, the values are those of a loop's first trips, and so bound nothing.
+
+    The containers whose identities are `private` have no other reference to them.
+    """
     given = [value for value in values if value is not UNBOUND] or [UNBOUND]
     first, split = given[0], parts(given[0])
     # What only some paths set was made in a traced block, whose tracers may not leave it.
@@ -117,11 +128,14 @@ def joined(values: Sequence[Any], *, repeats: bool = False, depth: int = 0) -> T
             f"may be {kinds}, as a traced test decides. Give it the same structure on every path, "
             "with numbers or arrays where the paths differ"
         )
-    freeze(given)
+    is_shared = any(id(value) not in private for value in given)
+    freeze(given if is_shared else [])
     missing = [UNBOUND] * (len(values) - len(given))
     columns = zip(*(each[1] for each in others if each), strict=True)
-    children = (joined([*c, *missing], repeats=repeats, depth=depth + 1) for c in columns)
-    return Tree(split[0], tuple(children), split[2])
+    children = (
+        joined([*c, *missing], repeats=repeats, private=private, depth=depth + 1) for c in columns
+    )
+    return Tree(split[0], tuple(children), split[2], is_shared)
 
 
 def _described(value: Any) -> str:
@@ -141,10 +155,18 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
         )
     dtype, is_weak = types[0].dtype, types[0].weak_type
     if len(types) > 1:
-        dtype, is_weak = jax.dtypes.result_type(*types, return_weak_type_flag=True)
+        examples = (np.zeros((), x.dtype).item() if x.weak_type else x.dtype for x in types)
+        dtype, is_weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
     bounds = [bound for value in values if (bound := bound_of(value)) is not None]
     bound = None if len(bounds) < len(values) else math.inf if repeats else max(bounds)
-    return Slot(types[0].shape, jax.dtypes.canonicalize_dtype(dtype, True), is_weak, bound)
+    return Slot(
+        types[0].shape,
+        jax.dtypes.canonicalize_dtype(dtype, True),
+        is_weak,
+        bound,
+        all(map(is_static, values)),
+        all(isinstance(value, np.ndarray) for value in values),
+    )
 
 
 def freeze(containers: Sequence[Any]) -> None:
@@ -179,17 +201,18 @@ def built(template: Template, arrays: Iterator[Any]) -> Any:
     if isinstance(template, Slot):
         array = next(arrays)
         array = compat.weakly_typed(array) if template.is_weak and not array.weak_type else array
+        array = as_static(array) if template.is_static else array
+        current().numpy_arrays |= {id(array): array} if template.is_numpy else {}
         return array if template.bound is None else as_integer(array, template.bound)
     value = template.rebuild([built(child, arrays) for child in template.children])
-    freeze([value])
+    freeze([value] if template.is_shared else [])
     return value
 
 
-def tracers_in(value: Any, seen: set[int]) -> Iterator[Any]:
-    if id(value) not in seen:
-        seen.add(id(value))
-        if is_traced(value):
-            yield value
-        elif split := parts(value):
-            for child in split[1]:
-                yield from tracers_in(child, seen)
+def references(value: Any, counts: Counter[int]) -> Iterator[Any]:
+    """`value` and all inside it, each once. `counts` gains how often each is referred to."""
+    counts[id(value)] += 1
+    if counts[id(value)] == 1:
+        yield value
+        for child in split[1] if (split := parts(value)) else ():
+            yield from references(child, counts)

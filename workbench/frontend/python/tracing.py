@@ -12,6 +12,7 @@ from workbench.frontend.python.effects import home_of
 from workbench.frontend.python.faults import diagnosed
 from workbench.frontend.python.functions import converted
 from workbench.frontend.python.heap import Heap
+from workbench.frontend.python.integers import unless_overflowed
 from workbench.frontend.python.session import ConversionError, Session, using
 from workbench.frontend.python.source import is_library_module
 
@@ -52,15 +53,17 @@ def with_control_flow(trace: Callable[[Function], T], f: Function, static: Any) 
 
 def _converted(trace: Callable[[Function], T], f: Function, static: Any, session: Session) -> T:
     with using(session):
-        session.outside = frozenset(Heap(f, static).holders)
+        session.outside = frozenset(Heap(f, static).holders) - {id(session.overflowed)}
+        own = converted(f) or f
         try:
-            traced = trace(converted(f) or f)
+            traced = trace(lambda *args, **kwargs: unless_overflowed(own(*args, **kwargs)))
             check_frozen()
+            if session.failure:
+                raise session.failure
         except Exception as error:
             if (found := diagnosed(error, is_conditional=False)) is None:
                 raise
             raise found from found.__cause__
         finally:
-            session.integers.clear()
-            session.naturals.clear()
+            session.forget_tracers()
     return traced
