@@ -11,6 +11,7 @@ from workbench.pipeline.transforms import (
     grad,
     value_and_grad,
 )
+from workbench.tuning import Tuned, tune
 
 __all__ = [
     "CoarseningError",
@@ -18,9 +19,11 @@ __all__ = [
     "Config",
     "ConversionError",
     "Explanation",
+    "Tuned",
     "coarsen",
     "compare",
     "explain",
     "grad",
+    "tune",
     "value_and_grad",
 ]

@@ -1,21 +1,29 @@
 """All that differs between supported JAX versions, and every private import of JAX."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
+from jax._src import config as _config
+from jax._src import core as _core
 from jax._src import source_info_util as _source_info
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import core
+from jax.extend import core, xla
 from jax.interpreters import ad, batching, mlir
+from jaxlib import _hlo  # type: ignore[attr-defined]
 
 JAX_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 #: Whether XLA's CPU back end makes one kernel of a loop however large its state. Before, only
 #: a loop over a few scalars was, and any other ran one kernel at a time.
 FUSES_LARGE_LOOPS = JAX_VERSION >= (0, 12)
+#: Whether an `optimization_barrier` lasts until fusion without being asked to.
+KEEPS_BARRIERS = JAX_VERSION >= (0, 12)
+
+_hook_lock = threading.Lock()
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -31,8 +39,11 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", None) or ()
 
 
-def is_plain_jit(params: dict[str, Any]) -> bool:
+def is_plain_jit(eqn: core.JaxprEqn) -> bool:
     """Whether a jit equation says nothing of placement or layout, so that it can be inlined."""
+    params = eqn.params
+    if "inlineable" in (eqn.ctx.xla_metadata or ()):
+        return False
     shardings = (*params["in_shardings"], *params["out_shardings"])
     layouts = (*params["in_layouts"], *params["out_layouts"])
     return all(type(s).__name__ == "UnspecifiedValue" for s in shardings) and not any(layouts)
@@ -138,6 +149,35 @@ def split_tracers(closed: Any) -> tuple[Any, list[Any]]:
 def outside_any_trace() -> AbstractContextManager[Any]:
     """Within this, JAX computes at once, even when called from a function being traced."""
     return jax.core.eval_context()
+
+
+def is_top_level() -> bool:
+    """Whether no transformation of JAX's is under way, so that a jitted call compiles and runs."""
+    return bool(_core.trace_state_clean())
+
+
+@contextmanager
+def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
+    """Within this, the text of each optimised CPU module goes through `edit`.
+
+    The hook is global to the process, and JAX's persistent cache would skip it.
+    """
+
+    def transform(serialised: bytes) -> bytes | None:
+        options = _hlo.HloPrintOptions()
+        options.print_large_constants = True
+        text = _hlo.HloModule.from_serialized_hlo_module_proto(serialised).to_string(options)
+        edited = edit(text)
+        if edited == text:
+            return None
+        return bytes(_hlo.hlo_module_from_text(edited).as_serialized_hlo_module_proto())
+
+    with _hook_lock, _config.enable_compilation_cache(False):
+        xla.register_hlo_module_transformation(transform, name=__name__, platforms="cpu")
+        try:
+            yield
+        finally:
+            xla.clear_hlo_module_transformation(__name__, platforms="cpu")
 
 
 def linear_primitive(

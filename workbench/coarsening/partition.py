@@ -92,6 +92,14 @@ def _first_part(ops: list[Op]) -> tuple[list[Op], str]:
     ), f"split at {variable.name or 'a value'}, which is used {count} times"
 
 
+def cut(segment: Segment) -> tuple[Segment, Segment]:
+    """A segment of two operations or more, in two, at its most-referenced variable."""
+    first, why = _first_part(segment.ops)
+    taken = set(first)
+    rest = [op for op in segment.ops if op not in taken]
+    return Segment(first, f"the config cuts it: {why}"), Segment(rest, segment.boundary)
+
+
 def _merged(parts: Iterator[Segment], limit: int) -> Iterator[Segment]:
     current = next(parts, None)
     if current is None:

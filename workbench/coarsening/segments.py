@@ -16,7 +16,7 @@ from workbench.calculus.rewriter import Rewriter
 from workbench.calculus.rules import C2, Rule
 from workbench.calculus.terms import Terms, postorder
 from workbench.coarsening.cost import is_scalar_code
-from workbench.coarsening.partition import Segment, partition
+from workbench.coarsening.partition import Segment, cut, partition
 from workbench.coarsening.swell import measure
 from workbench.ir.analysis import active_positions, dependents, inputs_of, operands
 from workbench.ir.builder import Builder, rewritten
@@ -29,6 +29,9 @@ from workbench.passes.declare import switch
 from workbench.passes.records import SegmentRecord, Swell
 
 SYMBOLIC = switch("symbolic", "segment", "Use the segment's symbolic derivative, not JAX's own.")
+CUT = switch("cut_segment", "segment", "Split the segment at its most-used variable.", prior=0.5)
+
+_FEWEST_TO_CUT = 6
 
 
 def with_segments(
@@ -47,13 +50,22 @@ def with_segments(
     ops: list[Op] = []
     for part in partition(region.ops, context.settings.segment_limit, is_known):
         if isinstance(part, Segment):
-            ops += _spliced(part, uses, context, within, taped)
+            for segment in _cut(part, context):
+                ops += _spliced(segment, uses, context, within, taped)
         elif part.regions and not part.is_settled and any(r.active for r in part.results):
             regions = [_inner(part, inner, context, taped) for inner in part.regions]
             ops.append(replace(part, regions=regions))
         else:
             ops.append(part)
     return Region(region.params, ops, region.results)
+
+
+def _cut(segment: Segment, context: Context) -> list[Segment]:
+    if len(segment.ops) < _FEWEST_TO_CUT:
+        return [segment]
+    if not context.decide(CUT, fingerprint("segment", segment.ops), False):
+        return [segment]
+    return [part for half in cut(segment) for part in _cut(half, context)]
 
 
 def _inner(op: Op, region: Region, context: Context, taped: Collection[Value]) -> Region:
@@ -196,6 +208,6 @@ SEGMENTS = Pass(
     "segments",
     "Chooses segments, differentiates them symbolically, and splices in the derivatives.",
     lambda region, context: with_segments(rewritten(region), context),
-    (SYMBOLIC,),
+    (SYMBOLIC, CUT),
     is_phi_calculus=False,
 )

@@ -11,7 +11,9 @@ from workbench.ir.nodes import Op, Region, Value
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
-STABLE = switch("stable_form", "value", "Replace an expression by its numerically stable form.")
+STABLE = switch(
+    "stable_form", "value", "Replace an expression by its numerically stable form.", prior=0.3
+)
 
 #: Given the operands of an operation, it declines, or returns a way to build the replacement.
 Match = Callable[..., Callable[[Builder], Value] | None]

@@ -1,12 +1,7 @@
 """`compare`: the coarsened gradient beside JAX's, timed and checked."""
 
-import os
-import sqlite3
 import time
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from workbench.experiments.log import LogPath, append
 from workbench.experiments.timing import Call, interleaved, paired_ratio, relative_error
 from workbench.pipeline.calls import name_of, unwrapped
 from workbench.pipeline.config import Config, checked
@@ -28,7 +24,6 @@ from workbench.pipeline.transforms import (
 BASELINE = "jit(grad)"
 UNJITTED = "grad, no jit"
 COARSENED = "coarsened"
-LOG_VERSION = 1
 
 
 class Executable(NamedTuple):
@@ -93,7 +88,7 @@ def compare(
     argnums: Argnums = 0,
     config: Config | None = None,
     baseline: Function | None = None,
-    log: str | os.PathLike[str] | None = None,
+    log: LogPath | None = None,
 ) -> pd.DataFrame:
     """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
 
@@ -108,28 +103,5 @@ def compare(
     ours = compiled(value_and_grad(f, argnums, config=settings), args, argnums)
     table = measure({**_baseline(baseline or f, args, argnums), COARSENED: ours})
     if log is not None:
-        _append(log, table, name_of(f), settings)
+        append(log, "measurements", table.assign(config=settings.to_json()), name_of(f))
     return table
-
-
-def _append(
-    path: str | os.PathLike[str], table: pd.DataFrame, program: str, config: Config
-) -> None:
-    """A log that cannot be written is no reason to lose the measurement."""
-    rows = table.assign(
-        program=program,
-        config=config.to_json(),
-        device=jax.devices()[0].device_kind,
-        jax=jax.__version__,
-        measured_at=datetime.now(UTC).isoformat(),
-    )
-    try:
-        with closing(sqlite3.connect(path, timeout=30)) as connection:
-            (version,) = connection.execute("PRAGMA user_version").fetchone()
-            tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-            if tables and (version != LOG_VERSION or "measurements" not in tables):
-                raise sqlite3.DatabaseError(f"it is not a workbench log of version {LOG_VERSION}")
-            connection.execute(f"PRAGMA user_version = {LOG_VERSION}")
-            rows.to_sql("measurements", connection, if_exists="append", index=False)
-    except (sqlite3.Error, pd.errors.DatabaseError) as error:
-        warnings.warn(f"nothing was logged to {path}: {error}", RuntimeWarning, stacklevel=3)

@@ -14,7 +14,7 @@ ROUNDS = 15
 _SAMPLE_SECONDS = 0.02
 #: Slow variants get fewer rounds, down to `_FEWEST_ROUNDS`, to stay near this many seconds.
 _BUDGET_SECONDS = 10.0
-_FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS = 6
 
 
 class Ratio(NamedTuple):
@@ -32,11 +32,18 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(calls: Mapping[str, Call]) -> dict[str, np.ndarray]:
+def interleaved(
+    calls: Mapping[str, Call],
+    *,
+    rounds: int = ROUNDS,
+    sample_s: float = _SAMPLE_SECONDS,
+    budget_s: float = _BUDGET_SECONDS,
+) -> dict[str, np.ndarray]:
     """For each variant, its seconds per call in each round. The order flips between rounds."""
     once = {name: min(seconds(call), seconds(call)) for name, call in calls.items()}
-    repeats = {name: max(1, int(_SAMPLE_SECONDS / took)) for name, took in once.items()}
-    rounds = min(ROUNDS, max(_FEWEST_ROUNDS, int(_BUDGET_SECONDS / sum(once.values()))))
+    repeats = {name: max(1, int(sample_s / took)) for name, took in once.items()}
+    round_s = sum(once[name] * repeats[name] for name in calls)
+    rounds = min(rounds, max(_FEWEST_ROUNDS, int(budget_s / round_s)))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(rounds):
         for name in list(calls)[:: -1 if turn % 2 else 1]:

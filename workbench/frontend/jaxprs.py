@@ -95,7 +95,7 @@ class _Reader:
             if not args[0].is_const:
                 args[0].name = args[0].name or params["name"].removeprefix(NAME_MARK)
             return args
-        if name == "jit" and compat.is_plain_jit(params):
+        if name == "jit" and compat.is_plain_jit(eqn):
             # JAX caches the traces of its own functions, with the lines of their first caller.
             located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
             return _Reader(self.b, located).read(params["jaxpr"], args)

@@ -7,9 +7,9 @@ from workbench.ir.constants import foldable
 from workbench.ir.nodes import Loop, Op, Opaque, Value
 
 
-def fingerprint(prefix: str, ops: Sequence[Op]) -> str:
+def fingerprint(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
     """`prefix` and a digest of the structure of `ops`. Names and source lines do not count."""
-    digest = hashlib.blake2b("\n".join(_describe(ops, {})).encode(), digest_size=3)
+    digest = hashlib.blake2b("\n".join(_describe(ops, {})).encode(), digest_size=size)
     return f"{prefix}-{digest.hexdigest()}"
 
 

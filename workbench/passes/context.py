@@ -1,6 +1,6 @@
 """The state of one compilation: the user's settings going in, and the record coming out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
@@ -41,11 +41,20 @@ class Context:
     is_brief: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def decide(self, decision: Decision[T], site: str, default: T) -> T:
+    def decide(
+        self,
+        decision: Decision[T],
+        site: str,
+        default: T,
+        *,
+        choices: Sequence[T] | None = None,
+        weight: float = 1.0,
+    ) -> T:
         """The user's choice at this site, or else `default`."""
         choice = self.settings.choice(decision.name, site)
         chosen = default if choice is None else cast(T, choice)
-        self.decisions[decision.name, site] = Chosen(chosen, default)
+        offered = tuple(decision.choices if choices is None else choices)
+        self.decisions[decision.name, site] = Chosen(chosen, default, offered, weight)
         return chosen
 
     def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:

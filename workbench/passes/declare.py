@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from workbench.ir.nodes import Region
 
@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 Choice = bool | int | str
 T = TypeVar("T", bound=Choice)
 
+#: In the order that they act. A decision of one can change the sites of those after it.
+GROUPS = ("coarsening", "layout", "fusion", "tiling", "codegen")
+
 DECISIONS: dict[str, Decision[Choice]] = {}
 
 
 @dataclass(frozen=True)
 class Decision(Generic[T]):
-    """Something to choose at each site of a kind: "loop", "branch", "segment" or "value".
+    """Something to choose at each site of a kind, such as "loop", "segment" or "program".
 
     The pass supplies the default at each site. Declaring a decision makes `Config` accept it.
     """
@@ -28,14 +31,20 @@ class Decision(Generic[T]):
     site: str
     choices: tuple[T, ...]
     help: str
+    #: The pass of the tuner that searches it: one of `GROUPS`.
+    group: str = "coarsening"
+    #: How likely a change is to pay, against 1 for the usual. The tuner tries likely ones sooner.
+    prior: float = 1.0
 
     def __post_init__(self) -> None:
         DECISIONS[self.name] = self  # type: ignore[assignment]
 
 
-def switch(name: str, site: str, help: str) -> Decision[bool]:
+def switch(
+    name: str, site: str, help: str, group: str = "coarsening", prior: float = 1.0
+) -> Decision[bool]:
     """A decision to apply a rewrite or not."""
-    return Decision(name, site, (True, False), help)
+    return Decision(name, site, (True, False), help, group, prior)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,6 @@ class Pass:
     name: str
     help: str
     run: Callable[[Region, Context], Region | None]
-    decisions: tuple[Decision[bool] | Decision[str], ...] = ()
+    decisions: tuple[Decision[Any], ...] = ()
     #: It is left out when phi-calculus is switched off.
     is_phi_calculus: bool = True

@@ -26,6 +26,10 @@ class Rewrite(NamedTuple):
 class Chosen(NamedTuple):
     value: Choice
     default: Choice
+    #: Those of the decision's choices that differ at this site.
+    choices: tuple[Choice, ...]
+    #: About what share of the program's work the site has a bearing on.
+    weight: float
 
 
 @dataclass

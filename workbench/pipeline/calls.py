@@ -10,8 +10,11 @@ import jax
 import numpy as np
 
 from workbench import compat
+from workbench.frontend.jaxprs import capture
 from workbench.frontend.primitives import strong
 from workbench.frontend.python import with_control_flow
+from workbench.ir.fingerprint import fingerprint
+from workbench.ir.nodes import Op
 
 _NUMBERS = (float, complex, np.generic)
 
@@ -94,14 +97,25 @@ class Traced:
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
 
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same operations on the same shapes, in any process."""
+        count = len(self.names)
+        body = capture("f", self.jaxpr, [None] * count, [False] * count).body
+        return fingerprint("program", [Op(kind="program", args=[], results=[], regions=[body])], 8)
+
     def outputs(self, flat: Sequence[Any]) -> Any:
         """The function's results, still wrapped, with the weak types that JAX gives them."""
-        avals = [var.aval for var in compat.open_jaxpr(self.jaxpr)[0].outvars]
-        typed = [
-            compat.weakly_typed(x) if getattr(aval, "weak_type", False) else strong(x)
-            for x, aval in zip(map(jax.numpy.asarray, flat), avals, strict=True)
-        ]
-        return jax.tree.unflatten(self.results, typed)
+        return jax.tree.unflatten(self.results, typed_like(self.jaxpr, flat))
+
+
+def typed_like(jaxpr: Any, results: Sequence[Any]) -> list[Any]:
+    """`results`, each weakly typed if that result of `jaxpr` is."""
+    avals = [var.aval for var in compat.open_jaxpr(jaxpr)[0].outvars]
+    return [
+        compat.weakly_typed(x) if getattr(aval, "weak_type", False) else strong(x)
+        for x, aval in zip(map(jax.numpy.asarray, results), avals, strict=True)
+    ]
 
 
 def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:

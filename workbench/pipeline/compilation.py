@@ -1,7 +1,9 @@
 """Running the passes over a captured function."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from workbench.coarsening import cost
 from workbench.coarsening.loops.dead import without_dead_state
 from workbench.frontend.jaxprs import capture
 from workbench.ir.analysis import mark_activity
+from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit
 from workbench.ir.names import name_values
 from workbench.ir.nodes import Loop, Program, Region
@@ -18,7 +21,7 @@ from workbench.ir.prune import pruned
 from workbench.ir.verify import verify
 from workbench.passes import Context, Pass
 from workbench.pipeline.config import Config
-from workbench.pipeline.order import DERIVATIVE_PASSES, VALUE_PASSES
+from workbench.pipeline.order import COARSEN, DERIVATIVE_PASSES, SCHEDULING_PASSES, VALUE_PASSES
 
 
 class Stage(NamedTuple):
@@ -26,6 +29,20 @@ class Stage(NamedTuple):
 
     name: str
     program: Program
+
+
+_observers: ContextVar[list["Compilation"] | None] = ContextVar("observers", default=None)
+
+
+@contextmanager
+def observed() -> Iterator[list["Compilation"]]:
+    """Collects the compilations that start within it, which then record every site they have."""
+    found: list[Compilation] = []
+    token = _observers.set(found)
+    try:
+        yield found
+    finally:
+        _observers.reset(token)
 
 
 @dataclass
@@ -36,12 +53,26 @@ class Compilation:
     config: Config
     context: Context
     stages: list[Stage]
+    is_observed: bool = False
     module: Module | None = None
+    #: The whole differentiated computation, if layout, fusion or tiling changed it.
+    scheduled: Module | None = None
     failure: str | None = None
+    _numbers: "count[int]" = field(default_factory=count)
 
     @classmethod
     def start(cls, name: str, config: Config) -> "Compilation":
-        return cls(name, config, Context(config, jax.default_backend()), [])
+        observers = _observers.get()
+        started = cls(
+            name, config, Context(config, jax.default_backend()), [], observers is not None
+        )
+        if observers is not None:
+            observers.append(started)
+        return started
+
+    def coarsens(self) -> bool:
+        is_asked = self.is_observed or self.config.decides(COARSEN.name)
+        return not is_asked or self.context.decide(COARSEN, "program", True)
 
     def run(
         self,
@@ -53,20 +84,12 @@ class Compilation:
         alone: bool = False,
     ) -> Module:
         """The gradient is `alone` if it is likely to be all of an executable."""
-        numbers, context = count(), self.context
-
-        def keep(stage: str, body: Region) -> Region:
-            name_values(body, numbers)
-            self.stages.append(Stage(stage, Program(self.name, body)))
-            if self.config.strict:
-                verify(self.stages[-1].program)
-            return body
-
+        context = self.context
         context.stage = "capture"
         captured = capture(self.name, jaxpr, names, active).body
-        name_values(captured, numbers)
+        name_values(captured, self._numbers)
         context.is_brief = alone and cost.is_brief(captured, cost.machine(context.backend))
-        body = keep("capture", _cleaned(without_dead_state(captured, context), context))
+        body = self._keep("capture", _cleaned(without_dead_state(captured, context), context))
         #: The passes that found nothing to do in the program as it is now.
         idle: set[Pass] = set()
         for each in (*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ())):
@@ -76,11 +99,41 @@ class Compilation:
             if (changed := each.run(body, context)) is None:
                 idle.add(each)
             else:
-                body, idle = keep(each.name, _cleaned(changed, context)), set()
-        context.stage = "emission"
-        verify(self.stages[-1].program)
-        self.module = emit(self.stages[-1].program)
+                body, idle = self._keep(each.name, _cleaned(changed, context)), set()
+        self.module = self._emitted()
         return self.module
+
+    @property
+    def schedules(self) -> bool:
+        names = (decision.name for each in SCHEDULING_PASSES for decision in each.decisions)
+        return self.is_observed or self.config.decides(*names)
+
+    def schedule(self, jaxpr: Any) -> Module | None:
+        """Lay out, fuse and tile a whole computation. None if the config leaves it as it is."""
+        context, count = self.context, len(jaxpr.in_avals)
+        context.stage, first, earlier = "capture", len(self.stages), set(context.decisions)
+        captured = capture(self.name, jaxpr, [None] * count, [False] * count).body
+        body = self._keep("whole computation", pruned(rewritten(captured)))
+        for each in SCHEDULING_PASSES:
+            context.stage = each.name
+            body = self._keep(each.name, pruned(each.run(body, context) or body))
+        if all(x.value == x.default for key, x in context.decisions.items() if key not in earlier):
+            del self.stages[first:]
+        else:
+            self.scheduled = self._emitted()
+        return self.scheduled
+
+    def _keep(self, stage: str, body: Region) -> Region:
+        name_values(body, self._numbers)
+        self.stages.append(Stage(stage, Program(self.name, body)))
+        if self.config.strict:
+            verify(self.stages[-1].program)
+        return body
+
+    def _emitted(self) -> Module:
+        self.context.stage = "emission"
+        verify(self.stages[-1].program)
+        return emit(self.stages[-1].program)
 
 
 def _cleaned(body: Region, context: Context) -> Region:

@@ -10,6 +10,7 @@ from typing import Any
 from workbench.passes import DECISIONS
 from workbench.passes.declare import Choice
 from workbench.pipeline import order as _order  # noqa: F401 - importing the passes declares their decisions
+from workbench.xla import options as _options  # noqa: F401
 
 FORMAT_VERSION = 1
 
@@ -26,6 +27,7 @@ class Config:
         strict: Raise where coarsening fails, instead of warning and falling back to JAX.
         decisions: From a decision's name to its choice at every site, or from "name@site" to its
             choice at one. `explain` lists the decisions and sites of a program.
+        program: The fingerprint of the one program that it is for, which `tune` sets.
     """
 
     phi_calculus: bool = True
@@ -34,6 +36,7 @@ class Config:
     symbolic_budget: int = 20_000
     strict: bool = False
     decisions: Mapping[str, Choice] = field(default_factory=dict)
+    program: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("phi_calculus", "strict"):
@@ -46,6 +49,8 @@ class Config:
             if value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
             object.__setattr__(self, name, int(value))
+        if not isinstance(self.program, str | None):
+            raise TypeError(f"program must be a fingerprint or None, not {self.program!r}")
         if not isinstance(self.decisions, Mapping):
             raise TypeError(f"decisions must map names to choices, not be {self.decisions!r}")
         for key, choice in self.decisions.items():
@@ -55,6 +60,10 @@ class Config:
     def choice(self, decision: str, site: str) -> Choice | None:
         """What is set for a decision at a site, or None if it is left to the cost model."""
         return self.decisions.get(f"{decision}@{site}", self.decisions.get(decision))
+
+    def decides(self, *names: str) -> bool:
+        """Whether it sets any of these decisions, at any site."""
+        return any(key.partition("@")[0] in names for key in self.decisions)
 
     def with_decision(self, decision: str, choice: Choice, site: str | None = None) -> "Config":
         """A copy with one more decision made, at one site or at all."""
@@ -81,7 +90,7 @@ class Config:
         known = [each.name for each in fields(cls)]
         for key in settings:
             if key not in known:
-                raise ValueError(_unknown("setting", key, known))
+                raise ValueError(unknown("setting", key, known))
         return cls(**settings)
 
     def _settings(self) -> dict[str, Any]:
@@ -109,10 +118,19 @@ def checked(config: Config | None) -> Config:
     return Config() if config is None else config
 
 
+def is_valid_choice(key: str, choice: Any) -> bool:
+    """Whether `key` is a decision or `segment_limit`, and can have this choice."""
+    try:
+        Config(segment_limit=choice) if key == "segment_limit" else _check_decision(key, choice)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _check_decision(key: str, choice: Any) -> None:
     name = str(key).partition("@")[0]
     if name not in DECISIONS:
-        raise ValueError(_unknown("decision", name, DECISIONS))
+        raise ValueError(unknown("decision", name, DECISIONS))
     choices = DECISIONS[name].choices
     if not any(type(choice) is type(each) and choice == each for each in choices):
         raise ValueError(
@@ -120,7 +138,7 @@ def _check_decision(key: str, choice: Any) -> None:
         )
 
 
-def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"there are: {', '.join(sorted(known))}"
     return f"there is no {kind} {name!r}; {hint}"

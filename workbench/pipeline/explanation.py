@@ -73,7 +73,7 @@ def explain(
     module = compilation.module
     if module is None:
         return Explanation(trace_of(compilation, None), {})
-    params = compilation.stages[-1].program.body.params
+    params = compilation.stages[0].program.body.params
     active = active_positions(params)
     numbers = active[0] if len(active) == 1 else active
     value = f"lambda *leaves: {module.entry}(*leaves)[0]"

@@ -17,10 +17,15 @@ from workbench.coarsening.shield import SHIELD_PRODUCTS, SHIELD_SINGULARITIES
 from workbench.coarsening.stable import STABLE_FORMS
 from workbench.coarsening.sums import SUMS
 from workbench.passes import Pass
+from workbench.passes.declare import switch
 from workbench.xla.forms import FORMS
-from workbench.xla.fusion import FUSION
+from workbench.xla.fusion import FUSION, SINES
 from workbench.xla.kernels import KERNELS
 from workbench.xla.lanes import LANES
+from workbench.xla.layout import LAYOUT
+from workbench.xla.tiling import TILING
+
+COARSEN = switch("coarsen", "program", "Rewrite the program, or hand it to JAX as it is.", prior=3)
 
 _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
 
@@ -49,6 +54,9 @@ DERIVATIVE_PASSES: tuple[Pass, ...] = (
     GENERAL_LOOPS,
     SEGMENTS,
     LANES,
-    FUSION,
+    SINES,
     KERNELS,
 )
+
+#: These work on the whole computation, once it is differentiated. By default they change nothing.
+SCHEDULING_PASSES: tuple[Pass, ...] = (LAYOUT, FUSION, TILING)

@@ -46,18 +46,24 @@ def trace_of(compilation: Compilation, code: str | None) -> Trace:
                 "site": site,
                 "choice": choice,
                 "default": default,
-                "choices": list(DECISIONS[name].choices),
+                "choices": list(choices),
+                "group": DECISIONS[name].group,
                 "help": DECISIONS[name].help,
             }
-            for (name, site), (choice, default) in context.decisions.items()
+            for (name, site), (choice, default, choices, _) in context.decisions.items()
         ],
         "code": code,
+        "scheduled_code": compilation.scheduled.source if compilation.scheduled else None,
     }
 
 
 def _unused_decisions(compilation: Compilation) -> list[str]:
     made = {f"{name}@{site}" for name, site in compilation.context.decisions}
-    unused = [key for key in compilation.config.decisions if "@" in key and key not in made]
+    unused = [
+        key
+        for key in compilation.config.decisions
+        if "@" in key and key not in made and DECISIONS[key.partition("@")[0]].site != "kernel"
+    ]
     return [f"the config sets {key}, but this program has no such decision" for key in unused]
 
 

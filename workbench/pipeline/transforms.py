@@ -13,9 +13,11 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
+from workbench import compat
 from workbench.frontend.primitives import strong
 from workbench.frontend.python.session import ConversionError, NeedsValue
-from workbench.pipeline.calls import Traced, name_of, trace, unwrapped, wrapped
+from workbench.pipeline import launch
+from workbench.pipeline.calls import Traced, name_of, trace, typed_like, unwrapped, wrapped
 from workbench.pipeline.compilation import Compilation
 from workbench.pipeline.config import Config, checked
 from workbench.runtime.tangents import Perturbed, is_real
@@ -100,7 +102,7 @@ def _staged(
         return staged(args, kwargs)
 
     named.__name__ = named.__qualname__ = name_of(f)
-    jitted = jax.jit(named)
+    jitted = launch.jitted(named, config)
     #: The signatures that could not be traced, so that no call tries them again.
     untraceable: set[Any] = set()
 
@@ -109,19 +111,19 @@ def _staged(
         failures: dict[Any, Untraceable] = {}
         for numbers_too in (False, True):
             call = wrapped_call(args, kwargs, positions(args), numbers_too)
-            if (untraceable or failures) and _signature(call) in {*untraceable, *failures}:
+            if (untraceable or failures) and launch.signature(call) in {*untraceable, *failures}:
                 continue
             try:
                 results = unwrapped(jitted(*call))
                 break
             except Untraceable as error:
-                failures[_signature(call)] = error
+                failures[launch.signature(call)] = error
         else:
             failure = failures.popitem()[1] if failures else None
             results = without_tracing(functools.partial(plain, *args, **kwargs), failure)
             if failure:
                 fall_back(Compilation.start(name_of(f), config), failure)
-                untraceable.add(_signature(call))
+                untraceable.add(launch.signature(call))
         # Only now is it known that the fault was in the tracing, and not in `f` itself.
         untraceable.update(failures)
         return results
@@ -142,11 +144,6 @@ def without_tracing(run: Callable[[], Any], failure: Untraceable | None) -> Any:
         raise
 
 
-def _signature(call: Any) -> Any:
-    leaves, tree = jax.tree.flatten(call)
-    return tree, tuple(map(jax.typeof, leaves))
-
-
 def fall_back(compilation: Compilation, error: BaseException) -> None:
     """Note why JAX's own result is used, and warn of it; or raise, if the config is strict."""
     stage = compilation.context.stage
@@ -159,16 +156,38 @@ def fall_back(compilation: Compilation, error: BaseException) -> None:
     warnings.warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning, stacklevel=3)
 
 
-def _traced(f: Function, args: Any, kwargs: Any) -> Traced:
+def _traced(f: Function, args: Any, kwargs: Any, config: Config) -> Traced:
     try:
-        return trace(f, args, kwargs)
+        traced = trace(f, args, kwargs)
     except Exception as error:
         raise Untraceable from error
+    if config.program is not None and config.program != traced.fingerprint:
+        raise ValueError(
+            f"the config was tuned for {config.program}, and {name_of(f)} at these shapes and "
+            f"dtypes is {traced.fingerprint}. Tune it, or apply what still fits with "
+            "dataclasses.replace(config, program=None)"
+        )
+    return traced
+
+
+def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:
+    """`run()`, laid out, fused and tiled as the config says."""
+    if not compilation.schedules:
+        return run()
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
+    jaxpr, tracers = compat.split_tracers(closed)
+    if (module := compilation.schedule(jaxpr)) is None:
+        flat = jaxpr_as_fun(jaxpr)(*tracers)
+    else:
+        flat = typed_like(jaxpr, module.load()(*map(strong, tracers)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
 
 def _loaded(
     compilation: Compilation, traced: Traced, active: Sequence[bool], **options: bool
 ) -> Function:
+    if not compilation.coarsens():
+        return _as_traced(traced)
     run = compilation.run(traced.jaxpr, traced.names, active, **options).load()
     compilation.context.stage = "running the generated code"
     return lambda *inputs: list(run(*map(strong, inputs)))
@@ -183,7 +202,7 @@ def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
 ) -> tuple[Any, Compilation]:
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
-    traced = _traced(f, args, kwargs)
+    traced = _traced(f, args, kwargs, config)
     positions = differentiated_positions(argnums, args)
     inputs = traced.inputs(args, kwargs)
     active = [k in positions and is_real(x) for k, x in zip(traced.positions, inputs, strict=True)]
@@ -200,7 +219,8 @@ def differentiate(
         return function
 
     def ours() -> Any:
-        return applied(standing_in(_loaded(compilation, traced, active, alone=True)))
+        function = standing_in(_loaded(compilation, traced, active, alone=True))
+        return _scheduled(compilation, lambda: applied(function))
 
     def theirs() -> Any:
         try:
@@ -225,7 +245,7 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
 
 
 def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
-    traced = _traced(f, args, kwargs)
+    traced = _traced(f, args, kwargs, config)
     inputs = traced.inputs(args, kwargs)
     failed = False
 
@@ -234,11 +254,12 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
         if failed:
             return use(_as_traced(traced))
         compilation = Compilation.start(name_of(f), config)
-        results = _or_jax(
-            compilation,
-            lambda: use(_loaded(compilation, traced, active, derivative=derivative)),
-            lambda: use(_as_traced(traced)),
-        )
+
+        def ours() -> Any:
+            flat = _loaded(compilation, traced, active, derivative=derivative)
+            return use(flat) if derivative else _scheduled(compilation, lambda: use(flat))
+
+        results = _or_jax(compilation, ours, lambda: use(_as_traced(traced)))
         failed = compilation.failure is not None
         return results
 

@@ -12,8 +12,12 @@ from workbench.ir.ops import subscripts_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
-SUM_AS_DOT = switch("sum_as_dot", "value", "Sum over leading axes by a product with ones.")
-DOT_AS_SUM = switch("dot_as_sum", "value", "Write out a matrix-vector product over a short axis.")
+SUM_AS_DOT = switch(
+    "sum_as_dot", "value", "Sum over leading axes by a product with ones.", "layout"
+)
+DOT_AS_SUM = switch(
+    "dot_as_sum", "value", "Write out a matrix-vector product over a short axis.", "layout"
+)
 AS_DOT = rule("sum-as-dot", "sum as a product", "Σ x[i, j] over i = 1ᵀ·x")
 AS_SUM = rule("dot-as-sum", "product written out", "X·b = X[:, 0]·b[0] + X[:, 1]·b[1] + ...")
 

@@ -1,15 +1,33 @@
-"""Keeping XLA from computing a sine again in every kernel that uses it.
+"""Which operations XLA puts in one kernel. A barrier on an edge keeps it from fusing there.
 
 XLA counts sines and cosines as cheap, and copies them into each consumer. A loop that carries
-tangents has one consumer for each tangent.
+tangents has one consumer for each tangent, so there they are cut by default.
 """
 
-from workbench.ir.builder import Builder, rewritten
+from functools import partial
+
+from workbench.coarsening import cost
+from workbench.ir.analysis import users
+from workbench.ir.builder import Builder, Env, each_region, rewritten
+from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import Loop, Op, Region, Value
-from workbench.passes import Context, Pass
+from workbench.ir.ops import SPECS, is_elementwise
+from workbench.passes import Context, Decision, Pass
 from workbench.passes.declare import switch
 
-KEEP_SINES = switch("keep_sines", "loop", "Compute sines once in a loop that carries tangents.")
+KEEP_SINES = switch(
+    "keep_sines", "loop", "Compute sines once in a loop that carries tangents.", "fusion"
+)
+FUSE: Decision[str] = Decision(
+    "fuse",
+    "edge",
+    ("auto", "cut", "duplicate"),
+    "Leave the edge to XLA, store its value, or compute it again for this consumer.",
+    "fusion",
+)
+
+_SMALLEST = 64
+_MOST_EDGES = 12
 
 
 def _kept(b: Builder, op: Op) -> list[Value] | None:
@@ -28,4 +46,48 @@ def _run(region: Region, context: Context) -> Region | None:
     return region
 
 
-FUSION = Pass("fusion", "Cuts fusions that would repeat costly work.", _run, (KEEP_SINES,))
+def _edges(context: Context, region: Region) -> Region:
+    on, consumers = cost.machine(context.backend), users(region.ops)
+    edges = [
+        (cost.work([op], on) * len(consumers[op.result]), op, consumer)
+        for op in region.ops
+        if is_elementwise(op) and op.kind != "barrier" and op.result.size >= _SMALLEST
+        for consumer in dict.fromkeys(consumers[op.result])
+        if consumer.kind in SPECS
+    ]
+    edges = sorted(edges, key=lambda edge: -edge[0])[:_MOST_EDGES]
+    chosen: dict[Op, dict[Value, str]] = {}
+    for work, op, consumer in edges:
+        choices = FUSE.choices[: 3 if len(set(consumers[op.result])) > 1 else 2]
+        site, weight = fingerprint("edge", [op, consumer]), work / (edges[0][0] or 1)
+        if (choice := context.decide(FUSE, site, "auto", choices=choices, weight=weight)) != "auto":
+            chosen.setdefault(consumer, {})[op.result] = choice
+
+    b, env = Builder(), Env()
+
+    def operand(value: Value, choice: str | None) -> Value:
+        if choice != "duplicate" or value.op is None:
+            return b.emit("barrier", env[value]) if choice else env.get(value, value)
+        # With an input behind a barrier, XLA cannot see that this is the same work.
+        args = [env.get(x, x) for x in value.op.args]
+        k = max(range(len(args)), key=lambda k: (not args[k].is_const, args[k].size))
+        args[k] = b.emit("barrier", args[k])
+        return b.emit(value.op.kind, *args, **value.op.params)
+
+    for op in region.ops:
+        if op in chosen:
+            args = [operand(x, chosen[op].get(x)) for x in op.args]
+            env[op.result] = b.emit(op.kind, *args, **op.params)
+        else:
+            b.copy([op], env)
+    return b.finish(region.params, [env.get(x, x) for x in region.results])
+
+
+SINES = Pass("sines", "Cuts fusions that would repeat a sine.", _run, (KEEP_SINES,))
+FUSION = Pass(
+    "fusion",
+    "Cuts edges, and duplicates producers.",
+    lambda region, context: each_region(region, partial(_edges, context)),
+    (FUSE,),
+    is_phi_calculus=False,
+)

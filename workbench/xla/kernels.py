@@ -13,7 +13,9 @@ from workbench.ir.nodes import Loop, Op, Region
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
-ONE_KERNEL = switch("one_kernel", "loop", "Compile a loop over scalars into one CPU kernel.")
+ONE_KERNEL = switch(
+    "one_kernel", "loop", "Compile a loop over scalars into one CPU kernel.", "fusion", 4
+)
 
 
 def _qualifies(op: Op) -> bool:

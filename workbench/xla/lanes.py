@@ -19,7 +19,9 @@ from workbench.ir.prune import pruned
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
-SUM_IN_LANES = switch("sum_in_lanes", "value", "Take long sums together, in one loop over blocks.")
+SUM_IN_LANES = switch(
+    "sum_in_lanes", "value", "Take long sums together, in one loop over blocks.", "tiling"
+)
 IN_LANES = rule("sum-in-lanes", "sums in lanes", "Σ x[j] = Σ[l < k] Σ[i] x[k·i + l]")
 
 _LANES = 32

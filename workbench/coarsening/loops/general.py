@@ -22,6 +22,7 @@ MODE: Decision[str] = Decision(
     "loop",
     ("tape", "tangents", "checkpoints"),
     "Differentiate a general loop from a tape, by carried tangents, or from checkpoints.",
+    prior=2,
 )
 
 STORE: Decision[str] = Decision(
@@ -29,6 +30,7 @@ STORE: Decision[str] = Decision(
     "loop",
     ("all", "costly", "state"),
     "What a tape holds of each trip. The rest is recomputed in the reverse sweep.",
+    prior=2,
 )
 
 #: No more tangents are carried, whatever the config says: each is a copy of the body.
@@ -116,7 +118,8 @@ def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
         record.reasons["close"] = "it has effects or a custom_vjp, so it runs as written"
         return None
     seeds = seeds_of(op, b.ops)
-    mode = context.decide(MODE, op.site, _default(op, seeds, context))
+    modes = [m for m in MODE.choices if m != "tangents" or _can_carry_tangents(op, seeds)]
+    mode = context.decide(MODE, op.site, _default(op, seeds, context), choices=modes)
     if mode == "tangents" and not _can_carry_tangents(op, seeds):
         record.reasons[MODE.name] = (
             f"{seeds.directions} tangents, or complex ones, cannot be carried"

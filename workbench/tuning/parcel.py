@@ -1,0 +1,51 @@
+"""A problem packed for another process, which knows nothing of the notebook it came from."""
+
+import linecache
+import os
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+import jax
+import numpy as np
+
+from workbench.tuning.evaluate import Evaluator
+from workbench.tuning.problem import Problem
+
+#: JAX's settings that change a program or its results.
+_SETTINGS = """jax_enable_x64 jax_default_matmul_precision jax_default_prng_impl
+    jax_threefry_partitionable jax_numpy_dtype_promotion jax_disable_most_optimizations""".split()
+
+
+def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> bytes:
+    cells = {
+        file: entry
+        for file, entry in linecache.cache.items()
+        if len(entry) == 4 and not os.path.exists(file) and not file.startswith("<coarsened")
+    }
+    values = jax.config.values
+    settings = {name: values[name] for name in _SETTINGS if name in values}
+    # They are read before the problem is, whose arrays and imports depend on them.
+    return pickle.dumps(
+        (sys.path, settings, cells, fingerprint, expected, cloudpickle.dumps(problem))
+    )
+
+
+def evaluator_from(parcel: bytes) -> Evaluator:
+    path, settings, cells, fingerprint, expected, inner = pickle.loads(parcel)
+    sys.path[:0] = [entry for entry in path if entry not in sys.path]
+    linecache.cache.update(cells)
+
+    def configure() -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+
+    configure()
+    problem: Any = pickle.loads(inner)
+    configure()
+    if problem.fingerprint() != fingerprint:
+        raise RuntimeError(
+            "in another process it is another program, as when its module has changed"
+        )
+    return Evaluator(problem, expected)

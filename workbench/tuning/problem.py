@@ -1,0 +1,153 @@
+"""What is tuned, and how a candidate for it is compiled."""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from workbench.passes import DECISIONS, Context
+from workbench.pipeline import launch
+from workbench.pipeline.calls import trace, unwrapped
+from workbench.pipeline.compilation import observed
+from workbench.pipeline.config import Config
+from workbench.pipeline.transforms import (
+    Argnums,
+    Function,
+    coarsen,
+    differentiated_positions,
+    value_and_grad,
+    wrapped_call,
+)
+from workbench.tuning.space import Settings, Site
+from workbench.xla.partitions import with_partitions
+
+#: The settings of `Config` that are searched as if they were decisions.
+_SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
+
+
+class Built(NamedTuple):
+    call: Callable[[], Any]
+    #: The settings that had a site, and the sites.
+    settings: Settings
+    sites: dict[str, Site]
+    hlo: str
+    code: str
+    compile_s: float
+    temp_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    f: Function
+    args: tuple[Any, ...]
+    #: None if `f` is tuned as it is.
+    argnums: Argnums | None
+    #: What the user has pinned.
+    base: Config
+
+    @property
+    def start(self) -> Settings:
+        """A function that is not differentiated starts as `jax.jit` would run it."""
+        return (
+            {"coarsen": False} if self.argnums is None and not self.base.decides("coarsen") else {}
+        )
+
+    def config(self, settings: Settings) -> Config:
+        own: Any = {key: settings[key] for key in settings.keys() & _SETTINGS}
+        decisions = {key: choice for key, choice in settings.items() if key not in own}
+        return replace(
+            self.base, **own, decisions={**self.base.decisions, **decisions}, program=None
+        )
+
+    def function(self, config: Config) -> Function:
+        if self.argnums is None:
+            return coarsen(self.f, config=config)
+        return value_and_grad(self.f, self.argnums, config=config)
+
+    def baseline(self) -> Function:
+        return self.f if self.argnums is None else jax.value_and_grad(self.f, self.argnums)
+
+    def compiled_function(self, config: Config) -> Function:
+        """For arrays alone, a `jit` around it skips the sorting of arguments in each call."""
+        are_arrays = all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self.args))
+        function = self.function(config)
+        return launch.jitted(function, config) if are_arrays else function
+
+    def _call(self, numbers_too: bool) -> tuple[Any, Any]:
+        positions = differentiated_positions(
+            () if self.argnums is None else self.argnums, self.args
+        )
+        return wrapped_call(self.args, {}, positions, numbers_too)
+
+    def fingerprint(self) -> str:
+        try:
+            return trace(self.f, *self._call(False)).fingerprint
+        except Exception:
+            return trace(self.f, *self._call(True)).fingerprint
+
+    def lowered(self, function: Function) -> tuple[Any, list[Any]]:
+        """`function` at the arguments, as a function of the arrays among them; and those arrays."""
+        leaves, tree = jax.tree.flatten(jax.device_put(self._call(True)[0]))
+
+        def tuned(*leaves: Any) -> Any:
+            return function(*unwrapped(jax.tree.unflatten(tree, leaves)))
+
+        return jax.jit(tuned).lower(*leaves), leaves
+
+    def build(self, settings: Settings) -> Built:
+        start, config = time.perf_counter(), replace(self.config(settings), strict=True)
+        with observed() as compilations:
+            lowered, leaves = self.lowered(self.function(config))
+        context = (
+            compilations[0].context if compilations else Context(config, jax.default_backend())
+        )
+        options = launch.options_for(config, context, offers=True)
+        executable = launch.compiled_with(lowered, config, context, options)
+        hlo, took = executable.as_text(), time.perf_counter() - start
+        if not config.decides("partitions"):
+            with_partitions(context, hlo)
+        sites, memory = _sites(context, self.base), executable.memory_analysis()
+        kept = {
+            k: choice for k, choice in settings.items() if k in sites and choice != sites[k].default
+        }
+        # These act after the HLO. The others show in it, if they do anything.
+        late = sorted(
+            (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
+        )
+        code = hashlib.blake2b(f"{_canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
+        call = partial(executable, *leaves)
+        return Built(
+            call, kept, sites, hlo, code, took, memory.temp_size_in_bytes if memory else None
+        )
+
+
+def _sites(context: Context, base: Config) -> dict[str, Site]:
+    """A decision with many sites is no likelier to pay than one with a few."""
+    totals: dict[str, float] = {}
+    for (name, _), chosen in context.decisions.items():
+        totals[name] = totals.get(name, 0) + chosen.weight
+    sites = {}
+    for (name, site), chosen in context.decisions.items():
+        decision = DECISIONS[name]
+        weight = decision.prior * chosen.weight / max(1, totals[name]) ** 0.5
+        key = name if site == "program" else f"{name}@{site}"
+        sites[key] = Site(decision.group, chosen.default, chosen.choices, weight)
+    for name, choices in _SETTINGS.items() if context.segments else ():
+        sites[name] = Site("coarsening", getattr(base, name), choices, 0.7)
+    return sites
+
+
+def _canonical(hlo: str) -> str:
+    """The computations alone, with their names replaced by numbers."""
+    text = re.sub(
+        r", metadata=\{[^}]*\}", "", hlo[max(hlo.find("\n%"), 0) or hlo.find("\nENTRY") :]
+    )
+    text = re.sub(r"(?m)^(\S+(?: %\S+)?) \(.*\) -> .*$", r"\1", text)
+    numbers: dict[str, int] = {}
+    return re.sub(r"%[\w.-]+", lambda name: f"%{numbers.setdefault(name[0], len(numbers))}", text)

@@ -1,0 +1,144 @@
+"""What is searched: sites and their choices, candidates, and the trials made of them."""
+
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from workbench.experiments.timing import Ratio
+from workbench.passes.declare import Choice
+
+#: By the key that `Config.decisions` has for it, each choice that is not the default.
+Settings = dict[str, Choice]
+
+
+class Site(NamedTuple):
+    """One decision at one place."""
+
+    group: str
+    default: Choice
+    choices: tuple[Choice, ...]
+    #: How likely a change here is to pay.
+    weight: float
+
+
+class Move(NamedTuple):
+    key: str
+    choice: Choice
+    weight: float
+
+
+@dataclass
+class Trial:
+    """A candidate and what became of it.
+
+    `status` is "ok", "same code", or a failure: "wrong", "error", "crash", "timeout" or "memory".
+    """
+
+    settings: Settings
+    status: str = "ok"
+    #: The sites that it has. An earlier pass's choices make and unmake those of later ones.
+    sites: dict[str, Site] = field(default_factory=dict)
+    #: Over the default, and over the best candidate at the time.
+    speedup: float | None = None
+    gain: Ratio | None = None
+    samples: list[float] = field(default_factory=list)
+    compile_s: float | None = None
+    temp_bytes: int | None = None
+    error: float | None = None
+    #: A digest of the compiled code.
+    code: str | None = None
+    message: str = ""
+
+
+class Candidate(NamedTuple):
+    settings: Settings
+    #: The trial that it is a change of.
+    parent: Trial
+    #: The speedup that a cost model expects of it.
+    predicted: float | None = None
+
+
+def changed(parent: Trial, changes: Iterable[tuple[str, Choice]]) -> Settings:
+    settings = parent.settings | dict(changes)
+    defaults = {key: site.default for key, site in parent.sites.items()}
+    return {key: choice for key, choice in settings.items() if defaults.get(key) != choice}
+
+
+def decision_of(key: str) -> str:
+    return key.partition("@")[0]
+
+
+class Space:
+    """The search so far, as strategies see it."""
+
+    def __init__(
+        self, default: Trial, groups: Collection[str], pinned: Collection[str], seed: int
+    ) -> None:
+        self.default = self.best = default
+        #: The trials that gave a time, the default first.
+        self.measured = [default]
+        #: Those, and the ones whose code was that of another.
+        self.built = [default]
+        self.random = random.Random(seed)
+        #: The share of the budget that is spent.
+        self.progress = 0.0
+        self._groups, self._pinned = groups, pinned
+        self._asked = {_frozen(default.settings)}
+        #: How often a change was tried, by its decision, by its site, and by its very choice.
+        self._tried = Counter[object]()
+
+    def is_free(self, key: str, site: Site) -> bool:
+        is_pinned = key in self._pinned or decision_of(key) in self._pinned
+        return site.group in self._groups and not is_pinned
+
+    def moves(self, parent: Trial, group: str | None = None) -> list[Move]:
+        """Each single change to `parent`. What has been tried weighs less."""
+        tried = self._tried
+        return [
+            Move(
+                key,
+                choice,
+                site.weight
+                / (1 + tried[decision_of(key),]) ** 0.5
+                / (1 + tried[key]) ** 0.5
+                / (1 + 3 * tried[key, choice]),
+            )
+            for key, site in parent.sites.items()
+            if group in (None, site.group) and self.is_free(key, site)
+            for choice in site.choices
+            if choice != parent.settings.get(key, site.default)
+        ]
+
+    def neighbours(self, parent: Trial, group: str | None) -> list[tuple[Settings, float]]:
+        """The candidates one move from `parent` that are new, each with the weight of its move."""
+        found = ((changed(parent, [move[:2]]), move.weight) for move in self.moves(parent, group))
+        return [(settings, weight) for settings, weight in found if self.is_new(settings)]
+
+    def neighbour(self, parent: Trial, group: str | None) -> Candidate | None:
+        """One of them, drawn by weight."""
+        if not (found := self.neighbours(parent, group)):
+            return None
+        settings, _ = self.random.choices(found, [weight**2 + 1e-12 for _, weight in found])[0]
+        return Candidate(settings, parent)
+
+    def add(self, trial: Trial) -> None:
+        """Fixing up, and dropping what had no site, may have made it other than what was asked."""
+        self._asked.add(_frozen(trial.settings))
+        self.built += [] if trial.speedup is None else [trial]
+        self.measured += [trial] if trial.status == "ok" else []
+
+    def is_new(self, settings: Settings) -> bool:
+        return _frozen(settings) not in self._asked
+
+    def note(self, settings: Settings, parent: Trial) -> None:
+        self._asked.add(_frozen(settings))
+        for key in settings.keys() | parent.settings.keys():
+            default = parent.sites[key].default if key in parent.sites else None
+            if (choice := settings.get(key, default)) != parent.settings.get(key, default):
+                self._tried.update([(decision_of(key),), key, (key, choice)])
+
+
+def _frozen(settings: Mapping[str, Choice]) -> frozenset[tuple[str, Choice]]:
+    return frozenset(settings.items())

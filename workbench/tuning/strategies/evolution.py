@@ -1,0 +1,39 @@
+"""Evolutionary search."""
+
+from workbench.tuning.space import Candidate, Space, Trial, changed
+from workbench.tuning.strategies.base import Strategy, fittest, score
+
+_POPULATION = 6
+#: How often the best is the parent, and how often it is crossed with another first.
+_ELITE, _CROSSOVER = 0.8, 0.2
+#: A change that gained this much on its own parent is tried on the best too.
+_PROMISING = 0.06
+
+
+class Evolution(Strategy):
+    """Mutates the fittest candidates, and crosses them."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        self._promising: list[Trial] = []
+
+    def ask(self, group: str) -> Candidate | None:
+        space = self.space
+        best, *others = fittest(space, _POPULATION)
+        mates = [self._promising.pop()] if self._promising else []
+        if others and space.random.random() < _CROSSOVER:
+            mates.append(space.random.choice(others))
+        for mate in (each for each in mates if score(each) > _PROMISING):
+            genes = [(k, x) for k, x in mate.settings.items() if space.default.settings.get(k) != x]
+            if space.is_new(
+                child := changed(best, (x for x in genes if x[0] not in best.settings))
+            ):
+                return Candidate(child, best)
+        space.random.shuffle(others)
+        is_elite = space.random.random() < _ELITE
+        parents = [best, *others] if is_elite else [*others, best]
+        return next(filter(None, (space.neighbour(parent, group) for parent in parents)), None)
+
+    def tell(self, candidate: Candidate, trial: Trial) -> None:
+        if trial is not self.space.best and score(trial) - score(candidate.parent) > _PROMISING:
+            self._promising.append(trial)

@@ -1,0 +1,201 @@
+"""The compiler options that may be tuned, on each back end.
+
+This is an allow-list: some others give wrong answers in silence, or end the process. XLA's options
+come and go, so each is tried on a tiny program before it is offered.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+
+from workbench import compat
+from workbench.passes import Context, Decision
+from workbench.passes.declare import Choice
+
+Options = dict[str, Any]
+
+_DISABLED = "xla_disable_hlo_passes"
+SITE = "program"
+
+
+class Flag(NamedTuple):
+    decision: Decision[Any]
+    backend: str
+    #: What each choice but the default sets.
+    settings: Mapping[Choice, Options]
+
+
+FLAGS: list[Flag] = []
+
+
+def _flag(
+    name: str, backend: str, help: str, settings: Mapping[Any, Options], prior: float = 1
+) -> Decision[Any]:
+    decision: Decision[Any] = Decision(name, SITE, ("default", *settings), help, "codegen", prior)
+    FLAGS.append(Flag(decision, backend, settings))
+    return decision
+
+
+def _option(
+    name: str, backend: str, help: str, option: str, *values: Any, prior: float = 1
+) -> None:
+    _flag(name, backend, help, {value: {option: value} for value in values}, prior)
+
+
+def _library(*kinds: str) -> Options:
+    listed = ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)
+    return {"xla_cpu_experimental_ynn_fusion_type": listed}
+
+
+_flag(
+    "library_fusions",
+    "cpu",
+    "Which operations go to the YNNPACK library.",
+    {
+        "none": _library(),
+        "products": _library("INDIVIDUAL_DOT", "INDIVIDUAL_CONVOLUTION"),
+        "all": _library("DOT", "REDUCE", "ELTWISE", "INDIVIDUAL_CONVOLUTION"),
+    },
+    prior=8,
+)
+_flag(
+    "disabled_pass",
+    "cpu",
+    "One of XLA's passes to leave out.",
+    {
+        name: {_DISABLED: name}
+        for name in (
+            "cpu-parallel-task-assigner",
+            "algsimp",
+            "transpose-folding",
+            "small-while-loop-hoisting",
+        )
+    },
+)
+_option(
+    "vector_width",
+    "cpu",
+    "The width of vectors, in bits.",
+    "xla_cpu_prefer_vector_width",
+    128,
+    512,
+    prior=2,
+)
+_flag(
+    "scheduler",
+    "cpu",
+    "Order the kernels for memory, not for running side by side.",
+    {"memory": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}},
+    prior=2,
+)
+_option(
+    "copy_analysis",
+    "cpu",
+    "Work harder to remove copies.",
+    "xla_cpu_copy_insertion_use_region_analysis",
+    True,
+)
+_option(
+    "llvm_level",
+    "cpu",
+    "LLVM's optimisation level.",
+    "xla_backend_optimization_level",
+    1,
+    prior=0.3,
+)
+_option(
+    "fusion_emitters", "cpu", "Use the newer kernel emitters.", "xla_cpu_use_fusion_emitters", False
+)
+_option(
+    "onednn", "cpu", "Send products to oneDNN.", "xla_cpu_experimental_onednn_custom_call", True
+)
+FAST_MATH = _flag(
+    "fast_math",
+    "cpu",
+    "Let LLVM reorder arithmetic and assume that it is finite.",
+    {True: {"xla_cpu_enable_fast_math": True, "xla_cpu_enable_fast_min_max": True}},
+    prior=4,
+)
+
+_option("gpu_autotune_level", "gpu", "How hard XLA tunes products.", "xla_gpu_autotune_level", 0)
+_option(
+    "triton_gemm", "gpu", "Fuse products with Triton.", "xla_gpu_enable_triton_gemm", False, prior=2
+)
+_option(
+    "cublas_fallback", "gpu", "Let cuBLAS compete with Triton.", "xla_gpu_cublas_fallback", False
+)
+_option(
+    "exhaustive_tiling",
+    "gpu",
+    "Try every tiling of a product.",
+    "xla_gpu_exhaustive_tiling_search",
+    True,
+    prior=0.3,
+)
+_flag(
+    "command_buffers",
+    "gpu",
+    "Which kernels are launched together as a graph.",
+    {
+        "none": {"xla_gpu_enable_command_buffer": ""},
+        "loops": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CONDITIONAL,WHILE"},
+    },
+    prior=4,
+)
+
+_option(
+    "vmem_limit",
+    "tpu",
+    "Fast memory for one fusion, in KiB.",
+    "xla_tpu_scoped_vmem_limit_kib",
+    32768,
+    65536,
+)
+_option(
+    "latency_hiding",
+    "tpu",
+    "Overlap transfers with work.",
+    "xla_tpu_enable_latency_hiding_scheduler",
+    True,
+    False,
+)
+
+
+@cache
+def _is_accepted(backend: str, options: tuple[tuple[str, Any], ...]) -> bool:
+    """`backend` is the default one. It is an argument for the cache's sake."""
+    with compat.outside_any_trace():
+        try:
+            jax.jit(lambda x: x).lower(0.0).compile(compiler_options=dict(options))
+        except Exception:
+            return False
+    return True
+
+
+def usable(flag: Flag, backend: str) -> list[Choice]:
+    """The choices, other than the default, that this XLA accepts."""
+    settings = flag.settings.items() if flag.backend == backend else ()
+    return [choice for choice, own in settings if _is_accepted(backend, tuple(own.items()))]
+
+
+def compiler_options(
+    context: Context, *, offers: bool = False, has_barriers: bool = False
+) -> Options:
+    """The options that the config asks for. If it `offers`, all that it could are recorded."""
+    options: Options = {}
+    for flag in FLAGS:
+        if not offers and context.settings.choice(flag.decision.name, SITE) is None:
+            continue
+        choices = usable(flag, context.backend)
+        choice = context.decide(flag.decision, SITE, "default", choices=["default", *choices])
+        if choice in choices:
+            options |= flag.settings[choice]
+        elif choice != "default":
+            context.notes.append(f"this XLA does not take {flag.decision.name} = {choice!r}")
+    if has_barriers and context.backend == "cpu" and not compat.KEEPS_BARRIERS:
+        options[_DISABLED] = ",".join(
+            filter(None, [options.get(_DISABLED), "cse_barrier_expander"])
+        )
+    return options
