@@ -34,7 +34,7 @@ def opened(path: LogPath, kind: str, version: int) -> sqlite3.Connection:
                 raise sqlite3.DatabaseError(f"it is not a workbench {kind}")
             connection.executescript(
                 f"BEGIN; PRAGMA application_id = {_KINDS[kind]}; "
- f"PRAGMA user_version = {version}; COMMIT"
+                f"PRAGMA user_version = {version}; COMMIT"
             )
     except sqlite3.Error:
         connection.close()

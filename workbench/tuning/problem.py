@@ -131,7 +131,7 @@ def _sites(context: Context, base: Config) -> dict[str, Site]:
     """A decision with many sites is no likelier to pay than one with a few."""
     totals: dict[str, float] = {}
     for (name, _), chosen in context.decisions.items():
-        totals[name] = totals.get(name, 0) + chosen.weight
+        totals[name] = totals.get(name, 0) + chosen.weight * (len(chosen.choices) > 1)
     sites = {}
     for (name, site), chosen in context.decisions.items():
         decision = DECISIONS[name]

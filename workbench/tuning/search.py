@@ -19,6 +19,8 @@ from workbench.tuning.worker import CannotStart
 _LEAST_GAIN = 1.025
 #: The kernels are tuned one by one when this share of the budget is spent.
 _KERNELS_AT = 0.7
+#: A strategy may decline by chance, so each pass is asked this often before the search ends.
+_ROUNDS_OF_ASKING = 8
 
 
 class Limits(NamedTuple):
@@ -101,7 +103,7 @@ class Search:
     def _proposed(self) -> Step | None:
         """A pass that has nothing left to try gives its turn to the next."""
         first = self.schedule(self.groups, self._steps, self.space.progress)
-        for group in (*self.groups[first:], *self.groups[:first]):
+        for group in (*self.groups[first:], *self.groups[:first]) * _ROUNDS_OF_ASKING:
             if candidate := self.strategy.ask(group):
                 return Step(group, candidate)
         return None
@@ -132,7 +134,7 @@ class Search:
 
     def _record(self, step: Step, rival: Trial, trial: Trial) -> None:
         space = self.space
-        space.add(trial)
+        space.add(trial, step.candidate.parent)
         if trial.status == "ok":
             assert trial.code is not None and trial.speedup is not None and trial.gain is not None
             self._known[trial.code] = trial.speedup

@@ -61,7 +61,10 @@ class Candidate(NamedTuple):
 
 
 def changed(parent: Trial, changes: Iterable[tuple[str, Choice]]) -> Settings:
-    settings = parent.settings | dict(changes)
+    new = dict(changes)
+    # One axis of a region is tiled, so another takes its place.
+    replaced = {"tile"} & set(map(decision_of, new))
+    settings = {k: x for k, x in parent.settings.items() if decision_of(k) not in replaced} | new
     defaults = {key: site.default for key, site in parent.sites.items()}
     return {key: choice for key, choice in settings.items() if defaults.get(key) != choice}
 
@@ -88,6 +91,8 @@ class Space:
         self._asked = {_frozen(default.settings)}
         #: How often a change was tried, by its decision, by its site, and by its very choice.
         self._tried = Counter[object]()
+        #: How often a change left the code as it was.
+        self._idle = Counter[tuple[str, Choice | None]]()
 
     def is_free(self, key: str, site: Site) -> bool:
         is_pinned = key in self._pinned or decision_of(key) in self._pinned
@@ -108,7 +113,7 @@ class Space:
             for key, site in parent.sites.items()
             if group in (None, site.group) and self.is_free(key, site)
             for choice in site.choices
-            if choice != parent.settings.get(key, site.default)
+            if choice != parent.settings.get(key, site.default) and self._idle[key, choice] < 2
         ]
 
     def neighbours(self, parent: Trial, group: str | None) -> list[tuple[Settings, float]]:
@@ -123,9 +128,10 @@ class Space:
         settings, _ = self.random.choices(found, [weight**2 + 1e-12 for _, weight in found])[0]
         return Candidate(settings, parent)
 
-    def add(self, trial: Trial) -> None:
+    def add(self, trial: Trial, parent: Trial) -> None:
         """Fixing up, and dropping what had no site, may have made it other than what was asked."""
         self._asked.add(_frozen(trial.settings))
+        self._idle.update(_changes(trial.settings, parent) if trial.code == parent.code else [])
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []
 
@@ -134,10 +140,17 @@ class Space:
 
     def note(self, settings: Settings, parent: Trial) -> None:
         self._asked.add(_frozen(settings))
-        for key in settings.keys() | parent.settings.keys():
-            default = parent.sites[key].default if key in parent.sites else None
-            if (choice := settings.get(key, default)) != parent.settings.get(key, default):
-                self._tried.update([(decision_of(key),), key, (key, choice)])
+        for key, choice in _changes(settings, parent):
+            self._tried.update([(decision_of(key),), key, (key, choice)])
+
+
+def _changes(settings: Settings, parent: Trial) -> list[tuple[str, Choice | None]]:
+    found = []
+    for key in settings.keys() | parent.settings.keys():
+        default = parent.sites[key].default if key in parent.sites else None
+        if (choice := settings.get(key, default)) != parent.settings.get(key, default):
+            found.append((key, choice))
+    return found
 
 
 def _frozen(settings: Mapping[str, Choice]) -> frozenset[tuple[str, Choice]]:

@@ -8,6 +8,7 @@ _POPULATION = 6
 _ELITE, _CROSSOVER = 0.8, 0.2
 #: A change that gained this much on its own parent is tried on the best too.
 _PROMISING = 0.06
+_NEAR = 0.25
 
 
 class Evolution(Strategy):
@@ -29,10 +30,10 @@ class Evolution(Strategy):
                 child := changed(best, (x for x in genes if x[0] not in best.settings))
             ):
                 return Candidate(child, best)
-        space.random.shuffle(others)
-        is_elite = space.random.random() < _ELITE
-        parents = [best, *others] if is_elite else [*others, best]
-        return next(filter(None, (space.neighbour(parent, group) for parent in parents)), None)
+        # The others breed only while they are near the best.
+        near = [each for each in others if score(best) - score(each) < _NEAR]
+        is_elite = not near or space.random.random() < _ELITE
+        return space.neighbour(best if is_elite else space.random.choice(near), group)
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         if trial is not self.space.best and score(trial) - score(candidate.parent) > _PROMISING:
