@@ -17,6 +17,8 @@ from workbench.passes import DECISIONS
 
 WIDTH, ROWS = 3, 12
 
+UNFORCED = ("coarsen", "one_kernel", "partitions")
+
 UNARY = [
     "jnp.sin({})", "jnp.tanh({})", "jnp.exp(-({})**2)", "jnp.sqrt(1 + ({})**2)", "jnp.abs({})",
     "jnp.log(1 + jnp.exp({}))", "1 / (1 + jnp.exp({}))", "jax.nn.relu({})", "-({})", "0.7 * ({})",
@@ -190,13 +192,13 @@ class Generator:
         decisions = {}
         for name, decision in sorted(DECISIONS.items()):
             roll = self.random.random()
-            if roll < 0.75 and name != "one_kernel":
+            if roll < 0.75 and name not in UNFORCED and decision.group != "codegen":
                 forced = roll < 0.6 and True in decision.choices
                 decisions[name] = True if forced else self.pick(*decision.choices)
         return wb.Config(
             strict=True,
             segment_limit=self.pick(1, 6, 30, 1000, 1000),
-            phi_calculus=self.has_while or self.random.random() < 0.93,
+            phi_calculus=self.random.random() < 0.93,
             decisions=decisions,
         )
 

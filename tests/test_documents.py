@@ -26,7 +26,9 @@ def test_the_first_notebook_goes_from_source_to_speedup():
     assert "speedup" in table
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/interface.md", "docs/python.md", "docs/tuning.md"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
@@ -36,6 +38,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])
-def test_the_calculus_page_is_complete(names):
-    page = (ROOT / "docs" / "calculus.md").read_text("utf-8")
+def test_the_manual_names_them_all(names):
+    page = "".join(
+        (ROOT / "docs" / name).read_text("utf-8") for name in ("calculus.md", "tuning.md")
+    )
     assert [name for name in names if f"`{name}`" not in page] == []

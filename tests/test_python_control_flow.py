@@ -419,6 +419,26 @@ def test_functions_that_are_handed_to_jax_are_converted():
     assert_close(wb.value_and_grad(f, config=config())(0.7), jax.value_and_grad(unrolled)(0.7))
 
 
+@pytest.mark.parametrize("phi_calculus", [True, False])
+def test_a_while_loop_with_an_effect_and_a_custom_vjp(phi_calculus):
+    seen, doubled = [], jax.custom_vjp(jnp.sin)
+    doubled.defvjp(lambda x: (jnp.sin(x), x), lambda x, ct: (2 * jnp.cos(x) * ct,))
+
+    def f(x):
+        while x < 3:
+            x = x + doubled(x)
+            if x > 2:
+                jax.debug.callback(seen.append, x)
+        return x
+
+    got = wb.value_and_grad(f, config=wb.Config(strict=True, phi_calculus=phi_calculus))(0.5)
+    jax.effects_barrier()
+    ours, seen[:] = list(seen), []
+    assert_close(got, jax.value_and_grad(f)(0.5))
+    jax.effects_barrier()
+    assert_close(ours, seen)
+
+
 def test_static_control_flow_keeps_its_meaning():
     log = []
 

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -16,7 +18,13 @@ from workbench.experiments.bench import benchmark
 from workbench.experiments.compare import compare
 from workbench.frontend.python import ConversionError
 from workbench.gallery import EXAMPLES
+from workbench.passes import GROUPS
+from workbench.pipeline.config import ConfigMismatch
 from workbench.pipeline.explanation import explain
+from workbench.tuning import tune
+from workbench.tuning.schedules import SCHEDULES
+from workbench.tuning.store import StoreError
+from workbench.tuning.strategies import STRATEGIES
 
 _PROGRAM_HELP = (
     f"a gallery program ({', '.join(EXAMPLES)}), or FILE.py:NAME for a function of your own. "
@@ -28,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         options.run(options)
-    except UsageError as error:
+    except (UsageError, ConfigMismatch, StoreError) as error:
         print(f"workbench: {error}", file=sys.stderr)
         return 2
     except ConversionError as error:
@@ -41,38 +49,57 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="workbench", description="Coarsen a JAX gradient, show how, and time it."
+        prog="workbench", description="Coarsen a JAX gradient, show how, time it, and tune it."
     )
     parser.add_argument("--version", action="version", version=version("phi-workbench"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run in (("explain", _explain), ("compare", _compare), ("bench", _bench)):
-        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        command.set_defaults(run=run)
-        command.add_argument("--config", type=Path, metavar="FILE", help="a Config, as JSON")
-        command.add_argument("--json", action="store_true", help="print JSON instead of text")
-        if run is _bench:
-            command.add_argument(
-                "programs",
-                nargs="*",
-                metavar="PROGRAM",
-                help="gallery programs (default: all but those in plain Python)",
-            )
-            command.add_argument("--size", help="only this size, such as large")
-            command.add_argument(
-                "--no-eager", action="store_true", help="skip the slow un-jitted baseline"
-            )
-        else:
-            command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
-            command.add_argument("--size", help="a size of the gallery program (default: large)")
-            command.add_argument(
-                "--argnums",
-                type=int,
-                nargs="+",
-                default=[0],
-                metavar="N",
-                help="the arguments to differentiate (default: 0)",
-            )
+
+    def command(name: str, run: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
+        own = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        own.set_defaults(run=run)
+        own.add_argument("--config", type=Path, metavar="FILE", help="a Config, as JSON")
+        own.add_argument("--json", action="store_true", help="print JSON instead of text")
+        return own.add_argument
+
+    for name, run in (("explain", _explain), ("compare", _compare), ("tune", _tune)):
+        add = command(name, run)
+        add("program", metavar="PROGRAM", help=_PROGRAM_HELP)
+        add("--size", help="a size of the gallery program (default: large)")
+        add(
+            "--argnums",
+            type=int,
+            nargs="+",
+            default=[0],
+            metavar="N",
+            help="the arguments to differentiate (default: 0)",
+        )
+    add("--as-is", action="store_true", help="tune the function itself, not its gradient")
+    add("--budget", type=_seconds, default=60, metavar="SECONDS", help="default: 60")
+    add("--strategy", choices=STRATEGIES, default="evolutionary", help="default: evolutionary")
+    add("--schedule", choices=SCHEDULES, default="joint", help="default: joint")
+    add("--passes", choices=GROUPS, nargs="+", default=GROUPS, help="search only these")
+    add("--fast-math", action="store_true", help="let LLVM reorder arithmetic")
+    add("--seed", type=int, default=0)
+    add("--output", type=Path, metavar="FILE", help="write the tuned Config here")
+    add("--log", type=Path, metavar="FILE", help="append each trial to this SQLite file")
+    add("--store", type=Path, metavar="FILE", help="start from, and add to, these stored choices")
+
+    add = command("bench", _bench)
+    add(
+        "programs",
+        nargs="*",
+        metavar="PROGRAM",
+        help="gallery programs (default: all but those in plain Python)",
+    )
+    add("--size", help="only this size, such as large")
+    add("--no-eager", action="store_true", help="skip the slow un-jitted baseline")
     return parser
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return seconds
 
 
 def _argnums(options: argparse.Namespace, count: int) -> int | tuple[int, ...]:
@@ -99,6 +126,29 @@ def _compare(options: argparse.Namespace) -> None:
     print(
         json.dumps(table.to_dict("records"), indent=1) if options.json else tables.comparison(table)
     )
+
+
+def _tune(options: argparse.Namespace) -> None:
+    """Search for the quickest way to compile the value and gradient."""
+    config, output = config_from(options.config), options.output
+    if output is not None and (output.is_dir() or not output.absolute().parent.is_dir()):
+        raise UsageError(f"cannot write {output}: name a file in a folder that exists")
+    names = ("strategy", "schedule", "passes", "fast_math", "seed", "log", "store")
+    with target(options.program, options.size) as (f, args, _):
+        argnums = None if options.as_is else _argnums(options, len(args))
+        chosen = {name: getattr(options, name) for name in names}
+        tuned = tune(f, *args, argnums=argnums, budget_s=options.budget, config=config, **chosen)
+    summary = {
+        "speedup": tuned.speedup,
+        "interval": tuned.interval,
+        "baseline": tuned.baseline,
+        "tuning_speedup": tuned.tuning_speedup,
+        "config": json.loads(tuned.config.to_json()),
+        "trials": json.loads(tuned.trials.to_json(orient="records")),
+    }
+    print(json.dumps(summary, indent=1) if options.json else tuned)
+    if output is not None:
+        output.write_text(tuned.config.to_json() + "\n", "utf-8")
 
 
 def _bench(options: argparse.Namespace) -> None:

@@ -33,7 +33,7 @@ def benchmark(example: Example, size: str, config: Config, *, eager: bool = True
         for name, variant in variants.items():
             # JAX caches the trace of a function, which would flatter all but the first variant.
             jax.clear_caches()
-            executables[name] = compiled(variant, args, 0)
+            executables[name] = compiled(variant, args, 0, None if name == BASELINE else config)
         table = measure(executables).set_index("variant")
         return {
             "program": example.name,

@@ -11,6 +11,8 @@ import pandas as pd
 
 from workbench.experiments.log import LogPath, append
 from workbench.experiments.timing import Call, interleaved, paired_ratio, relative_error
+from workbench.passes import Context
+from workbench.pipeline import launch
 from workbench.pipeline.calls import name_of, unwrapped
 from workbench.pipeline.config import Config, checked
 from workbench.pipeline.transforms import (
@@ -32,17 +34,23 @@ class Executable(NamedTuple):
     temp_bytes: int | None
 
 
-def compiled(fn: Function, args: Sequence[Any], argnums: Argnums) -> Executable:
+def compiled(
+    fn: Function, args: Sequence[Any], argnums: Argnums, config: Config | None = None
+) -> Executable:
     """`fn` under `jit`, at these arguments. Compile time runs from tracing to the executable."""
     positions = differentiated_positions(argnums, args)
     own = jax.device_put(wrapped_call(args, {}, positions, numbers_too=True)[0])
     leaves, tree = jax.tree.flatten(own)
     jitted = jax.jit(lambda *leaves: fn(*unwrapped(jax.tree.unflatten(tree, leaves))))
     start = time.perf_counter()
-    executable = jitted.lower(*leaves).compile()
+    context = Context(config := checked(config), jax.default_backend())
+    options = launch.options_for(config, context)
+    executable = launch.compiled_with(jitted.lower(*leaves), config, context, options)
     took = time.perf_counter() - start
     memory = executable.memory_analysis()
-    return Executable(partial(jitted, *leaves), took, memory.temp_size_in_bytes if memory else None)
+    return Executable(
+        partial(executable, *leaves), took, memory.temp_size_in_bytes if memory else None
+    )
 
 
 def _baseline(f: Function, args: Sequence[Any], argnums: Argnums) -> dict[str, Executable]:
@@ -100,7 +108,7 @@ def compare(
     gradient, it runs it an operation at a time, and the first variant's name says so.
     """
     settings = checked(config)
-    ours = compiled(value_and_grad(f, argnums, config=settings), args, argnums)
+    ours = compiled(value_and_grad(f, argnums, config=settings), args, argnums, settings)
     table = measure({**_baseline(baseline or f, args, argnums), COARSENED: ours})
     if log is not None:
         append(log, "measurements", table.assign(config=settings.to_json()), name_of(f))

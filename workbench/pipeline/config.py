@@ -15,6 +15,10 @@ from workbench.xla import options as _options  # noqa: F401
 FORMAT_VERSION = 1
 
 
+class ConfigMismatch(ValueError):
+    """A config that was tuned for one program is given with another."""
+
+
 @dataclass(frozen=True)
 class Config:
     """How a function is coarsened. What is not set is left to the cost model.

@@ -19,7 +19,7 @@ from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.calls import Traced, name_of, trace, typed_like, unwrapped, wrapped
 from workbench.pipeline.compilation import Compilation
-from workbench.pipeline.config import Config, checked
+from workbench.pipeline.config import Config, ConfigMismatch, checked
 from workbench.runtime.tangents import Perturbed, is_real
 
 Function = Callable[..., Any]
@@ -162,7 +162,7 @@ def _traced(f: Function, args: Any, kwargs: Any, config: Config) -> Traced:
     except Exception as error:
         raise Untraceable from error
     if config.program is not None and config.program != traced.fingerprint:
-        raise ValueError(
+        raise ConfigMismatch(
             f"the config was tuned for {config.program}, and {name_of(f)} at these shapes and "
             f"dtypes is {traced.fingerprint}. Tune it, or apply what still fits with "
             "dataclasses.replace(config, program=None)"

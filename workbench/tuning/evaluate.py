@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.experiments.timing import interleaved, paired_ratio, relative_error
+from workbench.experiments.timing import interleaved, paired_ratio, relative_error, seconds
 from workbench.tuning.kernels import best_partitions
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, Trial
@@ -54,6 +54,16 @@ def excess_error(got: Any, want: list[np.ndarray]) -> tuple[float, float]:
     return worst, excess
 
 
+def _trial_of(built: Built) -> Trial:
+    return Trial(
+        built.settings,
+        sites=built.sites,
+        compile_s=built.compile_s,
+        temp_bytes=built.temp_bytes,
+        code=built.code,
+    )
+
+
 class Evaluator:
     """It keeps the default's executable and the best one, which it times each candidate beside."""
 
@@ -64,6 +74,9 @@ class Evaluator:
         # Where the default itself differs from JAX, as a stable form may, so may the others.
         excess = excess_error(self.default.call(), expected)[1]
         self.allowed = max(1.0, 4 * excess) if math.isfinite(excess) else 1.0
+
+    def default_trial(self) -> Trial:
+        return replace(_trial_of(self.default), speedup=1.0, samples=[seconds(self.default.call)])
 
     def __call__(self, request: Request) -> Trial:
         try:
@@ -82,13 +95,7 @@ class Evaluator:
         built = self.problem.build(
             best_partitions(self.problem, settings) if request.by_kernel else settings
         )
-        trial = Trial(
-            built.settings,
-            sites=built.sites,
-            compile_s=built.compile_s,
-            temp_bytes=built.temp_bytes,
-            code=built.code,
-        )
+        trial = _trial_of(built)
         if built.code in request.known:
             return replace(trial, status="same code", speedup=request.known[built.code])
         if (built.temp_bytes or 0) > request.memory:

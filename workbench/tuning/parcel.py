@@ -1,9 +1,12 @@
 """A problem packed for another process, which knows nothing of the notebook it came from."""
 
+import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -18,6 +21,15 @@ _SETTINGS = """jax_enable_x64 jax_default_matmul_precision jax_default_prng_impl
     jax_threefry_partitionable jax_numpy_dtype_promotion jax_disable_most_optimizations""".split()
 
 
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle would drop the file name of a notebook's function, and with it the source."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
 def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> bytes:
     cells = {
         file: entry
@@ -26,10 +38,9 @@ def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> by
     }
     values = jax.config.values
     settings = {name: values[name] for name in _SETTINGS if name in values}
+    _Pickler(inner := io.BytesIO()).dump(problem)
     # They are read before the problem is, whose arrays and imports depend on them.
-    return pickle.dumps(
-        (sys.path, settings, cells, fingerprint, expected, cloudpickle.dumps(problem))
-    )
+    return pickle.dumps((sys.path, settings, cells, fingerprint, expected, inner.getvalue()))
 
 
 def evaluator_from(parcel: bytes) -> Evaluator:

@@ -24,7 +24,7 @@ from workbench.pipeline.transforms import (
     value_and_grad,
     wrapped_call,
 )
-from workbench.tuning.space import Settings, Site
+from workbench.tuning.space import Settings, Site, decision_of
 from workbench.xla.partitions import with_partitions
 
 #: The settings of `Config` that are searched as if they were decisions.
@@ -113,8 +113,13 @@ class Problem:
         if not config.decides("partitions"):
             with_partitions(context, hlo)
         sites, memory = _sites(context, self.base), executable.memory_analysis()
+        # A choice made for every site at once becomes one at each, which the search can then vary.
+        made = {_key(*where): chosen.value for where, chosen in context.decisions.items()}
+        made |= {name: getattr(config, name) for name in _SETTINGS.keys() & sites.keys()}
         kept = {
-            k: choice for k, choice in settings.items() if k in sites and choice != sites[k].default
+            key: choice
+            for key, choice in made.items()
+            if choice != sites[key].default and (key in settings or decision_of(key) in settings)
         }
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(
@@ -127,6 +132,10 @@ class Problem:
         )
 
 
+def _key(decision: str, site: str) -> str:
+    return decision if site == "program" else f"{decision}@{site}"
+
+
 def _sites(context: Context, base: Config) -> dict[str, Site]:
     """A decision with many sites is no likelier to pay than one with a few."""
     totals: dict[str, float] = {}
@@ -136,8 +145,7 @@ def _sites(context: Context, base: Config) -> dict[str, Site]:
     for (name, site), chosen in context.decisions.items():
         decision = DECISIONS[name]
         weight = decision.prior * chosen.weight / max(1, totals[name]) ** 0.5
-        key = name if site == "program" else f"{name}@{site}"
-        sites[key] = Site(decision.group, chosen.default, chosen.choices, weight)
+        sites[_key(name, site)] = Site(decision.group, chosen.default, chosen.choices, weight)
     for name, choices in _SETTINGS.items() if context.segments else ():
         sites[name] = Site("coarsening", getattr(base, name), choices, 0.7)
     return sites

@@ -4,13 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.tuning.evaluate import Request
 from workbench.tuning.pools import Pool
 from workbench.tuning.schedules import Schedule
-from workbench.tuning.space import Candidate, Space, Trial, decision_of
+from workbench.tuning.space import Candidate, Settings, Space, Trial, decision_of
 from workbench.tuning.store import Store
 from workbench.tuning.strategies import Strategy
 from workbench.tuning.worker import CannotStart
@@ -48,12 +48,18 @@ class Search:
     store: Store
     limits: Limits
     report: Callable[[Step, Trial], None]
-    queued: deque[Step] = field(default_factory=deque)
+    manual: Sequence[Settings] = ()
 
     def __post_init__(self) -> None:
         self._start, self._steps = time.monotonic(), 0
         self._known = {str(self.space.default.code): 1.0}
         self._tunes_kernels = "tiling" in self.groups
+        space, default = self.space, self.space.default
+        self._queued = deque(Step("manual", Candidate(each, default)) for each in self.manual)
+        stored = ((key, x) for key, x in self.store.choices.items() if key in default.sites)
+        warm = default.settings | {k: x for k, x in stored if space.is_free(k, default.sites[k])}
+        if space.is_new(warm, default):
+            self._queued.append(Step("store", Candidate(warm, default)))
 
     def run(self, pool: Pool) -> None:
         running: dict[Future[Trial], tuple[Step, Trial]] = {}
@@ -83,7 +89,7 @@ class Search:
         space.progress = max(
             (time.monotonic() - self._start) / span, self._steps / self.limits.trials
         )
-        step = self.queued.popleft() if self.queued else self._by_kernel() or self._proposed()
+        step = self._queued.popleft() if self._queued else self._by_kernel() or self._proposed()
         if step is not None:
             self._steps += 1
             space.note(*step.candidate[:2])
@@ -112,7 +118,7 @@ class Search:
         (settings, parent, _), best = step.candidate, self.space.best
         by_kernel = step.origin == "kernels"
         return Request(
-            settings if step.origin == "manual" else self.store.fixed_up(settings, parent),
+            settings if step.origin == "manual" else self._fixed_up(settings, parent),
             best.settings,
             best.speedup or 1.0,
             dict(self._known),
@@ -121,11 +127,20 @@ class Search:
             by_kernel,
         )
 
+    def _fixed_up(self, settings: Settings, parent: Trial) -> Settings:
+        """A site that the parent lacks, and that the change may make, takes its best choice."""
+        stored = self.store.choices.items()
+        return {
+            k: x for k, x in stored if k not in parent.sites and not self.space.is_pinned(k)
+        } | settings
+
     def _outcome(self, future: Future[Trial], step: Step) -> Trial:
         try:
             return future.result()
         except Exception as error:
             if isinstance(error, CannotStart) and len(self.space.built) == 1:
+                self._queued.appendleft(step)
+                self._steps -= 1
                 raise
             # Such as a worker of the cluster that was lost.
             return Trial(
@@ -134,7 +149,7 @@ class Search:
 
     def _record(self, step: Step, rival: Trial, trial: Trial) -> None:
         space = self.space
-        space.add(trial, step.candidate.parent)
+        space.add(trial, step.candidate)
         if trial.status == "ok":
             assert trial.code is not None and trial.speedup is not None and trial.gain is not None
             self._known[trial.code] = trial.speedup

@@ -89,14 +89,18 @@ class Space:
         self.progress = 0.0
         self._groups, self._pinned = groups, pinned
         self._asked = {_frozen(default.settings)}
+        #: What was asked of a parent, and came back as something else.
+        self._fixed_up: set[tuple[object, int]] = set()
         #: How often a change was tried, by its decision, by its site, and by its very choice.
         self._tried = Counter[object]()
         #: How often a change left the code as it was.
         self._idle = Counter[tuple[str, Choice | None]]()
 
+    def is_pinned(self, key: str) -> bool:
+        return key in self._pinned or decision_of(key) in self._pinned
+
     def is_free(self, key: str, site: Site) -> bool:
-        is_pinned = key in self._pinned or decision_of(key) in self._pinned
-        return site.group in self._groups and not is_pinned
+        return site.group in self._groups and not self.is_pinned(key)
 
     def moves(self, parent: Trial, group: str | None = None) -> list[Move]:
         """Each single change to `parent`. What has been tried weighs less."""
@@ -119,7 +123,7 @@ class Space:
     def neighbours(self, parent: Trial, group: str | None) -> list[tuple[Settings, float]]:
         """The candidates one move from `parent` that are new, each with the weight of its move."""
         found = ((changed(parent, [move[:2]]), move.weight) for move in self.moves(parent, group))
-        return [(settings, weight) for settings, weight in found if self.is_new(settings)]
+        return [(settings, weight) for settings, weight in found if self.is_new(settings, parent)]
 
     def neighbour(self, parent: Trial, group: str | None) -> Candidate | None:
         """One of them, drawn by weight."""
@@ -128,15 +132,20 @@ class Space:
         settings, _ = self.random.choices(found, [weight**2 + 1e-12 for _, weight in found])[0]
         return Candidate(settings, parent)
 
-    def add(self, trial: Trial, parent: Trial) -> None:
+    def add(self, trial: Trial, candidate: Candidate) -> None:
         """Fixing up, and dropping what had no site, may have made it other than what was asked."""
+        asked, parent, _ = candidate
+        if trial.sites and trial.settings.keys() - asked.keys():
+            self._asked.discard(_frozen(asked))
+            self._fixed_up.add((_frozen(asked), id(parent)))
         self._asked.add(_frozen(trial.settings))
         self._idle.update(_changes(trial.settings, parent) if trial.code == parent.code else [])
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []
 
-    def is_new(self, settings: Settings) -> bool:
-        return _frozen(settings) not in self._asked
+    def is_new(self, settings: Settings, parent: Trial) -> bool:
+        frozen = _frozen(settings)
+        return frozen not in self._asked and (frozen, id(parent)) not in self._fixed_up
 
     def note(self, settings: Settings, parent: Trial) -> None:
         self._asked.add(_frozen(settings))

@@ -17,6 +17,10 @@ _TABLE = """CREATE TABLE IF NOT EXISTS choices (
     device TEXT, key TEXT, choice TEXT NOT NULL, PRIMARY KEY (device, key))"""
 
 
+class StoreError(ValueError):
+    """The file is damaged, or is no store."""
+
+
 class Store:
     """With a path, it starts from what earlier searches on this kind of device confirmed."""
 
@@ -33,7 +37,7 @@ class Store:
                 )
                 stored = {key: json.loads(choice) for key, choice in rows}
         except (sqlite3.Error, ValueError) as error:
-            raise ValueError(f"cannot use {path} as a store: {error}") from None
+            raise StoreError(f"cannot use {path} as a store: {error}") from None
         # A decision of the user's own pass may not be declared in this process.
         self.choices = {
             key: choice for key, choice in stored.items() if is_valid_choice(key, choice)
@@ -44,10 +48,6 @@ class Store:
         connection = opened(self._path, "store", FORMAT_VERSION)
         connection.execute(_TABLE)
         return connection
-
-    def fixed_up(self, settings: Settings, parent: Trial) -> Settings:
-        """A site that the parent lacks, and that the change may make, takes its best choice."""
-        return {key: x for key, x in self.choices.items() if key not in parent.sites} | settings
 
     def learn(self, trial: Trial) -> None:
         for key in trial.sites:

@@ -5,38 +5,32 @@ import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import pandas as pd
 import psutil
 
 from workbench.experiments.log import LogPath
-from workbench.experiments.timing import Call, Ratio, interleaved, paired_ratio, seconds
 from workbench.passes import GROUPS
 from workbench.passes.declare import Choice
 from workbench.pipeline.config import Config, checked, unknown
 from workbench.pipeline.transforms import Argnums, Function
-from workbench.tuning.evaluate import Evaluator, as_numbers, excess_error
+from workbench.tuning.confirm import confirmed, started
+from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.parcel import packed
 from workbench.tuning.pools import Cluster, InProcess, Local, Pool
 from workbench.tuning.problem import Problem
 from workbench.tuning.progress import Progress, Recorder
 from workbench.tuning.schedules import SCHEDULES
-from workbench.tuning.search import Limits, Search, Step
-from workbench.tuning.space import Candidate, Space, Trial
+from workbench.tuning.search import Limits, Search
+from workbench.tuning.space import Space
 from workbench.tuning.store import Store
 from workbench.tuning.strategies import STRATEGIES, Strategy
 from workbench.tuning.worker import CannotStart, Worker
-
-#: A gain is claimed only if the whole of its interval is above this.
-_SURELY = 1.03
-_CONFIRMING_ROUNDS = 31
-_EVEN = Ratio(1.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -75,14 +69,6 @@ class Tuned:
             f"Tuned: {self.speedup:.2f}x over {self.baseline} ({low:.2f} to {high:.2f}), "
             f"{self.tuning_speedup:.2f}x of it from {len(self.trials) - 1} trials\n{self.config!r}"
         )
-
-
-class _Start(NamedTuple):
-    """What the caller's process has compiled before the search."""
-
-    evaluator: Evaluator
-    baseline: str
-    call: Call
 
 
 def tune(
@@ -125,86 +111,82 @@ def tune(
         progress: Whether to show a line on stderr; or a function that gets each trial's row.
     """
     began, base = time.monotonic(), checked(config)
-    groups = _checked_arguments(f, budget_s, strategy, schedule, executor, passes)
-    manual = [dict(Config(decisions=each).decisions) for each in enqueue]
+    groups = _checked_arguments(f, strategy, schedule, executor, passes)
+    _check_limits(
+        budget_s=budget_s,
+        max_trials=max_trials,
+        trial_timeout_s=trial_timeout_s,
+        trial_memory=trial_memory,
+    )
     problem, known = Problem(f, args, argnums, base), Store(store)
-    with ExitStack() as stack:
-        is_exclusive = jax.default_backend() == "tpu"
-        worker = None if executor is not None or is_exclusive else Worker()
-        if worker is not None:
-            stack.callback(worker.close)
-        start, fingerprint = _started(problem), problem.fingerprint()
-        built = start.evaluator.default
-        default = Trial(
-            built.settings,
-            sites=built.sites,
-            speedup=1.0,
-            compile_s=built.compile_s,
-            temp_bytes=built.temp_bytes,
-            code=built.code,
-        )
-        default.samples = [seconds(built.call)]
-        pinned = {*base.decisions, *(() if fast_math else ["fast_math"])}
-        pinned |= {"segment_limit"} if base.segment_limit != Config().segment_limit else set()
-        space = Space(default, groups, pinned, seed)
+    manual = [problem.start | dict(each) for each in enqueue]
+    for settings in manual:
+        problem.config(settings)
+
+    # A TPU belongs to one process, and a cluster has workers of its own.
+    worker = None if executor is not None or jax.default_backend() == "tpu" else Worker()
+    with closing(worker) if worker else nullcontext():
+        start, fingerprint = started(problem), problem.fingerprint()
+        default = start.evaluator.default_trial()
+        space = Space(default, groups, _pinned(base, fast_math), seed)
         recorder = Recorder(problem, space, began, budget_s, log, progress)
         recorder.add("default", default)
-
-        round_s = seconds(start.call) + 2 * default.samples[0]
-        confirming_s = max(min(0.1 * budget_s, _CONFIRMING_ROUNDS * (round_s + 0.04)), 9 * round_s)
-        timeout = trial_timeout_s or 5 + 5 * built.compile_s + 100 * default.samples[0]
-        memory = trial_memory or psutil.virtual_memory().available // 2
+        confirming_s = start.confirming_seconds(budget_s)
+        limits = Limits(
+            began + budget_s - confirming_s,
+            max_trials or math.inf,
+            trial_timeout_s or 5 + 5 * (default.compile_s or 0) + 100 * default.samples[0],
+            trial_memory or psutil.virtual_memory().available // 2,
+        )
         search = Search(
             space,
             (STRATEGIES[strategy] if isinstance(strategy, str) else strategy)(space),
             SCHEDULES[schedule],
             groups,
             known,
-            Limits(
-                began + budget_s - confirming_s,
-                math.inf if max_trials is None else max_trials,
-                timeout,
-                memory,
-            ),
+            limits,
             lambda step, trial: recorder.add(step.origin, trial, step.candidate.predicted),
+            manual,
         )
-        search.queued += [Step("manual", Candidate(problem.start | x, default)) for x in manual]
-        warm = {
-            k: x
-            for k, x in known.choices.items()
-            if k in default.sites and space.is_free(k, default.sites[k])
-        }
-        if space.is_new(problem.start | warm):
-            search.queued.append(Step("store", Candidate(problem.start | warm, default)))
         with suppress(KeyboardInterrupt):
             _run(search, start.evaluator, fingerprint, worker, executor)
 
-    winner, function, total, found = _confirmed(problem, start, space, confirming_s)
-    if winner is not default:
-        known.save(winner)
-    is_clear = total.low > _SURELY or total.high < 1 / _SURELY
-    speedup = total.median if is_clear else 1.0
+    outcome = confirmed(start, space.best, confirming_s)
+    if outcome.is_new:
+        known.save(space.best)
+    speedup, (_, low, high) = outcome.speedup, outcome.measured
     recorder.show(
         f"{len(recorder.rows) - 1} trials, {speedup:.2f}x over {start.baseline}", is_last=True
     )
     return Tuned(
-        function,
-        replace(problem.config(winner.settings), program=fingerprint),
+        outcome.function,
+        replace(problem.config(outcome.settings), program=fingerprint),
         speedup,
-        (min(total.low, speedup), max(total.high, speedup)),
+        (min(low, speedup), max(high, speedup)),
         start.baseline,
-        found.median,
+        outcome.tuning_speedup,
         pd.DataFrame(recorder.rows),
     )
 
 
+def _pinned(base: Config, fast_math: bool) -> set[str]:
+    sets_limit = base.segment_limit != Config().segment_limit
+    return {*base.decisions, *["fast_math"] * (not fast_math), *["segment_limit"] * sets_limit}
+
+
+def _check_limits(**limits: Any) -> None:
+    for name, limit in limits.items():
+        is_left_out = limit is None and name != "budget_s"
+        if not is_left_out and not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
+            unit = " of seconds" if name.endswith("_s") else ""
+            raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
+
+
 def _checked_arguments(
-    f: Any, budget_s: Any, strategy: Any, schedule: Any, executor: Any, passes: Any
+    f: Any, strategy: Any, schedule: Any, executor: Any, passes: Any
 ) -> list[str]:
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
-    if not isinstance(budget_s, Real) or not 0 < float(budget_s) < math.inf:
-        raise ValueError(f"budget_s must be a positive number of seconds, not {budget_s!r}")
     if (
         not (isinstance(strategy, type) and issubclass(strategy, Strategy))
         and strategy not in STRATEGIES
@@ -218,23 +200,6 @@ def _checked_arguments(
     for name in (name for name in names or ["(none)"] if name not in GROUPS):
         raise ValueError(unknown("pass", name, GROUPS))
     return [group for group in GROUPS if group in names]
-
-
-def _started(problem: Problem) -> _Start:
-    """A fault in the user's function shows here, as JAX or the conversion reports it."""
-    try:
-        lowered, leaves = problem.lowered(problem.baseline())
-        name, call = (
-            "jit" if problem.argnums is None else "jit(grad)",
-            partial(lowered.compile(), *leaves),
-        )
-    except (TypeError, ValueError):
-        name, call = (
-            "default",
-            partial(problem.function(problem.config(problem.start)), *problem.args),
-        )
-    evaluator = Evaluator(problem, as_numbers(call()))
-    return _Start(evaluator, name, evaluator.default.call if name == "default" else call)
 
 
 def _run(
@@ -262,22 +227,3 @@ def _run(
         search.run(InProcess(evaluator))
     finally:
         pool.close()
-
-
-def _confirmed(
-    problem: Problem, start: _Start, space: Space, budget_s: float
-) -> tuple[Trial, Function, Ratio, Ratio]:
-    """The winner, its function, and its speedups over the baseline and over the default."""
-    evaluator, best = start.evaluator, space.best
-    calls = {"baseline": start.call, "default": evaluator.default.call}
-    if best is not space.default:
-        built = problem.build(best.settings)
-        if excess_error(built.call(), evaluator.expected)[1] <= evaluator.allowed:
-            calls["best"] = built.call
-    times = interleaved(calls, rounds=_CONFIRMING_ROUNDS, sample_s=0.012, budget_s=budget_s)
-    found = paired_ratio(times["default"], times["best"]) if "best" in times else _EVEN
-    winner, name = (best, "best") if found.low > _SURELY else (space.default, "default")
-    function = problem.compiled_function(problem.config(winner.settings))
-    jax.block_until_ready(function(*problem.args))
-    total = paired_ratio(times["baseline"], times[name])
-    return winner, function, total, found if winner is best else _EVEN

@@ -27,7 +27,7 @@ IN_LANES = rule("sum-in-lanes", "sums in lanes", "Σ x[j] = Σ[l < k] Σ[i] x[k�
 _LANES = 32
 #: A running float32 total of more terms loses digits.
 _MOST_BLOCKS = 1024
-_FEWEST, _MOST_BY_DEFAULT = 1024, 2**17
+_FEWEST, _MOST_BY_DEFAULT = 128, 2**17
 _MOST_OPERATIONS = 24
 
 

@@ -52,10 +52,11 @@ def _library(*kinds: str) -> Options:
 _flag(
     "library_fusions",
     "cpu",
-    "Which operations go to the YNNPACK library.",
+    "Which operations go to the YNNPACK library, or products to oneDNN.",
     {
         "none": _library(),
         "products": _library("INDIVIDUAL_DOT", "INDIVIDUAL_CONVOLUTION"),
+        "onednn": _library("REDUCE") | {"xla_cpu_experimental_onednn_custom_call": True},
         "all": _library("DOT", "REDUCE", "ELTWISE", "INDIVIDUAL_CONVOLUTION"),
     },
     prior=8,
@@ -107,9 +108,6 @@ _option(
 )
 _option(
     "fusion_emitters", "cpu", "Use the newer kernel emitters.", "xla_cpu_use_fusion_emitters", False
-)
-_option(
-    "onednn", "cpu", "Send products to oneDNN.", "xla_cpu_experimental_onednn_custom_call", True
 )
 FAST_MATH = _flag(
     "fast_math",

@@ -1,5 +1,6 @@
 """Choosing how to differentiate a loop that has no closed form (rule C5)."""
 
+from dataclasses import replace
 from functools import partial
 
 from workbench.calculus.forms import Iterated
@@ -109,6 +110,24 @@ def _levels(loop: Loop, limit: int) -> int:
     )
 
 
+def _reversible(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
+    """A while loop as written, with checkpoints. Its effects are left to a copy that runs once."""
+
+    def silenced(b: Builder, op: Op) -> list[Value] | None:
+        return [] if op.has_effects and not op.results and not op.regions else None
+
+    quiet = replace(
+        loop, results=[x.fresh() for x in loop.results], regions=[rewritten(loop.body, silenced)]
+    )
+    if quiet.has_effects:
+        return None
+    if loop.has_effects:
+        b.copy([loop], {x: b.emit("stop_gradient", x) for x in operands(loop)})
+    levels = _levels(loop, context.settings.memory_limit)
+    context.did(loop, f"reverse mode recomputes it from {levels} levels of checkpoints")
+    return copy_of(b, quiet, levels=levels)
+
+
 def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
     if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
         return None
@@ -116,7 +135,8 @@ def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
     record.closed = False
     if not is_open(op):
         record.reasons["close"] = "it has effects or a custom_vjp, so it runs as written"
-        return None
+    if not is_open(op) or not context.settings.phi_calculus:
+        return _reversible(context, b, op) if op.length is None else None
     seeds = seeds_of(op, b.ops)
     modes = [m for m in MODE.choices if m != "tangents" or _can_carry_tangents(op, seeds)]
     mode = context.decide(MODE, op.site, _default(op, seeds, context), choices=modes)
@@ -150,5 +170,9 @@ def _run(region: Region, context: Context) -> Region | None:
 
 
 GENERAL_LOOPS = Pass(
-    "general loops", "Chooses how each remaining loop is differentiated.", _run, (MODE, STORE)
+    "general loops",
+    "Chooses how each remaining loop is differentiated.",
+    _run,
+    (MODE, STORE),
+    is_phi_calculus=False,
 )

@@ -27,6 +27,6 @@ class Random(Strategy):
                 *space.random.choices(anywhere, k=space.random.randrange(4)),
                 space.random.choice(own),
             ]
-            if space.is_new(settings := changed(default, (move[:2] for move in moves))):
+            if space.is_new(settings := changed(default, (move[:2] for move in moves)), default):
                 return Candidate(settings, default)
         return None

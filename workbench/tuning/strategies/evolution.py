@@ -26,9 +26,8 @@ class Evolution(Strategy):
             mates.append(space.random.choice(others))
         for mate in (each for each in mates if score(each) > _PROMISING):
             genes = [(k, x) for k, x in mate.settings.items() if space.default.settings.get(k) != x]
-            if space.is_new(
-                child := changed(best, (x for x in genes if x[0] not in best.settings))
-            ):
+            child = changed(best, (gene for gene in genes if gene[0] not in best.settings))
+            if space.is_new(child, best):
                 return Candidate(child, best)
         # The others breed only while they are near the best.
         near = [each for each in others if score(best) - score(each) < _NEAR]

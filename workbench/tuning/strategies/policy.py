@@ -45,7 +45,7 @@ class PolicyGradient(Strategy):
             }
             settings = changed(best, drawn.items())
             moved = (k for k in drawn if settings.get(k) != best.settings.get(k))
-            if any(best.sites[k].group == group for k in moved) and space.is_new(settings):
+            if any(best.sites[k].group == group for k in moved) and space.is_new(settings, best):
                 return Candidate(settings, best)
         return space.neighbour(best, group)
 

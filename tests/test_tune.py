@@ -1,0 +1,237 @@
+"""`tune`, with real workers. Nothing here asserts a time."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+from IPython.core.interactiveshell import InteractiveShell
+from support import assert_close, noise
+
+import workbench as wb
+from workbench.cli import main
+from workbench.experiments.timing import Ratio
+from workbench.gallery import EXAMPLES
+from workbench.tuning import confirm
+from workbench.tuning.kernels import kernel_times
+from workbench.tuning.problem import Problem
+from workbench.tuning.space import Trial
+
+QUIET = {"budget_s": 80, "progress": False}
+
+
+def pairs(x):
+    d = x[:, None] - x
+    return jnp.sum(jax.lax.rsqrt(jnp.sum(d * d, -1) + 0.1))
+
+
+POINTS = noise(0, 64, 3)
+
+
+def workers():
+    children = psutil.Process().children(recursive=True)
+    return [
+        x for x in children if x.status() != "zombie" and "workbench.tuning.serve" in x.cmdline()
+    ]
+
+
+def test_a_search_end_to_end(tmp_path):
+    log, rows = tmp_path / "log.sqlite", []
+    tuned = wb.tune(
+        pairs,
+        POINTS,
+        argnums=0,
+        budget_s=80,
+        max_trials=6,
+        config=wb.Config(decisions={"stable_form": False}),
+        enqueue=[{"split_axis": True}, {"close": False}],
+        log=log,
+        progress=rows.append,
+    )
+    fresh = noise(1, 64, 3)
+    assert_close(tuned.fn(fresh), jax.value_and_grad(pairs)(fresh))
+    assert_close(jax.jit(tuned.fn)(fresh[:9]), jax.value_and_grad(pairs)(fresh[:9]))
+    assert tuned.interval[0] <= tuned.speedup <= tuned.interval[1]
+    assert tuned.baseline == "jit(grad)"
+    assert list(tuned.trials.origin[:3]) == ["default", "manual", "manual"]
+    assert list(tuned.trials.status[:3]) == ["ok", "ok", "same code"]
+    assert "split_axis@" in tuned.trials.settings[1]
+    assert len(rows) == len(tuned.trials) == 7
+    configs = list(map(wb.Config.from_json, tuned.trials.config))
+    assert all(each.decisions["stable_form"] is False for each in (*configs, tuned.config))
+    assert not any(each.decides("fast_math") for each in configs)
+    with closing(sqlite3.connect(log)) as connection:
+        assert connection.execute("SELECT count(*) FROM trials").fetchall() == [(7,)]
+    assert workers() == []
+
+
+def test_a_crash_a_hang_and_a_wrong_result_are_failed_trials():
+    faults = {1: "crash", 2: "timeout", 3: "wrong", 4: "memory", 5: "error", 6: "same code"}
+
+    def f(x):
+        # A candidate's number comes in through the frame that is building it.
+        frame = sys._getframe()
+        while frame and "settings" not in frame.f_locals:
+            frame = frame.f_back
+        settings = frame.f_locals["settings"] if frame else {}
+        fault = faults.get(settings.get("segment_limit") if isinstance(settings, dict) else 0)
+        if fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        hog = np.ones(2**26) if fault == "memory" else None
+        time.sleep(600 if fault in ("timeout", "memory") else 0)
+        if fault == "error":
+            raise KeyError(hog)
+        return jnp.sin(x) * (2 if fault == "wrong" else 1)
+
+    manual = [{"segment_limit": k} for k in faults]
+    limits = {"trial_timeout_s": 4, "trial_memory": 2**28, "max_trials": len(faults)}
+    tuned = wb.tune(f, np.ones(3), enqueue=manual, **limits, **QUIET)
+    assert list(tuned.trials.status[1:]) == list(faults.values())
+    assert_close(tuned.fn(np.ones(3)), np.sin(np.ones(3)))
+    assert tuned.tuning_speedup == 1
+
+
+def test_a_function_from_a_notebook_with_python_control_flow():
+    shell = InteractiveShell()
+    cell = "def f(x, n):\n    while x < n:\n        x = 1.5 * x\n    return x"
+    shell.run_cell(cell, store_history=True).raise_error()
+    tuned = wb.tune(
+        shell.user_ns["f"],
+        1.0,
+        3,
+        argnums=0,
+        max_trials=1,
+        enqueue=[{"close": False}],
+        **QUIET,
+    )
+    assert tuned.baseline == "default"
+    assert list(tuned.trials.status) == ["ok", "ok"]
+    assert tuned.fn(1.0, 3) == (1.5**3, 1.5**3)
+
+
+def test_what_cannot_be_sent_to_a_worker_is_tuned_here():
+    lock = threading.Lock()
+    with pytest.warns(RuntimeWarning, match="trials run here"):
+        tuned = wb.tune(
+            lambda x: jnp.sin(x) * (lock is not None), np.ones(3), max_trials=2, **QUIET
+        )
+    assert len(tuned.trials) == 3
+
+
+def test_an_interrupt_returns_the_best_so_far():
+    def interrupt(row):
+        if row["trial"] == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    tuned = wb.tune(pairs, POINTS, budget_s=80, progress=interrupt)
+    assert len(tuned.trials) == 2
+    assert_close(tuned.fn(POINTS), pairs(POINTS))
+    assert workers() == []
+
+
+@pytest.mark.parametrize(("low", "is_kept"), [(0.99, False), (1.02, False), (1.2, True)])
+def test_a_winner_is_kept_only_if_it_is_surely_better(low, is_kept, monkeypatch):
+    monkeypatch.setattr(confirm, "paired_ratio", lambda *_: Ratio(1.3, low, 1.4))
+    start = confirm.started(Problem(pairs, (POINTS,), None, wb.Config()))
+    outcome = confirm.confirmed(start, Trial({"split_axis": True}), 0.01)
+    assert (outcome.is_new, outcome.speedup) == (is_kept, 1.3 if is_kept else 1)
+
+
+def test_a_saved_config_gives_the_same_code_in_a_new_process(tmp_path):
+    with jax.enable_x64(True):
+        f, args = EXAMPLES["hmc"].at("1000x2")
+        problem = Problem(f, args, 0, wb.Config())
+        built = problem.build({"vectorise": True, "tile": 256, "library_fusions": "none"})
+    assert len(built.settings) >= 2
+    config = wb.Config(decisions=built.settings, program=problem.fingerprint())
+    script = f"""
+import jax, workbench as wb
+from workbench.gallery import EXAMPLES
+from workbench.tuning.problem import Problem
+jax.config.update("jax_enable_x64", True)
+config = wb.Config.from_json({config.to_json()!r})
+f, args = EXAMPLES["hmc"].at("1000x2")
+wb.value_and_grad(f, config=config)(*args)
+print(Problem(f, args, 0, config).build({{}}).code)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.strip() == built.code
+    for other, own in ((pairs, (POINTS,)), EXAMPLES["hmc"].at("800x3")):
+        with pytest.raises(ValueError, match=f"was tuned for {config.program}"):
+            wb.value_and_grad(other, config=config)(*own)
+
+
+def test_kernels_are_timed_by_their_names():
+    built = Problem(jnp.tanh, (jnp.ones((600, 600)),), None, wb.Config()).build({})
+    times = kernel_times(built.call)
+    assert any(f"%{name} = " in built.hlo and took > 0 for name, took in times.items())
+
+
+def test_a_cluster_that_loses_a_worker():
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        victim = next(iter(client.run(os.getpid).values()))
+
+        def kill_one(row):
+            if row["trial"] == 2:
+                os.kill(victim, signal.SIGKILL)
+
+        def f(x):
+            return jnp.sum(jnp.sin(x[:, None] - x) ** 2)
+
+        tuned = wb.tune(f, POINTS, executor=client, max_trials=7, budget_s=80, progress=kill_one)
+        assert victim not in client.run(os.getpid).values()
+    assert len(tuned.trials) == 8
+    assert tuned.trials.status.isin(["ok", "same code"]).sum() >= 7
+    assert_close(tuned.fn(POINTS), f(POINTS))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strategy": "anealing"}, "did you mean 'annealing'"),
+        ({"schedule": "both"}, "there is no schedule 'both'"),
+        ({"passes": ["tilng"]}, "did you mean 'tiling'"),
+        ({"budget_s": 0}, "positive number of seconds"),
+        ({"max_trials": -1}, "max_trials must be"),
+        ({"enqueue": [{"tile": 3}]}, "takes one of"),
+        ({"executor": "dask"}, "Dask client"),
+        ({"argnums": 2}, "argnums"),
+    ],
+)
+def test_misuse(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.tune(pairs, POINTS, **options)
+    assert workers() == []
+
+
+def test_the_command_writes_a_config_that_the_others_take(tmp_path, capsys):
+    output = tmp_path / "tuned.json"
+    assert (
+        main(
+            ["tune", "garch", "--size", "small", "--budget", "1", "--json", "--output", str(output)]
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["config"] == json.loads(output.read_text())
+    assert main(["compare", "garch", "--size", "small", "--config", str(output)]) == 0
+    assert main(["explain", "kalman", "--config", str(output)]) == 2
+    assert "was tuned for" in capsys.readouterr().err
