@@ -73,13 +73,9 @@ class Search:
                 self._record(step, rival, self._outcome(future, step))
 
     def _left(self) -> float:
-        """The best is compiled once more at the end."""
-        is_default = self.space.best is self.space.default
-        return (
-            self.limits.deadline
-            - time.monotonic()
-            - (0 if is_default else self.space.best.compile_s or 0)
-        )
+        """At the end the winner is compiled for the caller, and a new best also to confirm it."""
+        compiles = 1 if self.space.best is self.space.default else 2
+        return self.limits.deadline - time.monotonic() - compiles * (self.space.best.compile_s or 0)
 
     def _has_time(self) -> bool:
         return self._steps < self.limits.trials and self._left() > (self.space.best.compile_s or 0)
