@@ -46,7 +46,7 @@ def compare_searches() -> None:
 
 
 def count_false_gains() -> None:
-    x = jnp.linspace(0, 1, 4096)
+    x = jnp.linspace(0, 1, 64)
     runs = [wb.tune(lambda x: 2 * x + 1, x, budget_s=6, seed=k, progress=False) for k in range(20)]
     trials = sum(len(run.trials) - 1 for run in runs)
     print(f"{sum(run.speedup > 1 for run in runs)} of 20 runs claim a gain, in {trials} trials")

@@ -17,3 +17,9 @@ def fresh_caches():
     """Each executable keeps memory mapped, and a process may have only so many maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+def rtol(request):
+    with jax.enable_x64(request.param):
+        yield 1e-11 if request.param else 5e-5

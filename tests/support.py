@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import workbench as wb
 
@@ -54,3 +55,22 @@ def reasons(trace):
 
 def temp_bytes(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def repeat(n, step, init):
+    return lax.fori_loop(0, n, lambda _, state: step(state), init)
+
+
+def fold(step, init, rows, reverse=False):
+    return lax.scan(lambda state, row: (step(state, row), None), init, rows, reverse=reverse)[0]
+
+
+def total(tree):
+    return sum(jnp.sum(jnp.sin(k + leaf)) for k, leaf in enumerate(jax.tree.leaves(tree)))
+
+
+def assert_gives(f, x, value, gradient, rtol, settings=None):
+    """Against known numbers, element by element."""
+    got = wb.value_and_grad(f, config=settings or config())(jnp.asarray(x))
+    np.testing.assert_allclose(got[0], value, rtol=rtol)
+    np.testing.assert_allclose(got[1], gradient, rtol=rtol)

@@ -8,7 +8,7 @@ import jax
 from workbench.experiments.timing import Call, Ratio, interleaved, paired_ratio, seconds
 from workbench.pipeline.transforms import Function
 from workbench.tuning.evaluate import Evaluator, as_numbers, excess_error
-from workbench.tuning.problem import Problem
+from workbench.tuning.problem import Problem, canonical
 from workbench.tuning.space import Settings, Trial
 
 #: A gain is claimed only if the whole of its interval is above this.
@@ -47,21 +47,27 @@ def started(problem: Problem) -> Start:
     """A fault in the user's function shows here, as JAX or the conversion reports it."""
     try:
         lowered, leaves = problem.lowered(problem.baseline())
-        call = partial(lowered.compile(), *leaves)
+        executable = lowered.compile()
     except (TypeError, ValueError):
-        call = None
-    if call is None:
+        executable = None
+    if executable is None:
         default = problem.function(problem.config(problem.start))
         evaluator = Evaluator(problem, as_numbers(default(*problem.args)))
         return Start(evaluator, "default", evaluator.default.call)
     name = "jit" if problem.argnums is None else "jit(grad)"
-    return Start(Evaluator(problem, as_numbers(call())), name, call)
+    call = partial(executable, *leaves)
+    evaluator = Evaluator(problem, as_numbers(call()))
+    is_same = canonical(executable.as_text()) == canonical(evaluator.default.hlo)
+    return Start(
+        evaluator, name, evaluator.default.call if is_same and not problem.base.decisions else call
+    )
 
 
 def confirmed(start: Start, best: Trial, budget_s: float) -> Outcome:
     """The search picked `best` for its luck as well as its speed, so it is timed afresh."""
     evaluator, problem = start.evaluator, start.evaluator.problem
-    calls = {"baseline": start.call, "default": evaluator.default.call}
+    calls = {"default": evaluator.default.call}
+    calls |= {} if start.call is evaluator.default.call else {"baseline": start.call}
     if best.settings != evaluator.default.settings:
         built = problem.build(best.settings)
         if excess_error(built.call(), evaluator.expected)[1] <= evaluator.allowed:
@@ -72,5 +78,7 @@ def confirmed(start: Start, best: Trial, budget_s: float) -> Outcome:
     settings = best.settings if is_new else evaluator.default.settings
     function = problem.compiled_function(problem.config(settings))
     jax.block_until_ready(function(*problem.args))
-    measured = paired_ratio(times["baseline"], times["best" if is_new else "default"])
+    measured = paired_ratio(
+        times.get("baseline", times["default"]), times["best" if is_new else "default"]
+    )
     return Outcome(settings, is_new, function, measured, found.median if is_new else 1.0)

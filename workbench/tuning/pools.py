@@ -78,7 +78,7 @@ class Cluster:
 
     @property
     def size(self) -> int:
-        return len(self._client.nthreads())
+        return max(1, len(self._client.nthreads()))
 
     def submit(self, request: Request) -> Future[Trial]:
         idle = [x for x in self._client.nthreads() if x not in self._busy or self._busy[x].done()]

@@ -125,7 +125,7 @@ class Problem:
         late = sorted(
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
         )
-        code = hashlib.blake2b(f"{_canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
+        code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
         call = partial(executable, *leaves)
         return Built(
             call, kept, sites, hlo, code, took, memory.temp_size_in_bytes if memory else None
@@ -151,7 +151,7 @@ def _sites(context: Context, base: Config) -> dict[str, Site]:
     return sites
 
 
-def _canonical(hlo: str) -> str:
+def canonical(hlo: str) -> str:
     """The computations alone, with their names replaced by numbers."""
     text = re.sub(
         r", metadata=\{[^}]*\}", "", hlo[max(hlo.find("\n%"), 0) or hlo.find("\nENTRY") :]

@@ -139,7 +139,7 @@ class Space:
             self._asked.discard(_frozen(asked))
             self._fixed_up.add((_frozen(asked), id(parent)))
         self._asked.add(_frozen(trial.settings))
-        self._idle.update(_changes(trial.settings, parent) if trial.code == parent.code else [])
+        self._idle.update(changes_of(trial.settings, parent) if trial.code == parent.code else [])
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []
 
@@ -149,11 +149,11 @@ class Space:
 
     def note(self, settings: Settings, parent: Trial) -> None:
         self._asked.add(_frozen(settings))
-        for key, choice in _changes(settings, parent):
+        for key, choice in changes_of(settings, parent):
             self._tried.update([(decision_of(key),), key, (key, choice)])
 
 
-def _changes(settings: Settings, parent: Trial) -> list[tuple[str, Choice | None]]:
+def changes_of(settings: Settings, parent: Trial) -> list[tuple[str, Choice | None]]:
     found = []
     for key in settings.keys() | parent.settings.keys():
         default = parent.sites[key].default if key in parent.sites else None

@@ -82,7 +82,7 @@ def tune(
     log: LogPath | None = None,
     config: Config | None = None,
     passes: Sequence[str] = GROUPS,
-    enqueue: Sequence[Mapping[str, Choice]] = (),
+    enqueue: Sequence[Mapping[str, Choice] | Config] = (),
     store: str | os.PathLike[str] | None = None,
     fast_math: bool = False,
     max_trials: int | None = None,
@@ -119,7 +119,10 @@ def tune(
         trial_memory=trial_memory,
     )
     problem, known = Problem(f, args, argnums, base), Store(store)
-    manual = [problem.start | dict(each) for each in enqueue]
+    manual = [
+        problem.start | dict(each.decisions if isinstance(each, Config) else each)
+        for each in enqueue
+    ]
     for settings in manual:
         problem.config(settings)
 

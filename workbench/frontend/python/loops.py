@@ -202,7 +202,8 @@ def _rolled(loop: _Loop, again: Any) -> bool:
     if block.result is False or not (is_long or current().levels or is_traced(block.result)):
         return False
     block = loop.settled(block)
-    if current().roundings > roundings and trips * _size(jaxpr) <= _MOST_UNROLLED:
+    can_unroll = block.result is True and trips * _size(jaxpr) <= _MOST_UNROLLED
+    if can_unroll and current().roundings > roundings:
         # Python is more exact, and the repeated code is rolled up again with its numbers as data.
         return False
     inputs = [*compat.open_jaxpr(block.jaxpr)[1], *consts, again]
