@@ -118,4 +118,4 @@ def is_brief(program: Region, on: Machine) -> bool:
     loops = [op for op in program.ops if isinstance(op, Loop) and trips(op) >= 64]
     vectorised = sum(trips(loop) * operations(loop.body.walk()) for loop in loops)
     is_quick = work(program.ops, on) < on.hand_over
-    return is_quick and operations(program.walk()) < _INLINE <= vectorised
+    return on.fuses_loops and is_quick and operations(program.walk()) < _INLINE <= vectorised

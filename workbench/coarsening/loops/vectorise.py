@@ -167,7 +167,8 @@ def _worth_moving(decision: Any, ops: Sequence[Op], state: State, context: Conte
     if objection is None and context.backend == "cpu":
         dots = any(op.kind == "dot" and cost.multiply_adds(op) >= 256 for op in ops)
         calls = any(cost.is_transcendental(op) and op.result.size < 8 for op in ops)
-        pays = dots or (calls and cost.trips(state.loop) >= _MANY_TRIPS)
+        is_fused = cost.machine(context.backend).fuses_loops
+        pays = dots or (calls and (cost.trips(state.loop) >= _MANY_TRIPS or not is_fused))
         objection = None if pays else "on a CPU, that work is as quick inside the loop"
     return context.approve(decision, state.loop, objection)
 
