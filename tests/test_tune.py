@@ -24,6 +24,7 @@ from workbench.cli import main
 from workbench.experiments.timing import Ratio
 from workbench.gallery import EXAMPLES
 from workbench.tuning import confirm
+from workbench.tuning.evaluate import excess_error
 from workbench.tuning.kernels import kernel_times
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Trial
@@ -129,6 +130,35 @@ def test_what_cannot_be_sent_to_a_worker_is_tuned_here():
     assert len(tuned.trials) == 3
 
 
+def test_what_is_timed_is_what_is_returned():
+    def f(x, power, mode="all"):
+        return jnp.sum(x**power if mode == "all" else x), {"mode": mode, "root": jnp.sqrt(-x)}
+
+    x = np.ones(3)
+    assert "power(" in Problem(f, (x, 2.0), 0, wb.Config(), True).build({}).hlo
+    tuned = wb.tune(f, x, 2.0, argnums=0, has_aux=True, budget_s=0.01, progress=False)
+    assert_close(tuned.fn(x, 3.0)[1], 3 * x)
+    assert tuned.fn(x, 3.0, mode="none")[0][1]["mode"] == "none"
+
+
+def test_a_nan_must_stay_a_nan():
+    want = [np.array([1, np.nan, np.inf])]
+    assert excess_error(want, want) == (0, 0)
+    assert excess_error([np.array([1, 7, np.inf])], want)[1] == np.inf
+
+
+def test_a_function_that_changes_a_ref_is_refused():
+    count = jax.new_ref(0.0)
+
+    def f(x):
+        count[...] += 1
+        return x
+
+    with pytest.raises(ValueError, match="Refs"):
+        wb.tune(f, 1.0)
+    assert count[...] == 0
+
+
 def test_an_interrupt_returns_the_best_so_far():
     def interrupt(row):
         if row["trial"] == 1:
@@ -213,6 +243,8 @@ def test_a_cluster_that_loses_a_worker():
         ({"budget_s": 0}, "positive number of seconds"),
         ({"max_trials": -1}, "max_trials must be"),
         ({"enqueue": [{"tile": 3}]}, "takes one of"),
+        ({"enqueue": [{"tile@a": 4}], "config": wb.Config(decisions={"tile": 16})}, "pins it"),
+        ({"config": wb.Config(program="program-0")}, "was tuned for"),
         ({"executor": "dask"}, "Dask client"),
         ({"argnums": 2}, "argnums"),
     ],

@@ -5,6 +5,7 @@ They then need no tangent, stand in the way of no closed form, and cannot send b
 
 from dataclasses import replace
 
+from workbench.calculus.render import Spelled
 from workbench.calculus.rules import rule
 from workbench.ir.builder import Builder, Env
 from workbench.ir.nodes import Loop, Op, Region, Value
@@ -57,8 +58,8 @@ def _run(region: Region, context: Context) -> Region | None:
     steering = [(op, x) for op in region.walk() for x in op.results if _steers(x, reach)]
     if not steering:
         return None
-    names = dict.fromkeys(str(value.name) for _, value in steering[-4:])
-    context.rewrote(DETACHED, steering[-1][0], f"the derivative of {', '.join(names)}", "none")
+    op, value = steering[-1]
+    context.rewrote(DETACHED, op, Spelled.out(value), "the same, with no derivative")
     return _detached(Builder(verbatim=True), region, region.results, reach, {})
 
 

@@ -10,7 +10,7 @@ def ridge(hyper: Array, features: Array, targets: Array, *, steps: int) -> Array
     """The error left by gradient descent on a ridge loss, by learning rate and penalty."""
     rate, penalty = hyper
 
-    def descend(_: Array, w: Array) -> Array:
+    def descend(_: Array, w: Array) -> Any:
         slope = features.T @ (features @ w - targets) / len(targets)
         return w - rate * (slope + penalty * w)
 

@@ -161,13 +161,17 @@ def _traced(f: Function, args: Any, kwargs: Any, config: Config) -> Traced:
         traced = trace(f, args, kwargs)
     except Exception as error:
         raise Untraceable from error
+    check_program(config, traced, f)
+    return traced
+
+
+def check_program(config: Config, traced: Traced, f: Function) -> None:
     if config.program is not None and config.program != traced.fingerprint:
         raise ConfigMismatch(
             f"the config was tuned for {config.program}, and {name_of(f)} at these shapes and "
             f"dtypes is {traced.fingerprint}. Tune it, or apply what still fits with "
             "dataclasses.replace(config, program=None)"
         )
-    return traced
 
 
 def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 
 from workbench.experiments.timing import Call, Ratio, interleaved, paired_ratio, seconds
+from workbench.pipeline.calls import wrapped
 from workbench.pipeline.transforms import Function
 from workbench.tuning.evaluate import Evaluator, as_numbers, excess_error
 from workbench.tuning.problem import Problem, canonical
@@ -52,7 +53,7 @@ def started(problem: Problem) -> Start:
         executable = None
     if executable is None:
         default = problem.function(problem.config(problem.start))
-        evaluator = Evaluator(problem, as_numbers(default(*problem.args)))
+        evaluator = Evaluator(problem, as_numbers(wrapped(default(*problem.args))))
         return Start(evaluator, "default", evaluator.default.call)
     name = "jit" if problem.argnums is None else "jit(grad)"
     call = partial(executable, *leaves)

@@ -50,6 +50,8 @@ def excess_error(got: Any, want: list[np.ndarray]) -> tuple[float, float]:
             error, allowed = relative_error(a, b), math.sqrt(jnp.finfo(b.dtype).eps)
         else:
             error, allowed = 0.0 if np.array_equal(a, b) else math.inf, 1.0
+        if not np.array_equal(a[odd := ~np.isfinite(b)], b[odd], equal_nan=True):
+            error = math.inf
         worst, excess = max(worst, error), max(excess, error / allowed)
     return worst, excess
 
@@ -68,11 +70,13 @@ class Evaluator:
     """It keeps the default's executable and the best one, which it times each candidate beside."""
 
     def __init__(self, problem: Problem, expected: list[np.ndarray]) -> None:
-        self.problem, self.expected = problem, expected
+        self.problem = problem
         self.default = self.best = problem.build(problem.start)
         self.latest: Built | None = None
         # Where the default itself differs from JAX, as a stable form may, so may the others.
-        excess = excess_error(self.default.call(), expected)[1]
+        own = as_numbers(self.default.call())
+        self.expected = [np.where(np.isfinite(b), b, a) for a, b in zip(own, expected, strict=True)]
+        excess = excess_error(own, self.expected)[1]
         self.allowed = max(1.0, 4 * excess) if math.isfinite(excess) else 1.0
 
     def default_trial(self) -> Trial:

@@ -6,6 +6,7 @@ import marshal
 import os
 import pickle
 import sys
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -38,7 +39,8 @@ def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> by
     }
     values = jax.config.values
     settings = {name: values[name] for name in _SETTINGS if name in values}
-    _Pickler(inner := io.BytesIO()).dump(problem)
+    # A copy has none of what the problem has cached.
+    _Pickler(inner := io.BytesIO()).dump(replace(problem))
     # They are read before the problem is, whose arrays and imports depend on them.
     return pickle.dumps((sys.path, settings, cells, fingerprint, expected, inner.getvalue()))
 

@@ -4,16 +4,16 @@ import hashlib
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from workbench.passes import DECISIONS, Context
 from workbench.pipeline import launch
-from workbench.pipeline.calls import trace, unwrapped
+from workbench.pipeline.calls import Traced, trace, unwrapped, wrapped
 from workbench.pipeline.compilation import observed
 from workbench.pipeline.config import Config
 from workbench.pipeline.transforms import (
@@ -50,6 +50,7 @@ class Problem:
     argnums: Argnums | None
     #: What the user has pinned.
     base: Config
+    has_aux: bool = False
 
     @property
     def start(self) -> Settings:
@@ -68,35 +69,48 @@ class Problem:
     def function(self, config: Config) -> Function:
         if self.argnums is None:
             return coarsen(self.f, config=config)
-        return value_and_grad(self.f, self.argnums, config=config)
+        return value_and_grad(self.f, self.argnums, self.has_aux, config=config)
 
     def baseline(self) -> Function:
-        return self.f if self.argnums is None else jax.value_and_grad(self.f, self.argnums)
+        if self.argnums is None:
+            return self.f
+        return jax.value_and_grad(self.f, self.argnums, self.has_aux)
 
     def compiled_function(self, config: Config) -> Function:
-        """For arrays alone, a `jit` around it skips the sorting of arguments in each call."""
-        are_arrays = all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self.args))
-        function = self.function(config)
-        return launch.jitted(function, config) if are_arrays else function
-
-    def _call(self, numbers_too: bool) -> tuple[Any, Any]:
-        positions = differentiated_positions(
-            () if self.argnums is None else self.argnums, self.args
+        """Where every leaf is traced, a `jit` around it skips the sorting of them in each call."""
+        function, (traced, call) = self.function(config), self.traced()
+        results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
+        both = call, results
+        if len(jax.tree.leaves(both)) != len(jax.tree.leaves(unwrapped(both))):
+            return function
+        quick, count = launch.jitted(function, config), len(self.args)
+        return lambda *args, **kwargs: (function if kwargs or len(args) != count else quick)(
+            *args, **kwargs
         )
-        return wrapped_call(self.args, {}, positions, numbers_too)
+
+    def traced(self) -> tuple[Traced, Any]:
+        """The function, and its wrapped arguments. Floats are static only if it needs them so."""
+        numbers = () if self.argnums is None else self.argnums
+        positions = differentiated_positions(numbers, self.args)
+        with suppress(Exception):
+            call = wrapped_call(self.args, {}, positions, numbers_too=False)[0]
+            return trace(self.f, call, {}), call
+        call = wrapped_call(self.args, {}, positions, numbers_too=True)[0]
+        return trace(self.f, call, {}), call
 
     def fingerprint(self) -> str:
-        try:
-            return trace(self.f, *self._call(False)).fingerprint
-        except Exception:
-            return trace(self.f, *self._call(True)).fingerprint
+        return self.traced()[0].fingerprint
+
+    @cached_property
+    def _arguments(self) -> Any:
+        return jax.device_put(self.traced()[1])
 
     def lowered(self, function: Function) -> tuple[Any, list[Any]]:
-        """`function` at the arguments, as a function of the arrays among them; and those arrays."""
-        leaves, tree = jax.tree.flatten(jax.device_put(self._call(True)[0]))
+        """`function` at the arguments, as a function of the traced ones; and those."""
+        leaves, tree = jax.tree.flatten(self._arguments)
 
         def tuned(*leaves: Any) -> Any:
-            return function(*unwrapped(jax.tree.unflatten(tree, leaves)))
+            return jax.tree.leaves(wrapped(function(*unwrapped(jax.tree.unflatten(tree, leaves)))))
 
         return jax.jit(tuned).lower(*leaves), leaves
 

@@ -18,7 +18,7 @@ from workbench.experiments.log import LogPath
 from workbench.passes import GROUPS
 from workbench.passes.declare import Choice
 from workbench.pipeline.config import Config, checked, unknown
-from workbench.pipeline.transforms import Argnums, Function
+from workbench.pipeline.transforms import Argnums, Function, check_program
 from workbench.tuning.confirm import confirmed, started
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.parcel import packed
@@ -27,7 +27,7 @@ from workbench.tuning.problem import Problem
 from workbench.tuning.progress import Progress, Recorder
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.search import Limits, Search
-from workbench.tuning.space import Space
+from workbench.tuning.space import Settings, Space, decision_of
 from workbench.tuning.store import Store
 from workbench.tuning.strategies import STRATEGIES, Strategy
 from workbench.tuning.worker import CannotStart, Worker
@@ -75,6 +75,7 @@ def tune(
     f: Function,
     *args: Any,
     argnums: Argnums | None = None,
+    has_aux: bool = False,
     budget_s: float = 60,
     strategy: str | type[Strategy] = "evolutionary",
     schedule: str = "joint",
@@ -118,20 +119,17 @@ def tune(
         trial_timeout_s=trial_timeout_s,
         trial_memory=trial_memory,
     )
-    problem, known = Problem(f, args, argnums, base), Store(store)
-    manual = [
-        problem.start | dict(each.decisions if isinstance(each, Config) else each)
-        for each in enqueue
-    ]
-    for settings in manual:
-        problem.config(settings)
+    problem, known = Problem(f, args, argnums, base, has_aux), Store(store)
+    pinned = _pinned(base, fast_math)
+    manual = [_manual(problem, each) for each in enqueue]
+    fingerprint = _checked_program(problem)
 
     # A TPU belongs to one process, and a cluster has workers of its own.
     worker = None if executor is not None or jax.default_backend() == "tpu" else Worker()
     with closing(worker) if worker else nullcontext():
-        start, fingerprint = started(problem), problem.fingerprint()
+        start = started(problem)
         default = start.evaluator.default_trial()
-        space = Space(default, groups, _pinned(base, fast_math), seed)
+        space = Space(default, groups, pinned, seed)
         recorder = Recorder(problem, space, began, budget_s, log, progress)
         recorder.add("default", default)
         confirming_s = start.confirming_seconds(budget_s)
@@ -170,6 +168,36 @@ def tune(
         outcome.tuning_speedup,
         pd.DataFrame(recorder.rows),
     )
+
+
+def _manual(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
+    if isinstance(given, Config):
+        sets_limit = given.segment_limit != Config().segment_limit
+        given = {
+            **given.decisions,
+            **({"segment_limit": given.segment_limit} if sets_limit else {}),
+        }
+    pinned = _pinned(problem.base, fast_math=True)
+    for key in (key for key in given if not pinned.isdisjoint((key, decision_of(key)))):
+        raise ValueError(f"{key} cannot be enqueued, since the config pins it")
+    problem.config(dict(given))
+    return problem.start | dict(given)
+
+
+def _checked_program(problem: Problem) -> str:
+    """Its fingerprint, if it may be tuned."""
+    traced, _ = problem.traced()
+    check_program(problem.base, traced, problem.f)
+    effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
+    has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))
+    if has_refs or effects & {"WriteEffect", "AccumEffect"}:
+        raise ValueError(
+            "tuning would change the function's Refs thousands of times. Tune a pure one"
+        )
+    if effects:
+        message = "the function has effects, which tuning will repeat thousands of times"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return traced.fingerprint
 
 
 def _pinned(base: Config, fast_math: bool) -> set[str]:

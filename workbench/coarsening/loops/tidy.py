@@ -52,7 +52,7 @@ def _tidied(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         op.results[0] for op in invariant if op.kind not in ("slice", "reshape", "broadcast")
     ]:
         hoisted = Spelled.out(worked[-1])
-        context.rewrote(HOISTED, loop, f"{len(worked)} invariant operations in each trip", hoisted)
+        context.rewrote(HOISTED, loop, "invariant work in each trip", hoisted)
     draft = Draft(b, loop)
     draft.env |= outside
     draft.keep(moving)
