@@ -193,7 +193,7 @@ class Generator:
         for name, decision in sorted(DECISIONS.items()):
             roll = self.random.random()
             if roll < 0.75 and name not in UNFORCED and decision.group != "codegen":
-                forced = roll < 0.6 and True in decision.choices
+                forced = roll < 0.6 and decision.choices == (True, False)
                 decisions[name] = True if forced else self.pick(*decision.choices)
         return wb.Config(
             strict=True,

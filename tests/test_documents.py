@@ -34,7 +34,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert examples
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "examples.py").write_text("\n".join(examples), "utf-8")
-    runpy.run_path(path)
+    runpy.run_path(str(path))
 
 
 @pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])

@@ -48,6 +48,7 @@ def test_the_text_has_every_section(bgd):
     for title in ("IR", "Loops", "Rewrites", "Segments", "Swell", "Decisions", "Generated code"):
         assert f"\n{title}\n{'=' * len(title)}\n" in text
     assert bgd.ir in text
+    assert bgd.namespace == {}
     assert "w closed by C6" in text
 
 
@@ -70,7 +71,6 @@ def test_the_gallery_and_its_generated_code_agree_with_jax(name):
         jax.tree.leaves(got),
         jax.tree.leaves(jax.jit(jax.value_and_grad(example.baseline(size)))(*fresh)),
     )
-    assert not any(map(callable, explanation.namespace.values()))
 
 
 def test_opaque_parts_and_large_constants_are_in_the_namespace():

@@ -102,7 +102,7 @@ def test_agrees_with_unjitted_jax(seed, tmp_path):
     source = Generator(seed).program()
     print(source)
     (path := tmp_path / "program.py").write_text(source)
-    program = runpy.run_path(path)["program"]
+    program = runpy.run_path(str(path))["program"]
     ours = jax.jit(wb.value_and_grad(program, config=config()))
     rng = np.random.default_rng(seed)
     for _ in range(3):

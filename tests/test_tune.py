@@ -182,7 +182,7 @@ def test_a_saved_config_gives_the_same_code_in_a_new_process(tmp_path):
     with jax.enable_x64(True):
         f, args = EXAMPLES["hmc"].at("1000x2")
         problem = Problem(f, args, 0, wb.Config())
-        built = problem.build({"vectorise": True, "tile": 256, "library_fusions": "none"})
+        built = problem.build({"stable_form": False, "library_fusions": "none"})
     assert len(built.settings) >= 2
     config = wb.Config(decisions=built.settings, program=problem.fingerprint())
     script = f"""

@@ -110,7 +110,7 @@ class Problem:
         leaves, tree = jax.tree.flatten(self._arguments)
 
         def tuned(*leaves: Any) -> Any:
-            return jax.tree.leaves(wrapped(function(*unwrapped(jax.tree.unflatten(tree, leaves)))))
+            return wrapped(function(*unwrapped(jax.tree.unflatten(tree, leaves))))
 
         return jax.jit(tuned).lower(*leaves), leaves
 
