@@ -21,6 +21,7 @@ from support import assert_close, noise
 
 import workbench as wb
 from workbench.cli import main
+from workbench.cli.targets import target
 from workbench.experiments.timing import Ratio
 from workbench.gallery import EXAMPLES
 from workbench.tuning import confirm
@@ -267,3 +268,11 @@ def test_the_command_writes_a_config_that_the_others_take(tmp_path, capsys):
     assert main(["compare", "garch", "--size", "small", "--config", str(output)]) == 0
     assert main(["explain", "kalman", "--config", str(output)]) == 2
     assert "was tuned for" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_file_that_the_command_loads_reaches_the_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (path := tmp_path / "model.py").write_text("def f(x):\n    return x**2\nf_args = (1.0,)\n")
+    with target(f"{path}:f", None) as (f, args, _):
+        assert len(wb.tune(f, *args, argnums=0, max_trials=1, **QUIET).trials) == 2

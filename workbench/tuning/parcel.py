@@ -6,7 +6,10 @@ import marshal
 import os
 import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from types import CodeType
 from typing import Any
 
@@ -14,6 +17,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from workbench.frontend.python.source import is_library_module
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem
 
@@ -31,6 +35,24 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(thing)
 
 
+@contextmanager
+def _unimportable_by_value() -> Iterator[None]:
+    """A file that was loaded by its path, as the command loads one, has no name to import it by."""
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if "." not in name and name != "__main__" and getattr(module, "__name__", None) == name
+        if not is_library_module(name) and PathFinder.find_spec(name) is None
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
 def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> bytes:
     cells = {
         file: entry
@@ -40,7 +62,8 @@ def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> by
     values = jax.config.values
     settings = {name: values[name] for name in _SETTINGS if name in values}
     # A copy has none of what the problem has cached.
-    _Pickler(inner := io.BytesIO()).dump(replace(problem))
+    with _unimportable_by_value():
+        _Pickler(inner := io.BytesIO()).dump(replace(problem))
     # They are read before the problem is, whose arrays and imports depend on them.
     return pickle.dumps((sys.path, settings, cells, fingerprint, expected, inner.getvalue()))
 
