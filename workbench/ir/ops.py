@@ -243,3 +243,12 @@ def carries_derivative(kind: str, args: Sequence[Value], result: Type) -> bool:
     """Whether the result of such an operation is active."""
     differentiable = kind not in SPECS or SPECS[kind].differentiable
     return differentiable and any(arg.active for arg in args) and result.has_tangent
+
+
+def identity_of(kind: str, dtype: np.dtype[Any]) -> Any:
+    """The number that leaves the other operand of add, max, min, and or or as it is."""
+    if kind not in ("max", "min") or dtype.kind == "b":
+        return kind in ("and", "min")
+    if dtype.kind == "f":
+        return -np.inf if kind == "max" else np.inf
+    return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max

@@ -78,7 +78,7 @@ class Problem:
 
     def compiled_function(self, config: Config) -> Function:
         """Where every leaf is traced, a `jit` around it skips the sorting of them in each call."""
-        function, (traced, call) = self.function(config), self.traced()
+        function, (traced, call) = self.function(config), self.traced
         results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
         both = call, results
         if len(jax.tree.leaves(both)) != len(jax.tree.leaves(unwrapped(both))):
@@ -88,6 +88,7 @@ class Problem:
             *args, **kwargs
         )
 
+    @cached_property
     def traced(self) -> tuple[Traced, Any]:
         """The function, and its wrapped arguments. Floats are static only if it needs them so."""
         numbers = () if self.argnums is None else self.argnums
@@ -99,11 +100,11 @@ class Problem:
         return trace(self.f, call, {}), call
 
     def fingerprint(self) -> str:
-        return self.traced()[0].fingerprint
+        return self.traced[0].fingerprint
 
     @cached_property
     def _arguments(self) -> Any:
-        return jax.device_put(self.traced()[1])
+        return jax.device_put(self.traced[1])
 
     def lowered(self, function: Function) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""

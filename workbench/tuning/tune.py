@@ -186,7 +186,7 @@ def _manual(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
 
 def _checked_program(problem: Problem) -> str:
     """Its fingerprint, if it may be tuned."""
-    traced, _ = problem.traced()
+    traced, _ = problem.traced
     check_program(problem.base, traced, problem.f)
     effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
     has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from functools import partial
 
-import numpy as np
-
 from workbench.calculus.rules import rule
 from workbench.coarsening import cost
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, Env, each_region
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Loop, Op, Region, Value
+from workbench.ir.ops import identity_of
 from workbench.ir.prune import pruned
 from workbench.passes import Context, Decision, Pass
 from workbench.xla.axes import Axis, axes_of, combining, on_slices
@@ -97,8 +96,11 @@ class _Loop:
             inner.emit(combining(op), x, parts[op]) for op, x in zip(reduced, entries, strict=True)
         ]
         rows = [parts[op] for op in stacked]
+        starts = [
+            b.full(op.result.type, identity_of(combining(op), op.result.dtype)) for op in reduced
+        ]
         loop = Loop(
-            args=[constant(0, INDEX), *(b.full(op.result.type, _identity(op)) for op in reduced)],
+            args=[constant(0, INDEX), *starts],
             results=[
                 *(x.fresh() for x in (start, *entries)),
                 *(Value(row.type.with_shape((count, *row.shape))) for row in rows),
@@ -123,16 +125,6 @@ class _Loop:
                 value = b.emit("concat", value, tail, axis=along) if tail else value
             found[op] = value
         self.env |= {op.result: value for op, value in found.items()}
-
-
-def _identity(op: Op) -> float:
-    kind, dtype = combining(op), op.result.dtype
-    if kind not in ("max", "min") or dtype.kind == "b":
-        return kind in ("and", "min")
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return low if kind == "max" else high
 
 
 def _tiled(region: Region, axis: Axis, size: int) -> Region:

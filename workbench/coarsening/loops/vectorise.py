@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 import sympy
 
 from workbench.calculus.forms import Below, Definition, Element, LoopEntry, SumOver
@@ -19,6 +18,7 @@ from workbench.frontend.jaxprs import trace_into
 from workbench.ir.analysis import cone, inputs_of, may_not_end, needs, operands
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Carry, Loop, Op, Region, Value
+from workbench.ir.ops import identity_of
 from workbench.passes import Context, Pass
 from workbench.passes.declare import switch
 
@@ -239,7 +239,7 @@ def _reduced(context: Context, b: Builder, state: State, spread: Spread, carry: 
         # A reduction's term is its step from the identity, which also takes it through branches.
         kind = state.extreme(carry) if role is Role.EXTREME else "add"
         assert kind is not None
-        spread.plain[carry.entry] = b.full(carry.entry.type, _identity(kind, carry.entry.dtype))
+        spread.plain[carry.entry] = b.full(carry.entry.type, identity_of(kind, carry.entry.dtype))
         total = b.emit(_GATHERS.get(kind, "sum"), spread.rows(carry.next), axes=(0,))
         result = b.emit(kind, carry.init, total)
         term = notation.in_body(loop, carry.next, {carry.entry: sympy.S.Zero})
@@ -256,12 +256,6 @@ def _reduced(context: Context, b: Builder, state: State, spread: Spread, carry: 
 
 def _add_rows(array: Any, indices: Any, rows: Any) -> list[Any]:
     return [array.at[indices[:, 0]].add(rows, mode="drop", wrap_negative_indices=False)]
-
-
-def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
-    if kind in ("max", "min"):
-        return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
-    return kind == "and"
 
 
 def _run(region: Region, context: Context) -> Region | None:

@@ -17,16 +17,12 @@ from workbench.frontend.python.heap import Variable
 from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
 from workbench.frontend.python.rewrite import can_rewrite, define, rewrite
-from workbench.frontend.python.session import current
+from workbench.frontend.python.session import current, is_converted
 from workbench.frontend.python.source import codes_in, compiled_like, definition_of
 
 _NAME = f"{PREFIX}function"
 _CACHE = type(lru_cache(len))
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-
-def _is_converted(code: CodeType) -> bool:
-    return any(name.startswith(PREFIX) for name in code.co_freevars)
 
 
 @lru_cache(maxsize=1024)
@@ -61,7 +57,7 @@ def _class_of(code: CodeType) -> str | None:
 
 def _converted_function(function: FunctionType) -> FunctionType | None:
     session, original = current(), function.__code__
-    if _is_converted(original):
+    if is_converted(original):
         return function
     if function not in session.converted:
         code = _converted_code(original, original.co_filename) if session.owns(function) else None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from workbench.frontend.python.jumps import PREFIX
 from workbench.frontend.python.source import is_library_file, is_library_module
 from workbench.ir.nodes import Source
 
@@ -55,7 +56,7 @@ class Session:
     statics: dict[int, Any] = field(default_factory=dict)
     #: By identity, the tracers that stand for one or another NumPy array.
     numpy_arrays: dict[int, Any] = field(default_factory=dict)
-    #: How often such numbers were computed with, less exactly than Python would have.
+    #: How often the `statics` were computed with, less exactly than Python would have.
     roundings: int = 0
     #: Holds whether a remainder was taken of an integer that had lost digits.
     overflowed: CellType = field(default_factory=lambda: CellType(False))
@@ -108,9 +109,12 @@ def using(session: Session) -> Iterator[Session]:
         _current.reset(token)
 
 
+def is_converted(code: CodeType) -> bool:
+    return any(name.startswith(PREFIX) for name in code.co_freevars)
+
+
 def is_users_frame(code: CodeType) -> bool:
-    is_converted = any(name.startswith("_phi_") for name in code.co_freevars)
-    return is_converted or not is_library_file(code.co_filename)
+    return is_converted(code) or not is_library_file(code.co_filename)
 
 
 def here() -> Source | None:
