@@ -1,5 +1,9 @@
+import os
+import shutil
+
 import jax
 import pytest
+from playwright.sync_api import sync_playwright
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -23,3 +27,24 @@ def fresh_caches():
 def rtol(request):
     with jax.enable_x64(request.param):
         yield 1e-11 if request.param else 5e-5
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """The default log is in the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        give_up = pytest.fail if os.environ.get("WORKBENCH_REQUIRE_BROWSER") else pytest.skip
+        give_up("the browser tests need Chromium on the PATH, or its path in CHROMIUM")
+    quiet = ["--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        # Parallel coordinates need WebGL, which a machine with no GPU has only in software.
+        yield playwright.chromium.launch(
+            executable_path=path, args=[*quiet, "--enable-unsafe-swiftshader"]
+        )

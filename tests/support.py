@@ -1,11 +1,16 @@
 """Checking the coarsened gradient against an independent one."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import workbench as wb
+
+#: A file of each stored format, in a folder for each version.
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def config(**decisions):

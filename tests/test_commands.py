@@ -1,18 +1,22 @@
-"""`compare`, and the `workbench` command."""
+"""The `workbench` command."""
 
 import json
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from pathlib import Path
 
-import jax.numpy as jnp
-import numpy as np
+import jax
+import pandas as pd
 import pytest
+from support import FIXTURES
 
 import workbench as wb
 from workbench.cli import main
-from workbench.experiments.timing import paired_ratio, relative_error
+from workbench.experiments.paper import SPEEDUPS
+from workbench.experiments.tables import times
+from workbench.gallery import EXAMPLES
+
+STORED = FIXTURES / "1" / "log.sqlite"
 
 USERS_FILE = """
 import jax.numpy as jnp
@@ -24,8 +28,16 @@ def decay(k, x, steps):
 def bare(x):
     return x
 
-def decay_args():
-    return 0.01, jnp.ones(3), 5000
+def decay_args(size=3):
+    return 0.01, jnp.ones(size), 5000
+
+def closed(k, x, steps):
+    return jnp.sum(x) * (1 - k) ** steps
+
+def mistaken(k, x, steps):
+    return jnp.sum(x) * (1 - k) ** (steps - 1)
+
+closed_args = (0.01, jnp.ones(3), 5)
 
 if __name__ == "__main__":
     raise SystemExit("not to be run")
@@ -40,37 +52,6 @@ def file(tmp_path, monkeypatch):
     return path
 
 
-def test_compare_gives_a_row_for_each_variant_and_logs_them(tmp_path):
-    log = tmp_path / "log.sqlite"
-    table = wb.compare(lambda x, n: jnp.sum(jnp.sin(x) ** n), np.ones(9), 3, log=log)
-    assert list(table.variant) == ["jit(grad)", "coarsened"]
-    assert table.speedup[0] == 1
-    assert ((table.speedup_low <= table.speedup) & (table.speedup <= table.speedup_high)).all()
-    assert table.error.max() < 1e-14
-    with closing(sqlite3.connect(log)) as connection:
-        assert connection.execute("PRAGMA user_version").fetchall() == [(1,)]
-        logged = connection.execute("SELECT variant, time_s FROM measurements").fetchall()
-    assert logged == list(zip(table.variant, table.time_s, strict=True))
-
-
-def test_a_file_that_is_no_log_is_left_alone(tmp_path):
-    other = tmp_path / "notes.txt"
-    other.write_text("not a database, but precious")
-    with pytest.warns(RuntimeWarning, match="nothing was logged"):
-        assert len(wb.compare(jnp.sin, 1.0, log=other)) == 2
-    assert other.read_text() == "not a database, but precious"
-
-
-def test_the_interval_is_that_of_the_sign_test():
-    assert paired_ratio(np.arange(1.0, 16.0), np.ones(15)) == (8, 4, 12)
-
-
-def test_the_error_is_infinite_for_a_nan_that_jax_does_not_have():
-    assert relative_error([np.array([1.0, 2.2])], [np.array([1.0, 2.0])]) == pytest.approx(0.1)
-    assert relative_error([np.nan], [1.0]) == np.inf
-    assert relative_error([1.0], [np.nan]) == 0
-
-
 def test_the_installed_command_explains_a_gallery_program():
     command = [sys.executable, "-m", "workbench", "explain", "bgd"]
     assert (
@@ -81,7 +62,9 @@ def test_the_installed_command_explains_a_gallery_program():
 
 def test_compare_a_gallery_program(capsys):
     assert main(["compare", "bgd", "--size", "200"]) == 0
-    header, baseline, coarsened = capsys.readouterr().out.splitlines()
+    out, progress = capsys.readouterr()
+    header, baseline, coarsened = out.splitlines()[:3]
+    assert "compiling coarsened" in progress
     assert "speedup" in header
     assert (baseline.split()[0], coarsened.split()[0]) == ("jit(grad)", "coarsened")
 
@@ -96,14 +79,87 @@ def test_a_users_file_with_a_config(file, tmp_path, capsys):
         assert json.loads(capsys.readouterr().out)["loops"][0]["closed"] is close
 
 
-def test_bench_measures_every_variant(capsys):
-    assert main(["bench", "springs", "--size", "10", "--json"]) == 0
+def test_a_row_of_a_file_is_found_in_the_log_and_run_again(file, capsys):
+    rivals = ["--rival", f"{file}:closed", "--rival", f"{file}:mistaken"]
+    with pytest.warns(RuntimeWarning, match="mistaken: it differs"):
+        assert main(["compare", f"{file}:decay", "--size", "2", "4", "--tag", "v1", *rivals]) == 1
+    assert main(["compare", f"{file}:closed", "--no-log"]) == 0
+    capsys.readouterr()
+    assert main(["log", "--tag", "v1", "--last", "1", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["status"] for row in rows] == ["ok", "ok", "ok", "differs"]
+    assert (rows[1]["size"], rows[1]["shapes"]) == ("4", "[[], [4]]")
+    assert main(["rerun", rows[1]["id"][:8], "--format", "markdown"]) == 0
+    assert "| coarsened |" in capsys.readouterr().out
+    log = wb.load_log()
+    assert len(log) == 10
+    assert (log.origin[9], log.fingerprint[9]) == ("rerun", rows[1]["fingerprint"])
+
+
+def test_logs_are_listed_merged_exported_and_reported(capsys):
+    assert main(["log", "--merge-into", "all.sqlite", str(STORED), str(STORED)]) == 0
+    count = len(wb.load_log(STORED))
+    assert f"added {count} rows" in capsys.readouterr().out
+    assert main(["log", "all.sqlite", "--only", "garch"]) == 0
+    assert "jit(grad)" in capsys.readouterr().out
+    assert main(["log", "all.sqlite", "--export", "all.csv"]) == 0
+    assert len(pd.read_csv("all.csv")) == count
+    assert main(["report", "--log", "all.sqlite", "--title", "Ours"]) == 0
+    assert main(["report", "--log", "all.sqlite", "--only", "none"]) == 2
+    assert "<h1>Ours</h1>" in Path("report.html").read_text("utf-8")
+
+
+def test_bench_puts_the_papers_figures_beside_ours(capsys):
+    assert main(["bench", "springs", "--size", "10", "--paper", "--report", "paper.html"]) == 0
     out, progress = capsys.readouterr()
-    (row,) = json.loads(out)
-    assert (row["program"], row["size"]) == ("springs", "10")
-    assert all(row[key] > 0 for key in ("eager_s", "jit_s", "without_phi", "with_phi", "compile_s"))
-    assert row["error"] < 1e-12
-    assert "geometric mean of 1" in progress
+    assert "1 of 1: springs 10" in progress
+    assert "geometric mean of 1" in out
+    rows = wb.load_log()
+    assert list(rows.variant) == ["jit(grad)", "without phi", "coarsened", "grad, no jit"]
+    assert (rows.time_s > 0).all() and rows.error.max() < 1e-12
+    for text in (out, Path("paper.html").read_text("utf-8")):
+        assert "6.62x" in text and times(rows.speedup[2]) in text
+        assert "The baselines differ" in text
+
+
+def test_the_paper_has_18_configurations_and_the_gallery_has_each():
+    assert sum(size in EXAMPLES[name].sizes for name, size in SPEEDUPS) == 18
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["versions"]["jax"] == jax.__version__
+    assert "cpu" in found["devices"]
+    assert any(found["xla_options"].values())
+    assert found["extension"]["state"] == "enabled"
+
+
+@pytest.mark.parametrize("name", "explain compare tune bench report log rerun doctor".split())
+def test_every_command_has_help_and_json(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert "--json" in capsys.readouterr().out
+
+
+def test_a_config_from_another_editor(file, capsys):
+    text = '\ufeff{\r\n "version": 1,\r\n "segment_limt": 8\r\n}\r\n'
+    Path("c.json").write_bytes(text.encode())
+    assert main(["explain", f"{file}:closed", "--config", "c.json"]) == 2
+    assert "did you mean 'segment_limit'" in capsys.readouterr().err
+    Path("c.json").write_bytes(text.replace("limt", "limit").encode())
+    assert main(["explain", f"{file}:closed", "--config", "c.json", "--output", "t.phitrace"]) == 0
+    assert json.loads(Path("t.phitrace").read_text())["config"]["segment_limit"] == 8
+
+
+def test_the_benchmark_runs_on_a_host_with_no_notebook_or_plotting_package():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys("IPython ipywidgets jinja2 jupyterlab plotly".split()))
+from workbench.cli import main
+sys.exit(main("bench hmc --size 100x1 --no-eager".split()))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +174,13 @@ def test_bench_measures_every_variant(capsys):
         ("compare {file}", "name a function in the file"),
         ("compare {file}:loss", "defines no function 'loss'"),
         ("compare {file}:bare", "define bare_args or example_args"),
+        ("compare {file}:closed --size 3", "make it a function of the size"),
+        ("compare bgd --device tpu:7", "this machine has: cpu"),
+        ("report", "there is no log"),
+        ("report bgd --output report.pdf", "must end in .html"),
+        ("bench --report missing/report.html", "a folder that exists"),
+        ("log", "there is no log"),
+        ("log {file}", "not an SQLite file"),
         ("bench --size huge", "none of these programs"),
     ],
 )

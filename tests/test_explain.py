@@ -54,7 +54,7 @@ def test_the_text_has_every_section(bgd):
 
 def test_the_trace_is_versioned_json(bgd):
     trace = json.loads(bgd.to_json())
-    assert trace == bgd.trace
+    assert trace == bgd.full_trace
     assert trace["version"] == 1
     assert [stage["pass"] for stage in trace["stages"]][:1] == ["capture"]
     assert {"hoist sums", "close", "segments"} <= {stage["pass"] for stage in trace["stages"]}

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+import workbench as wb
 from workbench.frontend.jaxprs import capture
 from workbench.ir.nodes import Type
-from workbench.ir.printer import print_program
 from workbench.ir.verify import InvalidIR, verify
 
 
@@ -32,13 +32,12 @@ def program():
     return capture("model", jax.make_jaxpr(model)(1.0, jnp.ones(5)), ["x", "data"], [True, False])
 
 
-def test_the_text_form_has_every_kind_of_phi_and_the_users_names(program):
-    text = print_program(program)
+def test_the_text_form_has_every_kind_of_phi_and_the_users_names():
+    text = wb.explain(model, 1.0, jnp.ones(5)).ir
     for pattern in (
         r"func model\(x\*: f64, data: f64\[5\]\)",
         r"loop-\w{6}, 5 trips:",
         r"level\*: f64 = φL\(0\., \w+\)",
-        r"count: i64 = φL\(0, \w+\)",
         r"row: f64 = data\[trip\]",
         r"gap\*: f64 = sub row, level +# \d+: gap = row - level",
         r"level_1\*: f64 = φL'\(0\., \w+\)",
@@ -50,8 +49,8 @@ def test_the_text_form_has_every_kind_of_phi_and_the_users_names(program):
         assert re.search(pattern, text), pattern
 
 
-def test_floor_and_stop_gradient_end_activity(program):
-    text = print_program(program)
+def test_floor_and_stop_gradient_end_activity():
+    text = wb.explain(model, 1.0, jnp.ones(5)).ir
     assert "fixed: f64" in text
     assert "root: f64" in text
 

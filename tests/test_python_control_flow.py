@@ -109,7 +109,7 @@ def test_the_papers_figure_6_is_one_closed_form_in_its_own_names():
     assert {"C7", "hoist", "early-exit", "C6", "F5"} <= rules(explanation.trace)
     steps = {rewrite["rule"]: rewrite for rewrite in explanation.trace["rewrites"]}
     assert "φL(0, w)" in steps["C6"]["before"]["text"]
-    assert steps["C6"]["source"]["text"].startswith("while ")
+    assert explanation.trace["sources"][steps["C6"]["source"]]["text"].strip().startswith("while ")
     assert all(f" {name} " in explanation.ir for name in "wde")
     twin = EXAMPLES["bgd_python"].baseline("2000")
     assert_close(wb.value_and_grad(f, config=config())(*args), jax.value_and_grad(twin)(*args))

@@ -3,16 +3,15 @@
 import json
 import os
 import signal
-import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from distributed import Client, LocalCluster
@@ -22,10 +21,11 @@ from support import assert_close, noise
 import workbench as wb
 from workbench.cli import main
 from workbench.cli.targets import target
+from workbench.experiments.agreement import excess_error
+from workbench.experiments.columns import settings_of
 from workbench.experiments.timing import Ratio
 from workbench.gallery import EXAMPLES
 from workbench.tuning import confirm
-from workbench.tuning.evaluate import excess_error
 from workbench.tuning.kernels import kernel_times
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Trial
@@ -68,13 +68,16 @@ def test_a_search_end_to_end(tmp_path):
     assert tuned.baseline == "jit(grad)"
     assert list(tuned.trials.origin[:3]) == ["default", "manual", "manual"]
     assert list(tuned.trials.status[:3]) == ["ok", "ok", "same code"]
-    assert "split_axis@" in tuned.trials.settings[1]
+    assert "split_axis@" in tuned.trials.layout[1]
     assert len(rows) == len(tuned.trials) == 7
     configs = list(map(wb.Config.from_json, tuned.trials.config))
     assert all(each.decisions["stable_form"] is False for each in (*configs, tuned.config))
     assert not any(each.decides("fast_math") for each in configs)
-    with closing(sqlite3.connect(log)) as connection:
-        assert connection.execute("SELECT count(*) FROM trials").fetchall() == [(7,)]
+    logged = wb.load_log(log)
+    pd.testing.assert_frame_equal(logged, tuned.rows)
+    assert list(logged.variant[logged.origin == "confirmation"][:2]) == ["jit(grad)", "default"]
+    assert logged.speedup_low[1] <= logged.speedup[1] <= logged.speedup_high[1]
+    assert (logged.strategy[0], logged.seed[0], logged.segments[0]) == ("evolutionary", 0, 1)
     assert workers() == []
 
 
@@ -136,7 +139,7 @@ def test_what_is_timed_is_what_is_returned():
         return jnp.sum(x**power if mode == "all" else x), {"mode": mode, "root": jnp.sqrt(-x)}
 
     x = np.ones(3)
-    assert "power(" in Problem(f, (x, 2.0), 0, wb.Config(), True).build({}).hlo
+    assert "power(" in Problem(f, (x, 2.0), 0, wb.Config(), has_aux=True).build({}).hlo
     tuned = wb.tune(f, x, 2.0, argnums=0, has_aux=True, budget_s=0.01, progress=False)
     assert_close(tuned.fn(x, 3.0)[1], 3 * x)
     assert tuned.fn(x, 3.0, mode="none")[0][1]["mode"] == "none"
@@ -146,6 +149,11 @@ def test_a_nan_must_stay_a_nan():
     want = [np.array([1, np.nan, np.inf])]
     assert excess_error(want, want) == (0, 0)
     assert excess_error([np.array([1, 7, np.inf])], want)[1] == np.inf
+
+
+def test_a_function_that_cannot_be_traced_is_refused():
+    with pytest.raises(ValueError, match="cannot be traced"):
+        wb.tune(lambda x: jnp.sum(x[x > 0]), jnp.ones(3))
 
 
 def test_a_function_that_changes_a_ref_is_refused():
@@ -169,6 +177,20 @@ def test_an_interrupt_returns_the_best_so_far():
     assert len(tuned.trials) == 2
     assert_close(tuned.fn(POINTS), pairs(POINTS))
     assert workers() == []
+
+
+def test_one_step_of_the_pipeline_is_searched_until_it_is_stopped():
+    stop = threading.Event()
+
+    def count(row):
+        if row["trial"] == 3:
+            stop.set()
+
+    options = {"passes": ["segments"], "budget_s": 80, "stop": stop, "progress": count}
+    tuned = wb.tune(pairs, POINTS, argnums=0, **options)
+    assert len(tuned.trials) == 4
+    made = {key.partition("@")[0] for x in tuned.trials.config for key in settings_of(x)}
+    assert made and made <= {"symbolic", "cut_segment", "merge_segment", "segment_limit"}
 
 
 @pytest.mark.parametrize(("low", "is_kept"), [(0.99, False), (1.02, False), (1.2, True)])

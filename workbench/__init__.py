@@ -1,6 +1,13 @@
 """Faster JAX gradients by coarsening and phi-calculus, with the derivation shown."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workbench import extend
 from workbench.experiments.compare import compare
+from workbench.experiments.export import export_log
+from workbench.experiments.log import LogError, load_log, merge_logs
+from workbench.experiments.rerun import rerun
 from workbench.frontend.python import ConversionError
 from workbench.pipeline.config import Config
 from workbench.pipeline.explanation import Explanation, explain
@@ -13,17 +20,43 @@ from workbench.pipeline.transforms import (
 )
 from workbench.tuning import Tuned, tune
 
+if TYPE_CHECKING:
+    from workbench import plots
+    from workbench.reports import report
+
 __all__ = [
     "CoarseningError",
     "CoarseningWarning",
     "Config",
     "ConversionError",
     "Explanation",
+    "LogError",
     "Tuned",
     "coarsen",
     "compare",
     "explain",
+    "export_log",
+    "extend",
     "grad",
+    "load_log",
+    "merge_logs",
+    "plots",
+    "report",
+    "rerun",
     "tune",
     "value_and_grad",
 ]
+
+#: These import plotly or ipywidgets, which a bare host need not have, so they load on first use.
+_LAZY = {"plots": "plots", "report": "reports"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    module = importlib.import_module(f"workbench.{_LAZY[name]}")
+    return module if name == _LAZY[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,6 +15,8 @@ from jax.extend import core, xla
 from jax.interpreters import ad, batching, mlir
 from jaxlib import _hlo  # type: ignore[attr-defined]
 
+from workbench import devices
+
 JAX_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 #: Whether XLA's CPU back end makes one kernel of a loop however large its state. Before, only
@@ -87,7 +89,7 @@ def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
 
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
-    if FUSES_LARGE_LOOPS or jax.default_backend() != "cpu":
+    if FUSES_LARGE_LOOPS or devices.backend() != "cpu":
         return fn(*args)
     return _called(fn, args, inlineable="false", xla_cpu_small_call="true")
 
@@ -98,7 +100,7 @@ def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
     Among large arrays, it would hand each tiny kernel to another thread. Before JAX 0.12 the
     request spreads to the calls inside, and stops them from being fused.
     """
-    if not FUSES_LARGE_LOOPS or jax.default_backend() != "cpu":
+    if not FUSES_LARGE_LOOPS or devices.backend() != "cpu":
         return fn(*args)
     return _called(fn, args, inlineable="false")
 

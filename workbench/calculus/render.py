@@ -12,6 +12,7 @@ from sympy import Expr
 
 from workbench.calculus.elevation import machine_operands
 from workbench.calculus.forms import Element, Form, Operation, Phi, SumOver, Variable
+from workbench.calculus.marks import bracketed
 from workbench.calculus.terms import is_inverse, is_negation
 from workbench.ir.constants import uniform
 from workbench.ir.names import is_users
@@ -70,7 +71,10 @@ def symbol(value: Value) -> Expr:
 
 
 def render(expr: Expr, origins: Mapping[Expr, Value] | None = None) -> Formula:
-    """What does not fit is replaced by its name in the IR, taken from `origins`, or by dots."""
+    """What does not fit is replaced by its name in the IR, taken from `origins`, or by dots.
+
+    Each subterm of its LaTeX is in the brackets that `marks` reads.
+    """
     for depth in (12, 8, 6, 4, 3, 2):
         printer = _Printer(origins or {})
         formula = printer.term(expr, depth, top=True)
@@ -146,12 +150,24 @@ def _applied(kind: str, parts: Sequence[Formula]) -> Formula:
     return Formula(kind + inside.text, latex)
 
 
+def _subterm(formula: Formula) -> Formula:
+    return formula._replace(latex=bracketed(formula.latex))
+
+
 class _Printer:
     def __init__(self, origins: Mapping[Expr, Value]) -> None:
         self.origins = origins
         self.nodes = 0
 
     def term(self, expr: Expr, depth: int, top: bool = False) -> Formula:
+        return _subterm(self._term(expr, depth, top))
+
+    def value(
+        self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False
+    ) -> Formula:
+        return _subterm(self._value(value, given, depth, top))
+
+    def _term(self, expr: Expr, depth: int, top: bool) -> Formula:
         if isinstance(expr, Spelled):
             return self.value(expr.value, expr.given, depth, top=True)
         if isinstance(expr, Variable):
@@ -193,9 +209,7 @@ class _Printer:
             return _applied("sqrt", parts[:1])
         return _applied(type(expr).__name__.lower(), parts)
 
-    def value(
-        self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False
-    ) -> Formula:
+    def _value(self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool) -> Formula:
         op = value.op
         if value in given:
             return self.term(given[value], 2)

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES, Example
 from workbench.pipeline.config import Config
 from workbench.pipeline.transforms import Function
@@ -40,18 +42,19 @@ def example_named(name: str) -> Example:
 def target(spec: str, size: str | None) -> Iterator[Target]:
     """The gallery runs in float64, and a file as it sets JAX up."""
     if ":" in spec or spec.endswith(".py"):
-        if size is not None:
-            raise UsageError("--size is for gallery programs; a file supplies its own arguments")
-        yield Target(*_from_file(spec), None)
+        function, module = function_in(spec)
+        with labelled(target=spec, size=size):
+            yield Target(function, _arguments(module, spec, size), None)
         return
     example = example_named(spec)
     if size is not None and size not in example.sizes:
         raise UsageError(f"{spec} has no size {size!r}; it has: {', '.join(example.sizes)}")
-    with jax.enable_x64(True):
-        yield Target(*example.at(size or "large"), example.baseline(size or "large"))
+    size = size or "large"
+    with jax.enable_x64(True), labelled(target=spec, size=size, seed=0):
+        yield Target(*example.at(size), example.baseline(size))
 
 
-def _from_file(spec: str) -> tuple[Function, tuple[Any, ...]]:
+def function_in(spec: str) -> tuple[Function, ModuleType]:
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
         raise UsageError(f"name a function in the file, as in {file or spec}:loss")
@@ -59,6 +62,11 @@ def _from_file(spec: str) -> tuple[Function, tuple[Any, ...]]:
     function = getattr(module, name, None)
     if not callable(function):
         raise UsageError(f"{file} defines no function {name!r}")
+    return function, module
+
+
+def _arguments(module: ModuleType, spec: str, size: str | None) -> tuple[Any, ...]:
+    file, _, name = spec.rpartition(":")
     holder = next((key for key in (f"{name}_args", "example_args") if hasattr(module, key)), None)
     if holder is None:
         raise UsageError(
@@ -66,12 +74,20 @@ def _from_file(spec: str) -> tuple[Function, tuple[Any, ...]]:
             "as a tuple or as a function that returns one"
         )
     given = getattr(module, holder)
-    args = given() if callable(given) else given
+    sizes = [] if size is None else [int(size) if size.isdecimal() else size]
+    try:
+        inspect.signature(given if callable(given) else lambda: given).bind(*sizes)
+    except TypeError:
+        remedy = "make it a function of the size" if sizes else "give --size"
+        raise UsageError(
+            f"{holder} in {file} takes {'no' if sizes else 'a'} size: {remedy}"
+        ) from None
+    args = given(*sizes) if callable(given) else given
     if not isinstance(args, tuple | list):
         raise UsageError(
             f"{holder} in {file} must be a tuple of arguments, not {type(args).__name__}"
         )
-    return function, tuple(args)
+    return tuple(args)
 
 
 def _imported(path: Path) -> ModuleType:

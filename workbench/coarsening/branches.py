@@ -113,7 +113,7 @@ def _run(region: Region, context: Context) -> Region | None:
         if not isinstance(op, Branch) or not can_flatten(op):
             return None
         total = sum(cost.work(arm.ops, cost.machine("cpu")) for arm in op.regions)
-        if not context.decide(FLATTEN, op.site, total <= _CHEAP):
+        if not context.decide(FLATTEN, op.site, total <= _CHEAP, at=op):
             return None
         results = flattened(b, op)
         arms = [Spelled.out(arm.results[0]) for arm in reversed(op.regions)]

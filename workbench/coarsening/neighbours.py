@@ -80,7 +80,7 @@ def _shared(region: Region, context: Context) -> Region:
         union, op = _union([views[value].spans for value in values]), values[0].op
         assert op is not None
         site = fingerprint("neighbours", [op])
-        if union and context.decide(SHARE, site, math.prod(map(len, union)) >= 256):
+        if union and context.decide(SHARE, site, math.prod(map(len, union)) >= 256, at=op):
             unions |= dict.fromkeys(values, union)
             context.rewrote(
                 SHARED, op, Spelled.out(values[0]), f"one array for {len(values)} slices", site=site

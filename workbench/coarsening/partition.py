@@ -21,6 +21,8 @@ class Segment(NamedTuple):
     ops: list[Op]
     #: Why it ends where it does.
     boundary: str
+    #: The decision and choice that would remove that boundary, if another segment lies beyond it.
+    merge: tuple[str, bool] | None = None
 
 
 def tree_sizes(ops: Sequence[Op]) -> dict[Value, int]:
@@ -69,7 +71,7 @@ def _split(leaf: Segment, limit: int) -> Iterator[Segment]:
     if work:
         work[0] = work[0]._replace(boundary=leaf.boundary)
     while work:
-        ops, boundary = part = work.pop()
+        ops, boundary, _ = part = work.pop()
         if len(ops) == 1 or (size := expression_size(ops)) <= limit:
             yield part
             continue
@@ -97,7 +99,7 @@ def cut(segment: Segment) -> tuple[Segment, Segment]:
     first, why = _first_part(segment.ops)
     taken = set(first)
     rest = [op for op in segment.ops if op not in taken]
-    return Segment(first, f"the config cuts it: {why}"), Segment(rest, segment.boundary)
+    return Segment(first, f"the config cuts it: {why}"), segment._replace(ops=rest)
 
 
 def _merged(parts: Iterator[Segment], limit: int) -> Iterator[Segment]:

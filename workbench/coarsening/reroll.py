@@ -189,7 +189,9 @@ def _rerolled(region: Region, context: Context, in_loop: bool) -> Region:
             except _Irregular:
                 continue
             taken[run.start : run.stop] = True
-            if context.decide(REROLL, rolled.loop.site, _pays(rolled.loop, in_loop)):
+            if context.decide(
+                REROLL, rolled.loop.site, _pays(rolled.loop, in_loop), at=rolled.loop
+            ):
                 chosen[run.start] = run, rolled
             break
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 from sympy import Expr
 
@@ -30,7 +31,11 @@ from workbench.passes.records import SegmentRecord, Swell
 
 SYMBOLIC = switch("symbolic", "segment", "Use the segment's symbolic derivative, not JAX's own.")
 CUT = switch("cut_segment", "segment", "Split the segment at its most-used variable.", prior=0.5)
+MERGE = switch(
+    "merge_segment", "segment", "Join the segment to the next, over the limit.", prior=0.2
+)
 
+#: A smaller segment is cut only if the config says so: the tuner is not offered it.
 _FEWEST_TO_CUT = 6
 
 
@@ -48,7 +53,8 @@ def with_segments(
 
     uses = Counter([*region.results, *(value for op in region.ops for value in operands(op))])
     ops: list[Op] = []
-    for part in partition(region.ops, context.settings.segment_limit, is_known):
+    parts = list(partition(region.ops, context.settings.segment_limit, is_known))
+    for part in _merged(parts, context):
         if isinstance(part, Segment):
             for segment in _cut(part, context):
                 ops += _spliced(segment, uses, context, within, taped)
@@ -60,12 +66,30 @@ def with_segments(
     return Region(region.params, ops, region.results)
 
 
+def _merged(parts: Sequence[Segment | Op], context: Context) -> list[Segment | Op]:
+    """A boundary goes by the site of the part before it, so that other merges leave it alone."""
+    merged: list[Segment | Op] = []
+    for before, part in zip([None, *parts], parts, strict=False):
+        if isinstance(before, Segment) and isinstance(part, Segment):
+            site, last = fingerprint("segment", before.ops), cast(Segment, merged.pop())
+            if context.decide(MERGE, site, False, at=before.ops[-1]):
+                part = part._replace(ops=last.ops + part.ops)
+            else:
+                merged.append(last._replace(merge=(f"{MERGE.name}@{site}", True)))
+        merged.append(part)
+    return merged
+
+
 def _cut(segment: Segment, context: Context) -> list[Segment]:
-    if len(segment.ops) < _FEWEST_TO_CUT:
+    site, count = fingerprint("segment", segment.ops), len(segment.ops)
+    fewest = 2 if context.settings.is_set(CUT.name, site) else _FEWEST_TO_CUT
+    if count < fewest or not context.decide(CUT, site, False, at=segment.ops[0]):
         return [segment]
-    if not context.decide(CUT, fingerprint("segment", segment.ops), False):
-        return [segment]
-    return [part for half in cut(segment) for part in _cut(half, context)]
+    first, second = cut(segment)
+    return [
+        *_cut(first._replace(merge=(f"{CUT.name}@{site}", False)), context),
+        *_cut(second, context),
+    ]
 
 
 def _inner(op: Op, region: Region, context: Context, taped: Collection[Value]) -> Region:
@@ -100,11 +124,21 @@ def _spliced(
     derivation = _Derivation(ops, outputs, context, site)
 
     objection = derivation.objection(taped)
-    symbolic = context.decide(SYMBOLIC, site, objection is None)
+    symbolic = context.decide(SYMBOLIC, site, objection is None, at=ops[0])
     declined = None if symbolic else objection or "it is switched off in the config"
-    sources = sorted({op.source for op in ops if op.source})
     record = SegmentRecord(
-        label, site, within, sources, inputs, outputs, segment.boundary, derivation.swell, declined
+        label,
+        site,
+        within,
+        ops,
+        inputs,
+        outputs,
+        segment.boundary,
+        derivation.swell,
+        declined,
+        reuse=[(op.result, uses[op.result]) for op in ops if uses[op.result] > 1],
+        split={f"{CUT.name}@{site}": True} if len(ops) > 1 else None,
+        merge=dict([segment.merge]) if segment.merge else None,
     )
     context.segments.append(record)
     if not symbolic:
@@ -204,10 +238,15 @@ def _tangent_of(value: Value) -> Value:
     return Value(value.type, name=f"d_{value.name or 'x'}", active=True)
 
 
+def _run(region: Region, context: Context) -> Region:
+    context.segmented = rewritten(region)
+    return with_segments(context.segmented, context)
+
+
 SEGMENTS = Pass(
     "segments",
     "Chooses segments, differentiates them symbolically, and splices in the derivatives.",
-    lambda region, context: with_segments(rewritten(region), context),
-    (SYMBOLIC, CUT),
+    _run,
+    (SYMBOLIC, CUT, MERGE),
     is_phi_calculus=False,
 )

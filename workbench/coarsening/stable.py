@@ -175,7 +175,7 @@ def _run(region: Region, context: Context) -> Region:
         for entry, kind, match in FORMS:
             if op.kind == kind and op.result.type.is_float and (build := match(op)):
                 site = fingerprint(entry.name, [op])
-                if not context.decide(STABLE, site, True):
+                if not context.decide(STABLE, site, True, at=op):
                     return None
                 new = b.broadcast(build(b), op.result.shape)
                 context.rewrote(entry, op, Spelled.out(op.result), Spelled.out(new), site=site)

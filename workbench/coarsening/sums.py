@@ -132,7 +132,9 @@ def _run(region: Region, context: Context) -> Region:
         if found is not None:
             build = partial(_plain_sum, found=found, full=x.shape, axes=axes)
         site = fingerprint("sum", [op])
-        if build is None or not context.decide(FACTOR, site, not found or x.size >= _FEWEST_TERMS):
+        if build is None or not context.decide(
+            FACTOR, site, not found or x.size >= _FEWEST_TERMS, at=op
+        ):
             return None
         total = b.reshape(build(b), op.result.shape)
         context.rewrote(FACTORED, op, Spelled.out(op.result), Spelled.out(total), site=site)

@@ -1,1 +1,1 @@
-"""Timing, comparisons and the benchmark."""
+"""Timing, comparisons, the benchmark, and the log of them all."""

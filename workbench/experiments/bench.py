@@ -1,18 +1,26 @@
 """The benchmark: every gallery program, with and without phi-calculus, beside JAX."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
+import pandas as pd
 
-from workbench.experiments.compare import BASELINE, COARSENED, compiled, measure
+from workbench.experiments.columns import Row, frame, records
+from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare
+from workbench.experiments.database import FilePath
+from workbench.experiments.log import Writer
+from workbench.experiments.runs import Tags, labelled, new_row
+from workbench.experiments.tables import Table, duration, memory, times
 from workbench.experiments.timing import seconds
 from workbench.frontend.jaxprs import capture
 from workbench.gallery import Example
 from workbench.ir.nodes import Loop, Region
 from workbench.pipeline.config import Config
-from workbench.pipeline.transforms import Function, value_and_grad
+from workbench.pipeline.transforms import Function
 
 WITHOUT_PHI = "without phi"
 
@@ -20,49 +28,92 @@ WITHOUT_PHI = "without phi"
 _MOST_EAGER_OPERATIONS = 12_000
 
 
-def benchmark(example: Example, size: str, config: Config, *, eager: bool = True) -> dict[str, Any]:
-    """One row of the benchmark, in float64. Times are in seconds; speedups are over `jit(grad)`."""
-    with jax.enable_x64(True):
+def benchmark(
+    example: Example,
+    size: str,
+    config: Config,
+    *,
+    eager: bool = True,
+    log: FilePath | None = None,
+    tags: Tags = None,
+) -> pd.DataFrame:
+    """The rows of one program at one size, in float64."""
+    configs = {WITHOUT_PHI: replace(config, phi_calculus=False), COARSENED: config}
+    with jax.enable_x64(True), labelled(origin="bench", target=example.name, size=size, seed=0):
         (f, args), twin = example.at(size), example.baseline(size)
-        variants = {
-            BASELINE: jax.value_and_grad(twin),
-            WITHOUT_PHI: value_and_grad(f, config=replace(config, phi_calculus=False)),
-            COARSENED: value_and_grad(f, config=config),
-        }
-        executables = {}
-        for name, variant in variants.items():
-            # JAX caches the trace of a function, which would flatter all but the first variant.
-            jax.clear_caches()
-            executables[name] = compiled(variant, args, 0, None if name == BASELINE else config)
-        table = measure(executables).set_index("variant")
-        return {
-            "program": example.name,
-            "size": size,
-            "eager_s": _eager_seconds(twin, args) if eager else None,
-            "jit_s": table.time_s[BASELINE],
-            "without_phi": table.speedup[WITHOUT_PHI],
-            "with_phi": table.speedup[COARSENED],
-            "jit_compile_s": table.compile_s[BASELINE],
-            "compile_s": table.compile_s[COARSENED],
-            "jit_temp_bytes": float(table.temp_bytes[BASELINE] or 0),
-            "temp_bytes": float(table.temp_bytes[COARSENED] or 0),
-            "error": table.error.max(),
-        }
+        rows = records(compare(f, *args, config=configs, baseline=twin, log=log, tags=tags))
+        if samples := eager and _eager_seconds(twin, args):
+            rows.append(_eager_row(rows[0], samples))
+            Writer(log).append(rows[-1:])
+    # Each executable keeps memory mapped, and a process may have only so many maps.
+    jax.clear_caches()
+    return frame(rows)
 
 
-def _eager_seconds(f: Function, args: Sequence[Any]) -> float | None:
+def _eager_row(first: Row, samples: list[float]) -> Row:
+    """It is too slow to take turns with the others, so its speedup has no interval."""
+    unknown = "speedup_low", "speedup_high", "compile_s", "temp_bytes", "error", "at_call_cost"
+    own = {"variant": UNJITTED, "samples": np.array(samples), "time_s": min(samples)}
+    return (
+        first
+        | new_row()
+        | dict.fromkeys(unknown)
+        | own
+        | {"speedup": first["time_s"] / min(samples)}
+    )
+
+
+def _eager_seconds(f: Function, args: Sequence[Any]) -> list[float]:
     """The paper's kind of baseline: each operation is dispatched from Python, in loops too."""
     jaxpr = jax.make_jaxpr(f)(*args)
     inputs = len(jaxpr.in_avals)
-    if (
-        _operations_run(capture("f", jaxpr, [None] * inputs, [False] * inputs).body)
-        > _MOST_EAGER_OPERATIONS
-    ):
-        return None
+    body = capture("f", jaxpr, [None] * inputs, [False] * inputs).body
+    if _operations_run(body) > _MOST_EAGER_OPERATIONS:
+        return []
     with jax.disable_jit():
-        return min(seconds(lambda: jax.value_and_grad(f)(*args)) for _ in range(2))
+        return [seconds(lambda: jax.value_and_grad(f)(*args)) for _ in range(2)]
 
 
 def _operations_run(region: Region) -> int:
     inner = ((op, max(map(_operations_run, op.regions), default=1)) for op in region.ops)
     return sum(count * (op.length or 1) if isinstance(op, Loop) else count for op, count in inner)
+
+
+def cases(rows: pd.DataFrame) -> list[dict[str, Row]]:
+    """For each whole run of the benchmark among `rows`, its rows by variant."""
+    runs = rows[rows.origin == "bench"].groupby("run", sort=False)
+    found = [{row["variant"]: row for row in records(own)} for _, own in runs]
+    return [case for case in found if case.keys() >= {BASELINE, WITHOUT_PHI, COARSENED}]
+
+
+def summary(rows: pd.DataFrame) -> Table:
+    """A line for each program and size, and the geometric means."""
+    found, cells, notes = cases(rows), [], []
+    for case in found:
+        theirs, without, ours = case[BASELINE], case[WITHOUT_PHI], case[COARSENED]
+        cells.append(
+            [
+                ours["program"],
+                ours["size"],
+                duration(case.get(UNJITTED, {}).get("time_s")),
+                duration(theirs["time_s"]),
+                times(without["speedup"]),
+                times(ours["speedup"]),
+                f"{theirs['compile_s']:.1f} -> {ours['compile_s']:.1f}",
+                f"{memory(theirs['temp_bytes'])} -> {memory(ours['temp_bytes'])}",
+                f"{max(without['error'], ours['error']):.0e}",
+            ]
+        )
+    for label, is_large in (("large", True), ("other", False)):
+        if chosen := [x for x in found if (x[COARSENED]["size"] == "large") == is_large]:
+            without_phi, with_phi = (
+                times(statistics.geometric_mean(case[name]["speedup"] for case in chosen))
+                for name in (WITHOUT_PHI, COARSENED)
+            )
+            notes.append(
+                f"geometric mean of {len(chosen)} {label}: "
+                f"{without_phi} without phi-calculus, {with_phi} with it"
+            )
+    header = "program size eager jit(grad)".split()
+    header += ["no phi", "with phi", "compile, s", "temporary memory", "error"]
+    return Table(header, cells, 2, notes)

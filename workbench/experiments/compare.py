@@ -1,115 +1,207 @@
-"""`compare`: the coarsened gradient beside JAX's, timed and checked."""
+"""`compare`: the coarsened gradient beside JAX's and beside rivals, timed and checked."""
 
-import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from workbench.experiments.log import LogPath, append
-from workbench.experiments.timing import Call, interleaved, paired_ratio, relative_error
-from workbench.passes import Context
-from workbench.pipeline import launch
-from workbench.pipeline.calls import name_of, unwrapped
+from workbench import devices
+from workbench.devices import DeviceLike
+from workbench.experiments.agreement import as_numbers, excess_error, mended
+from workbench.experiments.columns import Row, frame
+from workbench.experiments.database import FilePath
+from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.runs import Run, Tags, Variant, tags_of
+from workbench.experiments.tables import Comparison
+from workbench.experiments.timing import interleaved
+from workbench.pipeline.calls import name_of, wrapped
 from workbench.pipeline.config import Config, checked
-from workbench.pipeline.transforms import (
-    Argnums,
-    Function,
-    differentiated_positions,
-    value_and_grad,
-    wrapped_call,
-)
+from workbench.pipeline.subject import Executable, Subject
+from workbench.pipeline.transforms import Argnums, Function
 
-BASELINE = "jit(grad)"
-UNJITTED = "grad, no jit"
-COARSENED = "coarsened"
+BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coarsened"
 
+Configs = Config | Sequence[Config] | Mapping[str, Config] | None
+Progress = Callable[[str], None]
 
-class Executable(NamedTuple):
-    call: Call
-    compile_s: float
-    temp_bytes: int | None
-
-
-def compiled(
-    fn: Function, args: Sequence[Any], argnums: Argnums, config: Config | None = None
-) -> Executable:
-    """`fn` under `jit`, at these arguments. Compile time runs from tracing to the executable."""
-    positions = differentiated_positions(argnums, args)
-    own = jax.device_put(wrapped_call(args, {}, positions, numbers_too=True)[0])
-    leaves, tree = jax.tree.flatten(own)
-    jitted = jax.jit(lambda *leaves: fn(*unwrapped(jax.tree.unflatten(tree, leaves))))
-    start = time.perf_counter()
-    context = Context(config := checked(config), jax.default_backend())
-    options = launch.options_for(config, context)
-    executable = launch.compiled_with(jitted.lower(*leaves), config, context, options)
-    took = time.perf_counter() - start
-    memory = executable.memory_analysis()
-    return Executable(
-        partial(executable, *leaves), took, memory.temp_size_in_bytes if memory else None
-    )
-
-
-def _baseline(f: Function, args: Sequence[Any], argnums: Argnums) -> dict[str, Executable]:
-    plain = jax.value_and_grad(f, argnums)
-
-    def unjitted() -> Any:
-        with jax.disable_jit():
-            return plain(*args)
-
-    try:
-        return {BASELINE: compiled(plain, args, argnums)}
-    except (TypeError, ValueError):
-        # JAX refuses Python's control flow with the one, and reversing a while loop with the other.
-        return {UNJITTED: Executable(unjitted, 0.0, None)}
-
-
-def measure(variants: Mapping[str, Executable]) -> pd.DataFrame:
-    """A row for each variant. Speedups and errors are against the first."""
-    results = {name: variant.call() for name, variant in variants.items()}
-    samples = interleaved({name: variant.call for name, variant in variants.items()})
-    first = next(iter(variants))
-    rows = []
-    for name, variant in variants.items():
-        speedup, low, high = paired_ratio(samples[first], samples[name])
-        rows.append(
-            {
-                "variant": name,
-                "time_s": float(np.median(samples[name])),
-                "speedup": speedup,
-                "speedup_low": low,
-                "speedup_high": high,
-                "compile_s": variant.compile_s,
-                "temp_bytes": variant.temp_bytes,
-                "error": relative_error(results[name], results[first]),
-            }
-        )
-    return pd.DataFrame(rows)
+_EMPTY_CALL = "an empty call"
+#: A time under this many empty calls says more of the call than of the program.
+_CALL_COSTS = 2
 
 
 def compare(
     f: Function,
     *args: Any,
-    argnums: Argnums = 0,
-    config: Config | None = None,
+    argnums: Argnums | None = 0,
+    has_aux: bool = False,
+    config: Configs = None,
+    sizes: Mapping[Any, Sequence[Any]] | None = None,
+    rivals: Mapping[str, Function] | None = None,
     baseline: Function | None = None,
-    log: LogPath | None = None,
+    device: DeviceLike = None,
+    log: FilePath | None = DEFAULT_LOG,
+    tags: Tags = None,
+    progress: Progress | None = None,
 ) -> pd.DataFrame:
     """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
 
-    Returns a row for each, with the columns `variant`, `time_s`, `speedup` and its 95% interval
-    (`speedup_low`, `speedup_high`), `compile_s`, `temp_bytes`, and the relative `error`. With a
-    path for `log`, the rows are also appended to the table `measurements` of that SQLite file.
+    Returns a row of the log for each variant at each size. Every speedup is over the first variant,
+    which is JAX under `jit`, or an operation at a time where JAX cannot `jit` the gradient.
 
-    JAX differentiates `baseline` in place of `f`, if one is given. Where JAX cannot `jit` the
-    gradient, it runs it an operation at a time, and the first variant's name says so.
+    Args:
+        argnums: None compares `f` itself, and not its gradient.
+        config: A `Config`, several, or a mapping from a variant's name to its `Config`.
+        sizes: From a size's name to the arguments at that size, in place of `args`.
+        rivals: Your own implementations, by name. One that returns what `f` does is differentiated
+            by JAX; any other must return the value and the gradient.
+        baseline: A function for JAX to differentiate in place of `f`.
+        device: "cpu", "gpu" or "tpu". By default, JAX's.
+        log: The log that the rows are added to, or None.
+        tags: Your own labels for the rows.
+        progress: A function that is told of each step.
     """
-    settings = checked(config)
-    ours = compiled(value_and_grad(f, argnums, config=settings), args, argnums, settings)
-    table = measure({**_baseline(baseline or f, args, argnums), COARSENED: ours})
-    if log is not None:
-        append(log, "measurements", table.assign(config=settings.to_json()), name_of(f))
-    return table
+    configs, rivals, writer = _named(config), dict(rivals or {}), Writer(log)
+    _check_variants(f, configs, rivals)
+    rows, labels = [], tags_of(tags)
+    with devices.using(device):
+        for size, own in _sized(args, sizes).items():
+            subject = Subject(f, own, argnums, has_aux=has_aux)
+            say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
+            variants, failed = _variants(subject, configs, rivals, baseline, say)
+            say("timing")
+            run = Run(subject, writer, size=size, tags=labels)
+            run.add(*_measured(run, subject, variants), *failed)
+            rows += run.rows
+    for row in (row for row in rows if row["status"] != "ok"):
+        warnings.warn(f"{row['variant']}: {row['message']}", RuntimeWarning, stacklevel=2)
+    return Comparison(frame(rows))
+
+
+def _say(progress: Progress | None, name: str, step: str) -> None:
+    if progress is not None:
+        progress(f"{name}: {step}")
+
+
+def _named(config: Configs) -> dict[str, Config]:
+    if isinstance(config, Mapping):
+        if not all(isinstance(each, Config) for each in config.values()):
+            raise TypeError("a mapping for config must go from a variant's name to a Config")
+        return {str(name): each for name, each in config.items()}
+    if isinstance(config, list | tuple):
+        return {f"config {k}": checked(each) for k, each in enumerate(config, 1)}
+    return {COARSENED: checked(config)}  # type: ignore[arg-type]
+
+
+def _check_variants(f: Any, configs: Mapping[str, Config], rivals: Mapping[str, Any]) -> None:
+    for name, function in {"f": f, **rivals}.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    names = [BASELINE, AS_IS, UNJITTED, _EMPTY_CALL, *configs, *rivals]
+    for name in (name for name in names if names.count(name) > 1):
+        raise ValueError(f"the name {name!r} is taken by another variant")
+
+
+def _sized(args: tuple[Any, ...], sizes: Any) -> dict[str | None, tuple[Any, ...]]:
+    if sizes is None:
+        return {None: args}
+    if args:
+        raise TypeError("give either arguments or sizes, not both")
+    if not isinstance(sizes, Mapping) or not all(isinstance(x, tuple) for x in sizes.values()):
+        raise TypeError("sizes must map each size to a tuple of arguments, as in {100: (x, y)}")
+    return {str(size): own for size, own in sizes.items()}
+
+
+def _variants(
+    subject: Subject,
+    configs: Mapping[str, Config],
+    rivals: Mapping[str, Function],
+    twin: Function | None,
+    say: Progress,
+) -> tuple[dict[str, Variant], list[Row]]:
+    """Those that can be timed, the baseline first; and a row for each rival that cannot."""
+    own = {}
+    for name, config in configs.items():
+        say(f"compiling {name}")
+        own[name] = _ours(subject, config)
+    say("compiling JAX's own")
+    first = _by_jax(subject, twin or subject.f)
+    if twin is not None and name_of(twin) != subject.name:
+        first = first._replace(message=f"JAX is given {name_of(twin)}. {first.message}".strip())
+    jitted = AS_IS if subject.argnums is None else BASELINE
+    baseline = jitted if first.executable.compiled else UNJITTED
+    expected, failed = first.executable.call(), []
+    for name, rival in rivals.items():
+        say(f"compiling {name}")
+        try:
+            own[name] = _rival(subject, rival, expected)
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}".partition("\n")[0]
+            row = {"variant": name, "baseline": baseline, "status": "error", "message": message}
+            failed.append({"kind": "comparison", **row})
+    checks = {name: _checked(variant, expected, baseline) for name, variant in own.items()}
+    return {baseline: first._replace(error=0.0), **checks}, failed
+
+
+def _unjitted(subject: Subject, function: Function) -> Executable:
+    return Executable(lambda: wrapped(function(*subject.args)))
+
+
+def _ours(subject: Subject, config: Config) -> Variant:
+    if subject.is_traceable:
+        executable = subject.compiled(config)
+        failure = executable.compilation and executable.compilation.failure
+        return Variant(
+            executable, config, message=f"it is left to JAX: {failure}" if failure else ""
+        )
+    # If the fault is in the function itself, this raises it as the user would meet it.
+    (executable := _unjitted(subject, subject.function(config))).call()
+    return Variant(executable, config, message="it cannot be traced, so it is left to JAX")
+
+
+def _by_jax(subject: Subject, f: Function) -> Variant:
+    function = subject.by_jax(f)
+    if executable := subject.jitted(function):
+        return Variant(executable)
+    message = "JAX cannot jit it, so it runs an operation at a time."
+    return Variant(_unjitted(subject, jax.disable_jit()(function)), message=message)
+
+
+def _shapes(result: Any) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in as_numbers(result)]
+
+
+def _rival(subject: Subject, rival: Function, expected: Any) -> Variant:
+    executable = subject.jitted(rival) or _unjitted(subject, rival)
+    if (shapes := _shapes(executable.call())) == _shapes(expected):
+        message = "" if executable.compiled else "JAX cannot jit it, so it runs as it is."
+        return Variant(executable, message=message)
+    if subject.argnums is not None and shapes == _shapes(expected[0]):
+        (variant := _by_jax(subject, rival)).executable.call()
+        return variant
+    raise ValueError(f"its results have the shapes {shapes}, and JAX's have {_shapes(expected)}")
+
+
+def _checked(variant: Variant, expected: Any, baseline: str) -> Variant:
+    got = variant.executable.call()
+    error, excess = excess_error(got, mended(as_numbers(expected), got))
+    if excess <= 1:
+        return variant._replace(error=error)
+    message = f"it differs from {baseline} by {error:.1e}, which is over half the digits."
+    return variant._replace(error=error, status="differs", message=message)
+
+
+def _measured(run: Run, subject: Subject, variants: Mapping[str, Variant]) -> list[Row]:
+    calls = {name: variant.executable.call for name, variant in variants.items()}
+    count = len(jax.tree.leaves(next(iter(calls.values()))()))
+    empty = subject.jitted(lambda *_: [np.float32(k) for k in range(count)])
+    assert empty is not None
+    times = interleaved(calls | {_EMPTY_CALL: empty.call})
+    cost = float(np.median(times[_EMPTY_CALL]))
+    rows = [run.comparison(name, variant, times) for name, variant in variants.items()]
+    return [
+        x | {"call_cost_s": cost, "at_call_cost": x["time_s"] < _CALL_COSTS * cost} for x in rows
+    ]

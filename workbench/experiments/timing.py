@@ -57,16 +57,3 @@ def paired_ratio(baseline: np.ndarray, variant: np.ndarray) -> Ratio:
     tails = np.cumsum([math.comb(n, k) / 2**n for k in range(n)])
     outside = max(0, int(np.sum(tails <= 0.025)) - 1)
     return Ratio(float(np.median(ratios)), float(ratios[outside]), float(ratios[-1 - outside]))
-
-
-def relative_error(got: Any, want: Any) -> float:
-    """The largest error in any leaf, relative to that leaf's size, where `want` is finite."""
-    worst = 0.0
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        a, b = (np.asarray(x).astype(complex) for x in (a, b))
-        finite = np.isfinite(b)
-        if not np.isfinite(a[finite]).all():
-            return math.inf
-        scale = np.abs(b[finite]).max(initial=0) or 1.0
-        worst = max(worst, float(np.abs(a[finite] - b[finite]).max(initial=0) / scale))
-    return worst

@@ -1,36 +1,48 @@
 """The IR as text, with each source line beside the operations that it made."""
 
-import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.ir.constants import foldable
 from workbench.ir.names import Names
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Source, Spliced, Value
+from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Spliced, Value
 
 _MARGIN = 64
 
 
 class Line(NamedTuple):
     text: str
-    source: Source | None = None
+    #: An operation's kind, or "func", "return", "arm", "phi", "entry", "exit", "row" or "stack".
+    kind: str
+    op: Op | None = None
+    defines: Sequence[Value] = ()
+    uses: Sequence[Value] = ()
 
 
-def print_program(program: Program) -> str:
-    """A star marks an active value."""
+def listing(program: Program) -> tuple[list[Line], Names]:
+    """The lines of a program, and their names for its values. A star marks an active one."""
+    printer = _Printer()
+    return list(printer.function(f"func {program.name}", program.body)), printer.names
+
+
+def annotated(lines: Iterable[tuple[str, str | None]]) -> str:
+    """Each line with its comment beside it, unless that is the same as the last one."""
     rows, previous = [], None
-    for text, source in _Printer().program(program):
-        if source is not None and source != previous:
-            quoted = linecache.getline(source.file, source.line).strip()
-            text, previous = f"{text:{_MARGIN}}  # {source.line}: {quoted}".rstrip(), source
+    for text, comment in lines:
+        if comment is not None and comment != previous:
+            text, previous = f"{text:{_MARGIN}}  # {comment}".rstrip(), comment
         rows.append(text)
     return "\n".join(rows)
 
 
-def _indented(lines: Iterator[Line]) -> Iterator[Line]:
-    return (Line(f"  {text}", source) for text, source in lines)
+def _indented(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line._replace(text=f"  {line.text}") for line in lines)
+
+
+def _whole(text: str, kind: str, op: Op) -> Line:
+    return Line(text, kind, op, op.results, op.args)
 
 
 def _parameter(value: Any) -> str:
@@ -56,13 +68,10 @@ class _Printer:
     def define(self, *values: Value) -> str:
         return ", ".join(f"{self.names(v)}{'*' * v.active}: {v.type}" for v in values)
 
-    def program(self, program: Program) -> Iterator[Line]:
-        yield from self.function(f"func {program.name}", program.body)
-
     def function(self, heading: str, region: Region) -> Iterator[Line]:
-        yield Line(f"{heading}({self.define(*region.params)}):")
+        yield Line(f"{heading}({self.define(*region.params)}):", "func", defines=region.params)
         yield from _indented(self.ops(region))
-        yield Line(f"  return {self.uses(region.results)}")
+        yield Line(f"  return {self.uses(region.results)}", "return", uses=region.results)
 
     def ops(self, region: Region) -> Iterator[Line]:
         for op in region.ops:
@@ -71,14 +80,14 @@ class _Printer:
             elif isinstance(op, Branch):
                 yield from self.branch(op)
             elif isinstance(op, Spliced):
-                yield Line(
-                    f"{self.define(*op.results)} = {op.label}({self.uses(op.args)})", op.source
-                )
+                text = f"{self.define(*op.results)} = {op.label}({self.uses(op.args)})"
+                yield _whole(text, op.kind, op)
                 for heading, inner in zip(("primal", "derivative"), op.regions, strict=True):
                     with self.names.scope():
                         yield from _indented(self.function(heading, inner))
             else:
-                yield Line(self.plain(op), op.source)
+                kind = op.primitive if isinstance(op, Opaque) else op.kind
+                yield _whole(self.plain(op), "phi" if op.kind == "select" else kind, op)
 
     def plain(self, op: Op) -> str:
         target = f"{self.define(*op.results)} = " if op.results else ""
@@ -95,19 +104,23 @@ class _Printer:
         if loop.length is None:
             trips = f"while {self.names(loop.body.params[0])}"
         traits = [trips] + ["reversed"] * loop.reverse + ["checkpointed"] * bool(loop.levels)
-        yield Line(f"{loop.site}, {', '.join(traits)}:", loop.source)
+        yield Line(f"{loop.site}, {', '.join(traits)}:", "loop", loop)
         entries = [self.define(carry.entry) for carry in loop.carries]
         rows = [
-            Line(f"  {self.define(row)} = {self.use(array)}[trip]") for array, row in loop.reads
+            Line(f"  {self.define(row)} = {self.use(array)}[trip]", "row", loop, [row], [array])
+            for array, row in loop.reads
         ]
         body = list(_indented(self.ops(loop.body)))
-        for entry, carry in zip(entries, loop.carries, strict=True):
-            yield Line(f"  {entry} = φL({self.uses([carry.init, carry.next])})")
+        for target, (init, entry, next, _) in zip(entries, loop.carries, strict=True):
+            text = f"  {target} = φL({self.uses([init, next])})"
+            yield Line(text, "entry", loop, [entry], [init, next])
         yield from rows + body
-        for carry in loop.carries:
-            yield Line(f"{self.define(carry.exit)} = φL'({self.uses([carry.init, carry.next])})")
+        for init, _, next, exit in loop.carries:
+            text = f"{self.define(exit)} = φL'({self.uses([init, next])})"
+            yield Line(text, "exit", loop, [exit], [init, next])
         for array, row in loop.writes:
-            yield Line(f"{self.define(array)} = stacked {self.use(row)}")
+            text = f"{self.define(array)} = stacked {self.use(row)}"
+            yield Line(text, "stack", loop, [array], [row])
 
     def branch(self, branch: Branch) -> Iterator[Line]:
         index = self.use(branch.args[0])
@@ -115,10 +128,11 @@ class _Printer:
         headings = [f"case {index} = {k}" for k, _ in arms]
         if branch.args[0].dtype == bool:
             arms, headings = arms[::-1], [f"if {index}", "else"]
-        yield Line(f"{branch.site}:", branch.source)
+        yield Line(f"{branch.site}:", "branch", branch)
         for heading, (_, arm) in zip(headings, arms, strict=True):
-            yield Line(f"  {heading}:")
+            yield Line(f"  {heading}:", "arm", branch)
             yield from _indented(_indented(self.ops(arm)))
         for k, result in enumerate(branch.results):
-            merged = self.uses([arm.results[k] for _, arm in arms])
-            yield Line(f"{self.define(result)} = φ[{index}]({merged})")
+            merged = [arm.results[k] for _, arm in arms]
+            text = f"{self.define(result)} = φ[{index}]({self.uses(merged)})"
+            yield Line(text, "phi", branch, [result], [branch.args[0], *merged])

@@ -7,7 +7,7 @@ from typing import Protocol, cast
 from sympy import Expr
 
 from workbench.calculus.rules import Rule
-from workbench.ir.nodes import Loop, Op, Value
+from workbench.ir.nodes import Loop, Op, Region, Value
 from workbench.passes.declare import Choice, Decision, T
 from workbench.passes.records import Chosen, LoopRecord, Rewrite, SegmentRecord
 
@@ -24,6 +24,7 @@ class Settings(Protocol):
     @property
     def symbolic_budget(self) -> int: ...
     def choice(self, decision: str, site: str) -> Choice | None: ...
+    def is_set(self, decision: str, site: str) -> bool: ...
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Context:
     decisions: dict[tuple[str, str], Chosen] = field(default_factory=dict)
     loops: dict[str, LoopRecord] = field(default_factory=dict)
     segments: list[SegmentRecord] = field(default_factory=list)
+    #: The region that the segments were cut from.
+    segmented: Region | None = None
     #: Operations elevated to SymPy so far, against `symbolic_budget`.
     elevated: int = 0
     #: The whole gradient is quicker as it stands than a hand-over to XLA's threads would be.
@@ -49,17 +52,20 @@ class Context:
         *,
         choices: Sequence[T] | None = None,
         weight: float = 1.0,
+        at: Op | None = None,
     ) -> T:
-        """The user's choice at this site, or else `default`."""
+        """The user's choice at this site, or else `default`. It is shown at the line of `at`."""
         choice = self.settings.choice(decision.name, site)
         chosen = default if choice is None else cast(T, choice)
         offered = tuple(decision.choices if choices is None else choices)
-        self.decisions[decision.name, site] = Chosen(chosen, default, offered, weight)
+        self.decisions[decision.name, site] = Chosen(
+            chosen, default, offered, weight, at.source if at else None
+        )
         return chosen
 
     def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
         """Decide on a rewrite of a loop. The default is yes, unless there is an `objection`."""
-        approved = self.decide(decision, loop.site, objection is None)
+        approved = self.decide(decision, loop.site, objection is None, at=loop)
         if approved:
             self.loop(loop).reasons.pop(decision.name, None)
         else:

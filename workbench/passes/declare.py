@@ -37,6 +37,12 @@ class Decision(Generic[T]):
     prior: float = 1.0
 
     def __post_init__(self) -> None:
+        if not self.name.isidentifier():
+            raise ValueError(f"a decision's name must be an identifier, not {self.name!r}")
+        if self.group not in GROUPS:
+            raise ValueError(f"group must be one of {', '.join(GROUPS)}, not {self.group!r}")
+        if not self.choices or not all(isinstance(x, bool | int | str) for x in self.choices):
+            raise TypeError(f"the choices of {self.name} must be booleans, integers or strings")
         DECISIONS[self.name] = self  # type: ignore[assignment]
 
 

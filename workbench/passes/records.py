@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sympy import Expr
 
 from workbench.calculus.rules import Rule
-from workbench.ir.nodes import Source, Value
+from workbench.ir.nodes import Op, Source, Value
 from workbench.passes.declare import Choice
 
 
@@ -30,6 +30,7 @@ class Chosen(NamedTuple):
     choices: tuple[Choice, ...]
     #: About what share of the program's work the site has a bearing on.
     weight: float
+    source: Source | None
 
 
 @dataclass
@@ -65,10 +66,15 @@ class SegmentRecord(NamedTuple):
     site: str
     #: The loop or branch that it is in, if any.
     within: str | None
-    sources: list[Source]
+    ops: list[Op]
     inputs: list[Value]
     outputs: list[Value]
     boundary: str
     swell: Swell
     #: Why it was left to JAX, if it was.
     declined: str | None
+    #: The values that it computes and that are used more than once, with how often.
+    reuse: list[tuple[Value, int]]
+    #: The decisions that would split it, and that would join it to the next, where they can be.
+    split: dict[str, Choice] | None
+    merge: dict[str, Choice] | None

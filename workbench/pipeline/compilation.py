@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-import jax
-
+from workbench import devices
 from workbench.coarsening import cost
 from workbench.coarsening.loops.dead import without_dead_state
 from workbench.frontend.jaxprs import capture
@@ -21,7 +20,13 @@ from workbench.ir.prune import pruned
 from workbench.ir.verify import verify
 from workbench.passes import Context, Pass
 from workbench.pipeline.config import Config
-from workbench.pipeline.order import COARSEN, DERIVATIVE_PASSES, SCHEDULING_PASSES, VALUE_PASSES
+from workbench.pipeline.order import (
+    COARSEN,
+    DERIVATIVE_PASSES,
+    SCHEDULING_PASSES,
+    VALUE_PASSES,
+    with_added,
+)
 
 
 class Stage(NamedTuple):
@@ -31,18 +36,25 @@ class Stage(NamedTuple):
     program: Program
 
 
-_observers: ContextVar[list["Compilation"] | None] = ContextVar("observers", default=None)
+class _Observer(NamedTuple):
+    found: list["Compilation"]
+    every_site: bool
+
+
+_observer: ContextVar[_Observer | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
-def observed() -> Iterator[list["Compilation"]]:
-    """Collects the compilations that start within it, which then record every site they have."""
-    found: list[Compilation] = []
-    token = _observers.set(found)
+def observed(*, every_site: bool) -> Iterator[list["Compilation"]]:
+    """Collects the compilations that start within it.
+
+    With `every_site`, they also run the passes that by default change nothing, to find their sites.
+    """
+    token = _observer.set(observer := _Observer([], every_site))
     try:
-        yield found
+        yield observer.found
     finally:
-        _observers.reset(token)
+        _observer.reset(token)
 
 
 @dataclass
@@ -53,7 +65,7 @@ class Compilation:
     config: Config
     context: Context
     stages: list[Stage]
-    is_observed: bool = False
+    every_site: bool = False
     module: Module | None = None
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
@@ -62,16 +74,14 @@ class Compilation:
 
     @classmethod
     def start(cls, name: str, config: Config) -> "Compilation":
-        observers = _observers.get()
-        started = cls(
-            name, config, Context(config, jax.default_backend()), [], observers is not None
-        )
-        if observers is not None:
-            observers.append(started)
+        started = cls(name, config, Context(config, devices.backend()), [])
+        if observer := _observer.get():
+            started.every_site = observer.every_site
+            observer.found.append(started)
         return started
 
     def coarsens(self) -> bool:
-        is_asked = self.is_observed or self.config.decides(COARSEN.name)
+        is_asked = self.every_site or self.config.decides(COARSEN.name)
         return not is_asked or self.context.decide(COARSEN, "program", True)
 
     def run(
@@ -92,12 +102,13 @@ class Compilation:
         body = self._keep("capture", _cleaned(without_dead_state(captured, context), context))
         #: The passes that found nothing to do in the program as it is now.
         idle: set[Pass] = set()
-        for each in (*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ())):
+        for each in with_added((*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ()))):
             context.stage = each.name
-            if each in idle or (each.is_phi_calculus and not self.config.phi_calculus):
+            if each.is_phi_calculus and not self.config.phi_calculus:
                 continue
-            if (changed := each.run(body, context)) is None:
+            if each in idle or (changed := each.run(body, context)) is None:
                 idle.add(each)
+                self.stages.append(Stage(each.name, self.stages[-1].program))
             else:
                 body, idle = self._keep(each.name, _cleaned(changed, context)), set()
         self.module = self._emitted()
@@ -106,7 +117,7 @@ class Compilation:
     @property
     def schedules(self) -> bool:
         names = (decision.name for each in SCHEDULING_PASSES for decision in each.decisions)
-        return self.is_observed or self.config.decides(*names)
+        return self.every_site or self.config.decides(*names)
 
     def schedule(self, jaxpr: Any) -> Module | None:
         """Lay out, fuse and tile a whole computation. None if the config leaves it as it is."""

@@ -10,7 +10,6 @@ from typing import Any
 from workbench.passes import DECISIONS
 from workbench.passes.declare import Choice
 from workbench.pipeline import order as _order  # noqa: F401 - importing the passes declares their decisions
-from workbench.xla import options as _options  # noqa: F401
 
 FORMAT_VERSION = 1
 
@@ -65,6 +64,10 @@ class Config:
         """What is set for a decision at a site, or None if it is left to the cost model."""
         return self.decisions.get(f"{decision}@{site}", self.decisions.get(decision))
 
+    def is_set(self, decision: str, site: str) -> bool:
+        """Whether a decision is set at this very site, and not only at all of them."""
+        return f"{decision}@{site}" in self.decisions
+
     def decides(self, *names: str) -> bool:
         """Whether it sets any of these decisions, at any site."""
         return any(key.partition("@")[0] in names for key in self.decisions)
@@ -96,6 +99,15 @@ class Config:
             if key not in known:
                 raise ValueError(unknown("setting", key, known))
         return cls(**settings)
+
+    @classmethod
+    def from_row(cls, row: Any) -> "Config":
+        """The config of a row of the log."""
+        if not isinstance(row["config"], str):
+            raise ValueError(
+                f"{row['variant']!r} is not compiled by the workbench, so it has no config"
+            )
+        return cls.from_json(row["config"])
 
     def _settings(self) -> dict[str, Any]:
         plain = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -1,41 +1,44 @@
 """`explain`: the compilation behind `value_and_grad`, for people to read."""
 
 import json
-from dataclasses import dataclass
+import os
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from workbench.ir.analysis import active_positions
-from workbench.pipeline import views
-from workbench.pipeline.calls import name_of
-from workbench.pipeline.compilation import Compilation
+from workbench import devices
+from workbench.pipeline import details, launch, views
+from workbench.pipeline.compilation import Compilation, observed
 from workbench.pipeline.config import Config, checked
-from workbench.pipeline.trace import Trace, trace_of
+from workbench.pipeline.subject import Subject
+from workbench.pipeline.trace import Trace, ir_text, trace_of
 from workbench.pipeline.transforms import (
     Argnums,
     Function,
     Untraceable,
     differentiate,
-    differentiated_positions,
     fall_back,
     without_tracing,
-    wrapped_call,
 )
+from workbench.xla.partitions import PARTITIONS, with_partitions
+
+#: It has no "+json", so that a notebook stores the trace on one line and not on thousands.
+MIME_TYPE = "application/vnd.phi-workbench.trace"
+
+#: XLA can take minutes over a larger program, and the limit curve repeats a pass seven times.
+_MOST_DETAILED = 2000
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """What coarsening did to a function. Print it, or leave it at the end of a notebook cell.
+    """What coarsening did to a function. Print it, or leave it at the end of a notebook cell."""
 
-    Attributes:
-        trace: Everything that is shown, as JSON data.
-        namespace: What `code` refers to but cannot spell out: opaque primitives and large
-            constants. `exec(code, dict(namespace))` runs it.
-    """
-
-    trace: Trace
-    namespace: dict[str, Any]
+    def __init__(self, compilation: Compilation, staged: Any) -> None:
+        self._compilation, self._staged = compilation, staged
+        self._x64, self._device = jax.config.jax_enable_x64, devices.current()
+        #: What is shown, as JSON data, less the parts that only `full_trace` has.
+        self.trace: Trace = trace_of(compilation)
 
     @property
     def code(self) -> str | None:
@@ -44,18 +47,58 @@ class Explanation:
         return code
 
     @property
+    def namespace(self) -> dict[str, Any]:
+        """What `code` cannot spell out. `exec(code, dict(namespace))` runs it."""
+        return self._compilation.module.namespace if self._compilation.module else {}
+
+    @property
     def ir(self) -> str:
         """The function as captured, in SSA form."""
-        return str(self.trace["stages"][0]["ir"]) if self.trace["stages"] else ""
+        stages = self.trace["stages"]
+        return ir_text(self.trace, stages[0]["lines"]) if stages else ""
+
+    @cached_property
+    def full_trace(self) -> Trace:
+        """`trace`, with XLA's code and the swell at other segment limits. This compiles it."""
+        compilation, config = self._compilation, self._compilation.config
+        if compilation.failure is not None:
+            return self.trace
+        size = max(
+            (sum(1 for _ in x.program.body.walk()) for x in compilation.stages[-1:]), default=0
+        )
+        if size > _MOST_DETAILED:
+            note = (
+                f"the program has {size:,} operations; past {_MOST_DETAILED:,}, the trace leaves "
+                "out XLA's code and the swell at other limits"
+            )
+            return self.trace | {"notes": [*self.trace["notes"], note]}
+        with jax.enable_x64(self._x64), devices.using(self._device):
+            lowered, context = self._staged.lower(), compilation.context
+            options = launch.options_for(config, context, offers=compilation.every_site)
+            hlo = launch.compiled_with(lowered, config, context, options).as_text()
+            if compilation.every_site and not config.decides(PARTITIONS.name):
+                with_partitions(context, hlo)
+            return trace_of(compilation) | {
+                "xla": details.xla_of(lowered.as_text(), hlo),
+                "limits": details.limit_curve(compilation),
+            }
 
     def to_json(self) -> str:
-        return json.dumps(self.trace, indent=1)
+        """The full trace."""
+        return json.dumps(self.full_trace, separators=(",", ":"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the full trace. JupyterLab opens a file whose name ends in `.phitrace`."""
+        Path(path).write_text(self.to_json() + "\n", "utf-8")
 
     def __repr__(self) -> str:
         return views.as_text(self.trace)
 
     def _repr_html_(self) -> str:
         return views.as_html(self.trace)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {MIME_TYPE: self.to_json()}
 
 
 def explain(
@@ -69,41 +112,24 @@ def explain(
 
     Only their shapes and dtypes count, and nothing is run.
     """
-    compilation = _compiled(f, args, argnums, has_aux, checked(config))
-    module = compilation.module
-    if module is None:
-        return Explanation(trace_of(compilation, None), {})
-    params = compilation.stages[0].program.body.params
-    active = active_positions(params)
-    numbers = active[0] if len(active) == 1 else active
-    value = f"lambda *leaves: {module.entry}(*leaves)[0]"
-    code = f"{module.source}\n\nvalue_and_grad = jax.value_and_grad({value}, {numbers})\n"
-    return Explanation(trace_of(compilation, code), module.namespace)
+    return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
 
 
-def _compiled(
-    f: Function, args: tuple[Any, ...], argnums: Argnums, has_aux: bool, config: Config
-) -> Compilation:
-    plain = jax.value_and_grad(f, argnums, has_aux)
-    found: list[Compilation] = []
+def explained(subject: Subject, config: Config, *, every_site: bool = False) -> Explanation:
+    plain, argnums = subject.by_jax(subject.f), subject.argnums
+    assert argnums is not None
 
-    def staged(args: Any, kwargs: Any) -> None:
-        found.append(
-            differentiate(
-                lambda g: jax.value_and_grad(g, argnums, has_aux), f, args, kwargs, argnums, config
-            )[1]
-        )
+    def staged(args: Any) -> Any:
+        return differentiate(subject.by_jax, subject.f, args, {}, argnums, config)
 
     for numbers_too in (False, True):
         try:
-            jax.eval_shape(
-                staged,
-                *wrapped_call(args, {}, differentiated_positions(argnums, args), numbers_too),
-            )
-            return found[0]
+            with observed(every_site=every_site) as found:
+                traced = jax.jit(staged).trace(subject.wrapped_arguments(numbers_too))
+            return Explanation(found[0], traced)
         except Untraceable as error:
             failure = error
-    without_tracing(lambda: plain(*args), failure)
-    compilation = Compilation.start(name_of(f), config)
+    without_tracing(lambda: plain(*subject.args), failure)
+    compilation = Compilation.start(subject.name, config)
     fall_back(compilation, failure)
-    return compilation
+    return Explanation(compilation, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from workbench import compat
+from workbench import compat, devices
 from workbench.passes import Context
 from workbench.pipeline.config import Config
 from workbench.xla.fusion import FUSE
@@ -40,7 +40,7 @@ def jitted(function: Function, config: Config) -> Function:
     names = (FUSE.name, DOT_FORM.name, PARTITIONS.name, *(flag.decision.name for flag in FLAGS))
     if not config.decides(*names):
         return nested
-    context = Context(config, jax.default_backend())
+    context = Context(config, devices.backend())
     options = options_for(config, context)
     executables: dict[Any, Function] = {}
 

@@ -18,7 +18,7 @@ from workbench.frontend.primitives import strong
 from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.calls import Traced, name_of, trace, typed_like, unwrapped, wrapped
-from workbench.pipeline.compilation import Compilation
+from workbench.pipeline.compilation import Compilation, observed
 from workbench.pipeline.config import Config, ConfigMismatch, checked
 from workbench.runtime.tangents import Perturbed, is_real
 
@@ -81,7 +81,7 @@ def _differentiated(
     def staged(args: Any, kwargs: Any) -> Any:
         return differentiate(
             lambda g: transform(g, argnums, has_aux), f, args, kwargs, argnums, config
-        )[0]
+        )
 
     return _staged(f, plain, staged, config, functools.partial(differentiated_positions, argnums))
 
@@ -158,7 +158,9 @@ def fall_back(compilation: Compilation, error: BaseException) -> None:
 
 def _traced(f: Function, args: Any, kwargs: Any, config: Config) -> Traced:
     try:
-        traced = trace(f, args, kwargs)
+        # `f` may call `grad` itself, and that compilation is not the one being watched.
+        with observed(every_site=False):
+            traced = trace(f, args, kwargs)
     except Exception as error:
         raise Untraceable from error
     check_program(config, traced, f)
@@ -204,7 +206,7 @@ def _as_traced(traced: Traced) -> Function:
 
 def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
-) -> tuple[Any, Compilation]:
+) -> Any:
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
     traced = _traced(f, args, kwargs, config)
     positions = differentiated_positions(argnums, args)
@@ -233,7 +235,7 @@ def differentiate(
             # It has Python control flow, which only the conversion can trace.
             return applied(standing_in(_as_traced(traced)))
 
-    return _or_jax(compilation, ours, theirs), compilation
+    return _or_jax(compilation, ours, theirs)
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:

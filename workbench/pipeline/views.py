@@ -1,12 +1,11 @@
 """A trace as sections of plain blocks, which are then written as text or as HTML."""
 
 import html
-import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workbench.pipeline.trace import Trace
+from workbench.pipeline.trace import Trace, ir_text
 
 #: A view lists this many rewrites of one rule, and says how many more the trace holds.
 _REWRITES_PER_RULE = 12
@@ -33,6 +32,8 @@ class Step(NamedTuple):
 
 
 Block = str | Listing | Table | Item | Step
+#: From LaTeX to HTML.
+Typeset = Callable[[str], str]
 
 
 class Section(NamedTuple):
@@ -61,12 +62,14 @@ def sections(trace: Trace) -> list[Section]:
         Section("Notes", list(trace["notes"])),
         Section(
             "IR",
-            ["A star marks an active value.", Listing(stages[0]["ir"])] if stages else [],
+            ["A star marks an active value.", Listing(ir_text(trace, stages[0]["lines"]))]
+            if stages
+            else [],
             False,
         ),
-        Section("Loops", list(map(_loop, trace["loops"]))),
+        Section("Loops", [_loop(trace, loop) for loop in trace["loops"]]),
         Section("Rewrites", list(_rewrites(trace))),
-        Section("Segments", list(map(_segment, trace["segments"]))),
+        Section("Segments", [_segment(trace, segment) for segment in trace["segments"]]),
         Section("Swell", _swell(trace["segments"])),
         Section("Decisions", _decisions(trace["decisions"]), False),
         Section("Generated code", [Listing(trace["code"])] if trace["code"] else [], False),
@@ -74,16 +77,16 @@ def sections(trace: Trace) -> list[Section]:
     return [section for section in found if section.blocks]
 
 
-def _place(source: dict[str, Any] | None) -> str:
-    return f", line {source['line']}" if source else ""
+def _place(trace: Trace, position: int | None) -> str:
+    return "" if position is None else f", line {trace['sources'][position]['line']}"
 
 
-def _loop(loop: dict[str, Any]) -> Item:
+def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
     trips = "trips known at run time" if loop["trips"] is None else _counted(loop["trips"], "trip")
-    source, verdict = loop["source"], "closed" if loop["closed"] else "not closed"
-    points = (
-        [f"{os.path.basename(source['file'])}:{source['line']}: {source['text']}"] if source else []
-    )
+    verdict, points = "closed" if loop["closed"] else "not closed", []
+    if loop["source"] is not None:
+        source = trace["sources"][loop["source"]]
+        points.append(f"{source['file']}, line {source['line']}: {source['text'].strip()}")
     points += [f"{name} is {role}" for name, role in loop["state"].items()]
     points += loop["steps"]
     points += [
@@ -100,7 +103,7 @@ def _rewrites(trace: Trace) -> Iterator[Block]:
         if seen[name] <= _REWRITES_PER_RULE:
             title, site = trace["rules"][name]["title"], rewrite["site"]
             within = f" in {site}" if site else ""
-            heading = f"{number}. {name} ({title}){within}{_place(rewrite['source'])}"
+            heading = f"{number}. {name} ({title}){within}{_place(trace, rewrite['source'])}"
             yield Step(heading, rewrite["before"], rewrite["after"])
     for name, count in seen.items():
         if count > _REWRITES_PER_RULE:
@@ -116,9 +119,10 @@ def _names(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def _segment(segment: dict[str, Any]) -> Item:
+def _segment(trace: Trace, segment: dict[str, Any]) -> Item:
     within = f", in {segment['within']}" if segment["within"] else ""
-    lines = f", lines {_names(list(map(str, segment['lines'])))}" if segment["lines"] else ""
+    numbers = [str(trace["sources"][k]["line"]) for k in segment["sources"]]
+    lines = f", lines {_names(numbers)}" if numbers else ""
     points = [
         f"from {_names(segment['inputs'])} to {_names(segment['outputs'])}",
         f"it ends because {segment['boundary']}",
@@ -191,11 +195,18 @@ _STYLE = """<style>
 
 
 def as_html(trace: Trace) -> str:
-    parts = [f"<p><b>{_escaped(summary(trace))}</b></p>"]
-    for title, blocks, is_open in sections(trace):
-        body = "".join(map(_html, blocks))
-        parts.append(f"<details{' open' * is_open}><summary>{title}</summary>{body}</details>")
-    return f'{_STYLE}<div class="phi-explanation">{"".join(parts)}</div>'
+    """For a notebook, whose own MathJax typesets the formulas."""
+    body = html_of(sections(trace), lambda latex: rf"\({html.escape(latex)}\)")
+    return f"<p><b>{_escaped(summary(trace))}</b></p>{body}"
+
+
+def html_of(parts: Sequence[Section], typeset: Typeset) -> str:
+    folds = (
+        f"<details{' open' * is_open}><summary>{title}</summary>"
+        f"{''.join(_html(block, typeset) for block in blocks)}</details>"
+        for title, blocks, is_open in parts
+    )
+    return f'{_STYLE}<div class="phi-explanation">{"".join(folds)}</div>'
 
 
 def _escaped(text: Any) -> str:
@@ -203,12 +214,12 @@ def _escaped(text: Any) -> str:
     return html.escape(str(text)).replace("$", "<span>$</span>")
 
 
-def _side(side: dict[str, Any], arrow: str) -> str:
-    body = rf"\({html.escape(side['latex'])}\)" if side["latex"] else _escaped(side["text"])
+def _side(side: dict[str, Any], arrow: str, typeset: Typeset) -> str:
+    body = typeset(side["latex"]) if side["latex"] else _escaped(side["text"])
     return f'<div class="phi-side">{arrow}{body}</div>'
 
 
-def _html(block: Block) -> str:
+def _html(block: Block, typeset: Typeset) -> str:
     match block:
         case Listing(text):
             return f"<pre>{html.escape(text)}</pre>"
@@ -216,7 +227,8 @@ def _html(block: Block) -> str:
             items = "".join(f"<li>{_escaped(point)}</li>" for point in points)
             return f"<p>{_escaped(heading)}</p><ul>{items}</ul>"
         case Step(heading, before, after):
-            return f"<div>{_escaped(heading)}{_side(before, '')}{_side(after, '⇒ ')}</div>"
+            sides = _side(before, "", typeset) + _side(after, "⇒ ", typeset)
+            return f"<div>{_escaped(heading)}{sides}</div>"
         case Table(header, rows):
             lines = [_row("th", header), *(_row("td", row) for row in rows)]
             return f"<table>{''.join(lines)}</table>"

@@ -1,16 +1,22 @@
 """What the caller's own process compiles: the baseline before a search, and its winner after."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from workbench.experiments.timing import Call, Ratio, interleaved, paired_ratio, seconds
+from workbench.experiments.agreement import as_numbers, excess_error
+from workbench.experiments.compare import AS_IS, BASELINE
+from workbench.experiments.runs import Variant
+from workbench.experiments.timing import Ratio, interleaved, paired_ratio, seconds
 from workbench.pipeline.calls import wrapped
+from workbench.pipeline.subject import Executable
 from workbench.pipeline.transforms import Function
-from workbench.tuning.evaluate import Evaluator, as_numbers, excess_error
+from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem, canonical
 from workbench.tuning.space import Settings, Trial
+
+DEFAULT, TUNED, REJECTED = "default", "tuned", "best trial"
 
 #: A gain is claimed only if the whole of its interval is above this.
 _SURELY = 1.03
@@ -19,12 +25,12 @@ _ROUNDS, _SAMPLE_SECONDS = 31, 0.012
 
 class Start(NamedTuple):
     evaluator: Evaluator
-    #: The baseline's name, and a call of it.
+    #: The baseline's name, and its executable.
     baseline: str
-    call: Call
+    executable: Executable
 
     def confirming_seconds(self, budget_s: float) -> float:
-        calls = (self.call, self.evaluator.default.call, self.evaluator.default.call)
+        calls = (self.executable.call, self.evaluator.default.call, self.evaluator.default.call)
         round_s = sum(max(seconds(call), _SAMPLE_SECONDS) for call in calls)
         return max(min(0.1 * budget_s, _ROUNDS * round_s), 9 * round_s)
 
@@ -37,6 +43,9 @@ class Outcome(NamedTuple):
     #: Over the baseline.
     measured: Ratio
     tuning_speedup: float
+    #: What was timed, the baseline first, and its samples.
+    variants: dict[str, Variant]
+    times: dict[str, np.ndarray]
 
     @property
     def speedup(self) -> float:
@@ -46,40 +55,51 @@ class Outcome(NamedTuple):
 
 def started(problem: Problem) -> Start:
     """A fault in the user's function shows here, as JAX or the conversion reports it."""
-    try:
-        lowered, leaves = problem.lowered(problem.baseline())
-        executable = lowered.compile()
-    except (TypeError, ValueError):
-        executable = None
+    executable = problem.jitted(problem.by_jax(problem.f))
     if executable is None:
         default = problem.function(problem.config(problem.start))
         evaluator = Evaluator(problem, as_numbers(wrapped(default(*problem.args))))
-        return Start(evaluator, "default", evaluator.default.call)
-    name = "jit" if problem.argnums is None else "jit(grad)"
-    call = partial(executable, *leaves)
-    evaluator = Evaluator(problem, as_numbers(call()))
-    is_same = canonical(executable.as_text()) == canonical(evaluator.default.hlo)
-    return Start(
-        evaluator, name, evaluator.default.call if is_same and not problem.base.decisions else call
-    )
+        return Start(evaluator, DEFAULT, evaluator.default.executable)
+    evaluator = Evaluator(problem, as_numbers(executable.call()))
+    is_same = canonical(executable.compiled.as_text()) == canonical(evaluator.default.hlo)
+    if is_same and not problem.base.decisions:
+        executable = executable._replace(call=evaluator.default.call)
+    return Start(evaluator, AS_IS if problem.argnums is None else BASELINE, executable)
 
 
 def confirmed(start: Start, best: Trial, budget_s: float) -> Outcome:
     """The search picked `best` for its luck as well as its speed, so it is timed afresh."""
     evaluator, problem = start.evaluator, start.evaluator.problem
-    calls = {"default": evaluator.default.call}
-    calls |= {} if start.call is evaluator.default.call else {"baseline": start.call}
-    if best.settings != evaluator.default.settings:
+    default = evaluator.default
+    variants = {
+        start.baseline: Variant(start.executable, error=0.0),
+        DEFAULT: Variant(
+            default.executable, problem.config(default.settings), evaluator.default_error
+        ),
+    }
+    if best.settings != default.settings:
         built = problem.build(best.settings)
-        if excess_error(built.call(), evaluator.expected)[1] <= evaluator.allowed:
-            calls["best"] = built.call
-    times = interleaved(calls, rounds=_ROUNDS, sample_s=_SAMPLE_SECONDS, budget_s=budget_s)
-    found = paired_ratio(times["default"], times["best"]) if "best" in times else Ratio(1, 1, 1)
+        error, excess = excess_error(built.call(), evaluator.expected)
+        if excess <= evaluator.allowed:
+            variants[TUNED] = Variant(built.executable, problem.config(best.settings), error)
+    times = _timed(variants, budget_s)
+    found = paired_ratio(times[DEFAULT], times[TUNED]) if TUNED in times else Ratio(1, 1, 1)
     is_new = found.low > _SURELY
-    settings = best.settings if is_new else evaluator.default.settings
+    if TUNED in variants and not is_new:
+        message = "it is not surely quicker than the default, which is returned."
+        variants[REJECTED] = variants.pop(TUNED)._replace(message=message)
+        times[REJECTED] = times.pop(TUNED)
+    settings = best.settings if is_new else default.settings
     function = problem.compiled_function(problem.config(settings))
     jax.block_until_ready(function(*problem.args))
-    measured = paired_ratio(
-        times.get("baseline", times["default"]), times["best" if is_new else "default"]
-    )
-    return Outcome(settings, is_new, function, measured, found.median if is_new else 1.0)
+    measured = paired_ratio(times[start.baseline], times[TUNED if is_new else DEFAULT])
+    gain = found.median if is_new else 1.0
+    return Outcome(settings, is_new, function, measured, gain, variants, times)
+
+
+def _timed(variants: dict[str, Variant], budget_s: float) -> dict[str, np.ndarray]:
+    """Variants that are the same code share their samples, so that noise shows no gain."""
+    names = {variant.executable.call: name for name, variant in variants.items()}
+    calls = {name: call for call, name in names.items()}
+    times = interleaved(calls, rounds=_ROUNDS, sample_s=_SAMPLE_SECONDS, budget_s=budget_s)
+    return {name: times[names[variant.executable.call]] for name, variant in variants.items()}

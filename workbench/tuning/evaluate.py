@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from workbench.experiments.timing import interleaved, paired_ratio, relative_error, seconds
+from workbench.experiments.agreement import excess_error, mended
+from workbench.experiments.timing import interleaved, paired_ratio, seconds
+from workbench.pipeline.details import swell_of
 from workbench.tuning.kernels import best_partitions
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, Trial
@@ -34,34 +34,14 @@ class Request(NamedTuple):
     by_kernel: bool = False
 
 
-def as_numbers(results: Any) -> list[np.ndarray]:
-    def numbers(x: Any) -> np.ndarray:
-        is_key = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(x) if is_key else x)
-
-    return list(map(numbers, jax.tree.leaves(results)))
-
-
-def excess_error(got: Any, want: list[np.ndarray]) -> tuple[float, float]:
-    """The largest relative error, and the largest as a multiple of half its leaf's digits."""
-    worst = excess = 0.0
-    for a, b in zip(as_numbers(got), want, strict=True):
-        if jnp.issubdtype(b.dtype, jnp.inexact):
-            error, allowed = relative_error(a, b), math.sqrt(jnp.finfo(b.dtype).eps)
-        else:
-            error, allowed = 0.0 if np.array_equal(a, b) else math.inf, 1.0
-        if not np.array_equal(a[odd := ~np.isfinite(b)], b[odd], equal_nan=True):
-            error = math.inf
-        worst, excess = max(worst, error), max(excess, error / allowed)
-    return worst, excess
-
-
 def _trial_of(built: Built) -> Trial:
+    executable, compilation = built.executable, built.executable.compilation
     return Trial(
         built.settings,
         sites=built.sites,
-        compile_s=built.compile_s,
-        temp_bytes=built.temp_bytes,
+        compile_s=executable.compile_s,
+        temp_bytes=executable.temp_bytes,
+        swell=swell_of(compilation.context.segments) if compilation else {},
         code=built.code,
     )
 
@@ -74,13 +54,15 @@ class Evaluator:
         self.default = self.best = problem.build(problem.start)
         self.latest: Built | None = None
         # Where the default itself differs from JAX, as a stable form may, so may the others.
-        own = as_numbers(self.default.call())
-        self.expected = [np.where(np.isfinite(b), b, a) for a, b in zip(own, expected, strict=True)]
-        excess = excess_error(own, self.expected)[1]
+        self.expected = mended(expected, own := self.default.call())
+        self.default_error, excess = excess_error(own, self.expected)
         self.allowed = max(1.0, 4 * excess) if math.isfinite(excess) else 1.0
 
     def default_trial(self) -> Trial:
-        return replace(_trial_of(self.default), speedup=1.0, samples=[seconds(self.default.call)])
+        samples = [seconds(self.default.call)]
+        return replace(
+            _trial_of(self.default), speedup=1.0, samples=samples, error=self.default_error
+        )
 
     def __call__(self, request: Request) -> Trial:
         try:
@@ -102,8 +84,8 @@ class Evaluator:
         trial = _trial_of(built)
         if built.code in request.known:
             return replace(trial, status="same code", speedup=request.known[built.code])
-        if (built.temp_bytes or 0) > request.memory:
-            return replace(trial, status="memory", message=f"it needs {built.temp_bytes:,} bytes")
+        if (trial.temp_bytes or 0) > request.memory:
+            return replace(trial, status="memory", message=f"it needs {trial.temp_bytes:,} bytes")
         trial.error, excess = excess_error(built.call(), self.expected)
         if not excess <= self.allowed:
             return replace(
@@ -116,13 +98,14 @@ class Evaluator:
         calls = {"own": built.call, "best": self.best.call}
         times = interleaved(calls, rounds=_FIRST_ROUNDS, sample_s=_SAMPLE_SECONDS)
         trial.gain = paired_ratio(times["best"], times["own"])
-        trial.speedup = request.best_speedup * trial.gain.median
+        speedup, low, high = (request.best_speedup * x for x in trial.gain)
         if trial.gain.median >= _CONTENDER:
             calls |= {} if self.best is self.default else {"default": self.default.call}
             times = interleaved(
                 calls, rounds=_MORE_ROUNDS, sample_s=_SAMPLE_SECONDS, budget_s=request.timeout / 8
             )
             trial.gain = paired_ratio(times["best"], times["own"])
-            trial.speedup = paired_ratio(times.get("default", times["best"]), times["own"]).median
+            speedup, low, high = paired_ratio(times.get("default", times["best"]), times["own"])
+        trial.speedup, trial.interval = speedup, (low, high)
         trial.samples = times["own"].tolist()
         return trial

@@ -17,13 +17,16 @@ import cloudpickle
 import jax
 import numpy as np
 
+from workbench import devices
 from workbench.frontend.python.source import is_library_module
+from workbench.pipeline.order import ADDED, register
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem
 
 #: JAX's settings that change a program or its results.
 _SETTINGS = """jax_enable_x64 jax_default_matmul_precision jax_default_prng_impl
-    jax_threefry_partitionable jax_numpy_dtype_promotion jax_disable_most_optimizations""".split()
+    jax_threefry_partitionable jax_numpy_dtype_promotion jax_disable_most_optimizations
+    jax_num_cpu_devices""".split()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -61,23 +64,29 @@ def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> by
     }
     values = jax.config.values
     settings = {name: values[name] for name in _SETTINGS if name in values}
-    # A copy has none of what the problem has cached.
+    added, own = io.BytesIO(), io.BytesIO()
     with _unimportable_by_value():
-        _Pickler(inner := io.BytesIO()).dump(replace(problem))
-    # They are read before the problem is, whose arrays and imports depend on them.
-    return pickle.dumps((sys.path, settings, cells, fingerprint, expected, inner.getvalue()))
+        _Pickler(added).dump(list(ADDED.values()))
+        # A copy has none of what the problem has cached.
+        _Pickler(own).dump(replace(problem))
+    # They are read before the problem is, whose arrays, imports and config depend on them.
+    setting = sys.path, settings, devices.name_of(devices.current()), cells, added.getvalue()
+    return pickle.dumps((setting, fingerprint, expected, own.getvalue()))
 
 
 def evaluator_from(parcel: bytes) -> Evaluator:
-    path, settings, cells, fingerprint, expected, inner = pickle.loads(parcel)
+    (path, settings, device, cells, added), fingerprint, expected, inner = pickle.loads(parcel)
     sys.path[:0] = [entry for entry in path if entry not in sys.path]
     linecache.cache.update(cells)
 
     def configure() -> None:
         for name, value in settings.items():
             jax.config.update(name, value)
+        jax.config.update("jax_default_device", devices.resolved(device))
 
     configure()
+    for each in pickle.loads(added):
+        register(*each)
     problem: Any = pickle.loads(inner)
     configure()
     if problem.fingerprint() != fingerprint:

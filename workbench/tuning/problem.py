@@ -2,28 +2,19 @@
 
 import hashlib
 import re
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 
+from workbench.experiments.timing import Call
 from workbench.passes import DECISIONS, Context
 from workbench.pipeline import launch
-from workbench.pipeline.calls import Traced, trace, unwrapped, wrapped
-from workbench.pipeline.compilation import observed
+from workbench.pipeline.calls import unwrapped
 from workbench.pipeline.config import Config
-from workbench.pipeline.transforms import (
-    Argnums,
-    Function,
-    coarsen,
-    differentiated_positions,
-    value_and_grad,
-    wrapped_call,
-)
+from workbench.pipeline.details import computations
+from workbench.pipeline.subject import Executable, Subject
+from workbench.pipeline.transforms import Function
 from workbench.tuning.space import Settings, Site, decision_of
 from workbench.xla.partitions import with_partitions
 
@@ -32,25 +23,22 @@ _SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
 
 
 class Built(NamedTuple):
-    call: Callable[[], Any]
+    executable: Executable
     #: The settings that had a site, and the sites.
     settings: Settings
     sites: dict[str, Site]
     hlo: str
     code: str
-    compile_s: float
-    temp_bytes: int | None
+
+    @property
+    def call(self) -> Call:
+        return self.executable.call
 
 
 @dataclass(frozen=True)
-class Problem:
-    f: Function
-    args: tuple[Any, ...]
-    #: None if `f` is tuned as it is.
-    argnums: Argnums | None
+class Problem(Subject):
     #: What the user has pinned.
     base: Config
-    has_aux: bool = False
 
     @property
     def start(self) -> Settings:
@@ -66,21 +54,11 @@ class Problem:
             self.base, **own, decisions={**self.base.decisions, **decisions}, program=None
         )
 
-    def function(self, config: Config) -> Function:
-        if self.argnums is None:
-            return coarsen(self.f, config=config)
-        return value_and_grad(self.f, self.argnums, self.has_aux, config=config)
-
-    def baseline(self) -> Function:
-        if self.argnums is None:
-            return self.f
-        return jax.value_and_grad(self.f, self.argnums, self.has_aux)
-
     def compiled_function(self, config: Config) -> Function:
         """Where every leaf is traced, a `jit` around it skips the sorting of them in each call."""
-        function, (traced, call) = self.function(config), self.traced
+        function, (traced, numbers_too) = self.function(config), self.traced
         results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
-        both = call, results
+        both = self.wrapped_arguments(numbers_too), results
         if len(jax.tree.leaves(both)) != len(jax.tree.leaves(unwrapped(both))):
             return function
         quick, count = launch.jitted(function, config), len(self.args)
@@ -88,46 +66,15 @@ class Problem:
             *args, **kwargs
         )
 
-    @cached_property
-    def traced(self) -> tuple[Traced, Any]:
-        """The function, and its wrapped arguments. Floats are static only if it needs them so."""
-        numbers = () if self.argnums is None else self.argnums
-        positions = differentiated_positions(numbers, self.args)
-        with suppress(Exception):
-            call = wrapped_call(self.args, {}, positions, numbers_too=False)[0]
-            return trace(self.f, call, {}), call
-        call = wrapped_call(self.args, {}, positions, numbers_too=True)[0]
-        return trace(self.f, call, {}), call
-
-    def fingerprint(self) -> str:
-        return self.traced[0].fingerprint
-
-    @cached_property
-    def _arguments(self) -> Any:
-        return jax.device_put(self.traced[1])
-
-    def lowered(self, function: Function) -> tuple[Any, list[Any]]:
-        """`function` at the arguments, as a function of the traced ones; and those."""
-        leaves, tree = jax.tree.flatten(self._arguments)
-
-        def tuned(*leaves: Any) -> Any:
-            return wrapped(function(*unwrapped(jax.tree.unflatten(tree, leaves))))
-
-        return jax.jit(tuned).lower(*leaves), leaves
-
     def build(self, settings: Settings) -> Built:
-        start, config = time.perf_counter(), replace(self.config(settings), strict=True)
-        with observed() as compilations:
-            lowered, leaves = self.lowered(self.function(config))
-        context = (
-            compilations[0].context if compilations else Context(config, jax.default_backend())
-        )
-        options = launch.options_for(config, context, offers=True)
-        executable = launch.compiled_with(lowered, config, context, options)
-        hlo, took = executable.as_text(), time.perf_counter() - start
+        config = replace(self.config(settings), strict=True)
+        executable = self.compiled(config, every_site=True)
+        assert executable.compilation is not None and executable.options is not None
+        context, options = executable.compilation.context, executable.options
+        hlo = executable.compiled.as_text()
         if not config.decides("partitions"):
             with_partitions(context, hlo)
-        sites, memory = _sites(context, self.base), executable.memory_analysis()
+        sites = _sites(context, self.base)
         # A choice made for every site at once becomes one at each, which the search can then vary.
         made = {_key(*where): chosen.value for where, chosen in context.decisions.items()}
         made |= {name: getattr(config, name) for name in _SETTINGS.keys() & sites.keys()}
@@ -141,10 +88,7 @@ class Problem:
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
         )
         code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
-        call = partial(executable, *leaves)
-        return Built(
-            call, kept, sites, hlo, code, took, memory.temp_size_in_bytes if memory else None
-        )
+        return Built(executable, kept, sites, hlo, code)
 
 
 def _key(decision: str, site: str) -> str:
@@ -168,9 +112,6 @@ def _sites(context: Context, base: Config) -> dict[str, Site]:
 
 def canonical(hlo: str) -> str:
     """The computations alone, with their names replaced by numbers."""
-    text = re.sub(
-        r", metadata=\{[^}]*\}", "", hlo[max(hlo.find("\n%"), 0) or hlo.find("\nENTRY") :]
-    )
-    text = re.sub(r"(?m)^(\S+(?: %\S+)?) \(.*\) -> .*$", r"\1", text)
+    text = re.sub(r"(?m)^(\S+(?: %\S+)?) \(.*\) -> .*$", r"\1", computations(hlo))
     numbers: dict[str, int] = {}
     return re.sub(r"%[\w.-]+", lambda name: f"%{numbers.setdefault(name[0], len(numbers))}", text)

@@ -1,21 +1,17 @@
 """The record of a search as it goes: rows for the result and the log, and a line for the user."""
 
-import json
-import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from workbench.experiments.log import LogPath, append
-from workbench.pipeline.calls import name_of
+from workbench.experiments.columns import Row
+from workbench.experiments.runs import Run, config_columns
+from workbench.tuning.confirm import DEFAULT, Outcome
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Space, Trial
 
-Row = dict[str, Any]
 #: Whether to show a line of progress, or a function that gets each trial's row.
 Progress = bool | Callable[[Row], None]
 
@@ -23,49 +19,53 @@ Progress = bool | Callable[[Row], None]
 class Recorder:
     def __init__(
         self,
+        run: Run,
         problem: Problem,
         space: Space,
         start: float,
         budget_s: float,
-        log: LogPath | None,
         progress: Progress,
     ) -> None:
-        self.rows: list[Row] = []
-        self._problem, self._space, self._start, self._budget_s = problem, space, start, budget_s
-        self._log, self._progress = log, progress
+        self._run, self._problem, self._space = run, problem, space
+        self._start, self._budget_s, self._progress = start, budget_s, progress
 
     def add(self, origin: str, trial: Trial, predicted: float | None = None) -> None:
-        def number(x: float | None) -> float:
-            return math.nan if x is None else x
-
+        number, (low, high) = len(self._run.rows), trial.interval or (None, None)
+        best = self._space.best.speedup
         row = {
-            "trial": len(self.rows),
-            "elapsed_s": time.monotonic() - self._start,
+            "kind": "trial",
+            "trial": number,
+            "variant": f"trial {number}" if number else DEFAULT,
+            "baseline": DEFAULT,
             "origin": origin,
+            "elapsed_s": time.monotonic() - self._start,
             "status": trial.status,
-            "speedup": number(trial.speedup),
-            "best_speedup": number(self._space.best.speedup),
-            "predicted": number(predicted),
-            "time_s": float(np.median(trial.samples)) if trial.samples else math.nan,
-            "compile_s": number(trial.compile_s),
-            "temp_bytes": number(trial.temp_bytes),
-            "error": number(trial.error),
-            "settings": json.dumps(trial.settings, sort_keys=True),
-            "config": self._problem.config(trial.settings).to_json(),
             "message": trial.message,
+            "speedup": trial.speedup,
+            "speedup_low": low,
+            "speedup_high": high,
+            "best_speedup": best,
+            "predicted": predicted,
+            "samples": np.array(trial.samples),
+            "time_s": float(np.median(trial.samples)) if trial.samples else None,
+            "compile_s": trial.compile_s,
+            "temp_bytes": trial.temp_bytes,
+            "error": trial.error,
         }
-        self.rows.append(row)
-        if self._log is not None and not append(
-            self._log, "trials", pd.DataFrame([row]), name_of(self._problem.f)
-        ):
-            self._log = None
+        self._run.add(row | trial.swell | config_columns(self._problem.config(trial.settings)))
         if callable(self._progress):
-            self._progress(row)
+            self._progress(self._run.rows[-1])
         else:
-            self.show(f"trial {row['trial']}, best {row['best_speedup']:.2f}x over the default")
+            self._show(f"trial {number}, best {best:.2f}x over the default")
 
-    def show(self, text: str, *, is_last: bool = False) -> None:
+    def finish(self, outcome: Outcome) -> None:
+        run, count, baseline = self._run, len(self._run.rows) - 1, next(iter(outcome.times))
+        rows = (run.comparison(name, x, outcome.times) for name, x in outcome.variants.items())
+        run.add(*(row | {"origin": "confirmation"} for row in rows))
+        self._show(f"{count} trials, {outcome.speedup:.2f}x over {baseline}", is_last=True)
+
+    def _show(self, text: str, *, is_last: bool = False) -> None:
         if self._progress is True:
             spent = f"{time.monotonic() - self._start:.0f} of {self._budget_s:g} s"
-            line = f"tuning {name_of(self._problem.f)}: {spent}, {text}"
+            line = f"tuning {self._problem.name}: {spent}, {text}"
             print(f"\r{line:<79}", end="\n" * is_last, file=sys.stderr, flush=True)

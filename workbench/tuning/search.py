@@ -1,10 +1,11 @@
 """The loop of the search: pick a pass, ask for a candidate, fix it up, measure it, select."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench.tuning.evaluate import Request
@@ -21,6 +22,7 @@ _LEAST_GAIN = 1.025
 _KERNELS_AT = 0.7
 #: A strategy may decline by chance, so each pass is asked this often before the search ends.
 _ROUNDS_OF_ASKING = 8
+_POLL_SECONDS = 0.2
 
 
 class Limits(NamedTuple):
@@ -49,6 +51,7 @@ class Search:
     limits: Limits
     report: Callable[[Step, Trial], None]
     manual: Sequence[Settings] = ()
+    stop: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
         self._start, self._steps = time.monotonic(), 0
@@ -63,12 +66,12 @@ class Search:
 
     def run(self, pool: Pool) -> None:
         running: dict[Future[Trial], tuple[Step, Trial]] = {}
-        while (left := self._left()) > 0:
+        while (left := self._left()) > 0 and not self.stop.is_set():
             while len(running) < pool.size and self._has_time() and (step := self._next()):
                 running[pool.submit(self._request(step))] = step, self.space.best
             if not running:
                 return
-            for future in wait(running, left, FIRST_COMPLETED).done:
+            for future in wait(running, min(left, _POLL_SECONDS), FIRST_COMPLETED).done:
                 step, rival = running.pop(future)
                 self._record(step, rival, self._outcome(future, step))
 

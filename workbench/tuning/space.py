@@ -43,10 +43,13 @@ class Trial:
     #: Over the default, and over the best candidate at the time.
     speedup: float | None = None
     gain: Ratio | None = None
+    #: That of `speedup`.
+    interval: tuple[float, float] | None = None
     samples: list[float] = field(default_factory=list)
     compile_s: float | None = None
     temp_bytes: int | None = None
     error: float | None = None
+    swell: dict[str, int] = field(default_factory=dict)
     #: A digest of the compiled code.
     code: str | None = None
     message: str = ""

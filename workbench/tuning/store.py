@@ -6,14 +6,13 @@ import sqlite3
 import warnings
 from contextlib import closing
 
-import jax
-
-from workbench.experiments.log import opened
+from workbench import devices
+from workbench.experiments.database import FilePath, opened
 from workbench.pipeline.config import is_valid_choice
 from workbench.tuning.space import Settings, Trial
 
 FORMAT_VERSION = 1
-_TABLE = """CREATE TABLE IF NOT EXISTS choices (
+_TABLE = """CREATE TABLE choices (
     device TEXT, key TEXT, choice TEXT NOT NULL, PRIMARY KEY (device, key))"""
 
 
@@ -24,14 +23,15 @@ class StoreError(ValueError):
 class Store:
     """With a path, it starts from what earlier searches on this kind of device confirmed."""
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._path, self._device = path, jax.devices()[0].device_kind
+    def __init__(self, path: FilePath | None) -> None:
+        self._path, self._device = path, devices.current().device_kind
         self.choices: Settings = {}
         self._speedups: dict[str, float] = {}
         if path is None:
             return
         try:
-            with closing(self._opened()) as connection:
+            is_new = not os.path.exists(path) or not os.path.getsize(path)
+            with closing(opened(path, "store", FORMAT_VERSION, [_TABLE] * is_new)) as connection:
                 rows = connection.execute(
                     "SELECT key, choice FROM choices WHERE device = ?", [self._device]
                 )
@@ -42,12 +42,6 @@ class Store:
         self.choices = {
             key: choice for key, choice in stored.items() if is_valid_choice(key, choice)
         }
-
-    def _opened(self) -> sqlite3.Connection:
-        assert self._path is not None
-        connection = opened(self._path, "store", FORMAT_VERSION)
-        connection.execute(_TABLE)
-        return connection
 
     def learn(self, trial: Trial) -> None:
         for key in trial.sites:
@@ -61,7 +55,10 @@ class Store:
             return
         rows = [(self._device, key, json.dumps(x)) for key, x in winner.settings.items()]
         try:
-            with closing(self._opened()) as connection, connection:
+            with (
+                closing(opened(self._path, "store", FORMAT_VERSION, [_TABLE])) as connection,
+                connection,
+            ):
                 connection.executemany("REPLACE INTO choices VALUES (?, ?, ?)", rows)
         except sqlite3.Error as error:
             warnings.warn(

@@ -1,11 +1,11 @@
 """`tune`: set a search up, run it, and confirm its winner afresh."""
 
 import math
-import os
+import threading
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -14,10 +14,16 @@ import jax
 import pandas as pd
 import psutil
 
-from workbench.experiments.log import LogPath
-from workbench.passes import GROUPS
+from workbench import devices
+from workbench.devices import DeviceLike
+from workbench.experiments.columns import frame
+from workbench.experiments.database import FilePath
+from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.runs import Run, Tags, tags_of
+from workbench.passes import DECISIONS, GROUPS
 from workbench.passes.declare import Choice
 from workbench.pipeline.config import Config, checked, unknown
+from workbench.pipeline.order import declared
 from workbench.pipeline.transforms import Argnums, Function, check_program
 from workbench.tuning.confirm import confirmed, started
 from workbench.tuning.evaluate import Evaluator
@@ -45,7 +51,7 @@ class Tuned:
         interval: The 95% interval of that measurement.
         baseline: "jit(grad)" or "jit", or "default" where JAX cannot compile the function.
         tuning_speedup: The part of `speedup` that the search found, over the default config.
-        trials: A row for each trial. Its speedups are over the default config, and unconfirmed.
+        rows: All that it added to the log: the trials, and then the fresh measurement.
     """
 
     fn: Function
@@ -54,7 +60,12 @@ class Tuned:
     interval: tuple[float, float]
     baseline: str
     tuning_speedup: float
-    trials: pd.DataFrame
+    rows: pd.DataFrame
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row for each trial. Its speedups are over the default config, and unconfirmed."""
+        return self.rows[self.rows.kind == "trial"]
 
     @property
     def rank_correlation(self) -> float:
@@ -80,17 +91,20 @@ def tune(
     strategy: str | type[Strategy] = "evolutionary",
     schedule: str = "joint",
     executor: Any = None,
-    log: LogPath | None = None,
+    log: FilePath | None = DEFAULT_LOG,
     config: Config | None = None,
     passes: Sequence[str] = GROUPS,
     enqueue: Sequence[Mapping[str, Choice] | Config] = (),
-    store: str | os.PathLike[str] | None = None,
+    store: FilePath | None = None,
     fast_math: bool = False,
     max_trials: int | None = None,
     trial_timeout_s: float | None = None,
     trial_memory: int | None = None,
     seed: int = 0,
     progress: Progress = True,
+    device: DeviceLike = None,
+    tags: Tags = None,
+    stop: threading.Event | None = None,
 ) -> Tuned:
     """Search for the quickest way to compile `f`, or its value and gradient if `argnums` is given.
 
@@ -101,36 +115,44 @@ def tune(
         strategy: "exhaustive", "random", "annealing", "evolutionary", "model" or "policy".
         schedule: The order of the passes: "joint", "sequential" or "mixed".
         executor: A Dask client, whose workers run the trials.
-        log: An SQLite file that each trial is appended to.
+        log: The log that each trial is added to, or None.
         config: Its decisions are pinned, and the rest are searched.
         passes: Which of "coarsening", "layout", "fusion", "tiling" and "codegen" to search.
+            A single step of the pipeline, such as "segments", may be named too.
         enqueue: Decisions to try first, each set as `Config.decisions` takes them.
         store: An SQLite file of confirmed choices, which the search starts from and adds to.
         fast_math: Whether LLVM may be let reorder arithmetic, and assume that it is finite.
         trial_timeout_s: By default, several times what the default takes to compile and run.
         trial_memory: In bytes. By default, half of what is free.
         progress: Whether to show a line on stderr; or a function that gets each trial's row.
+        device: "cpu", "gpu" or "tpu". By default, JAX's.
+        tags: Your own labels for the rows.
+        stop: Setting this event ends the search as an interrupt does.
     """
     began, base = time.monotonic(), checked(config)
-    groups = _checked_arguments(f, strategy, schedule, executor, passes)
+    _check_arguments(f, strategy, schedule, executor)
+    groups, left_out = _searched(passes)
     _check_limits(
         budget_s=budget_s,
         max_trials=max_trials,
         trial_timeout_s=trial_timeout_s,
         trial_memory=trial_memory,
     )
-    problem, known = Problem(f, args, argnums, base, has_aux), Store(store)
-    pinned = _pinned(base, fast_math)
+    problem, writer = Problem(f, args, argnums, base, has_aux=has_aux), Writer(log)
     manual = [_manual(problem, each) for each in enqueue]
-    fingerprint = _checked_program(problem)
+    kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
+    name = strategy if isinstance(strategy, str) else strategy.__name__
 
-    # A TPU belongs to one process, and a cluster has workers of its own.
-    worker = None if executor is not None or jax.default_backend() == "tpu" else Worker()
-    with closing(worker) if worker else nullcontext():
+    with devices.using(device), ExitStack() as stack:
+        known, fingerprint = Store(store), _checked_program(problem)
+        run = Run(problem, writer, strategy=name, schedule=schedule, seed=seed, tags=tags_of(tags))
+        # A TPU belongs to one process, and a cluster has workers of its own.
+        is_local = executor is None and devices.backend() != "tpu"
+        worker = stack.enter_context(closing(Worker())) if is_local else None
         start = started(problem)
         default = start.evaluator.default_trial()
-        space = Space(default, groups, pinned, seed)
-        recorder = Recorder(problem, space, began, budget_s, log, progress)
+        space = Space(default, groups, _pinned(base, fast_math) | left_out, seed)
+        recorder = Recorder(run, problem, space, began, budget_s, progress)
         recorder.add("default", default)
         confirming_s = start.confirming_seconds(budget_s)
         limits = Limits(
@@ -141,33 +163,37 @@ def tune(
         )
         search = Search(
             space,
-            (STRATEGIES[strategy] if isinstance(strategy, str) else strategy)(space),
+            kind(space),
             SCHEDULES[schedule],
             groups,
             known,
             limits,
             lambda step, trial: recorder.add(step.origin, trial, step.candidate.predicted),
             manual,
+            stop or threading.Event(),
         )
         with suppress(KeyboardInterrupt):
             _run(search, start.evaluator, fingerprint, worker, executor)
+        stack.close()
+        outcome = confirmed(start, space.best, confirming_s)
 
-    outcome = confirmed(start, space.best, confirming_s)
     if outcome.is_new:
         known.save(space.best)
+    recorder.finish(outcome)
     speedup, (_, low, high) = outcome.speedup, outcome.measured
-    recorder.show(
-        f"{len(recorder.rows) - 1} trials, {speedup:.2f}x over {start.baseline}", is_last=True
-    )
     return Tuned(
-        outcome.function,
+        outcome.function if device is None else _on(device, outcome.function),
         replace(problem.config(outcome.settings), program=fingerprint),
         speedup,
         (min(low, speedup), max(high, speedup)),
         start.baseline,
         outcome.tuning_speedup,
-        pd.DataFrame(recorder.rows),
+        frame(run.rows),
     )
+
+
+def _on(device: DeviceLike, function: Function) -> Function:
+    return devices.using(devices.resolved(device))(function)
 
 
 def _manual(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
@@ -186,7 +212,13 @@ def _manual(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
 
 def _checked_program(problem: Problem) -> str:
     """Its fingerprint, if it may be tuned."""
-    traced, _ = problem.traced
+    try:
+        traced, _ = problem.traced
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{problem.name} cannot be traced, so nothing is compiled that could be tuned: "
+            + str(error).partition("\n")[0]
+        ) from error
     check_program(problem.base, traced, problem.f)
     effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
     has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))
@@ -213,9 +245,7 @@ def _check_limits(**limits: Any) -> None:
             raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
 
 
-def _checked_arguments(
-    f: Any, strategy: Any, schedule: Any, executor: Any, passes: Any
-) -> list[str]:
+def _check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None:
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
     if (
@@ -227,10 +257,20 @@ def _checked_arguments(
         raise ValueError(unknown("schedule", str(schedule), SCHEDULES))
     if executor is not None and not hasattr(executor, "get_executor"):
         raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
+
+
+def _searched(passes: Sequence[str]) -> tuple[list[str], set[str]]:
+    """The groups that have something to search, and the decisions in them that are left out."""
+    known = {each.name: {x.name for x in each.decisions} for each in declared() if each.decisions}
+    known |= {group: {x.name for x in DECISIONS.values() if x.group == group} for group in GROUPS}
+    for name in ("coarsening", "segments"):
+        known[name].add("segment_limit")
     names = [passes] if isinstance(passes, str) else list(passes)
-    for name in (name for name in names or ["(none)"] if name not in GROUPS):
-        raise ValueError(unknown("pass", name, GROUPS))
-    return [group for group in GROUPS if group in names]
+    for name in (name for name in names or ["(none)"] if name not in known):
+        raise ValueError(unknown("pass", name, known))
+    wanted = {decision for name in names for decision in known[name]}
+    groups = [group for group in GROUPS if not wanted.isdisjoint(known[group])]
+    return groups, {decision for group in groups for decision in known[group]} - wanted
 
 
 def _run(

@@ -36,7 +36,7 @@ def _sum_as_dot(b: Builder, op: Op, context: Context) -> Value | None:
         return None
     site = fingerprint("sum", [op])
     # An active operand would be written to memory for the product, and its cotangent too.
-    if not context.decide(SUM_AS_DOT, site, context.backend == "cpu" and not x.active):
+    if not context.decide(SUM_AS_DOT, site, context.backend == "cpu" and not x.active, at=op):
         return None
     rows = b.reshape(x, (x.size // op.result.size, op.result.size))
     ones = b.full(x.type.with_shape(rows.shape[:1]), 1)
@@ -55,7 +55,7 @@ def _dot_as_sum(b: Builder, op: Op, context: Context) -> Value | None:
     if len(left_sum) != 1 or count > _SHORT_AXIS or not is_matrix_vector or op.result.size < 64:
         return None
     site = fingerprint("dot", [op])
-    if not context.decide(DOT_AS_SUM, site, context.backend == "cpu"):
+    if not context.decide(DOT_AS_SUM, site, context.backend == "cpu", at=op):
         return None
     *sides, out = subscripts_of(op)
 

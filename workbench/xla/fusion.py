@@ -41,7 +41,7 @@ def _run(region: Region, context: Context) -> Region | None:
     jacobians = [op.regions[1] for op in region.walk() if op.kind == "forward"]
     for loop in (op for jacobian in jacobians for op in jacobian.ops if isinstance(op, Loop)):
         has_sines = any(op.kind in ("sin", "cos") for op in loop.body.ops)
-        if has_sines and context.decide(KEEP_SINES, loop.site, context.backend == "cpu"):
+        if has_sines and context.decide(KEEP_SINES, loop.site, context.backend == "cpu", at=loop):
             loop.regions = [rewritten(loop.body, _kept)]
     return region
 
@@ -60,7 +60,9 @@ def _edges(context: Context, region: Region) -> Region:
     for work, op, consumer in edges:
         choices = FUSE.choices[: 3 if len(set(consumers[op.result])) > 1 else 2]
         site, weight = fingerprint("edge", [op, consumer]), work / (edges[0][0] or 1)
-        if (choice := context.decide(FUSE, site, "auto", choices=choices, weight=weight)) != "auto":
+        if (
+            choice := context.decide(FUSE, site, "auto", choices=choices, weight=weight, at=op)
+        ) != "auto":
             chosen.setdefault(consumer, {})[op.result] = choice
 
     b, env = Builder(), Env()

@@ -30,7 +30,7 @@ def _run(region: Region, context: Context) -> Region | None:
     jacobians = [op.regions[1] for op in region.ops if op.kind == "forward"]
     for op in (op for outermost in (region, *jacobians) for op in outermost.ops):
         if isinstance(op, Loop) and _qualifies(op):
-            op.one_kernel = context.decide(ONE_KERNEL, op.site, False)
+            op.one_kernel = context.decide(ONE_KERNEL, op.site, False, at=op)
     return region
 
 

@@ -66,7 +66,7 @@ def _groups(region: Region, excluded: Collection[Value], context: Context) -> li
             continue
         pays = context.backend == "cpu" and compat.FUSES_LARGE_LOOPS and x.size <= _MOST_BY_DEFAULT
         site, terms = fingerprint("sum", [op]), _terms(op)
-        if not context.decide(SUM_IN_LANES, site, pays):
+        if not context.decide(SUM_IN_LANES, site, pays, at=op):
             continue
         context.rewrote(IN_LANES, op, f"a sum of {x.size} terms", "a loop over blocks", site=site)
         ready = max((positions.get(v, -1) for v in inputs_of([*terms[::-1], op])), default=-1)

@@ -74,8 +74,9 @@ def _with_splits(context: Context, region: Region) -> Region:
             if axis.length > _LONGEST_SPLIT or axis.site in decided:
                 continue
             decided.add(axis.site)
-            if context.decide(SPLIT, axis.site, False, weight=axis.share * min(1, 6 / axis.length)):
-                first, count = next(iter(axis.links)), axis.length
+            first, count = next(iter(axis.links)), axis.length
+            weight = axis.share * min(1, 6 / count)
+            if context.decide(SPLIT, axis.site, False, weight=weight, at=first):
                 context.rewrote(
                     SPLIT_RULE, first, f"an axis of {count}", f"{count} arrays", site=axis.site
                 )
@@ -99,7 +100,9 @@ def _reordered(context: Context, region: Region) -> Region:
         place, largest = max(places, key=lambda each: _rank_and_size(each[1])[1])
         ends = {"first": 0, "last": _rank_and_size(largest)[0] - 1}
         choices = [each for each in ORDER.choices if ends.get(each) != place]
-        choice = context.decide(ORDER, axis.site, "keep", choices=choices, weight=axis.share)
+        choice = context.decide(
+            ORDER, axis.site, "keep", choices=choices, weight=axis.share, at=largest
+        )
         if choice != "keep":
             context.rewrote(
                 ORDER_RULE,
@@ -143,7 +146,7 @@ def _sum_form(context: Context, total: float, b: Builder, op: Op) -> Value | Non
     if x.size < _LARGE or not x.type.is_float:
         return None
     site, weight = fingerprint("sum", [op]), min(1, x.size / total)
-    if context.decide(SUM_FORM, site, "reduce", weight=weight) == "reduce":
+    if context.decide(SUM_FORM, site, "reduce", weight=weight, at=op) == "reduce":
         return None
     ones = b.full(x.type.with_shape([x.shape[axis] for axis in axes]), 1)
     dims = ((tuple(range(len(axes))), axes), ((), ()))
@@ -161,7 +164,7 @@ def _dot_form(context: Context, total: float, b: Builder, op: Op) -> Value | Non
     choices = ["dot", *["transposed"] * (len(y.shape) > 1), *["reduce"] * is_thin]
     weight = min(1, max(x.size, y.size) / total)
     choice = context.decide(
-        DOT_FORM, fingerprint("dot", [op]), "dot", choices=choices, weight=weight
+        DOT_FORM, fingerprint("dot", [op]), "dot", choices=choices, weight=weight, at=op
     )
     if choice == "dot" or choice not in choices:
         return None

@@ -146,7 +146,9 @@ def _with_tiles(context: Context, region: Region) -> Region:
         row = max(x.size for op in axis.links for x in op.results) // axis.length
         fitting = (n for n in TILE.choices if _SMALLEST_BLOCK <= n * row <= _LARGEST_BLOCK)
         choices = [0, *(n for n in fitting if 2 * n <= axis.length)]
-        wanted = context.decide(TILE, axis.site, 0, choices=choices, weight=axis.share**2)
+        wanted = context.decide(
+            TILE, axis.site, 0, choices=choices, weight=axis.share**2, at=next(iter(axis.links))
+        )
         if chosen is None and 0 < wanted < axis.length:
             chosen = axis, min(_block_size(axis.length, wanted), axis.length)
     if chosen is None:
@@ -172,7 +174,7 @@ def _run(region: Region, context: Context) -> Region:
                 n for n in UNROLL.choices if n == 1 or n * len(op.body.ops) <= _LARGEST_UNROLLED
             ]
             weight = cost.work([op], on) / total
-            op.unroll = context.decide(UNROLL, op.site, 1, choices=choices, weight=weight)
+            op.unroll = context.decide(UNROLL, op.site, 1, choices=choices, weight=weight, at=op)
     return region
 
 

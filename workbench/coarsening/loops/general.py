@@ -139,7 +139,7 @@ def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
         return _reversible(context, b, op) if op.length is None else None
     seeds = seeds_of(op, b.ops)
     modes = [m for m in MODE.choices if m != "tangents" or _can_carry_tangents(op, seeds)]
-    mode = context.decide(MODE, op.site, _default(op, seeds, context), choices=modes)
+    mode = context.decide(MODE, op.site, _default(op, seeds, context), choices=modes, at=op)
     if mode == "tangents" and not _can_carry_tangents(op, seeds):
         record.reasons[MODE.name] = (
             f"{seeds.directions} tangents, or complex ones, cannot be carried"
@@ -158,7 +158,7 @@ def _settled(context: Context, b: Builder, op: Op) -> list[Value] | None:
         levels = _levels(op, context.settings.memory_limit)
         context.did(op, f"reverse mode recomputes it from {levels} levels of checkpoints")
         return copy_of(b, op, levels=levels)
-    stores = context.decide(STORE, op.site, _default_store(op))
+    stores = context.decide(STORE, op.site, _default_store(op), at=op)
     context.did(op, "reverse mode keeps a tape of its coarsened body")
     return copy_of(b, op, stores=stores)
 

@@ -1,0 +1,63 @@
+"""`workbench doctor`: what is installed, and what it can use."""
+
+import json
+from argparse import Namespace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from workbench import devices
+from workbench.cli import output
+from workbench.experiments import machine
+from workbench.xla.options import FLAGS, usable
+
+_EXTENSION = "phi-workbench"
+_PACKAGES = "numpy sympy pandas plotly jupyterlab ipywidgets distributed".split()
+
+
+def doctor(options: Namespace) -> bool:
+    """Show the versions, the devices, the XLA options that can be tuned, and the extension."""
+    backend = devices.backend()
+    found: dict[str, dict[str, Any]] = {
+        "versions": machine.versions() | {name: _version(name) for name in _PACKAGES},
+        "devices": {name: device.device_kind for name, device in devices.present().items()},
+        "machine": {"host": machine.host(), "device in use": devices.name_of(devices.current())},
+        "xla_options": {
+            flag.decision.name: usable(flag, backend) for flag in FLAGS if flag.backend == backend
+        },
+        "extension": _extension(),
+    }
+    if options.json:
+        output.print_json(found)
+        return True
+    for section, items in found.items():
+        print(section.replace("xla_", "XLA "))
+        for name, value in items.items():
+            text = ", ".join(map(str, value)) if isinstance(value, list) else value
+            print(f"  {name:<20}{text or 'not available'}")
+    return True
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def _extension() -> dict[str, str]:
+    try:
+        from jupyter_core.paths import jupyter_path
+        from jupyterlab_server.config import get_page_config
+    except ImportError:
+        return {"state": "JupyterLab is not installed"}
+    folders = jupyter_path("labextensions")
+    manifests = (Path(folder, _EXTENSION, "package.json") for folder in folders)
+    if (manifest := next(filter(Path.is_file, manifests), None)) is None:
+        return {"state": "missing: install phi-workbench again, into JupyterLab's environment"}
+    built, state = json.loads(manifest.read_text("utf-8"))["version"], "enabled"
+    if built != machine.versions()["workbench"]:
+        state = f"it is from release {built}: install phi-workbench again"
+    if _EXTENSION in get_page_config(folders)["disabledExtensions"]:
+        state = f"disabled: run jupyter labextension enable {_EXTENSION}"
+    return {"state": state, "version": built, "folder": str(manifest.parent)}

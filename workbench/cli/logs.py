@@ -1,0 +1,94 @@
+"""The commands that read the log. Each returns whether all went well."""
+
+from argparse import Namespace
+
+import pandas as pd
+
+from workbench.cli import output
+from workbench.cli.programs import compared
+from workbench.cli.targets import UsageError, target
+from workbench.experiments import rerun as reruns
+from workbench.experiments import tables
+from workbench.experiments.columns import records
+from workbench.experiments.export import export_log
+from workbench.experiments.log import DEFAULT_LOG, load_log, merge_logs
+from workbench.gallery import EXAMPLES
+
+_SHORT_ID = 8
+
+
+def _selected(rows: pd.DataFrame, options: Namespace) -> pd.DataFrame:
+    if options.only is not None:
+        rows = rows[rows.program == options.only]
+    rows = rows.loc[[set(tags) >= set(options.tag) for tags in rows.tags]]
+    return rows if options.last is None else rows[rows.run.isin(rows.run.unique()[-options.last :])]
+
+
+def report(options: Namespace) -> bool:
+    """Write a report that works offline: of the log, or of a program that is measured now."""
+    output.check_report(options.output)
+    if options.program is not None:
+        rows = compared(options)
+    elif (rows := _selected(load_log(options.log or DEFAULT_LOG), options)).empty:
+        raise UsageError(f"{options.log} has no such measurements; `workbench log` lists them all")
+    output.write_report(rows, options.output, options.title)
+    if options.json:
+        output.print_json({"report": str(options.output), "rows": len(rows)})
+    return options.program is None or output.all_agree(rows)
+
+
+def log(options: Namespace) -> bool:
+    """List, export or merge logs."""
+    paths = options.logs or [DEFAULT_LOG]
+    if options.merge_into is not None:
+        added = merge_logs(paths, options.merge_into)
+        _done(options, f"added {added} rows to {options.merge_into}", added)
+        return True
+    rows = _selected(load_log(paths), options)
+    if options.export is not None:
+        with output.writing(options.export):
+            export_log(rows, options.export)
+        _done(options, f"wrote {len(rows)} rows to {options.export}", len(rows))
+        return True
+    rows = rows if options.trials else rows[rows.kind != "trial"]
+    output.show(options, rows, _listing(rows))
+    return True
+
+
+def _done(options: Namespace, text: str, count: int) -> None:
+    output.print_json({"rows": count}) if options.json else print(text)
+
+
+def _listing(rows: pd.DataFrame) -> tables.Table:
+    names = "program size device variant status baseline".split()
+    cells = [
+        [
+            row["id"][:_SHORT_ID],
+            f"{row['measured_at']:%Y-%m-%d %H:%M}",
+            *(row[name] or "" for name in names),
+            ", ".join(row["tags"]),
+            tables.duration(row["time_s"]),
+            tables.times(row["speedup"]),
+        ]
+        for row in records(rows)
+    ]
+    return tables.Table(["id", "measured, UTC", *names, "tags", "time", "speedup"], cells, 9)
+
+
+def rerun(options: Namespace) -> bool:
+    """Measure a row of the log again. If it came from a file of yours, that file is run."""
+    logged = load_log(options.log)
+    found = records(logged[logged.id.str.startswith(options.id)])
+    if len(found) != 1:
+        raise UsageError(
+            f"{len(found)} rows of {options.log} have an id that starts {options.id!r}"
+        )
+    if (spec := (row := found[0])["target"]) is None:
+        raise UsageError("that row was measured from Python: there, call wb.rerun(row, f, *args)")
+    if spec in EXAMPLES:
+        rows = reruns.rerun(row, log=options.log)
+    else:
+        with target(spec, row["size"]) as (f, args, _):
+            rows = reruns.rerun(row, f, *args, log=options.log)
+    output.show(options, rows, tables.comparison(rows))
+    return output.all_agree(rows)

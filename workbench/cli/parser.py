@@ -1,0 +1,155 @@
+"""The commands and their flags."""
+
+import argparse
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from workbench.cli import doctor, logs, programs
+from workbench.experiments.log import DEFAULT_LOG
+from workbench.experiments.tables import FORMATS
+from workbench.gallery import EXAMPLES
+from workbench.passes import GROUPS
+from workbench.tuning.schedules import SCHEDULES
+from workbench.tuning.strategies import STRATEGIES
+
+Add = Callable[..., Any]
+
+_PROGRAM = (
+    f"a gallery program ({', '.join(EXAMPLES)}), or FILE.py:NAME for a function of your own. "
+    "The file supplies its arguments as NAME_args or example_args"
+)
+_SIZE = "a size of the gallery program (default: large), or a number for NAME_args to take"
+_STATUS = "The exit status is 1 if a program fails or results differ, and 2 for a wrong request."
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(
+        prog="workbench",
+        description="Coarsen a JAX gradient, show how, time it, tune it, and report on it.",
+        epilog=_STATUS,
+    )
+    whole.add_argument("--version", action="version", version=version("phi-workbench"))
+    whole.set_defaults(device=None)
+    commands = whole.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], bool], *groups: Callable[[Add], None]) -> Add:
+        # No abbreviations: a later release could not add a flag without breaking one.
+        own = commands.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        own.set_defaults(run=run)
+        own.add_argument("--json", action="store_true", help="print JSON instead of text")
+        for group in groups:
+            group(own.add_argument)
+        return own.add_argument
+
+    add = command(programs.explain, _one_program, _device)
+    add("--output", type=Path, metavar="FILE", help="save the trace, as NAME.phitrace")
+
+    add = command(programs.compare, _compared, _device, _logged, _table)
+    add("program", metavar="PROGRAM", help=_PROGRAM)
+
+    command(programs.tune, _one_program, _search, _device, _logged)
+
+    add = command(programs.bench, _device, _logged, _table)
+    add("programs", nargs="*", metavar="PROGRAM", help="default: the gallery's JAX programs")
+    add("--size", help="only this size, such as large")
+    add("--paper", action="store_true", help="the paper's 18 configurations, beside its figures")
+    add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
+    add("--no-eager", action="store_true", help="skip the slow un-jitted baseline")
+    add("--report", type=Path, metavar="FILE", help="write a report: .html, .md or .tex")
+
+    add = command(logs.report, _compared, _device, _logged)
+    add("program", nargs="?", metavar="PROGRAM", help="measure this now, and not report the log")
+    add(
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help=".html, .md or .tex",
+    )
+    add("--title")
+    _selection(add)
+
+    add = command(logs.log, _table, _selection)
+    add("logs", type=Path, nargs="*", metavar="FILE", help=f"default: {DEFAULT_LOG}")
+    add("--tag", action="append", default=[], help="only the rows with this tag")
+    add("--trials", action="store_true", help="list a search's trials too")
+    add("--export", type=Path, metavar="FILE", help="write the rows as .csv or .parquet")
+    add("--merge-into", type=Path, metavar="FILE", help="add the logs, whole, to this one")
+
+    add = command(logs.rerun, _device, _table)
+    add("id", metavar="ID", help="the id of a row, or its start, as `workbench log` lists it")
+    add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
+
+    command(doctor.doctor, _device)
+    return whole
+
+
+def _argnums(add: Add) -> None:
+    text = "the arguments to differentiate (default: 0)"
+    add("--argnums", type=int, nargs="+", default=[0], metavar="N", help=text)
+    add("--has-aux", action="store_true", help="the function returns its value and more")
+
+
+def _one_program(add: Add) -> None:
+    add("program", metavar="PROGRAM", help=_PROGRAM)
+    add("--size", help=_SIZE)
+    add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
+    _argnums(add)
+
+
+def _compared(add: Add) -> None:
+    add("--size", nargs="+", default=[None], help=f"{_SIZE}; or several")
+    several = {"action": "append", "default": []}
+    add("--config", type=Path, metavar="FILE", help="a Config, as JSON; may be repeated", **several)
+    add(
+        "--rival",
+        metavar="FILE.py:NAME",
+        help="your own implementation; may be repeated",
+        **several,
+    )
+    _argnums(add)
+
+
+def _device(add: Add) -> None:
+    add("--device", help="cpu, gpu or tpu, or one of several, such as gpu:1 (default: JAX's)")
+
+
+def _logged(add: Add) -> None:
+    add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
+    add("--no-log", action="store_const", const=None, dest="log", help="log nothing")
+    add("--tag", action="append", default=[], help="a label of the rows; may be repeated")
+
+
+def _table(add: Add) -> None:
+    add("--format", choices=FORMATS, default="text", help="of the table (default: text)")
+
+
+def _selection(add: Add) -> None:
+    add("--only", metavar="NAME", help="only the log's rows of this program")
+    add("--last", type=_positive(int), metavar="N", help="only the log's last N runs")
+
+
+def _search(add: Add) -> None:
+    add("--as-is", action="store_true", help="tune the function itself, not its gradient")
+    add("--budget", type=_positive(float), default=60, metavar="SECONDS", help="default: 60")
+    add("--strategy", choices=STRATEGIES, default="evolutionary", help="default: evolutionary")
+    add("--schedule", choices=SCHEDULES, default="joint", help="default: joint")
+    add("--passes", choices=GROUPS, nargs="+", default=GROUPS, help="search only these")
+    add("--fast-math", action="store_true", help="let LLVM reorder arithmetic")
+    add("--seed", type=int, default=0)
+    add("--output", type=Path, metavar="FILE", help="write the tuned Config here")
+    add("--store", type=Path, metavar="FILE", help="start from, and add to, these stored choices")
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return value
+
+    return number

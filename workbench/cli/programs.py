@@ -1,0 +1,125 @@
+"""The commands that compile a program. Each returns whether all went well."""
+
+import json
+from argparse import Namespace
+
+import pandas as pd
+
+from workbench import tuning
+from workbench.cli import output
+from workbench.cli.targets import UsageError, config_from, example_named, function_in, target
+from workbench.experiments import bench as benchmarks
+from workbench.experiments import compare as comparisons
+from workbench.experiments import paper, tables
+from workbench.experiments.export import as_json
+from workbench.gallery import EXAMPLES
+from workbench.pipeline import explanation
+from workbench.pipeline.transforms import Argnums
+
+
+def _argnums(options: Namespace, count: int) -> Argnums:
+    numbers: list[int] = options.argnums
+    if outside := [k for k in numbers if not -count <= k < count]:
+        raise UsageError(f"there is no argument {outside[0]}: the function is given {count}")
+    return numbers[0] if len(numbers) == 1 else tuple(numbers)
+
+
+def explain(options: Namespace) -> bool:
+    """Show the IR, the rewrites, the segments and the generated derivative."""
+    config = config_from(options.config)
+    output.check_writable(options.output)
+    with target(options.program, options.size) as (f, args, _):
+        argnums = _argnums(options, len(args))
+        found = explanation.explain(
+            f, *args, argnums=argnums, has_aux=options.has_aux, config=config
+        )
+    if options.output is not None:
+        with output.writing(options.output):
+            found.save(options.output)
+    print(found.to_json() if options.json else found)
+    return True
+
+
+def compared(options: Namespace) -> pd.DataFrame:
+    """With configs given, the default is measured beside them."""
+    configs = {comparisons.COARSENED: config_from(None)}
+    configs |= {str(path): config_from(path) for path in options.config}
+    rivals = {spec: function_in(spec)[0] for spec in options.rival}
+    found = []
+    for size in options.size:
+        with target(options.program, size) as (f, args, twin):
+            rows = comparisons.compare(
+                f,
+                *args,
+                argnums=_argnums(options, len(args)),
+                has_aux=options.has_aux,
+                config=configs,
+                rivals=rivals,
+                baseline=twin,
+                log=options.log,
+                tags=options.tag,
+                progress=output.say,
+            )
+        found.append(rows)
+    return pd.concat(found, ignore_index=True)
+
+
+def compare(options: Namespace) -> bool:
+    """Time the coarsened value and gradient beside JAX's."""
+    rows = compared(options)
+    output.show(options, rows, tables.comparison(rows))
+    return output.all_agree(rows)
+
+
+def tune(options: Namespace) -> bool:
+    """Search for the quickest way to compile the value and gradient."""
+    config = config_from(options.config)
+    output.check_writable(options.output)
+    names = ("strategy", "schedule", "passes", "fast_math", "seed", "log", "store", "has_aux")
+    chosen = {name: getattr(options, name) for name in names}
+    with target(options.program, options.size) as (f, args, _):
+        chosen["argnums"] = None if options.as_is else _argnums(options, len(args))
+        tuned = tuning.tune(
+            f, *args, budget_s=options.budget, config=config, tags=options.tag, **chosen
+        )
+    if options.json:
+        summary = {
+            x: getattr(tuned, x) for x in ("speedup", "interval", "baseline", "tuning_speedup")
+        }
+        config_data = json.loads(tuned.config.to_json())
+        output.print_json(summary | {"config": config_data, "trials": as_json(tuned.trials)})
+    else:
+        print(tuned)
+    if options.output is not None:
+        with output.writing(options.output):
+            options.output.write_text(tuned.config.to_json() + "\n", "utf-8")
+    return True
+
+
+def bench(options: Namespace) -> bool:
+    """Time the gallery, with and without phi-calculus."""
+    config = config_from(options.config)
+    if options.report is not None:
+        output.check_report(options.report)
+    in_jax = [name for name, example in EXAMPLES.items() if example.twin is None]
+    cases = [
+        (example, size)
+        for example in map(example_named, options.programs or in_jax)
+        for size in example.sizes
+        if options.size in (None, size)
+        and (not options.paper or (example.name, size) in paper.SPEEDUPS)
+    ]
+    if not cases:
+        wanted = "is in the paper" if options.paper else f"has the size {options.size!r}"
+        raise UsageError(f"none of these programs {wanted}")
+    found = []
+    for k, (example, size) in enumerate(cases, 1):
+        output.say(f"{k} of {len(cases)}: {example.name} {size}")
+        own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
+        found.append(benchmarks.benchmark(example, size, config, **own))
+    rows = pd.concat(found, ignore_index=True)
+    beside = [paper.beside_the_paper(rows)] * options.paper
+    output.show(options, rows, benchmarks.summary(rows), *beside)
+    if options.report is not None:
+        output.write_report(rows, options.report, "The phi-workbench benchmark")
+    return output.all_agree(rows)

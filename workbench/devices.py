@@ -1,0 +1,69 @@
+"""The device that programs are compiled for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+
+#: "cpu", "gpu" or "tpu", with an optional number as in "gpu:1"; or one of `jax.devices()`.
+DeviceLike = Any
+
+_SUPPORT = {"cpu": "jax", "gpu": '"jax[cuda13]"', "tpu": '"jax[tpu]"'}
+PLATFORMS = tuple(_SUPPORT)
+
+
+class DeviceError(ValueError):
+    """The device that was asked for is not there."""
+
+
+def present() -> dict[str, Any]:
+    """Each device of this process, by the name that selects it."""
+    found = {}
+    for platform in PLATFORMS:
+        with suppress(RuntimeError):
+            for k, device in enumerate(jax.local_devices(backend=platform)):
+                found[f"{platform}:{k}" if k else platform] = device
+    return found
+
+
+def current() -> Any:
+    """JAX's default device, which `jax.default_device` may have set for this thread."""
+    chosen = jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def backend() -> str:
+    return str(current().platform)
+
+
+def name_of(device: Any) -> str:
+    return next((name for name, each in present().items() if each == device), str(device.platform))
+
+
+def resolved(device: DeviceLike) -> Any:
+    if device is None or isinstance(device, jax.Device):
+        return device or current()
+    name, found = str(device).lower().removesuffix(":0"), present()
+    if name in found:
+        return found[name]
+    platform = name.partition(":")[0]
+    message = f"there is no device {device!r}; this machine has: {', '.join(found)}"
+    if platform in _SUPPORT and platform not in found:
+        message += (
+            f". If it has a {platform.upper()}, add support with: pip install "
+            f"{_SUPPORT[platform]}, and see that JAX_PLATFORMS does not leave it out"
+        )
+    raise DeviceError(message)
+
+
+@contextmanager
+def using(device: DeviceLike) -> Iterator[None]:
+    """Within this, `device` is the default one. None leaves the default as it is."""
+    if device is None:
+        yield
+        return
+    with jax.default_device(resolved(device)):
+        yield

@@ -1,0 +1,123 @@
+"""The columns of the log, and its rows as a DataFrame."""
+
+import base64
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from workbench.pipeline.config import Config
+from workbench.pipeline.trace import Trace
+
+Row = dict[str, Any]
+
+TEXT, REAL, WHOLE, FLAG = "string", "float64", "Int64", "boolean"
+TIME, SEQUENCE = "datetime64[us, UTC]", "object"
+
+#: What differs from row to row.
+MEASUREMENT = {
+    "variant": TEXT,
+    "time_s": REAL,
+    "speedup": REAL,
+    "speedup_low": REAL,
+    "speedup_high": REAL,
+    "baseline": TEXT,
+    "compile_s": REAL,
+    "temp_bytes": WHOLE,
+    "error": REAL,
+    "status": TEXT,
+    "message": TEXT,
+    "at_call_cost": FLAG,
+    "call_cost_s": REAL,
+    "samples": SEQUENCE,
+    "kind": TEXT,
+    "origin": TEXT,
+    "trial": WHOLE,
+    "elapsed_s": REAL,
+    "best_speedup": REAL,
+    "predicted": REAL,
+    "phi_calculus": FLAG,
+    "segment_limit": WHOLE,
+    "coarsening": TEXT,
+    "layout": TEXT,
+    "fusion": TEXT,
+    "tiling": TEXT,
+    "codegen": TEXT,
+    "segments": WHOLE,
+    "primal_tree": WHOLE,
+    "primal_dag": WHOLE,
+    "derivative_tree": WHOLE,
+    "derivative_dag": WHOLE,
+    "config": TEXT,
+    "trace": TEXT,
+    "measured_at": TIME,
+    "id": TEXT,
+    "run": TEXT,
+}
+#: What the rows of a run share. A run is one search, or one comparison at one size.
+RUN = {
+    "run": TEXT,
+    "program": TEXT,
+    "size": TEXT,
+    "fingerprint": TEXT,
+    "shapes": TEXT,
+    "dtypes": TEXT,
+    "argnums": TEXT,
+    "has_aux": FLAG,
+    "x64": FLAG,
+    "strategy": TEXT,
+    "schedule": TEXT,
+    "seed": WHOLE,
+    "device": TEXT,
+    "device_kind": TEXT,
+    "machine": TEXT,
+    "jax": TEXT,
+    "jaxlib": TEXT,
+    "python": TEXT,
+    "workbench": TEXT,
+    "tags": SEQUENCE,
+    "target": TEXT,
+    "command": TEXT,
+}
+COLUMNS = {"program": TEXT, "size": TEXT, **MEASUREMENT, **RUN}
+
+
+def frame(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    listed = list(rows)
+    return pd.DataFrame(
+        {name: pd.Series([x.get(name) for x in listed], dtype=t) for name, t in COLUMNS.items()}
+    )
+
+
+def records(table: pd.DataFrame) -> list[Row]:
+    """The rows as plain Python, with None for what is missing."""
+    rows: list[Row] = table.astype(object).where(table.notna(), None).to_dict("records")
+    return rows
+
+
+def checked_rows(table: Any) -> pd.DataFrame:
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(
+            f"expected a DataFrame from load_log or compare, not {type(table).__name__}"
+        )
+    if missing := [name for name in COLUMNS if name not in table]:
+        raise ValueError(f"these are not whole rows of the log: they have no {missing[0]!r}")
+    return table
+
+
+def settings_of(config_json: str) -> dict[str, Any]:
+    """Each setting and decision that is not the default. It need not be declared here."""
+    given, defaults = json.loads(config_json), json.loads(Config().to_json())
+    decisions: dict[str, Any] = given.pop("decisions", {})
+    return {k: x for k, x in given.items() if k != "program" and x != defaults.get(k)} | decisions
+
+
+def packed(trace: Trace) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(trace).encode())).decode()
+
+
+def unpacked(text: str) -> Trace:
+    trace: Trace = json.loads(zlib.decompress(base64.b64decode(text)))
+    return trace

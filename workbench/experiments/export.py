@@ -1,0 +1,50 @@
+"""Rows of the log in formats that other tools read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.experiments.columns import records
+from workbench.experiments.database import FilePath
+
+
+def export_log(rows: pd.DataFrame, path: FilePath) -> None:
+    """Write rows of the log as `.parquet`, which keeps them whole, or as `.csv`, less traces."""
+    if (suffix := Path(path).suffix.lower()) == ".parquet":
+        rows.to_parquet(path, index=False)
+    elif suffix == ".csv":
+        _for_spreadsheets(rows).to_csv(path, index=False, lineterminator="\r\n")
+    else:
+        raise ValueError(f"cannot export to {path}: its name must end in .csv or .parquet")
+
+
+def as_json(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows as strict JSON data, less their traces. An infinite error is the string "inf"."""
+
+    def plain(name: str, value: Any) -> Any:
+        if value is None or name not in _CONVERSIONS:
+            return "inf" if value == float("inf") else value
+        return _CONVERSIONS[name](value)
+
+    listed = records(rows.drop(columns="trace"))
+    return [{name: plain(name, value) for name, value in row.items()} for row in listed]
+
+
+_CONVERSIONS: dict[str, Any] = {
+    "samples": lambda samples: list(map(float, samples)),
+    "tags": list,
+    "config": json.loads,
+    "measured_at": lambda time: time.isoformat(),
+}
+
+
+def _for_spreadsheets(rows: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe is first."""
+    table = rows.drop(columns="trace", errors="ignore")
+    for name in {"samples", "tags"}.intersection(table):
+        table[name] = [json.dumps(_CONVERSIONS[name](x), ensure_ascii=False) for x in table[name]]
+    for name in table.select_dtypes(["string", "object"]):
+        table[name] = table[name].replace(r"^(\s*[=+@-]|[\t\r])", r"'\1", regex=True)
+    return table

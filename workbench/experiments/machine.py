@@ -1,0 +1,41 @@
+"""What a measurement was made on."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from workbench import devices
+
+
+@cache
+def host() -> str:
+    """It leaves out the host's name, since logs and reports are sent to others."""
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            processor = found[1].strip()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{processor}, {cores} cores, {memory:.0f} GiB, {platform.system()}"
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {
+        "jax": version("jax"),
+        "jaxlib": version("jaxlib"),
+        "python": platform.python_version(),
+        "workbench": version("phi-workbench"),
+    }
+
+
+def described() -> dict[str, str]:
+    device = devices.current()
+    own = {"device": devices.name_of(device), "device_kind": device.device_kind, "machine": host()}
+    return own | versions()

@@ -1,0 +1,130 @@
+"""A run: the rows that one comparison or one search adds to the log."""
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from workbench.experiments import machine
+from workbench.experiments.columns import Row, packed
+from workbench.experiments.log import Writer
+from workbench.experiments.timing import paired_ratio
+from workbench.passes import DECISIONS, GROUPS
+from workbench.pipeline.config import Config
+from workbench.pipeline.details import swell_of
+from workbench.pipeline.subject import Executable, Subject
+from workbench.pipeline.trace import trace_of
+
+#: A tag, several, or a mapping, each of whose items becomes "key=value".
+Tags = str | Iterable[str] | Mapping[str, Any] | None
+
+_labels: ContextVar[Row | None] = ContextVar("labels", default=None)
+
+
+@contextmanager
+def labelled(**labels: Any) -> Iterator[None]:
+    """Within this, every row has these columns: what a command or a widget knows of its caller."""
+    token = _labels.set((_labels.get() or {}) | labels)
+    try:
+        yield
+    finally:
+        _labels.reset(token)
+
+
+def tags_of(tags: Tags) -> tuple[str, ...]:
+    if isinstance(tags, Mapping):
+        return tuple(f"{key}={value}" for key, value in tags.items())
+    if not isinstance(tags, Iterable | None):
+        raise TypeError(f"tags must be a string, several strings or a mapping, not {tags!r}")
+    return (tags,) if isinstance(tags, str) else tuple(map(str, tags or ()))
+
+
+def new_row() -> Row:
+    now = pd.Timestamp.now("UTC").floor("us")
+    return {"id": uuid.uuid4().hex[:16], "measured_at": now, "samples": np.zeros(0)}
+
+
+class Variant(NamedTuple):
+    """One way to compute the result. It has a config if the workbench compiled it."""
+
+    executable: Executable
+    config: Config | None = None
+    error: float | None = None
+    status: str = "ok"
+    message: str = ""
+
+
+class Run:
+    def __init__(self, subject: Subject, writer: Writer, **shared: Any) -> None:
+        self.rows: list[Row] = []
+        self._subject, self._writer = subject, writer
+        self._shared = {
+            "run": uuid.uuid4().hex[:16],
+            **_described(subject),
+            **machine.described(),
+            **(_labels.get() or {}),
+            **{name: value for name, value in shared.items() if value is not None},
+        }
+
+    def add(self, *rows: Mapping[str, Any]) -> None:
+        whole = [new_row() | self._shared | dict(row) for row in rows]
+        self.rows += whole
+        self._writer.append(whole)
+
+    def comparison(self, name: str, variant: Variant, times: Mapping[str, np.ndarray]) -> Row:
+        """The row of a variant. The first of `times` is the baseline's."""
+        baseline, executable = next(iter(times)), variant.executable
+        speedup, low, high = paired_ratio(times[baseline], times[name])
+        row = {
+            "kind": "comparison",
+            "variant": name,
+            "baseline": baseline,
+            "time_s": float(np.median(times[name])),
+            "samples": times[name],
+            "speedup": speedup,
+            "speedup_low": low,
+            "speedup_high": high,
+            "compile_s": executable.compile_s,
+            "temp_bytes": executable.temp_bytes,
+            "error": variant.error,
+            "status": variant.status,
+            "message": variant.message,
+        }
+        if compilation := executable.compilation:
+            trace = trace_of(compilation, is_gradient=self._subject.argnums is not None)
+            row |= swell_of(compilation.context.segments) | {"trace": packed(trace)}
+        return row | (config_columns(variant.config) if variant.config else {})
+
+
+def config_columns(config: Config) -> Row:
+    """The config whole, and the decisions of each of the tuner's passes as text."""
+    groups: dict[str, list[str]] = {group: [] for group in GROUPS}
+    for key, choice in sorted(config.decisions.items()):
+        groups[DECISIONS[key.partition("@")[0]].group].append(f"{key}={choice}")
+    return {
+        "config": json.dumps(json.loads(config.to_json())),
+        "phi_calculus": config.phi_calculus,
+        "segment_limit": config.segment_limit,
+        **{group: ", ".join(settings) for group, settings in groups.items()},
+    }
+
+
+def _described(subject: Subject) -> Row:
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(subject.wrapped_arguments(False))]
+    return {
+        "program": subject.name,
+        "fingerprint": subject.fingerprint() if subject.is_traceable else None,
+        "shapes": json.dumps([each.shape for each in types]),
+        "dtypes": json.dumps([str(each.dtype) for each in types]),
+        "argnums": json.dumps(np.asarray(subject.argnums).tolist()),
+        "has_aux": bool(subject.has_aux),
+        "x64": bool(jax.config.jax_enable_x64),
+        "origin": "compare",
+        "tags": (),
+    }

@@ -1,0 +1,171 @@
+"""Measurements as tables for people: in text, HTML, Markdown and LaTeX."""
+
+import html
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from workbench.experiments.columns import COLUMNS, Row, records
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    #: This many columns are names, and the rest are numbers.
+    names: int = 1
+    notes: Sequence[str] = ()
+
+
+def _scaled(x: float | None, units: Sequence[str]) -> str:
+    if x is None or math.isnan(x):
+        return "-"
+    for unit in units:
+        if x < 999.5 or unit == units[-1]:
+            break
+        x /= 1000
+    return f"{x:.3g} {unit}" if x < 999.5 else f"{x:.0f} {unit}"
+
+
+def duration(seconds: float | None) -> str:
+    return _scaled(None if seconds is None else seconds * 1e6, ("µs", "ms", "s"))
+
+
+def memory(size: float | None) -> str:
+    return _scaled(size, ("B", "kB", "MB", "GB"))
+
+
+def times(ratio: float | None) -> str:
+    if ratio is None or math.isnan(ratio):
+        return "-"
+    return f"{ratio:.{2 if ratio < 9.995 else 1 if ratio < 99.95 else 0}f}x"
+
+
+def interval(row: Row) -> str:
+    low, high = row["speedup_low"], row["speedup_high"]
+    is_known = low is not None and row["variant"] != row["baseline"]
+    return f"{times(low)} to {times(high)}" if is_known else "-"
+
+
+def comparison(rows: pd.DataFrame) -> Table:
+    """Program, size, device and baseline are shown only where they differ between rows."""
+    shown = [x for x in ("program", "size", "device") if rows[x].nunique(dropna=False) > 1]
+    shown += ["variant", *["baseline"] * (rows.baseline.nunique() > 1)]
+    cells, notes = [], []
+    for row in records(rows):
+        cells.append(
+            [
+                *(row[name] or "" for name in shown),
+                duration(row["time_s"]) + " †" * bool(row["at_call_cost"]),
+                times(row["speedup"]) + " ‡" * (row["status"] == "differs"),
+                interval(row),
+                duration(row["compile_s"]),
+                memory(row["temp_bytes"]),
+                "-" if row["error"] is None else f"{row['error']:.0e}",
+            ]
+        )
+        if row["message"]:
+            label = " ".join(row[name] or "" for name in shown if name != "baseline")
+            notes.append("‡ " * (row["status"] == "differs") + f"{label}: {row['message']}")
+    if rows.at_call_cost.any():
+        notes.append(
+            f"† This is near the fixed cost of a call, {duration(rows.call_cost_s.median())}, "
+            "so it says little of the program. Try a larger size."
+        )
+    header = ["time", "speedup", "95% interval", "compile", "temporary memory", "error"]
+    return Table([*shown, *header], cells, len(shown), list(dict.fromkeys(notes)))
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def as_text(table: Table) -> str:
+    cells = [list(map(_one_line, row)) for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if k < table.names else cell.rjust(width)
+            for k, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+    return "\n".join([*lines, *map(_one_line, table.notes)])
+
+
+def as_html(table: Table) -> str:
+    def escaped(text: str) -> str:
+        """Jupyter would typeset what is between two dollar signs, unless each is in an element."""
+        return html.escape(text).replace("$", "<span>$</span>")
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        sides = ("left" if k < table.names else "right" for k in range(len(row)))
+        cells = (
+            f'<{tag} style="text-align: {side}">{escaped(cell)}</{tag}>'
+            for cell, side in zip(row, sides, strict=True)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line("td", row) for row in table.rows)
+    notes = "".join(f"<p><small>{escaped(note)}</small></p>" for note in table.notes)
+    return f"<table><thead>{line('th', table.header)}</thead><tbody>{body}</tbody></table>{notes}"
+
+
+def as_markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|$&~!#]", r"\\\g<0>", _one_line(text))
+
+    rule = ["---" if k < table.names else "---:" for k in range(len(table.header))]
+    head, *body = (list(map(escaped, row)) for row in (table.header, *table.rows))
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
+    return "\n\n".join([lines, *map(escaped, table.notes)])
+
+
+_LATEX = str.maketrans(
+    {
+        **{c: f"\\{c}" for c in "&%$#_{}"},
+        # After the end of a row, either would be read as part of that command.
+        **{c: f"{{{c}}}" for c in "[]*"},
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "µ": r"\textmu{}",
+        "†": r"\dag{}",
+        "‡": r"\ddag{}",
+    }
+)
+
+
+def as_latex(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return _one_line(text).translate(_LATEX)
+
+    head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows))
+    sides = "l" * table.names + "r" * (len(table.header) - table.names)
+    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+    return "\n\n".join(["\n".join([*lines, r"\end{tabular}"]), *map(escaped, table.notes)])
+
+
+FORMATS: dict[str, Callable[[Table], str]] = {
+    "text": as_text,
+    "markdown": as_markdown,
+    "latex": as_latex,
+}
+
+
+class Comparison(pd.DataFrame):
+    """Rows of the log that show as their table. Whatever is made from them is a plain DataFrame."""
+
+    def _is_whole(self) -> bool:
+        return list(self.columns) == list(COLUMNS)
+
+    def __repr__(self) -> str:
+        return as_text(comparison(self)) if self._is_whole() else str(super().__repr__())
+
+    def _repr_html_(self) -> str | None:
+        return as_html(comparison(self)) if self._is_whole() else super()._repr_html_()

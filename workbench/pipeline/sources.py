@@ -1,0 +1,51 @@
+"""The user's source code, as a trace keeps it: each function that an operation came from."""
+
+import ast
+import linecache
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from workbench.ir.nodes import Source
+
+#: Of a longer function, only the lines that made operations are kept.
+_LONGEST = 300
+_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input")
+
+
+class Sources:
+    """The lines in order. The rest of a trace names one by its position here."""
+
+    def __init__(self, used: Iterable[Source | None]) -> None:
+        by_file: dict[str, set[int]] = {}
+        for source in filter(None, used):
+            by_file.setdefault(source.file, set()).add(source.line)
+        self.lines: list[dict[str, Any]] = []
+        self._positions: dict[Source, int] = {}
+        names = Counter[str]()
+        for file, numbers in by_file.items():
+            # A folder's name would tell whoever is sent the trace nothing that they need.
+            name = "notebook cell" if _CELL.search(file) else os.path.basename(file)
+            names[name] += 1
+            name += f" ({names[name]})" * (names[name] > 1)
+            for number in sorted(numbers.union(*_functions_around(file, numbers))):
+                self._positions[Source(file, number)] = len(self.lines)
+                text = linecache.getline(file, number).rstrip()
+                self.lines.append({"file": name, "line": number, "text": text})
+
+    def position(self, source: Source | None) -> int | None:
+        return self._positions.get(source) if source else None
+
+
+def _functions_around(file: str, numbers: set[int]) -> Iterator[range]:
+    try:
+        statements = ast.parse("".join(linecache.getlines(file))).body
+    except (SyntaxError, ValueError):
+        return
+    for outer in statements:
+        for node in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
+            span = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            if len(span) <= _LONGEST and not numbers.isdisjoint(span):
+                yield span

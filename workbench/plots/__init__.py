@@ -1,0 +1,19 @@
+"""Plots of the log. Each is a function from its rows to a plotly figure.
+
+One that finds no rows of the kind it needs gives an empty figure that says what it needs.
+"""
+
+from workbench.plots.comparisons import scaling, segment_limit, speedups, tradeoffs
+from workbench.plots.searches import best_so_far, contributions, decisions
+
+__all__ = [
+    "best_so_far",
+    "contributions",
+    "decisions",
+    "scaling",
+    "segment_limit",
+    "speedups",
+    "tradeoffs",
+]
+
+ALL = (speedups, scaling, best_so_far, contributions, tradeoffs, segment_limit, decisions)

@@ -1,0 +1,147 @@
+"""Plots of variants beside each other."""
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from workbench.experiments.columns import checked_rows
+from workbench.experiments.compare import BASELINE
+from workbench.passes import GROUPS
+from workbench.plots.style import cases, colours, finished, logarithmic, text
+
+
+def _compared(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(checked_rows(rows).kind == "comparison") & rows.speedup_low.notna()]
+
+
+def speedups(rows: pd.DataFrame) -> go.Figure:
+    """Each variant's speedup, with its 95% interval. A cross marks one whose result differs."""
+    rows = _compared(rows)
+    rows = rows[rows.variant != rows.baseline]
+    other = (" (over " + rows.baseline + ")").where(rows.baseline != BASELINE, "")
+    rows = rows.assign(case=cases(rows) + other.map(text).astype("string"))
+    figure = go.Figure()
+    for variant, own in rows.groupby("variant", sort=False):
+        figure.add_scatter(
+            name=text(variant),
+            x=own.speedup.tolist(),
+            y=own.case.tolist(),
+            mode="markers",
+            orientation="h",
+            marker={"size": 9, "symbol": ["circle" if x == "ok" else "x" for x in own.status]},
+            error_x={
+                "array": (own.speedup_high - own.speedup).tolist(),
+                "arrayminus": (own.speedup - own.speedup_low).tolist(),
+            },
+            hovertemplate="%{y}: %{x:.3r}x",
+        )
+    if figure.data:
+        figure.add_vline(1, line={"color": "grey", "dash": "dot", "width": 1})
+    lines = rows.case.nunique() * max(28, 12 * min(rows.variant.nunique(), 8))
+    return finished(
+        figure,
+        "Speedups, with 95% intervals",
+        "a comparison",
+        xaxis=logarithmic(f"speedup over {BASELINE}", "x"),
+        yaxis={"type": "category", "autorange": "reversed"},
+        scattermode="group",
+        showlegend=True,
+        height=max(220, 110 + lines),
+    )
+
+
+def scaling(rows: pd.DataFrame) -> go.Figure:
+    """Time against the problem's size, for each variant that was measured at several sizes."""
+    rows = _compared(rows).dropna(subset="size")
+    rows = rows[rows.groupby("program")["size"].transform("nunique") > 1]
+    numbers = pd.to_numeric(rows["size"], errors="coerce")
+    is_numeric = bool(numbers.notna().all() and (numbers > 0).all())
+    rows = rows.assign(case=cases(rows, by=("device",)), x=numbers if is_numeric else rows["size"])
+    figure, colour, dashes = go.Figure(), colours(), ("dot", "solid", "dash", "dashdot")
+    variants, has_several = list(rows.variant.unique()), rows.case.nunique() > 1
+    for (case, variant), own in rows.groupby(["case", "variant"], sort=False):
+        line = own.groupby("x", sort=is_numeric).time_s.median()
+        figure.add_scatter(
+            name=f"{case}, {text(variant)}" if has_several else text(variant),
+            x=[float(x) if is_numeric else text(x) for x in line.index],
+            y=line.tolist(),
+            mode="lines+markers",
+            line={
+                "color": colour[case if has_several else variant],
+                "dash": dashes[variants.index(variant) % len(dashes)],
+            },
+        )
+    return finished(
+        figure,
+        "Time against size",
+        "a program at several sizes",
+        xaxis=logarithmic("size", "") if is_numeric else {"title_text": "size", "type": "category"},
+        yaxis=logarithmic("time of a call", "s"),
+    )
+
+
+def tradeoffs(rows: pd.DataFrame) -> go.Figure:
+    """Run time against compile time, and against temporary memory."""
+    rows = checked_rows(rows).dropna(subset=["time_s", "compile_s"])
+    rows = rows.assign(case=cases(rows), series=rows.variant.where(rows.kind != "trial", "trials"))
+    figure, colour = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.04), colours()
+    for series, own in rows.groupby("series", sort=False):
+        # A logarithmic axis has no place for a program that needs no temporary memory.
+        for column, x in enumerate((own.compile_s, own.temp_bytes.astype(float).clip(1)), 1):
+            figure.add_scatter(
+                name=text(series),
+                legendgroup=text(series),
+                showlegend=column == 1,
+                x=x.tolist(),
+                y=own.time_s.tolist(),
+                hovertext=(own.case + ", " + own.variant.map(text)).tolist(),
+                mode="markers",
+                marker={"color": colour[series], "size": 5 if series == "trials" else 9},
+                row=1,
+                col=column,
+            )
+    return finished(
+        figure,
+        "Run time against compile time and memory",
+        "a measurement",
+        xaxis={"title_text": "compile time", "ticksuffix": " s", "rangemode": "tozero"},
+        xaxis2=logarithmic("temporary memory", "B"),
+        yaxis=logarithmic("time of a call", "s"),
+        yaxis2={"type": "log"},
+    )
+
+
+def segment_limit(rows: pd.DataFrame) -> go.Figure:
+    """Swell and run time, among rows that differ in nothing but the segment limit."""
+    rows = checked_rows(rows).dropna(subset=["segment_limit", "derivative_tree"])
+    groups = rows.assign(case=cases(rows)).groupby(["case", "phi_calculus", *GROUPS], sort=False)
+    figure, colour = make_subplots(1, 2, horizontal_spacing=0.14), colours()
+    measures = ("derivative_tree", "tree", 1), ("derivative_dag", "DAG", 1), ("time_s", "time", 2)
+    for (case, *others), own in groups:
+        if own.segment_limit.nunique() < 2:
+            continue
+        for name, label, column in measures:
+            line = own.groupby("segment_limit")[name].median().dropna()
+            figure.add_scatter(
+                name=f"{case}, {label}",
+                x=line.index.tolist(),
+                y=line.tolist(),
+                hovertext=text(", ".join(filter(None, others[1:]))),
+                mode="lines+markers",
+                line={
+                    "color": colour[str([case, others])],
+                    "dash": "dot" if label == "DAG" else None,
+                },
+                showlegend=column == 1,
+                row=1,
+                col=column,
+            )
+    return finished(
+        figure,
+        "Swell and run time against the segment limit",
+        "a program at several segment limits",
+        xaxis=logarithmic("segment limit", ""),
+        xaxis2=logarithmic("segment limit", ""),
+        yaxis=logarithmic("nodes of the derivatives", ""),
+        yaxis2={**logarithmic("time of a call", "s"), "type": "linear", "rangemode": "tozero"},
+    )

@@ -1,0 +1,145 @@
+"""Plots of what a search tried, and of what paid."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench.experiments.columns import checked_rows, settings_of
+from workbench.experiments.compare import COARSENED
+from workbench.plots.style import cases, colours, finished, logarithmic, text
+from workbench.tuning.confirm import DEFAULT
+
+_MOST_DECISIONS = 7
+
+
+def best_so_far(rows: pd.DataFrame) -> go.Figure:
+    """A line for each search, coloured by its strategy, with its trials as dots."""
+    rows = rows[checked_rows(rows).kind == "trial"]
+    label = rows.strategy.map(text).astype("string")
+    if rows.schedule.nunique() > 1:
+        label += ", " + rows.schedule
+    if (case := cases(rows)).nunique() > 1:
+        label = case + ": " + label
+    figure, colour = go.Figure(), colours()
+    for (name, _), own in rows.assign(label=label).groupby(["label", "run"], sort=False):
+        shared = {"name": name, "legendgroup": name, "x": own.elapsed_s.tolist()}
+        figure.add_scatter(
+            showlegend=name not in colour,
+            y=own.best_speedup.tolist(),
+            mode="lines",
+            line={"shape": "hv", "color": colour[name]},
+            **shared,
+        ).add_scatter(
+            showlegend=False,
+            y=own.speedup.tolist(),
+            hovertext=(own.variant + ", " + own.origin).map(text).tolist(),
+            mode="markers",
+            marker={"color": colour[name], "size": 5, "opacity": 0.5},
+            **shared,
+        )
+    return finished(
+        figure,
+        "Best so far",
+        "a search",
+        xaxis={"title_text": "time into the search", "ticksuffix": " s", "rangemode": "tozero"},
+        yaxis={"title_text": "speedup over the default", "ticksuffix": "x", "rangemode": "tozero"},
+        showlegend=True,
+    )
+
+
+def _factors(run: pd.DataFrame) -> dict[str, float]:
+    """Factors whose product is the run's speedup."""
+    compared = run[(run.kind == "comparison") & (run.variant != run.baseline)]
+    speedup = dict(zip(compared.variant, compared.speedup, strict=True))
+    if not (trials := run[run.kind == "trial"]).empty:
+        steps = (trials.best_speedup / trials.best_speedup.shift()).groupby(trials.origin).prod()
+        first = {"default coarsening": speedup[DEFAULT]} if DEFAULT in speedup else {}
+        return first | dict(steps[steps != 1])
+    without = compared.speedup[~compared.phi_calculus.fillna(True)]
+    if without.empty or COARSENED not in speedup:
+        return {}
+    return {"segments": without.iloc[0], "phi-calculus": speedup[COARSENED] / without.iloc[0]}
+
+
+def contributions(rows: pd.DataFrame) -> go.Figure:
+    """The factor that each pass added to a speedup.
+
+    In a search, a new best is credited to the pass whose change made it. A comparison with and
+    without phi-calculus is split into those two parts.
+    """
+    rows = checked_rows(rows).assign(case=cases(rows))
+    bars: dict[str, list[tuple[str, float, float]]] = {}
+    seen = Counter[str]()
+    for (case, _), run in rows.groupby(["case", "run"], sort=False):
+        if factors := _factors(run):
+            seen[case] += 1
+            label, start = case + f", run {seen[case]}" * (seen[case] > 1), 1.0
+            for name, factor in factors.items():
+                bars.setdefault(name, []).append((label, start, factor))
+                start *= factor
+    figure = go.Figure()
+    for name, own in bars.items():
+        labels, starts, gains = zip(*own, strict=True)
+        figure.add_bar(
+            name=text(name),
+            y=labels,
+            base=starts,
+            x=(np.array(starts) * (np.array(gains) - 1)).tolist(),
+            text=[f"{gain:.3g}x" for gain in gains],
+            hovertemplate="%{y}: %{text}",
+            textposition="inside",
+            orientation="h",
+        )
+    return finished(
+        figure,
+        "Each pass's contribution",
+        "a search, or a comparison with and without phi-calculus",
+        xaxis=logarithmic("speedup", "x"),
+        yaxis={"type": "category", "autorange": "reversed"},
+        barmode="overlay",
+        showlegend=True,
+        height=max(220, 110 + 28 * seen.total()),
+    )
+
+
+def _dimension(key: str, choices: list[Any]) -> dict[str, Any]:
+    made = sorted(set(choices) - {None}, key=lambda x: (isinstance(x, str), x))
+    levels = [None, *made]
+    return {
+        "label": text(key).replace("@", "<br>"),
+        "values": list(map(levels.index, choices)),
+        "tickvals": list(range(len(levels))),
+        "ticktext": ["auto", *map(text, made)],
+    }
+
+
+def decisions(rows: pd.DataFrame) -> go.Figure:
+    """Parallel coordinates of the decisions that vary most, for the program measured last."""
+    rows = checked_rows(rows).dropna(subset=["config", "speedup"])
+    if (rows.kind == "trial").any():
+        rows = rows[rows.kind == "trial"]
+    same = ["program", "shapes", "device", "baseline"]
+    rows = rows.merge(rows[same].tail(1))
+    settings = list(map(settings_of, rows.config))
+    columns = {key: [x.get(key) for x in settings] for key in sorted(set().union(*settings))}
+    unusual = {key: len(x) - Counter(x).most_common(1)[0][1] for key, x in columns.items()}
+    varied = sorted(filter(unusual.get, columns), key=lambda key: -unusual[key])
+    figure, title = go.Figure(), "Decisions"
+    if varied:
+        title += f" for {text(rows.program.iloc[0])}"
+        if len(varied) > _MOST_DECISIONS:
+            title += f": the {_MOST_DECISIONS} of {len(varied)} that vary most"
+        speedup = rows.speedup.tolist()
+        figure.add_parcoords(
+            dimensions=[
+                *(_dimension(key, columns[key]) for key in varied[:_MOST_DECISIONS]),
+                {"label": "speedup", "values": speedup},
+            ],
+            line={"color": speedup, "colorscale": [[0, "#56B4E9"], [1, "#D55E00"]]},
+            labelfont_size=11,
+        )
+    margin = {"l": 70, "r": 50, "t": 95, "b": 25}
+    return finished(figure, title, "several configs of one program", margin=margin, title_y=0.96)

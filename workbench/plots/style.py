@@ -1,0 +1,60 @@
+"""What the plots have in common."""
+
+import html
+from collections import defaultdict
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+#: Okabe and Ito's colours, which most colour-blind readers can tell apart, and a grey.
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999")
+_GRID = "rgba(128, 128, 128, 0.25)"
+
+
+def colours() -> defaultdict[str, str]:
+    """Gives each new name the next colour."""
+    return defaultdict(cycle(PALETTE).__next__)
+
+
+def text(name: Any) -> str:
+    """plotly reads a label as HTML, and as LaTeX between dollar signs."""
+    return html.escape(str(name), quote=False).replace("$", "&#36;")
+
+
+def cases(rows: pd.DataFrame, *, by: tuple[str, ...] = ("size", "device")) -> pd.Series:
+    """A label for each row: its program, and those of `by` that are not the same throughout."""
+    label = rows.program
+    for name in (name for name in by if rows[name].nunique(dropna=False) > 1):
+        label = label + (" " + rows[name]).fillna("")
+    return label.map(text).astype("string")
+
+
+def finished(figure: go.Figure, title: str, needs: str, **layout: Any) -> go.Figure:
+    """It has no background, so that it suits a light page and a dark one."""
+    axes = {"gridcolor": _GRID, "linecolor": _GRID, "zeroline": False, "automargin": True}
+    figure.update_xaxes(**axes).update_yaxes(**axes).update_layout(
+        template="none",
+        title={"text": title, "x": 0.01, "font_size": 14},
+        colorway=PALETTE,
+        paper_bgcolor="rgba(0, 0, 0, 0)",
+        plot_bgcolor="rgba(0, 0, 0, 0)",
+        margin={"l": 60, "r": 20, "t": 45, "b": 45},
+        height=340,
+    )
+    if figure.data:
+        return figure.update_layout(**layout)
+    figure.update_xaxes(visible=False).update_yaxes(visible=False)
+    middle = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+    return figure.add_annotation(text=f"This plot needs {needs}.", showarrow=False, **middle)
+
+
+def logarithmic(title: str, unit: str) -> dict[str, Any]:
+    return {
+        "title_text": title,
+        "type": "log",
+        "ticksuffix": unit,
+        "exponentformat": "SI",
+        "minorloglabels": "complete",
+    }
