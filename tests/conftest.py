@@ -3,7 +3,7 @@ import shutil
 
 import jax
 import pytest
-from playwright.sync_api import sync_playwright
+from lab import chromium, chromium_path
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -37,14 +37,8 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
-    if path is None:
+    if chromium_path() is None:
         give_up = pytest.fail if os.environ.get("WORKBENCH_REQUIRE_BROWSER") else pytest.skip
         give_up("the browser tests need Chromium on the PATH, or its path in CHROMIUM")
-    quiet = ["--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        # Parallel coordinates need WebGL, which a machine with no GPU has only in software.
-        yield playwright.chromium.launch(
-            executable_path=path, args=[*quiet, "--enable-unsafe-swiftshader"]
-        )
+    with chromium() as launched:
+        yield launched

@@ -34,7 +34,7 @@ def test_speedups_have_their_intervals_and_a_row_for_each_device(log):
     assert list(drawn.x) == list(ours.speedup)
     assert list(np.add(drawn.x, drawn.error_x.array)) == pytest.approx(list(ours.speedup_high))
     both = pd.concat([ours[:1], ours[:1].assign(device="gpu")])
-    assert wb.plots.speedups(both).data[0].y == ("garch cpu", "garch gpu")
+    assert wb.plots.speedups(both).data[0].y == ("garch cpu: coarsened", "garch gpu: coarsened")
 
 
 def test_time_against_size(log):
@@ -141,7 +141,7 @@ def test_a_report_in_a_browser_with_no_network(browser, log):
     expect(plots).to_have_count(len(wb.plots.ALL), timeout=60_000)
     for k in range(len(wb.plots.ALL)):
         expect(plots.nth(k).locator(".point, .y-axis").first).to_be_attached()
-    expect(plots.first.locator(".legendtext").last).to_have_text(HOSTILE)
+    expect(plots.first.locator(".ytick", has_text="f: </")).to_have_text(f"f: {HOSTILE}")
     source, code = (page.locator(x).last for x in (".source", ".generated"))
     expect(source).to_contain_text('<b id="in-source">')
     expect(code).to_contain_text("value_and_grad")

@@ -23,6 +23,7 @@ from workbench.tuning import Tuned, tune
 if TYPE_CHECKING:
     from workbench import plots
     from workbench.reports import report
+    from workbench.ui import Workbench
 
 __all__ = [
     "CoarseningError",
@@ -32,6 +33,7 @@ __all__ = [
     "Explanation",
     "LogError",
     "Tuned",
+    "Workbench",
     "coarsen",
     "compare",
     "explain",
@@ -48,7 +50,7 @@ __all__ = [
 ]
 
 #: These import plotly or ipywidgets, which a bare host need not have, so they load on first use.
-_LAZY = {"plots": "plots", "report": "reports"}
+_LAZY = {"Workbench": "ui", "plots": "plots", "report": "reports"}
 
 
 def __getattr__(name: str) -> Any:

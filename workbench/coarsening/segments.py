@@ -39,10 +39,16 @@ MERGE = switch(
 _FEWEST_TO_CUT = 6
 
 
-def with_segments(
-    region: Region, context: Context, within: str | None = None, taped: Collection[Value] = ()
+def with_segments(region: Region, context: Context, within: str | None = None) -> Region:
+    """A copy of `region` with its segments spliced. It is the program, or the body of a loop."""
+    context.segmented.append((within, copy := rewritten(region)))
+    return _segmented(copy, context, within, ())
+
+
+def _segmented(
+    region: Region, context: Context, within: str | None, taped: Collection[Value]
 ) -> Region:
-    """`region` with its segments spliced. It takes over the values of `region`, which is spent.
+    """It takes over the values of `region`, which can then be printed but not run.
 
     Reverse mode stores, in each trip of an enclosing loop, what it needs of the `taped` values.
     """
@@ -96,7 +102,7 @@ def _inner(op: Op, region: Region, context: Context, taped: Collection[Value]) -
     varying = dependents(region.ops, [*taped, *region.params])
     recomputed = isinstance(op, Loop) and (op.levels or op.stores != "all")
     stored = () if recomputed and is_scalar_code(region.ops) else varying
-    return with_segments(region, context, getattr(op, "site", None), stored)
+    return _segmented(region, context, getattr(op, "site", None), stored)
 
 
 def _spliced(
@@ -238,15 +244,10 @@ def _tangent_of(value: Value) -> Value:
     return Value(value.type, name=f"d_{value.name or 'x'}", active=True)
 
 
-def _run(region: Region, context: Context) -> Region:
-    context.segmented = rewritten(region)
-    return with_segments(context.segmented, context)
-
-
 SEGMENTS = Pass(
     "segments",
     "Chooses segments, differentiates them symbolically, and splices in the derivatives.",
-    _run,
+    with_segments,
     (SYMBOLIC, CUT, MERGE),
     is_phi_calculus=False,
 )

@@ -1,6 +1,5 @@
 """Measurements as tables for people: in text, HTML, Markdown and LaTeX."""
 
-import html
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from workbench.experiments.columns import COLUMNS, Row, records
+from workbench.pipeline.views import escaped
 
 
 class Table(NamedTuple):
@@ -96,10 +96,6 @@ def as_text(table: Table) -> str:
 
 
 def as_html(table: Table) -> str:
-    def escaped(text: str) -> str:
-        """Jupyter would typeset what is between two dollar signs, unless each is in an element."""
-        return html.escape(text).replace("$", "<span>$</span>")
-
     def line(tag: str, row: Sequence[str]) -> str:
         sides = ("left" if k < table.names else "right" for k in range(len(row)))
         cells = (

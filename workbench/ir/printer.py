@@ -21,10 +21,13 @@ class Line(NamedTuple):
     uses: Sequence[Value] = ()
 
 
-def listing(program: Program) -> tuple[list[Line], Names]:
-    """The lines of a program, and their names for its values. A star marks an active one."""
-    printer = _Printer()
-    return list(printer.function(f"func {program.name}", program.body)), printer.names
+def listing(programs: Iterable[Program]) -> tuple[list[Line], Names]:
+    """The lines of programs, and their names for the values. A star marks an active one."""
+    printer, lines = _Printer(), list[Line]()
+    for program in programs:
+        with printer.names.scope():
+            lines += printer.function(f"func {program.name}", program.body)
+    return lines, printer.names
 
 
 def annotated(lines: Iterable[tuple[str, str | None]]) -> str:

@@ -36,8 +36,8 @@ class Context:
     decisions: dict[tuple[str, str], Chosen] = field(default_factory=dict)
     loops: dict[str, LoopRecord] = field(default_factory=dict)
     segments: list[SegmentRecord] = field(default_factory=list)
-    #: The region that the segments were cut from.
-    segmented: Region | None = None
+    #: The regions that the segments were cut from, each with its loop if it is a loop's body.
+    segmented: list[tuple[str | None, Region]] = field(default_factory=list)
     #: Operations elevated to SymPy so far, against `symbolic_budget`.
     elevated: int = 0
     #: The whole gradient is quicker as it stands than a hand-over to XLA's threads would be.

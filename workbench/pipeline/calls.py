@@ -1,7 +1,7 @@
 """Tracing a call whose arguments and results are pytrees with any leaves, not only arrays."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from workbench.frontend.primitives import strong
 from workbench.frontend.python import with_control_flow
 from workbench.ir.fingerprint import fingerprint
 from workbench.ir.nodes import Op
+from workbench.runtime.tangents import is_real
 
 _NUMBERS = (float, complex, np.generic)
 
@@ -96,6 +97,10 @@ class Traced:
 
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
+
+    def active(self, positions: Collection[int], inputs: Sequence[Any]) -> list[bool]:
+        """For each input, whether it is differentiated."""
+        return [k in positions and is_real(x) for k, x in zip(self.positions, inputs, strict=True)]
 
     @property
     def fingerprint(self) -> str:

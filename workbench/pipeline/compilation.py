@@ -1,6 +1,6 @@
 """Running the passes over a captured function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -99,10 +99,17 @@ class Compilation:
         captured = capture(self.name, jaxpr, names, active).body
         name_values(captured, self._numbers)
         context.is_brief = alone and cost.is_brief(captured, cost.machine(context.backend))
-        body = self._keep("capture", _cleaned(without_dead_state(captured, context), context))
+        self._keep("capture", _cleaned(without_dead_state(captured, context), context))
+        self.apply(with_added((*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ()))))
+        self.module = self._emitted()
+        return self.module
+
+    def apply(self, passes: Iterable[Pass]) -> None:
+        """Run passes over the program of the last stage."""
+        context, body = self.context, self.stages[-1].program.body
         #: The passes that found nothing to do in the program as it is now.
         idle: set[Pass] = set()
-        for each in with_added((*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ()))):
+        for each in passes:
             context.stage = each.name
             if each.is_phi_calculus and not self.config.phi_calculus:
                 continue
@@ -111,8 +118,6 @@ class Compilation:
                 self.stages.append(Stage(each.name, self.stages[-1].program))
             else:
                 body, idle = self._keep(each.name, _cleaned(changed, context)), set()
-        self.module = self._emitted()
-        return self.module
 
     @property
     def schedules(self) -> bool:

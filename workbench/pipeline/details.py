@@ -6,10 +6,12 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from workbench.coarsening.loops.general import GENERAL_LOOPS
 from workbench.coarsening.segments import SEGMENTS
 from workbench.passes import Context
 from workbench.passes.records import SegmentRecord
 from workbench.pipeline.compilation import Compilation
+from workbench.pipeline.order import DERIVATIVE_PASSES, with_added
 
 LIMITS = (4, 10, 25, 60, 200, 1000, 5000)
 
@@ -30,16 +32,19 @@ def swell_of(segments: Sequence[SegmentRecord]) -> dict[str, int]:
 
 
 def limit_curve(compilation: Compilation) -> list[dict[str, int]]:
-    """The swell that the pass `segments` leaves, run again at each of several limits."""
-    stages, config = compilation.stages, compilation.config
-    given = [before.program for before, after in pairwise(stages) if after.name == SEGMENTS.name]
+    """The swell that the passes which make segments leave, run again at each of several limits."""
+    config, context = compilation.config, compilation.context
+    passes = with_added(DERIVATIVE_PASSES)
+    passes = passes[passes.index(GENERAL_LOOPS) : passes.index(SEGMENTS) + 1]
+    starts = [x for x, after in pairwise(compilation.stages) if after.name == GENERAL_LOOPS.name]
     points = []
-    for limit in sorted({*LIMITS, config.segment_limit}) if given else ():
-        context = compilation.context
+    for limit in sorted({*LIMITS, config.segment_limit}) if starts else ():
+        own = compilation
         if limit != config.segment_limit:
-            context = Context(replace(config, segment_limit=limit), context.backend)
-            SEGMENTS.run(given[0].body, context)
-        points.append({"limit": limit, **swell_of(context.segments)})
+            other = replace(config, segment_limit=limit)
+            again = Context(other, context.backend, is_brief=context.is_brief)
+            (own := Compilation(compilation.name, other, again, starts[:1])).apply(passes)
+        points.append({"limit": limit, **swell_of(own.context.segments)})
     return points
 
 

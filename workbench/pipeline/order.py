@@ -91,10 +91,10 @@ class Declared(NamedTuple):
         return self.decisions[0].group if self.decisions else GROUPS[0]
 
 
-_FIRST = Declared(
+PROGRAM = Declared(
     "program", "Whether, and within what limits, the program is coarsened.", (COARSEN,)
 )
-_LAST = (
+IN_XLA = (
     Declared("partitions", "Splits XLA's kernels over threads.", (PARTITIONS,)),
     Declared("XLA options", "Sets XLA's own options.", tuple(flag.decision for flag in FLAGS)),
 )
@@ -111,7 +111,7 @@ def with_added(passes: Iterable[Pass]) -> list[Pass]:
 
 def declared() -> list[Declared]:
     passes = dict.fromkeys(with_added(_BUILT_IN))
-    return [_FIRST, *(Declared(x.name, x.help, x.decisions) for x in passes), *_LAST]
+    return [PROGRAM, *(Declared(x.name, x.help, x.decisions) for x in passes), *IN_XLA]
 
 
 def register(added: Pass, after: str = VALUE_PASSES[-1].name) -> Pass:

@@ -35,7 +35,10 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
     rewrites, segments = (context.rewrites, context.segments) if succeeded else ([], [])
     sources = Sources(op.source for _, first in compilation.stages[:1] for op in first.body.walk())
     numbers = {op: k for k, segment in enumerate(segments) for op in segment.ops}
-    segmented = context.segmented if succeeded else None
+    segmented = [
+        Program(f"the body of {loop}" if loop else compilation.name, region)
+        for loop, region in (context.segmented if succeeded else [])
+    ]
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -56,7 +59,7 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
         ],
         "loops": [_loop(site, loop, sources) for site, loop in context.loops.items() if succeeded],
         "segments": [_segment(segment, sources) for segment in segments],
-        "segmented": segmented and _lines(Program(compilation.name, segmented), sources, numbers),
+        "segmented": _lines(segmented, sources, numbers),
         "decisions": [
             {
                 "name": name,
@@ -114,7 +117,7 @@ def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, An
     last: Program | None = None
     before: list[str] = []
     for name, program in compilation.stages:
-        lines = None if program is last else _lines(program, sources, {})
+        lines = None if program is last else _lines([program], sources, {})
         texts = before if lines is None else [line["text"] for line in lines]
         yield {
             "pass": name,
@@ -124,9 +127,11 @@ def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, An
         last, before = program, texts
 
 
-def _lines(program: Program, sources: Sources, segments: Mapping[Op, int]) -> list[dict[str, Any]]:
+def _lines(
+    programs: Sequence[Program], sources: Sources, segments: Mapping[Op, int]
+) -> list[dict[str, Any]]:
     """A line leaves out what it does not have, since there are many."""
-    lines, names = listing(program)
+    lines, names = listing(programs)
     defined = {
         value: [row, slot]
         for row, line in enumerate(lines)

@@ -210,8 +210,7 @@ def differentiate(
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
     traced = _traced(f, args, kwargs, config)
     positions = differentiated_positions(argnums, args)
-    inputs = traced.inputs(args, kwargs)
-    active = [k in positions and is_real(x) for k, x in zip(traced.positions, inputs, strict=True)]
+    active = traced.active(positions, traced.inputs(args, kwargs))
     compilation = Compilation.start(name_of(f), config)
 
     def applied(function: Function) -> Any:

@@ -197,7 +197,7 @@ _STYLE = """<style>
 def as_html(trace: Trace) -> str:
     """For a notebook, whose own MathJax typesets the formulas."""
     body = html_of(sections(trace), lambda latex: rf"\({html.escape(latex)}\)")
-    return f"<p><b>{_escaped(summary(trace))}</b></p>{body}"
+    return f"<p><b>{escaped(summary(trace))}</b></p>{body}"
 
 
 def html_of(parts: Sequence[Section], typeset: Typeset) -> str:
@@ -209,13 +209,13 @@ def html_of(parts: Sequence[Section], typeset: Typeset) -> str:
     return f'{_STYLE}<div class="phi-explanation">{"".join(folds)}</div>'
 
 
-def _escaped(text: Any) -> str:
+def escaped(text: Any) -> str:
     """Jupyter would typeset what is between two dollar signs, unless each is in an element."""
     return html.escape(str(text)).replace("$", "<span>$</span>")
 
 
 def _side(side: dict[str, Any], arrow: str, typeset: Typeset) -> str:
-    body = typeset(side["latex"]) if side["latex"] else _escaped(side["text"])
+    body = typeset(side["latex"]) if side["latex"] else escaped(side["text"])
     return f'<div class="phi-side">{arrow}{body}</div>'
 
 
@@ -224,16 +224,16 @@ def _html(block: Block, typeset: Typeset) -> str:
         case Listing(text):
             return f"<pre>{html.escape(text)}</pre>"
         case Item(heading, points):
-            items = "".join(f"<li>{_escaped(point)}</li>" for point in points)
-            return f"<p>{_escaped(heading)}</p><ul>{items}</ul>"
+            items = "".join(f"<li>{escaped(point)}</li>" for point in points)
+            return f"<p>{escaped(heading)}</p><ul>{items}</ul>"
         case Step(heading, before, after):
             sides = _side(before, "", typeset) + _side(after, "⇒ ", typeset)
-            return f"<div>{_escaped(heading)}{sides}</div>"
+            return f"<div>{escaped(heading)}{sides}</div>"
         case Table(header, rows):
             lines = [_row("th", header), *(_row("td", row) for row in rows)]
             return f"<table>{''.join(lines)}</table>"
-    return f"<p>{_escaped(block)}</p>"
+    return f"<p>{escaped(block)}</p>"
 
 
 def _row(tag: str, cells: Sequence[Any]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in cells)}</tr>"

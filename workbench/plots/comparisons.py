@@ -6,8 +6,9 @@ from plotly.subplots import make_subplots
 
 from workbench.experiments.columns import checked_rows
 from workbench.experiments.compare import BASELINE
+from workbench.experiments.tables import duration, memory
 from workbench.passes import GROUPS
-from workbench.plots.style import cases, colours, finished, logarithmic, text
+from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
 
 
 def _compared(rows: pd.DataFrame) -> pd.DataFrame:
@@ -19,7 +20,7 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
     rows = _compared(rows)
     rows = rows[rows.variant != rows.baseline]
     other = (" (over " + rows.baseline + ")").where(rows.baseline != BASELINE, "")
-    rows = rows.assign(case=cases(rows) + other.map(text).astype("string"))
+    rows = rows.assign(case=cases(rows) + (": " + rows.variant + other).map(text).astype("string"))
     figure = go.Figure()
     for variant, own in rows.groupby("variant", sort=False):
         figure.add_scatter(
@@ -27,7 +28,6 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
             x=own.speedup.tolist(),
             y=own.case.tolist(),
             mode="markers",
-            orientation="h",
             marker={"size": 9, "symbol": ["circle" if x == "ok" else "x" for x in own.status]},
             error_x={
                 "array": (own.speedup_high - own.speedup).tolist(),
@@ -37,16 +37,15 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
         )
     if figure.data:
         figure.add_vline(1, line={"color": "grey", "dash": "dot", "width": 1})
-    lines = rows.case.nunique() * max(28, 12 * min(rows.variant.nunique(), 8))
+    order = {"categoryorder": "array", "categoryarray": list(rows.case.unique())}
     return finished(
         figure,
         "Speedups, with 95% intervals",
         "a comparison",
-        xaxis=logarithmic(f"speedup over {BASELINE}", "x"),
-        yaxis={"type": "category", "autorange": "reversed"},
-        scattermode="group",
-        showlegend=True,
-        height=max(220, 110 + lines),
+        xaxis=logarithmic(f"speedup over {BASELINE}", [1, *rows.speedup], ratio),
+        yaxis={"type": "category", "autorange": "reversed", **order},
+        showlegend=False,
+        height=max(200, 110 + 22 * rows.case.nunique()),
     )
 
 
@@ -75,8 +74,10 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
         figure,
         "Time against size",
         "a program at several sizes",
-        xaxis=logarithmic("size", "") if is_numeric else {"title_text": "size", "type": "category"},
-        yaxis=logarithmic("time of a call", "s"),
+        xaxis=logarithmic("size", numbers, count)
+        if is_numeric
+        else {"title_text": "size", "type": "category"},
+        yaxis=logarithmic("time of a call", rows.time_s, duration),
     )
 
 
@@ -85,7 +86,8 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
     rows = checked_rows(rows).dropna(subset=["time_s", "compile_s"])
     rows = rows.assign(case=cases(rows), series=rows.variant.where(rows.kind != "trial", "trials"))
     figure, colour = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.04), colours()
-    for series, own in rows.groupby("series", sort=False):
+    for k, (series, own) in enumerate(rows.groupby("series", sort=False)):
+        size, symbol = 5 if series == "trials" else 9, k // len(PALETTE) % 20
         # A logarithmic axis has no place for a program that needs no temporary memory.
         for column, x in enumerate((own.compile_s, own.temp_bytes.astype(float).clip(1)), 1):
             figure.add_scatter(
@@ -96,7 +98,7 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
                 y=own.time_s.tolist(),
                 hovertext=(own.case + ", " + own.variant.map(text)).tolist(),
                 mode="markers",
-                marker={"color": colour[series], "size": 5 if series == "trials" else 9},
+                marker={"color": colour[series], "size": size, "symbol": symbol},
                 row=1,
                 col=column,
             )
@@ -105,9 +107,9 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
         "Run time against compile time and memory",
         "a measurement",
         xaxis={"title_text": "compile time", "ticksuffix": " s", "rangemode": "tozero"},
-        xaxis2=logarithmic("temporary memory", "B"),
-        yaxis=logarithmic("time of a call", "s"),
-        yaxis2={"type": "log"},
+        xaxis2=logarithmic("temporary memory", rows.temp_bytes.clip(1), memory),
+        yaxis=logarithmic("time of a call", rows.time_s, duration),
+        yaxis2=logarithmic("", rows.time_s, duration),
     )
 
 
@@ -140,8 +142,15 @@ def segment_limit(rows: pd.DataFrame) -> go.Figure:
         figure,
         "Swell and run time against the segment limit",
         "a program at several segment limits",
-        xaxis=logarithmic("segment limit", ""),
-        xaxis2=logarithmic("segment limit", ""),
-        yaxis=logarithmic("nodes of the derivatives", ""),
-        yaxis2={**logarithmic("time of a call", "s"), "type": "linear", "rangemode": "tozero"},
+        xaxis=logarithmic("segment limit", rows.segment_limit, count),
+        xaxis2=logarithmic("segment limit", rows.segment_limit, count),
+        yaxis=logarithmic(
+            "nodes of the derivatives", [*rows.derivative_tree, *rows.derivative_dag], count
+        ),
+        yaxis2={
+            "title_text": "time of a call",
+            "tickformat": "~s",
+            "ticksuffix": "s",
+            "rangemode": "tozero",
+        },
     )

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from workbench.experiments.columns import checked_rows, settings_of
 from workbench.experiments.compare import COARSENED
-from workbench.plots.style import cases, colours, finished, logarithmic, text
+from workbench.plots.style import cases, colours, finished, logarithmic, ratio, text
 from workbench.tuning.confirm import DEFAULT
 
 _MOST_DECISIONS = 7
@@ -92,12 +92,13 @@ def contributions(rows: pd.DataFrame) -> go.Figure:
             hovertemplate="%{y}: %{text}",
             textposition="inside",
             orientation="h",
+            opacity=0.85,
         )
     return finished(
         figure,
         "Each pass's contribution",
         "a search, or a comparison with and without phi-calculus",
-        xaxis=logarithmic("speedup", "x"),
+        xaxis=logarithmic("speedup", [1, *(a * b for x in bars.values() for _, a, b in x)], ratio),
         yaxis={"type": "category", "autorange": "reversed"},
         barmode="overlay",
         showlegend=True,

@@ -1,7 +1,9 @@
 """What the plots have in common."""
 
 import html
+import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import cycle
 from typing import Any
 
@@ -50,11 +52,24 @@ def finished(figure: go.Figure, title: str, needs: str, **layout: Any) -> go.Fig
     return figure.add_annotation(text=f"This plot needs {needs}.", showarrow=False, **middle)
 
 
-def logarithmic(title: str, unit: str) -> dict[str, Any]:
+def logarithmic(title: str, values: Iterable[Any], label: Callable[[float], str]) -> dict[str, Any]:
+    """An axis with ticks at round numbers near `values`. plotly's own are crowded."""
+    logs = [math.log10(x) for x in values if not pd.isna(x) and x > 0] or [0]
+    low, high = min(logs), max(logs)
+    span = high - low
+    steps = (1,) if span > 3 else (1, 2, 5) if span > 0.8 else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
+    ticks = [x * 10.0**k for k in range(math.floor(low) - 1, math.ceil(high) + 1) for x in steps]
     return {
         "title_text": title,
         "type": "log",
-        "ticksuffix": unit,
-        "exponentformat": "SI",
-        "minorloglabels": "complete",
+        "tickvals": ticks,
+        "ticktext": list(map(label, ticks)),
     }
+
+
+def ratio(x: float) -> str:
+    return f"{x:g}x"
+
+
+def count(x: float) -> str:
+    return f"{x:,g}" if x < 1e6 else f"{x:g}"

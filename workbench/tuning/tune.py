@@ -131,7 +131,9 @@ def tune(
     """
     began, base = time.monotonic(), checked(config)
     _check_arguments(f, strategy, schedule, executor)
-    groups, left_out = _searched(passes)
+    wanted = searched_by(passes)
+    groups = [group for group in GROUPS if not wanted.isdisjoint(searched_by(group))]
+    left_out = searched_by(groups) - wanted
     _check_limits(
         budget_s=budget_s,
         max_trials=max_trials,
@@ -259,8 +261,8 @@ def _check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> Non
         raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
 
 
-def _searched(passes: Sequence[str]) -> tuple[list[str], set[str]]:
-    """The groups that have something to search, and the decisions in them that are left out."""
+def searched_by(passes: Sequence[str]) -> set[str]:
+    """The decisions of these passes, each of which is a group or one step of the pipeline."""
     known = {each.name: {x.name for x in each.decisions} for each in declared() if each.decisions}
     known |= {group: {x.name for x in DECISIONS.values() if x.group == group} for group in GROUPS}
     for name in ("coarsening", "segments"):
@@ -268,9 +270,7 @@ def _searched(passes: Sequence[str]) -> tuple[list[str], set[str]]:
     names = [passes] if isinstance(passes, str) else list(passes)
     for name in (name for name in names or ["(none)"] if name not in known):
         raise ValueError(unknown("pass", name, known))
-    wanted = {decision for name in names for decision in known[name]}
-    groups = [group for group in GROUPS if not wanted.isdisjoint(known[group])]
-    return groups, {decision for group in groups for decision in known[group]} - wanted
+    return {decision for name in names for decision in known[name]}
 
 
 def _run(

@@ -14,7 +14,7 @@ from workbench.coarsening.loops.fallback import recomputed
 from workbench.coarsening.segments import with_segments
 from workbench.frontend.jaxprs import trace_into
 from workbench.ir.analysis import active_positions, free_values, inputs_of, operands
-from workbench.ir.builder import Builder, Env, rewritten
+from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Loop, Op, Region, Spliced, Value
@@ -134,7 +134,7 @@ def _directions(b: Builder, loop: Loop, params: list[Value]) -> list[Env]:
 
 def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -> list[Value]:
     """The loop's results, and then the tangents of the active ones in each direction."""
-    body = with_segments(rewritten(loop.body), context, loop.site)
+    body = with_segments(loop.body, context, loop.site)
     shared = free_values(body)
     push = _Pushforward(body.ops, [*body.params, *shared], body.results, _activity(loop.results))
     draft = Draft(b, loop)

@@ -1,0 +1,136 @@
+/** The trace, as docs/formats.md describes it. It may come from a file, so it is checked. */
+
+import * as v from "valibot";
+
+export const MIME_TYPE = "application/vnd.phi-workbench.trace";
+const FORMAT = "phi-workbench trace";
+const VERSION = 1;
+
+const [text, count] = [v.string(), v.number()];
+const place = v.nullable(count);
+const size = v.object({ tree: count, dag: count, operations: count });
+const changes = v.record(text, v.union([v.boolean(), count, text]));
+
+const line = v.object({
+  text,
+  kind: text,
+  source: v.optional(count),
+  defines: v.optional(v.array(text), []),
+  uses: v.optional(v.array(v.tuple([count, count])), []),
+  segment: v.optional(count),
+});
+
+const side = v.object({
+  text,
+  latex: v.nullable(text),
+  marked: v.nullable(text),
+  size: v.nullable(size),
+});
+
+const segment = v.object({
+  label: text,
+  operations: count,
+  sources: v.array(count),
+  inputs: v.array(text),
+  outputs: v.array(text),
+  reused: count,
+  reuse: v.array(v.tuple([text, count])),
+  boundary: text,
+  declined: v.nullable(text),
+  split: v.nullable(changes),
+  merge: v.nullable(changes),
+  swell: v.object({
+    primal_before: size,
+    primal_after: size,
+    derivative_before: size,
+    derivative_after: size,
+  }),
+});
+
+const trace = v.object({
+  name: text,
+  config: v.object({ segment_limit: count }),
+  failure: v.nullable(text),
+  notes: v.array(text),
+  sources: v.array(v.object({ file: text, line: count, text })),
+  stages: v.array(v.object({ pass: text, help: text, lines: v.nullable(v.array(line)) })),
+  rules: v.record(text, v.object({ title: text, statement: text })),
+  rewrites: v.array(
+    v.object({ pass: text, rule: text, site: text, source: place, before: side, after: side }),
+  ),
+  loops: v.array(
+    v.object({
+      site: text,
+      source: place,
+      closed: v.boolean(),
+      steps: v.array(text),
+      declined: v.record(text, text),
+    }),
+  ),
+  segments: v.array(segment),
+  segmented: v.array(line),
+  code: v.nullable(text),
+  scheduled_code: v.nullable(text),
+  xla: v.nullable(
+    v.object({
+      stablehlo: text,
+      hlo: text,
+      fusions: v.array(v.object({ name: text, type: text, kind: text, calls: text })),
+    }),
+  ),
+  limits: v.nullable(
+    v.array(
+      v.object({
+        limit: count,
+        segments: count,
+        primal_tree: count,
+        primal_dag: count,
+        derivative_tree: count,
+        derivative_dag: count,
+      }),
+    ),
+  ),
+});
+
+export type Trace = v.InferOutput<typeof trace>;
+export type Line = v.InferOutput<typeof line>;
+export type Segment = v.InferOutput<typeof segment>;
+export type Side = v.InferOutput<typeof side>;
+export type Changes = v.InferOutput<typeof changes>;
+
+/** The trace, or an error that says what is wrong with it. */
+export function parseTrace(json: string): Trace | Error {
+  let data;
+  try {
+    data = JSON.parse(json);
+  } catch (error) {
+    return new Error(`This is not a trace: it is not valid JSON (${(error as Error).message}).`);
+  }
+  if (data?.format !== FORMAT) {
+    return new Error("This is JSON, but not a trace of phi-workbench.");
+  }
+  if (data.version !== VERSION) {
+    return new Error(
+      `This trace has format version ${data.version}, and this release reads ${VERSION}. ` +
+        "Upgrade phi-workbench to open it.",
+    );
+  }
+  const result = v.safeParse(trace, data, { abortEarly: true });
+  if (result.success) {
+    return result.output;
+  }
+  const [issue] = result.issues;
+  return new Error(`This trace is damaged at ${v.getDotPath(issue)}: ${issue.message}.`);
+}
+
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+export function summary({ name, failure, loops, rewrites, segments }: Trace): string {
+  const closed = loops.filter((loop) => loop.closed).length;
+  return failure
+    ? `${name} is left to JAX: ${failure}`
+    : `${name}: ${closed} of ${counted(loops.length, "loop")} closed, ` +
+        `${counted(rewrites.length, "rewrite")}, ${counted(segments.length, "segment")}`;
+}

@@ -1,0 +1,114 @@
+"""Answering the Experiments view: the log's rows, their plots, and their code."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench import plots
+from workbench.experiments.columns import Row, frame, records, settings_of, unpacked
+from workbench.experiments.database import FilePath
+from workbench.experiments.log import load_log
+from workbench.experiments.tables import duration, interval, memory, times
+from workbench.pipeline.config import Config
+from workbench.pipeline.explanation import explained
+from workbench.pipeline.subject import Subject
+
+_MOST_ROWS = 3000
+_PLOTS = {plot.__name__: plot for plot in plots.ALL}
+
+
+class Experiments:
+    """With no log, it has the rows that this workbench measured."""
+
+    def __init__(self, subject: Subject, log: FilePath | None) -> None:
+        self._subject, self.log = subject, None if log is None else Path(log).absolute()
+        self._rows, self._stamp = frame([]), (0, 0)
+
+    def add(self, rows: pd.DataFrame) -> None:
+        self._rows = pd.concat([self._rows, rows], ignore_index=True).drop_duplicates("id")
+
+    def rows(self) -> pd.DataFrame:
+        if self.log is not None and self.log.exists():
+            stat = os.stat(self.log)
+            if (stamp := (stat.st_mtime_ns, stat.st_size)) != self._stamp:
+                self.add(load_log(self.log))
+                self._stamp = stamp
+        return self._rows
+
+    def row(self, identifier: str) -> Row:
+        rows = self.rows()
+        (row,) = records(rows[rows.id == identifier])
+        return row
+
+    def answer(self, question: Mapping[str, Any]) -> Any:
+        match question:
+            case {"about": "rows", "whole": whole}:
+                rows = self.rows()
+                rows = rows if whole else rows[self._is_own(rows)]
+                return {"rows": _listed(rows), "total": len(rows), "plots": list(_PLOTS)}
+            case {"about": "plot", "name": name, "ids": ids}:
+                rows = self.rows()
+                return _PLOTS[name](rows[rows.id.isin(ids)].sort_values("measured_at")).to_json()
+            case {"about": "texts", "id": identifier}:
+                row = self.row(identifier)
+                return {"config": _config_text(row), "code": self._code(row)}
+        raise ValueError("the extension is from another release: reload the page")
+
+    def _is_own(self, rows: pd.DataFrame) -> pd.Series:
+        subject = self._subject
+        if subject.is_traceable:
+            return rows.fingerprint == subject.fingerprint()
+        return rows.program == subject.name
+
+    def _code(self, row: Row) -> str:
+        if row["config"] is None:
+            return "# The workbench did not compile this variant."
+        if row["trace"] is not None:
+            trace = unpacked(row["trace"])
+        elif self._subject.is_traceable and row["fingerprint"] == self._subject.fingerprint():
+            trace = explained(self._subject, replace(Config.from_row(row), program=None)).trace
+        else:
+            return "# The log keeps no code for a trial, and this one is of another program."
+        return str(trace["scheduled_code"] or trace["code"] or "# It is left to JAX as it is.")
+
+
+def _config_text(row: Row) -> str:
+    settings = settings_of(row["config"]) if row["config"] else {}
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+
+
+def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each cell is its text, and what it is sorted by."""
+    return [
+        {
+            "id": row["id"],
+            "hasConfig": row["config"] is not None,
+            "note": row["message"] or "",
+            "cells": {
+                "program": _text(f"{row['program']} {row['size'] or ''}".strip()),
+                "variant": _text(row["variant"]),
+                "time": [duration(row["time_s"]), row["time_s"]],
+                "speedup": [times(row["speedup"]), row["speedup"]],
+                "over": _text(row["baseline"]),
+                "interval": [interval(row), row["speedup_low"]],
+                "status": _text(row["status"]),
+                "settings": _text(", ".join(_config_text(row).replace('"', "").splitlines())),
+                "origin": _text(row["origin"]),
+                "compile": [duration(row["compile_s"]), row["compile_s"]],
+                "memory": [memory(row["temp_bytes"]), row["temp_bytes"]],
+                "device": _text(row["device"]),
+                "tags": _text(", ".join(row["tags"])),
+                "measured": _text(f"{row['measured_at']:%Y-%m-%d %H:%M:%S}"),
+            },
+        }
+        for row in records(rows.sort_values("measured_at").tail(_MOST_ROWS))
+    ]
+
+
+def _text(text: str) -> list[str]:
+    return [text, text]
