@@ -1,9 +1,8 @@
 import os
-import shutil
 
 import jax
 import pytest
-from lab import chromium, chromium_path
+from lab import Lab, chromium, chromium_path, server
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -42,3 +41,13 @@ def browser():
         give_up("the browser tests need Chromium on the PATH, or its path in CHROMIUM")
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    """A JupyterLab that a module's tests share."""
+    folder = tmp_path_factory.mktemp("lab")
+    with server(folder) as (address, token):
+        yield (opened := Lab(browser, folder, address, token))
+        opened.close()
+    assert not opened.faults, "\n".join(opened.faults)

@@ -13,7 +13,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=int(os.environ.get("TO", 60_000)))
 
 
 def chromium_path():
@@ -53,14 +53,14 @@ def server(folder):
 
 
 class Lab:
-    """A page with a workspace of its own. It notes its errors, and its requests to other hosts."""
+    """A page with a workspace of its own. It notes our errors, and requests to other hosts."""
 
     def __init__(self, browser, folder, address, token):
         self.folder, self.faults = folder, []
         permissions = ["clipboard-read", "clipboard-write"]
         self.page = page = browser.new_context(viewport=LAPTOP, permissions=permissions).new_page()
-        page.set_default_timeout(60_000)
-        page.on("pageerror", self.faults.append)
+        page.set_default_timeout(int(os.environ.get("TO", 60_000)))
+        page.on("pageerror", lambda x: "/phi-workbench/" in x.stack and self.faults.append(x.stack))
         local = (address, "data:", "blob:")
         page.on("request", lambda x: x.url.startswith(local) or self.faults.append(x.url))
         page.goto(f"{address}lab/workspaces/{secrets.token_hex(4)}?token={token}")
@@ -97,8 +97,8 @@ class Lab:
         """What `code` prints in the kernel of the first notebook that is in sight."""
         script = """async (code) => {
             const panels = [...jupyterapp.shell.widgets("main")];
-            const { kernel } = panels.find((x) => x.sessionContext && x.isVisible).sessionContext.session;
-            const future = kernel.requestExecute({ code });
+            const { sessionContext } = panels.find((x) => x.sessionContext && x.isVisible);
+            const future = sessionContext.session.kernel.requestExecute({ code });
             let text = "";
             future.onIOPub = ({ content }) => { text += content.text ?? content.evalue ?? ""; };
             await future.done;

@@ -1,9 +1,13 @@
 """Choosing segments, measuring their swell, and staying within budget."""
 
+from collections import Counter
+
 import jax.numpy as jnp
+import pytest
 from support import check, noise
 
 import workbench as wb
+from workbench.gallery import EXAMPLES
 
 
 def limited(limit, **settings):
@@ -79,3 +83,35 @@ def test_a_segment_can_be_left_to_jax():
     trace = check(hub, 0.3, symbolic=False)
     assert trace["segments"][0]["declined"] == "it is switched off in the config"
     assert "spliced" not in trace["code"]
+
+
+@pytest.mark.parametrize("name", ["cartpole", "epidemic"])
+def test_each_split_and_merge_that_a_trace_offers_does_what_it_says(name):
+    f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
+
+    def sizes(changes):
+        config = wb.Config(segment_limit=25, strict=True, decisions=changes)
+        trace = wb.explain(f, *args, config=config).trace
+        marked = Counter(line.get("segment") for line in trace["segmented"])
+        counts = [segment["operations"] for segment in trace["segments"]]
+        assert counts == [marked[k] for k in range(len(counts))]
+        return counts, trace["segments"]
+
+    before, segments = sizes({})
+    k = next(k for k, segment in enumerate(segments) if segment["merge"])
+    merged, after = sizes(merge := segments[k]["merge"])
+    assert merged[:k] == before[:k] and merged[k] > before[k]
+    split = merge | after[k]["split"]
+    assert sizes(split)[0][k] < merged[k]
+    check(f, *args, settings=wb.Config(segment_limit=25, strict=True, decisions=split))
+
+
+@pytest.mark.parametrize("name", ["brachistochrone", "epidemic"])
+def test_the_curve_is_what_each_limit_gives(name):
+    f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
+    point = wb.explain(f, *args).full_trace["limits"][1]
+    segments = wb.explain(f, *args, config=wb.Config(segment_limit=point["limit"])).trace[
+        "segments"
+    ]
+    assert point["segments"] == len(segments) > 0
+    assert point["derivative_tree"] == sum(x["swell"]["derivative_after"]["tree"] for x in segments)

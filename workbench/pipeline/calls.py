@@ -98,9 +98,10 @@ class Traced:
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
 
-    def active(self, positions: Collection[int], inputs: Sequence[Any]) -> list[bool]:
+    def active(self, positions: Collection[int]) -> list[bool]:
         """For each input, whether it is differentiated."""
-        return [k in positions and is_real(x) for k, x in zip(self.positions, inputs, strict=True)]
+        inputs = zip(self.positions, self.jaxpr.in_avals, strict=True)
+        return [k in positions and is_real(x) for k, x in inputs]
 
     @property
     def fingerprint(self) -> str:

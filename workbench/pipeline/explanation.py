@@ -145,10 +145,9 @@ def previewed(subject: Subject, config: Config) -> Trace | None:
     compilation = Compilation.start(subject.name, config)
     if compilation.schedules or not compilation.coarsens() or not subject.is_traceable:
         return None
-    traced, numbers_too = subject.traced
     assert subject.argnums is not None
-    positions = differentiated_positions(subject.argnums, subject.args)
-    active = traced.active(positions, traced.inputs(subject.wrapped_arguments(numbers_too), {}))
+    traced, _ = subject.traced
+    active = traced.active(differentiated_positions(subject.argnums, subject.args))
     with suppress(Exception):
         compilation.run(traced.jaxpr, traced.names, active, alone=True)
         return trace_of(compilation)

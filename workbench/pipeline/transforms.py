@@ -210,7 +210,7 @@ def differentiate(
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
     traced = _traced(f, args, kwargs, config)
     positions = differentiated_positions(argnums, args)
-    active = traced.active(positions, traced.inputs(args, kwargs))
+    active = traced.active(positions)
     compilation = Compilation.start(name_of(f), config)
 
     def applied(function: Function) -> Any:

@@ -42,7 +42,7 @@ class Section(NamedTuple):
     is_open: bool = True
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -51,7 +51,7 @@ def summary(trace: Trace) -> str:
         return f"{trace['name']} is left to JAX: {trace['failure']}"
     closed = sum(loop["closed"] for loop in trace["loops"])
     loops, rewrites, segments = (
-        _counted(len(trace[f"{x}s"]), x) for x in ("loop", "rewrite", "segment")
+        counted(len(trace[f"{x}s"]), x) for x in ("loop", "rewrite", "segment")
     )
     return f"{trace['name']}: {closed} of {loops} closed, {rewrites}, {segments}"
 
@@ -82,7 +82,7 @@ def _place(trace: Trace, position: int | None) -> str:
 
 
 def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
-    trips = "trips known at run time" if loop["trips"] is None else _counted(loop["trips"], "trip")
+    trips = "trips known at run time" if loop["trips"] is None else counted(loop["trips"], "trip")
     verdict, points = "closed" if loop["closed"] else "not closed", []
     if loop["source"] is not None:
         source = trace["sources"][loop["source"]]

@@ -59,7 +59,9 @@ class Evaluator:
         self.allowed = max(1.0, 4 * excess) if math.isfinite(excess) else 1.0
 
     def default_trial(self) -> Trial:
-        samples = [seconds(self.default.call)]
+        samples = [seconds(call := self.default.call)]
+        if samples[0] < _SAMPLE_SECONDS:
+            samples = interleaved({"": call}, rounds=5, sample_s=_SAMPLE_SECONDS)[""].tolist()
         return replace(
             _trial_of(self.default), speedup=1.0, samples=samples, error=self.default_error
         )

@@ -25,6 +25,7 @@ from workbench.passes.declare import Choice
 from workbench.pipeline.config import Config, checked, unknown
 from workbench.pipeline.order import declared
 from workbench.pipeline.transforms import Argnums, Function, check_program
+from workbench.pipeline.views import counted
 from workbench.tuning.confirm import confirmed, started
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.parcel import packed
@@ -78,7 +79,8 @@ class Tuned:
         low, high = self.interval
         return (
             f"Tuned: {self.speedup:.2f}x over {self.baseline} ({low:.2f} to {high:.2f}), "
-            f"{self.tuning_speedup:.2f}x of it from {len(self.trials) - 1} trials\n{self.config!r}"
+            f"{self.tuning_speedup:.2f}x of it from {counted(len(self.trials) - 1, 'trial')}"
+            f"\n{self.config!r}"
         )
 
 

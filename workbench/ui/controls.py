@@ -179,33 +179,33 @@ class Controls:
         self._sections: dict[Declared, Section] = {}
         self._last: tuple[Trace, Choices] = {"decisions": [], "segments": []}, Choices()
         self._group = w.Dropdown(options=GROUPS, description="Passes of")
-        self._folds = w.Accordion()
-        self.widget = styled(w.VBox([self._group, self._folds]), "controls")
-        self._group.observe(self._regroup, "value")
-        self._folds.observe(lambda _: self.show(*self._last), "selected_index")
+        self._folds = {group: w.Accordion() for group in GROUPS}
+        self.widget = w.VBox()
+        self._group.observe(self._show_again, "value")
+        for folds in self._folds.values():
+            folds.observe(self._show_again, "selected_index")
         self.show(*self._last)
 
     def show(self, trace: Trace, made: Choices) -> None:
         with self._lock:
-            self._last = trace, made
+            self._last, folds = (trace, made), self._folds[self._group.value]
             # The limit is what most people come to change, so its pass is listed first.
             passes = sorted(declared(), key=lambda each: each.name != SEGMENTS.name)
             sections = [self._section(x) for x in passes if x.group == self._group.value]
-            is_first = not self._folds.children
-            self._folds.children = [section.widget for section in sections]
-            self._folds.titles = [section.title(trace, made) for section in sections]
+            is_first = not folds.children
+            folds.children = [section.widget for section in sections]
+            folds.titles = [section.title(trace, made) for section in sections]
             if is_first:
-                self._folds.selected_index = 0
-            if self._folds.selected_index is not None:
-                sections[self._folds.selected_index].show(trace, made)
+                folds.selected_index = 0
+            if folds.selected_index is not None:
+                sections[folds.selected_index].show(trace, made)
+            self.widget.children = [self._group, folds]
 
     def _section(self, own: Declared) -> Section:
         if own not in self._sections:
             self._sections[own] = Section(own, self._change)
         return self._sections[own]
 
-    def _regroup(self, _: Any) -> None:
+    def _show_again(self, _: Any) -> None:
         with self._lock:
-            self._folds.selected_index = None
             self.show(*self._last)
-            self._folds.selected_index = 0

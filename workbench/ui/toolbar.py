@@ -13,7 +13,7 @@ from workbench.pipeline.views import escaped
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import STRATEGIES
 from workbench.ui.controls import styled
-from workbench.ui.models import CopyButton, Figure
+from workbench.ui.models import CopyButton
 
 
 class Toolbar:
@@ -36,11 +36,20 @@ class Toolbar:
         names, own = list(devices.present()), devices.name_of(devices.current())
         self.device = w.Dropdown(options=names, value=own, tooltip="Device")
         self._status, self._error = styled(w.HTML(), "status"), styled(w.HTML(), "failure")
-        self.figure = Figure()
-        editing = [self.measure, self.undo, self.reset, self.path, self.save, self.load, self.copy]
+        self.controls = w.ToggleButton(True, description="Controls", tooltip="Show the controls")
+        editing = [
+            self.measure,
+            self.undo,
+            self.reset,
+            self.path,
+            self.save,
+            self.load,
+            self.copy,
+            self.controls,
+        ]
         tuning = [self.tune, self.stop, self.passes, self.strategy, self.schedule, self.budget]
         bars = (styled(w.HBox(each), "toolbar") for each in (editing, [*tuning, self.device]))
-        self.widget = w.VBox([*bars, self._status, self._error, self.figure])
+        self.widget = w.VBox([*bars, self._status, self._error])
         self.list_passes()
         self.set_running(None)
 

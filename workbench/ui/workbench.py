@@ -28,11 +28,19 @@ from workbench.ui.choices import Choices
 from workbench.ui.controls import Controls, styled
 from workbench.ui.experiments import Experiments
 from workbench.ui.lanes import Lane
-from workbench.ui.models import Views
+from workbench.ui.models import Figure, Views
 from workbench.ui.toolbar import Toolbar
 
 #: The slow parts of a trace wait this long, in case another change is coming.
 _PAUSE_SECONDS = 0.4
+#: For a plot above the controls.
+_NARROW = {
+    "height": 170,
+    "margin": {"l": 30, "r": 8, "t": 30, "b": 25},
+    "showlegend": False,
+    "xaxis_title_text": "",
+    "yaxis_title_text": "",
+}
 
 
 class Workbench(w.VBox):
@@ -76,7 +84,12 @@ class Workbench(w.VBox):
         ):
             bar.on_click(button, action)
         bar.device.observe(lambda _: self._refresh(), "value")
-        self.children = [bar.widget, styled(w.HBox([self._controls.widget, self._views]), "body")]
+        self._figure = Figure()
+        left = styled(w.VBox([self._figure, self._controls.widget]), "controls")
+        w.dlink(
+            (bar.controls, "value"), (left.layout, "display"), lambda on: None if on else "none"
+        )
+        self.children = [bar.widget, styled(w.HBox([left, self._views]), "body")]
         styled(self, "workbench")
         self._refresh()
 
@@ -251,12 +264,9 @@ class Workbench(w.VBox):
     def _tune(self, choices: Choices, passes: Sequence[str]) -> Any:
         bar, rows, kept = self._bar, list[Row](), choices.kept(searched_by(passes))
 
-        def draw() -> None:
-            bar.figure.figure = plots.best_so_far(frame(rows)).update_layout(height=210).to_json()
-
         def progress(row: Row) -> None:
             rows.append(row)
-            draw()
+            self._figure.figure = plots.best_so_far(frame(rows)).update_layout(_NARROW).to_json()
             self._views.measurements += row["trial"] % 5 == 0
             if not self._stop.is_set():
                 bar.say(

@@ -60,7 +60,7 @@ export function Graph({ program, name }: { program: Program; name: string }) {
   );
   const scaleBy = (factor: number) => svg.current && zooming.scaleBy(select(svg.current), factor);
 
-  // What was last folded or selected is kept in sight. At first, that is the top of the graph.
+  // What was last folded or selected is kept in sight. At first, it is the top or a segment.
   const sight = useRef<number | undefined>(undefined);
   const isPlaced = useRef(false);
   const look = useCallback(
@@ -72,7 +72,7 @@ export function Graph({ program, name }: { program: Program; name: string }) {
       if (element && node) {
         const now = zoomTransform(element);
         const [x, y] = now.apply([node.x + node.width / 2, node.y]);
-        if (x < 0 || x > element.clientWidth || y < 0 || y > element.clientHeight - 20) {
+        if (x < 0 || x > element.clientWidth || y < 0 || y > element.clientHeight - 60) {
           centre(node.x + node.width / 2, node.y, now.k);
         }
       }
@@ -90,6 +90,7 @@ export function Graph({ program, name }: { program: Program; name: string }) {
       if (element.clientWidth && !isPlaced.current) {
         isPlaced.current = true;
         fit(drawing.box, READABLE);
+        look(drawing.nodes.find(({ segment }) => segment !== undefined)?.start);
       }
     });
     observer.observe(element);

@@ -10,7 +10,8 @@ import { colourOf, markOf, Program } from "./state";
 export function Pane(props: { name: string; program: Program; children: ReactNode }) {
   const pane = useRef<HTMLDivElement>(null);
   useEffect(() => {
-    const [outer, mark] = [pane.current, pane.current?.querySelector(".phi-marked")];
+    const wanted = props.program.selected ? ".phi-marked" : ".phi-coloured";
+    const [outer, mark] = [pane.current, pane.current?.querySelector(wanted)];
     if (outer && mark && !outer.matches(":hover")) {
       const top = mark.getBoundingClientRect().top - outer.getBoundingClientRect().top;
       if (top < 0 || top > outer.clientHeight - 20) {

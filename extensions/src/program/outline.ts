@@ -46,13 +46,17 @@ function inBlocks(run: Branch[]): Branch[] {
   return blocks.length > BLOCK ? inBlocks(blocks) : blocks;
 }
 
-export function firstOpen(roots: Branch[]): Set<string> {
+/** In a program that has segments marked, only the regions with one in them start open. */
+export function firstOpen(lines: Line[], roots: Branch[]): Set<string> {
+  const hasSegment = (own: Line[]) => own.some(({ segment }) => segment !== undefined);
+  const isWanted = ({ start, end }: Branch) =>
+    !hasSegment(lines) || hasSegment(lines.slice(start, end));
   const [open, queue] = [new Set<string>(), [...roots]];
   let shown = 0;
   for (const branch of queue) {
     const isGenerated = ["segment", "forward"].includes(branch.line?.kind ?? "");
     const fits = branch.line && !isGenerated && shown + branch.children.length <= FIRST_SHOWN;
-    if (branch.children.length && (fits || roots.includes(branch))) {
+    if (branch.children.length && ((fits && isWanted(branch)) || roots.includes(branch))) {
       open.add(branch.key);
       shown += branch.children.length;
       queue.push(...branch.children);

@@ -28,7 +28,7 @@ export interface Program {
 
 export function useProgram(lines: Line[]): Program {
   const roots = useMemo(() => outline(lines), [lines]);
-  const [open, setOpen] = useState(() => firstOpen(roots));
+  const [open, setOpen] = useState(() => firstOpen(lines, roots));
   const [hovered, hover] = useState<Focus | null>(null);
   const [selected, select] = useState<Focus | null>(null);
   const focus = hovered ?? selected;

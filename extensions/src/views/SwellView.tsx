@@ -18,8 +18,12 @@ const SERIES = [
 /** plotly reads a label as HTML, and as LaTeX between dollar signs. */
 const asText = (label: string) => label.replace(/[&<>$]/g, (c) => `&#${c.charCodeAt(0)};`);
 
-function figure(data: Data[], xaxis: Layout["xaxis"], more: Partial<Layout> = {}): string {
+type Series = Data & { y: (number | null)[] };
+
+function figure(data: Series[], xaxis: Layout["xaxis"], more: Partial<Layout> = {}): string {
   const grid = { gridcolor: "rgba(128, 128, 128, 0.25)", zeroline: false, automargin: true };
+  const isLarge = data.some(({ y }) => y.some((size) => (size ?? 0) > 500));
+  const scale = isLarge ? ({ type: "log", dtick: 1 } as const) : ({ rangemode: "tozero" } as const);
   const layout: Partial<Layout> = {
     height: 230,
     margin: { l: 55, r: 10, t: 25, b: 35 },
@@ -28,14 +32,14 @@ function figure(data: Data[], xaxis: Layout["xaxis"], more: Partial<Layout> = {}
     legend: { orientation: "h", y: 1, yanchor: "bottom" },
     font: { size: 11 },
     xaxis: { ...grid, ...xaxis },
-    yaxis: { ...grid, type: "log", dtick: 1, title: { text: "nodes" } },
+    yaxis: { ...grid, ...scale, title: { text: "nodes" } },
     ...more,
   };
   return JSON.stringify({ data, layout });
 }
 
 function bySegment({ segments }: Trace, when: "before" | "after"): string {
-  const bars = SERIES.map(({ part, measure, name, color }): Data => ({
+  const bars = SERIES.map(({ part, measure, name, color }): Series => ({
     type: "bar",
     name,
     x: segments.map((_, k) => k + 1),
@@ -46,7 +50,7 @@ function bySegment({ segments }: Trace, when: "before" | "after"): string {
 }
 
 function byRewrite(rewrites: (Trace["rewrites"][number] & { number: number })[]): string {
-  const bars = SERIES.map(({ part, measure, color }): Data => {
+  const bars = SERIES.map(({ part, measure, color }): Series => {
     const side = part === "primal" ? "before" : "after";
     return {
       type: "bar",
@@ -62,7 +66,7 @@ function byRewrite(rewrites: (Trace["rewrites"][number] & { number: number })[])
 
 function byLimit(limits: NonNullable<Trace["limits"]>, current: number): string {
   const x = limits.map(({ limit }) => limit);
-  const curves = SERIES.map(({ part, measure, name, color }): Data => ({
+  const curves = SERIES.map(({ part, measure, name, color }): Series => ({
     type: "scatter",
     name,
     x,

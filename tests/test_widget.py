@@ -1,0 +1,66 @@
+"""The widget's state, with no browser."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import workbench as wb
+from workbench.gallery import EXAMPLES
+from workbench.pipeline import explanation
+from workbench.pipeline.subject import Subject
+from workbench.ui.choices import Choices
+
+
+def test_a_choice_by_hand_overrules_the_tuner():
+    tuned = Choices().with_tuned(wb.Config(segment_limit=8, decisions={"tile@a": 16}), Choices())
+    assert tuned.changed({"tile": 4}).config == wb.Config(segment_limit=8, decisions={"tile": 4})
+    assert tuned.changed({"close": False}).changed({"close": None}) == tuned
+    assert tuned.kept({"tile"}) == wb.Config(segment_limit=8)
+    with pytest.raises(ValueError, match="takes one of"):
+        tuned.changed({"tile": 3})
+
+
+def test_what_is_made_automatic_during_a_search_stays_so():
+    started = Choices({"close": False})
+    assert Choices().with_tuned(started.config, started) == Choices()
+
+
+@pytest.mark.parametrize("name", ["bgd_python", "hmc", "kalman"])
+def test_the_preview_is_the_code_that_runs(name):
+    f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
+    assert explanation.previewed(Subject(f, args, 0), wb.Config()) == wb.explain(f, *args).trace
+
+
+def test_its_python_makes_the_same_workbench():
+    def cube(x):
+        return x**3
+
+    bench = wb.Workbench(cube, 2.0, config=wb.Config(segment_limit=9, decisions={"close": False}))
+    *setup, last = bench.python.splitlines()
+    exec("\n".join(setup), scope := {"wb": wb, "cube": cube, "args": (2.0,)})
+    again = eval(last, scope)
+    assert again.config == bench.config
+    assert scope["value_and_grad"](2.0) == (8, 12)
+    for each in (bench, again):
+        each.wait()
+
+
+def test_with_no_log_it_keeps_its_own_rows_and_a_file_that_is_no_config_is_safe():
+    bench = wb.Workbench(jnp.sin, 1.0, log=None)
+    bench.measure()
+    bench.wait()
+    assert list(bench._experiments.rows().origin) == ["manual", "manual"]
+    assert json.loads(bench._views.trace)["stages"][0]["lines"][0]["text"].endswith("f64):")
+    (path := Path("config.json")).write_text('{"precious": 1}')
+    bench._bar.save.click()
+    assert "is not overwritten" in bench._bar._error.value
+    assert list(Path().iterdir()) == [path] and "precious" in path.read_text()
+
+
+def test_a_large_program_says_what_its_trace_leaves_out(monkeypatch):
+    monkeypatch.setattr(explanation, "_MOST_DETAILED", 1)
+    trace = wb.explain(lambda x: jnp.sin(x) ** 3, 1.0).full_trace
+    assert (trace["xla"], trace["limits"]) == (None, None)
+    assert "leaves out XLA's code" in trace["notes"][-1]
