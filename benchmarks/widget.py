@@ -20,13 +20,27 @@ from workbench.gallery import EXAMPLES
 jax.config.update("jax_enable_x64", True)
 wb.Workbench
 """
+LIMIT = "/limit of (\\d+)/.exec(document.querySelector('.phi-view').textContent)[1]"
 
 
 def seconds(act: Callable[[], Any], lab: Lab, condition: str) -> float:
     start = time.perf_counter()
     act()
-    lab.page.wait_for_function(condition, polling=20)
+    lab.page.wait_for_function(condition, polling=10)
     return time.perf_counter() - start
+
+
+def change(lab: Lab, x: int) -> float:
+    """From a click on the limit's slider until the new segments are drawn."""
+    lab.run("bench.wait()")
+    before = lab.page.evaluate(LIMIT)
+    lab.notebook.locator(".noUi-base").hover(position={"x": x, "y": 1})
+
+    def click() -> None:
+        lab.page.mouse.down()
+        lab.page.mouse.up()
+
+    return seconds(click, lab, f"{LIMIT} != {before} && !document.querySelector('p.phi-corner')")
 
 
 def gallery(lab: Lab) -> None:
@@ -39,18 +53,8 @@ def gallery(lab: Lab) -> None:
         drawn = "document.querySelector('.phi-node')"
         first = seconds(lambda: lab.command("notebook:run-all-cells"), lab, drawn)
         show(lab.notebook, "Segments")
-        changes = []
-        for x in (45, 55, 65):
-            lab.run("bench.wait()")
-            slider = lab.notebook.locator(".noUi-base")
-            took = seconds(
-                lambda slider=slider, x=x: slider.click(position={"x": x, "y": 1}, force=True),
-                lab,
-                "document.querySelector('.phi-stale')",
-            )
-            shown = "!document.querySelector('.phi-stale, p.phi-corner')"
-            changes.append(took + seconds(lambda: None, lab, shown))
-        print(f"{name:<16} {first:>24.2f} s {sorted(changes)[1]:>28.2f} s", flush=True)
+        changes = sorted(change(lab, x) for x in (45, 70, 95))
+        print(f"{name:<16} {first:>24.2f} s {changes[1]:>28.2f} s", flush=True)
         lab.run("bench.wait(); bench.close()")
     lab.command("docmanager:save")
 

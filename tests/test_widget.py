@@ -9,6 +9,7 @@ import pytest
 import workbench as wb
 from workbench.gallery import EXAMPLES
 from workbench.pipeline import explanation
+from workbench.pipeline.preview import Previewer
 from workbench.pipeline.subject import Subject
 from workbench.ui.choices import Choices
 
@@ -30,7 +31,13 @@ def test_what_is_made_automatic_during_a_search_stays_so():
 @pytest.mark.parametrize("name", ["bgd_python", "hmc", "kalman"])
 def test_the_preview_is_the_code_that_runs(name):
     f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
-    assert explanation.previewed(Subject(f, args, 0), wb.Config()) == wb.explain(f, *args).trace
+    preview = Previewer(Subject(f, args, 0))
+    late, early = (
+        wb.Config(segment_limit=9, decisions={"mode": "tape"}),
+        wb.Config(phi_calculus=False),
+    )
+    for config in (late, wb.Config(), early):
+        assert preview(config) == wb.explain(f, *args, config=config).trace
 
 
 def test_its_python_makes_the_same_workbench():

@@ -131,6 +131,6 @@ export function summary({ name, failure, loops, rewrites, segments }: Trace): st
   const closed = loops.filter((loop) => loop.closed).length;
   return failure
     ? `${name} is left to JAX: ${failure}`
-    : `${name}: ${closed} of ${counted(loops.length, "loop")} closed, ` +
+    : `${name}: ${loops.length ? `${closed} of ${counted(loops.length, "loop")} closed, ` : ""}` +
         `${counted(rewrites.length, "rewrite")}, ${counted(segments.length, "segment")}`;
 }

@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 
 from workbench.ir.nodes import Region, Value
 
@@ -27,7 +26,7 @@ def is_users(name: str | None) -> bool:
     return name is not None and not _AUTOMATIC.fullmatch(name)
 
 
-def name_values(region: Region, numbers: "count[int]") -> None:
+def name_values(region: Region, numbers: Iterator[int]) -> None:
     """Number the values that have no name. They keep it from pass to pass."""
     for value in defined_values(region):
         if value.name is None:

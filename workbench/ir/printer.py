@@ -1,13 +1,25 @@
 """The IR as text, with each source line beside the operations that it made."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.ir.constants import foldable
 from workbench.ir.names import Names
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Spliced, Value
+from workbench.ir.nodes import (
+    Branch,
+    Loop,
+    Op,
+    Opaque,
+    Program,
+    Region,
+    Shape,
+    Spliced,
+    Type,
+    Value,
+)
 
 _MARGIN = 64
 
@@ -52,24 +64,30 @@ def _parameter(value: Any) -> str:
     return str(value).replace(" ", "").replace(",)", ")")
 
 
+@lru_cache(4096)
+def _digits(data: bytes, dtype: Any, shape: Shape) -> str:
+    """NumPy is slow to print, and each stage has much the same constants as the last."""
+    text = np.array2string(np.frombuffer(data, dtype).reshape(shape), separator=",", sign="-")
+    return text.replace("\n", "").replace(" ", "")
+
+
+_spelled = lru_cache(4096)(Type.__str__)
+
+
 class _Printer:
     def __init__(self) -> None:
         self.names = Names()
 
     def use(self, value: Value) -> str:
         if foldable(value) and value.size <= 6:
-            return (
-                np.array2string(value.const, separator=",", sign="-")
-                .replace("\n", "")
-                .replace(" ", "")
-            )
+            return _digits(value.const.tobytes(), value.const.dtype, value.const.shape)
         return f"const<{value.type}>" if value.is_const else self.names(value)
 
     def uses(self, values: Sequence[Value]) -> str:
         return ", ".join(map(self.use, values))
 
     def define(self, *values: Value) -> str:
-        return ", ".join(f"{self.names(v)}{'*' * v.active}: {v.type}" for v in values)
+        return ", ".join(f"{self.names(v)}{'*' * v.active}: {_spelled(v.type)}" for v in values)
 
     def function(self, heading: str, region: Region) -> Iterator[Line]:
         yield Line(f"{heading}({self.define(*region.params)}):", "func", defines=region.params)

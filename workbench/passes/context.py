@@ -1,8 +1,9 @@
 """The state of one compilation: the user's settings going in, and the record coming out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol, cast
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, cast
 
 from sympy import Expr
 
@@ -43,6 +44,12 @@ class Context:
     #: The whole gradient is quicker as it stands than a hand-over to XLA's threads would be.
     is_brief: bool = False
     notes: list[str] = field(default_factory=list)
+
+    def fork(self, settings: Settings) -> "Context":
+        """A copy of the record so far, to go on with under other settings."""
+        records = {name: x for name, x in vars(self).items() if isinstance(x, list | dict)}
+        copies: Any = {name: x.copy() for name, x in records.items()}
+        return replace(self, settings=settings, **copies | {"loops": deepcopy(self.loops)})
 
     def decide(
         self,

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
+from itertools import count, tee
 from typing import Any, NamedTuple
 
 from workbench import devices
@@ -70,7 +70,7 @@ class Compilation:
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
     failure: str | None = None
-    _numbers: "count[int]" = field(default_factory=count)
+    _numbers: Iterator[int] = field(default_factory=count)
 
     @classmethod
     def start(cls, name: str, config: Config) -> "Compilation":
@@ -94,15 +94,32 @@ class Compilation:
         alone: bool = False,
     ) -> Module:
         """The gradient is `alone` if it is likely to be all of an executable."""
+        self.simplify(jaxpr, names, active, alone=alone)
+        return self.finish(derivative=derivative)
+
+    def simplify(
+        self, jaxpr: Any, names: Sequence[str], active: Sequence[bool], *, alone: bool
+    ) -> None:
         context = self.context
         context.stage = "capture"
         captured = capture(self.name, jaxpr, names, active).body
         name_values(captured, self._numbers)
         context.is_brief = alone and cost.is_brief(captured, cost.machine(context.backend))
         self._keep("capture", _cleaned(without_dead_state(captured, context), context))
-        self.apply(with_added((*VALUE_PASSES, *(DERIVATIVE_PASSES if derivative else ()))))
+        self.apply(with_added(VALUE_PASSES))
+
+    def finish(self, *, derivative: bool = True) -> Module:
+        self.apply(with_added(DERIVATIVE_PASSES if derivative else ()))
         self.module = self._emitted()
         return self.module
+
+    def fork(self, config: Config) -> "Compilation":
+        """A copy that goes on from here under another config, and leaves this one as it is."""
+        self._numbers, numbers = tee(self._numbers)
+        context = self.context.fork(config)
+        return replace(
+            self, config=config, context=context, stages=[*self.stages], _numbers=numbers
+        )
 
     def apply(self, passes: Iterable[Pass]) -> None:
         """Run passes over the program of the last stage."""

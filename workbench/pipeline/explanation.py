@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from workbench.pipeline.transforms import (
     Function,
     Untraceable,
     differentiate,
-    differentiated_positions,
     fall_back,
     without_tracing,
 )
@@ -135,20 +133,3 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
     compilation = Compilation.start(subject.name, config)
     fall_back(compilation, failure)
     return Explanation(compilation, None)
-
-
-def previewed(subject: Subject, config: Config) -> Trace | None:
-    """The trace of the coarsening alone, which takes a third of the time that `explained` does.
-
-    None if there is more to show: the passes after differentiation, or why coarsening fails.
-    """
-    compilation = Compilation.start(subject.name, config)
-    if compilation.schedules or not compilation.coarsens() or not subject.is_traceable:
-        return None
-    assert subject.argnums is not None
-    traced, _ = subject.traced
-    active = traced.active(differentiated_positions(subject.argnums, subject.args))
-    with suppress(Exception):
-        compilation.run(traced.jaxpr, traced.names, active, alone=True)
-        return trace_of(compilation)
-    return None

@@ -19,6 +19,7 @@ from workbench.coarsening.segments import SEGMENTS
 from workbench.coarsening.shield import SHIELD_PRODUCTS, SHIELD_SINGULARITIES
 from workbench.coarsening.stable import STABLE_FORMS
 from workbench.coarsening.sums import SUMS
+from workbench.ir.builder import rewritten
 from workbench.passes import DECISIONS, GROUPS, Decision, Pass
 from workbench.passes.declare import switch
 from workbench.xla.forms import FORMS
@@ -32,6 +33,14 @@ from workbench.xla.tiling import TILING
 
 COARSEN = switch("coarsen", "program", "Rewrite the program, or hand it to JAX as it is.", prior=3)
 
+#: Any pass that copies the program does this. Here it is done alone, so that the trace credits it.
+SHARING = Pass(
+    "share",
+    "Computes what is repeated once, and folds constants.",
+    lambda region, _: rewritten(region),
+    is_phi_calculus=False,
+)
+
 _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
 
 #: These make the value cheaper too. The loop rules run three times: closing a nest leaves new
@@ -39,6 +48,7 @@ _SIMPLIFY_LOOPS = (TIDY, INDEXING, VECTORISATION, SINKING, TIDY, HOISTING)
 VALUE_PASSES: tuple[Pass, ...] = (
     DETACHING,
     REROLLING,
+    SHARING,
     STABLE_FORMS,
     BRANCHES,
     SHIELD_SINGULARITIES,

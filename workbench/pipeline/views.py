@@ -53,7 +53,8 @@ def summary(trace: Trace) -> str:
     loops, rewrites, segments = (
         counted(len(trace[f"{x}s"]), x) for x in ("loop", "rewrite", "segment")
     )
-    return f"{trace['name']}: {closed} of {loops} closed, {rewrites}, {segments}"
+    parts = [f"{closed} of {loops} closed"] * bool(trace["loops"]) + [rewrites, segments]
+    return f"{trace['name']}: {', '.join(parts)}"
 
 
 def sections(trace: Trace) -> list[Section]:

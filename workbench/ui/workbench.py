@@ -18,8 +18,9 @@ from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags, labelled, tags_of
 from workbench.pipeline.config import Config, checked
-from workbench.pipeline.explanation import explained, previewed
+from workbench.pipeline.explanation import explained
 from workbench.pipeline.order import IN_XLA, PROGRAM, SCHEDULING_PASSES
+from workbench.pipeline.preview import Previewer
 from workbench.pipeline.subject import Subject
 from workbench.pipeline.trace import Trace
 from workbench.pipeline.transforms import Argnums, Function
@@ -67,6 +68,7 @@ class Workbench(w.VBox):
         self._subject, self._tags = Subject(f, args, argnums, has_aux=has_aux), tags_of(tags)
         self._history, self._lock = [Choices.of(checked(config))], threading.RLock()
         self._experiments, self._stop = Experiments(self._subject, log), threading.Event()
+        self._previewer = Previewer(self._subject)
         self._sites: Trace = {"decisions": [], "segments": []}
         self._bar, self._views, self._controls = Toolbar(), Views(), Controls(self._change)
         names = "preview", "details", "job", "answers"
@@ -170,7 +172,7 @@ class Workbench(w.VBox):
 
     def _preview(self, wanted: tuple[Config, str]) -> None:
         with devices.using(wanted[1]):
-            trace = previewed(self._subject, wanted[0])
+            trace = self._previewer(wanted[0])
         if trace is not None:
             self._show(wanted, trace, is_partial=True)
         self._lanes["details"].run(partial(self._details, wanted, trace is not None))

@@ -5,6 +5,8 @@ import { useLayoutEffect, useRef } from "react";
 import { Side } from "../trace";
 
 const CLASSES = ["phi-changed", "phi-kept"];
+/** A long formula is shrunk to fit, down to this size, and then scrolls. */
+const SMALLEST = 0.7;
 
 export function Formula({ side }: { side: Side }) {
   const element = useRef<HTMLDivElement>(null);
@@ -24,6 +26,9 @@ export function Formula({ side }: { side: Side }) {
     } catch {
       element.current.textContent = side.text;
     }
+    element.current.style.fontSize = "";
+    const share = element.current.clientWidth / element.current.scrollWidth;
+    element.current.style.fontSize = share < 1 ? `${Math.max(SMALLEST, 0.98 * share)}em` : "";
   }, [side]);
   return side.latex === null ? (
     <div key="words" className="phi-formula">

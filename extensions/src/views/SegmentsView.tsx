@@ -15,7 +15,10 @@ export function SegmentsView(props: ViewProps) {
   return segments.length ? (
     <Segments key={key} {...props} />
   ) : (
-    <Message>There are no segments. What is left is linear, or is differentiated by JAX.</Message>
+    <Message>
+      There are no segments at a limit of {props.trace.config.segment_limit}. What is left is
+      linear, or is differentiated by JAX.
+    </Message>
   );
 }
 

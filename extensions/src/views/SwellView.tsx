@@ -23,7 +23,9 @@ type Series = Data & { y: (number | null)[] };
 function figure(data: Series[], xaxis: Layout["xaxis"], more: Partial<Layout> = {}): string {
   const grid = { gridcolor: "rgba(128, 128, 128, 0.25)", zeroline: false, automargin: true };
   const isLarge = data.some(({ y }) => y.some((size) => (size ?? 0) > 500));
-  const scale = isLarge ? ({ type: "log", dtick: 1 } as const) : ({ rangemode: "tozero" } as const);
+  const scale: Layout["yaxis"] = isLarge
+    ? { type: "log", dtick: 1, range: [0, null] }
+    : { rangemode: "tozero" };
   const layout: Partial<Layout> = {
     height: 230,
     margin: { l: 55, r: 10, t: 25, b: 35 },
