@@ -72,6 +72,11 @@ def multiply_adds(dot: Op) -> int:
     return dot.result.size * math.prod(dot.args[0].shape[axis] for axis in summed)
 
 
+def is_library_call(dot: Op) -> bool:
+    """Whether it is a product of two matrices that is too large for XLA to write out on a CPU."""
+    return all(len(x.shape) > 1 for x in dot.args) and multiply_adds(dot) >= 64
+
+
 def work(ops: Iterable[Op], on: Machine) -> float:
     """The arithmetic in `ops`, launches aside."""
     return sum(_work(op, on) for op in ops)

@@ -35,6 +35,7 @@ STORE: Decision[str] = Decision(
 )
 
 #: No more tangents are carried, whatever the config says: each is a copy of the body.
+_MOST_FUSED = 200
 _MOST_DIRECTIONS = 64
 
 
@@ -59,7 +60,7 @@ def _can_carry_tangents(loop: Loop, seeds: Seeds) -> bool:
     return real and 0 < seeds.directions <= _MOST_DIRECTIONS
 
 
-def _tangents_pay(loop: Loop, seeds: Seeds) -> bool:
+def _tangents_pay(loop: Loop, seeds: Seeds, backend: str) -> bool:
     """Each tangent costs about as much as the reverse sweep, but the tape's traffic is saved."""
     ops = list(loop.body.walk())
     if any(op.regions or (op.kind == "dot" and cost.multiply_adds(op) > 256) for op in ops):
@@ -71,6 +72,11 @@ def _tangents_pay(loop: Loop, seeds: Seeds) -> bool:
         or seeds.directions * stacked > 2
     ):
         return False
+    # An older XLA fuses only a small body, and tangents would grow one that fits into one that does
+    # not. That costs a factor of 30.
+    is_small = cost.is_scalar_code(ops) and seeds.directions * len(ops) <= _MOST_FUSED
+    if backend == "cpu" and not cost.machine(backend).fuses_loops and not is_small:
+        return False
     carried = sum(carry.entry.active for carry in loop.carries)
     return seeds.directions <= 2 or (seeds.are_few and seeds.directions * carried <= 12)
 
@@ -80,7 +86,7 @@ def _default(loop: Loop, seeds: Seeds, context: Context) -> str:
         loop.length is not None and loop.length * _tape_bytes(loop) <= context.settings.memory_limit
     )
     if _can_carry_tangents(loop, seeds) and (
-        _tangents_pay(loop, seeds) or (not fits and seeds.directions <= 8)
+        _tangents_pay(loop, seeds, context.backend) or (not fits and seeds.directions <= 8)
     ):
         return "tangents"
     return "tape" if fits else "checkpoints"

@@ -33,6 +33,12 @@ _LARGEST = 64
 _MOST_UNFUSED = 200
 _LARGEST_BY_DEFAULT = 16
 _MOST_OPERATIONS = 1500
+#: More would take XLA over a few seconds to compile.
+_MOST_TO_SAVE_CALLS = 400
+#: In multiply-adds: that of two 2×2 matrices.
+_LARGEST_DENSE = 8
+#: The operations on small arrays that JAX 0.10 still fuses, with their derivative.
+_FUSED_AS_IT_IS = 8
 _FOLDED = {"sum": "add", "any": "or", "all": "and"}
 
 Elements = np.ndarray
@@ -190,6 +196,13 @@ class _Splitter:
         return _filled(offset.shape, map(element, offset.flat, matrix))
 
 
+def _is_listed(x: Value) -> bool:
+    """Whether it is a constant or was written element by element, and so is likely to be sparse."""
+    while op := x.made_by("mul", "add", "reshape", "transpose", "convert"):
+        x = max(op.args, key=lambda arg: arg.size)
+    return foldable(x) or x.made_by("concat") is not None
+
+
 def _objection(loop: Loop, context: Context) -> str | None:
     ops = loop.body.ops
     largest = max(x.size for op in ops for x in (*op.results, *loop.body.params))
@@ -203,10 +216,20 @@ def _objection(loop: Loop, context: Context) -> str | None:
         return "part of its body needs whole arrays"
     arithmetic = [op for op in ops if op.kind == "dot" or is_elementwise(op)]
     count = sum(cost.multiply_adds(op) if op.kind == "dot" else op.result.size for op in arithmetic)
+    dots, fuses = [op for op in ops if op.kind == "dot"], cost.machine(context.backend).fuses_loops
+    # XLA calls a library for such a product, and then runs the whole loop a kernel at a time.
+    if fuses and count <= _MOST_TO_SAVE_CALLS and any(map(cost.is_library_call, dots)):
+        return None
     # Wide operations already use vector instructions, which scalars would give up.
     if count > min(_MOST_OPERATIONS, max(48, 6 * len(arithmetic))):
         return f"its {len(arithmetic)} operations would become {count}"
-    if count > _MOST_UNFUSED and not cost.machine(context.backend).fuses_loops:
+    if not fuses and dots and len(arithmetic) <= _FUSED_AS_IT_IS:
+        return "it is small enough to be fused into one kernel as it is, and would then not be"
+    if any(
+        cost.multiply_adds(x) > _LARGEST_DENSE and not any(map(_is_listed, x.args)) for x in dots
+    ):
+        return "its products have no zeros or ones to fold away"
+    if count > _MOST_UNFUSED and not fuses:
         return f"its {count} operations on scalars would not be fused into one kernel"
     return None
 
