@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# An install copies these, so it is done again when one changes.
+COPIED := pyproject.toml extensions/package-lock.json $(shell find extensions/src -type f)
 
-.PHONY: lab test lint bench clean
+.PHONY: lab test lint bench wheel clean
 
-lab: $(VENV)/.lab
-	$(BIN)/jupyter lab --ServerApp.root_dir=notebooks notebooks/first_gradient.ipynb $(ARGS)
+lab: $(VENV)/.examples
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto $(ARGS)
@@ -15,18 +17,22 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd extensions && { test -d node_modules || npm ci; } && npm run --silent lint
 
-bench: $(VENV)/.test
+bench: $(VENV)/.examples
 	$(BIN)/workbench bench $(ARGS)
 
+wheel: $(BIN)/pip
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) dist extensions/labextension extensions/lib extensions/node_modules
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: set PYTHON" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra in pyproject.toml.
-$(VENV)/.lab $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(COPIED) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

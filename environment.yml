@@ -6,4 +6,4 @@ dependencies:
   - pip
   # JAX comes from PyPI, which has newer releases than conda-forge.
   - pip:
-      - --editable .[lab,test]
+      - --editable .[examples]

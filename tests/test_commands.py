@@ -126,6 +126,15 @@ def test_the_paper_has_18_configurations_and_the_gallery_has_each():
     assert sum(size in EXAMPLES[name].sizes for name, size in SPEEDUPS) == 18
 
 
+def test_lab_copies_the_notebooks_and_keeps_the_users_edits():
+    assert main(["lab", "mine", "--copy-only"]) == 0
+    Path("mine/notebooks/tour.ipynb").write_text("edited")
+    Path("mine/data/co2.csv").unlink()
+    assert main(["lab", "mine", "--copy-only"]) == 0
+    assert Path("mine/notebooks/tour.ipynb").read_text() == "edited"
+    assert Path("mine/data/co2.csv").read_text().startswith("date,co2")
+
+
 def test_doctor(capsys):
     assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -135,7 +144,7 @@ def test_doctor(capsys):
     assert found["extension"]["state"] == "enabled"
 
 
-@pytest.mark.parametrize("name", "explain compare tune bench report log rerun doctor".split())
+@pytest.mark.parametrize("name", "explain compare tune bench report log rerun doctor lab".split())
 def test_every_command_has_help_and_json(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])

@@ -1,40 +1,48 @@
-"""The notebook and the examples in the docs run, and the docs name all that there is."""
+"""The examples in the docs run, and the docs name all that there is."""
 
 import re
 import runpy
+import threading
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
+import workbench as wb
 from workbench.calculus.rules import CATALOGUE
+from workbench.experiments.columns import COLUMNS
 from workbench.passes import DECISIONS
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.notebook
-def test_the_first_notebook_goes_from_source_to_speedup():
-    notebook = nbformat.read(ROOT / "notebooks" / "first_gradient.ipynb", as_version=4)
-    nbclient.NotebookClient(notebook, timeout=300).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    derivation, table = (output.data["text/html"] for output in outputs if "data" in output)
-    assert "w closed by C6" in derivation
-    assert "# 4: d = jnp.mean(2 * x * (x * w - y))" in derivation
-    assert "coarsened" in table
-    assert "speedup" in table
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/python.md", "docs/tuning.md"]
-)
+@pytest.mark.parametrize("page", [x for x in PAGES if "```python" in (ROOT / x).read_text("utf-8")])
 def test_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "examples.py").write_text("\n".join(examples), "utf-8")
+    threads = set(threading.enumerate())
     runpy.run_path(str(path))
+    # A workbench works in the background.
+    while busy := [x for x in set(threading.enumerate()) - threads if x.name == "workbench"]:
+        busy[0].join()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", (ROOT / page).read_text("utf-8")):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").replace("`", ""))
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_manual_names_every_column_and_export():
+    manual = "".join((ROOT / page).read_text("utf-8") for page in PAGES)
+    assert [name for name in COLUMNS if f"`{name}`" not in manual] == []
+    assert [x for x in wb.__all__ if x not in manual] == []
 
 
 @pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])

@@ -7,14 +7,14 @@ are all that reverse mode has to keep.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
 from sympy import Expr, S
 
-from workbench.calculus.forms import Operation, Phi, is_operation
+from workbench.calculus.forms import Operation, Phi, children, is_operation
 from workbench.calculus.partials import Partial, Test, partials
 from workbench.calculus.terms import Terms, is_negation, postorder
 from workbench.ir.nodes import Value
@@ -54,11 +54,17 @@ class Differential:
         }
         return Differential(self.terms, self.stations, weights, self.local_factors)
 
-    def branches(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """(station, source, slope) wherever the slope goes through a branch."""
+    def branches(self, primal: Collection[Expr]) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """(station, source, slope) wherever the slope has a branch that is not the primal's own."""
+        branching: set[Expr] = set()
+        for node in postorder(self.slopes(), lambda x: () if x in primal else children(x)):
+            if node not in primal and (
+                isinstance(node, Phi) or not branching.isdisjoint(children(node))
+            ):
+                branching.add(node)
         for station, row in self.weights.items():
             for source, weight in row.items():
-                if weight.mask or isinstance(weight.slope, Phi):
+                if weight.mask or isinstance(weight.slope, Phi) or weight.slope in branching:
                     yield station, source, _inside(self.terms, weight.mask, weight.slope)
 
     def tangents(self, of_input: Callable[[Value], Expr]) -> dict[Expr, Expr]:

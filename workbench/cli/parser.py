@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workbench.cli import doctor, logs, programs
+from workbench.cli import doctor, lab, logs, programs
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.tables import FORMATS
 from workbench.gallery import EXAMPLES
@@ -86,6 +86,13 @@ def parser() -> argparse.ArgumentParser:
     add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
 
     command(doctor.doctor, _device)
+
+    add = command(lab.lab)
+    add(
+        "folder", type=Path, nargs="?", default=Path("workbench-lab"), help="default: workbench-lab"
+    )
+    add("--copy-only", action="store_true", help="do not start JupyterLab")
+    add("--jupyter", nargs=argparse.REMAINDER, default=[], help="pass the rest to JupyterLab")
     return whole
 
 

@@ -178,9 +178,9 @@ class _Derivation:
         self.primal = Rewriter(terms, branch_rules, self._step)(written)
 
         raw = differentiate(terms, self.primal)
-        for station, source, slope in raw.branches():
-            self._step(C2, Slope(station, source), slope)
         shared = list(postorder(self.primal))
+        for station, source, slope in raw.branches(set(shared)):
+            self._step(C2, Slope(station, source), slope)
         simplify = Rewriter(terms, [*ALGEBRA, *branch_rules], self._step, fixed=shared)
         self.differential: Differential = raw.with_slopes(simplify(raw.slopes()))
         self.swell = Swell(

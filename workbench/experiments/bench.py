@@ -12,14 +12,14 @@ import pandas as pd
 from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare
 from workbench.experiments.database import FilePath
-from workbench.experiments.log import Writer
+from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Tags, labelled, new_row
 from workbench.experiments.tables import Table, duration, memory, times
 from workbench.experiments.timing import seconds
 from workbench.frontend.jaxprs import capture
 from workbench.gallery import Example
 from workbench.ir.nodes import Loop, Region
-from workbench.pipeline.config import Config
+from workbench.pipeline.config import Config, checked
 from workbench.pipeline.transforms import Function
 
 WITHOUT_PHI = "without phi"
@@ -31,14 +31,17 @@ _MOST_EAGER_OPERATIONS = 12_000
 def benchmark(
     example: Example,
     size: str,
-    config: Config,
+    config: Config | None = None,
     *,
     eager: bool = True,
-    log: FilePath | None = None,
+    log: FilePath | None = DEFAULT_LOG,
     tags: Tags = None,
 ) -> pd.DataFrame:
     """The rows of one program at one size, in float64."""
-    configs = {WITHOUT_PHI: replace(config, phi_calculus=False), COARSENED: config}
+    configs = {
+        WITHOUT_PHI: replace(checked(config), phi_calculus=False),
+        COARSENED: checked(config),
+    }
     with jax.enable_x64(True), labelled(origin="bench", target=example.name, size=size, seed=0):
         (f, args), twin = example.at(size), example.baseline(size)
         rows = records(compare(f, *args, config=configs, baseline=twin, log=log, tags=tags))

@@ -18,6 +18,12 @@ class Table(NamedTuple):
     names: int = 1
     notes: Sequence[str] = ()
 
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
 
 def _scaled(x: float | None, units: Sequence[str]) -> str:
     if x is None or math.isnan(x):

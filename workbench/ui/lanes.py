@@ -26,7 +26,7 @@ class Lane:
             self._waiting = [*self._waiting * self._queues, job]
             if self.idle.is_set():
                 self.idle.clear()
-                threading.Thread(target=self._work, daemon=True).start()
+                threading.Thread(target=self._work, name="workbench", daemon=True).start()
 
     def _next(self) -> Job | None:
         with self._lock:

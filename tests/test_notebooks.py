@@ -1,0 +1,63 @@
+"""Every notebook runs. Each asserts its own point, where that is not a time."""
+
+import re
+import shutil
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parent.parent
+NOTEBOOKS = [x for x in sorted(ROOT.glob("notebooks/**/*.ipynb")) if "checkpoint" not in x.name]
+
+#: What is run after the cell that is tagged "parameters", to make a notebook brief.
+BRIEFLY = {
+    "your_function": "budget_s = 1",
+    "joint_tuning": "points = 1024",
+    "paper": "programs, sizes_of_each = ['hmc'], 1",
+    "strategies": "strategies, seeds, budget_s = ['random', 'model'], [0], 3",
+    "hyperparameters": "outer_steps = 10",
+    "state_space": "resamples = 2",
+    "nuts": "warmup, draws = 200, 300",
+}
+UNOPTIMISED = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
+# A workbench works in the background, and shows an error in place of raising it.
+WORKBENCHES = """
+import gc
+for bench in [x for x in gc.get_objects() if type(x) is wb.Workbench]:
+    bench.wait()
+    assert bench._views.trace and not bench._bar._error.value, bench._bar._error.value
+"""
+
+
+def cells_to_run(name, cells):
+    """With the solution of each exercise, checked as the reader's answer is."""
+    yield UNOPTIMISED
+    solution = None
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            solution = re.search(r"Solution.*```python(.*?)```", cell.source, re.DOTALL)
+            continue
+        yield cell.source
+        if "parameters" in cell.metadata.get("tags", ()):
+            yield BRIEFLY[name]
+        if solution:
+            yield solution[1] + cell.source.splitlines()[-1]
+    yield WORKBENCHES
+
+
+@pytest.mark.notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs(path, tmp_path):
+    stored = nbformat.read(path, as_version=4)
+    prose = " ".join(cell.source for cell in stored.cells if cell.cell_type == "markdown")
+    assert all((path.parent / link).exists() for link in re.findall(r"\]\(([^):]+)\)", prose))
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    (folder := tmp_path / path.parent.relative_to(ROOT)).mkdir(parents=True)
+    cells = list(map(nbformat.v4.new_code_cell, cells_to_run(path.stem, stored.cells)))
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=folder)
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
+    assert printed.count("Right.") == prose.count("Solution") == printed.count("Not answered yet.")
+    assert "CoarseningWarning" not in printed
