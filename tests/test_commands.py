@@ -135,6 +135,13 @@ def test_lab_copies_the_notebooks_and_keeps_the_users_edits():
     assert Path("mine/data/co2.csv").read_text().startswith("date,co2")
 
 
+def test_a_fault_in_the_users_program_shows_its_own_lines(capsys):
+    Path("bad.py").write_text("def f(x):\n    return x.nothing\nf_args = (1.0,)\n")
+    assert main(["compare", "bad.py:f"]) == 1
+    shown = capsys.readouterr().err
+    assert "return x.nothing" in shown and "transforms.py" not in shown
+
+
 def test_doctor(capsys):
     assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -188,6 +195,7 @@ sys.exit(main("bench hmc --size 100x1 --no-eager".split()))
         ("report", "there is no log"),
         ("report bgd --output report.pdf", "must end in .html"),
         ("bench --report missing/report.html", "a folder that exists"),
+        ("report --size 3", "need a PROGRAM"),
         ("log", "there is no log"),
         ("log {file}", "not an SQLite file"),
         ("bench --size huge", "none of these programs"),

@@ -110,6 +110,25 @@ def test_a_function_that_nothing_can_trace_is_still_compared():
     assert "left to JAX" in table.message[1]
 
 
+def test_a_baseline_with_no_jit_keeps_the_functions_own():
+    runs = []
+
+    @jax.jit
+    def inner(x):
+        runs.append(x)
+        return x * x
+
+    wb.compare(lambda x: inner(x) if x > 0 else x, 1.0)
+    assert all(isinstance(x, jax.core.Tracer) for x in runs) and len(runs) < 6
+
+
+def test_what_cannot_be_checked_is_said():
+    table = wb.compare(lambda x: jnp.log(1 + jnp.exp(x)), 1000.0)
+    assert "2 of its numbers are not checked" in table.message[1]
+    with pytest.raises(ValueError, match="the baseline gives the shapes"):
+        wb.compare(jnp.sin, np.ones(2), argnums=None, baseline=jnp.sum)
+
+
 def test_a_float_is_traced_as_it_is_in_grad():
     subject = Subject(lambda x, power: jnp.sum(x**power), (np.ones(3), 2.0), 0)
     for executable in (subject.compiled(wb.Config()), subject.jitted(subject.by_jax(subject.f))):

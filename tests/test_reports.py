@@ -60,6 +60,30 @@ def test_contributions_multiply_up_to_the_speedup(log):
     assert bars["phi-calculus"].base[0] == run.speedup[run.variant == "without phi"].item()
 
 
+def test_a_lone_row_without_phi_calculus_has_no_contribution(log):
+    assert not wb.plots.contributions(
+        log[log.variant == "without phi"].assign(variant="coarsened")
+    ).data
+
+
+def test_what_differs_gets_a_name_of_its_own(log):
+    row = log[log.variant == "limit 8"].assign(variant=pd.array(["coarsened"]))
+    others = {"config": "{}"}, {"shapes": "[[9]]"}, {"fingerprint": "program-abcd"}
+    for other, label in zip(others, ("coarsened (defaults)", "[9]", "cartpole abcd"), strict=True):
+        rows = pd.concat([row, row.assign(**other).astype(row.dtypes)])
+        first, second = wb.plots.speedups(rows).data[0].y
+        assert label in second and label not in first
+        assert label in tables.as_text(tables.comparison(rows))
+
+
+def test_the_order_and_index_of_the_rows_do_not_matter(log):
+    shuffled = log.sample(frac=1, random_state=0).set_index("run", drop=False)
+    first, second = (wb.report(x, "r.md").read_text("utf-8") for x in (log, shuffled))
+    assert first == second
+    for plot in wb.plots.ALL:
+        assert plot(log) == plot(shuffled)
+
+
 def test_tradeoffs(log):
     rows = log[log.variant == "coarsened"]
     compiling, memory = wb.plots.tradeoffs(rows).data

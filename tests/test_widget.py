@@ -8,14 +8,18 @@ import pytest
 
 import workbench as wb
 from workbench.gallery import EXAMPLES
+from workbench.passes import GROUPS
 from workbench.pipeline import explanation
 from workbench.pipeline.preview import Previewer
 from workbench.pipeline.subject import Subject
+from workbench.tuning.tune import searched_by
 from workbench.ui.choices import Choices
 
 
 def test_a_choice_by_hand_overrules_the_tuner():
-    tuned = Choices().with_tuned(wb.Config(segment_limit=8, decisions={"tile@a": 16}), Choices())
+    tuned = Choices().with_tuned(
+        wb.Config(segment_limit=8, decisions={"tile@a": 16}), Choices(), searched_by(GROUPS)
+    )
     assert tuned.changed({"tile": 4}).config == wb.Config(segment_limit=8, decisions={"tile": 4})
     assert tuned.changed({"close": False}).changed({"close": None}) == tuned
     assert tuned.kept({"tile"}) == wb.Config(segment_limit=8)
@@ -24,8 +28,32 @@ def test_a_choice_by_hand_overrules_the_tuner():
 
 
 def test_what_is_made_automatic_during_a_search_stays_so():
-    started = Choices({"close": False})
-    assert Choices().with_tuned(started.config, started) == Choices()
+    started = Choices({"close": False}, {"stable_form": False})
+    assert Choices().with_tuned(started.config, started, {"close", "tile"}) == Choices()
+
+
+def test_any_workbench_stops_a_search_and_what_was_tuned_before_is_kept():
+    old = wb.Workbench(jnp.sin, 1.0)
+    old._push(Choices(tuned={"segment_limit": 6}))
+    old._bar.budget.value = 900
+    old.tune()
+    new = wb.Workbench(jnp.sin, 1.0)
+    with pytest.raises(RuntimeError, match="running already"):
+        new.measure()
+    new._bar.stop.click()
+    for each in (old, new):
+        each.wait()
+    assert old.config.segment_limit == 6 and not new._bar.measure.disabled
+
+
+def test_its_own_rows_are_listed_beside_a_corrupt_log():
+    Path("log").write_text("precious" * 99)
+    bench = wb.Workbench(jnp.sin, 1.0, log="log")
+    with pytest.warns(RuntimeWarning, match="nothing more is logged"):
+        bench.measure()
+        bench.wait()
+    answer = bench._experiments.answer({"about": "rows", "whole": False})
+    assert answer["total"] == 2 and "not an SQLite file" in answer["problem"]
 
 
 @pytest.mark.parametrize("name", ["bgd_python", "hmc", "kalman"])

@@ -11,7 +11,7 @@ export interface LogRow {
 }
 
 export interface Questions {
-  rows: [{ whole: boolean }, { rows: LogRow[]; total: number; plots: string[] }];
+  rows: [{ whole: boolean }, { rows: LogRow[]; total: number; plots: string[]; problem: string }];
   plot: [{ name: string; ids: string[] }, string];
   texts: [{ id: string }, { config: string; code: string }];
 }

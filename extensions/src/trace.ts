@@ -1,4 +1,4 @@
-/** The trace, as docs/formats.md describes it. It may come from a file, so it is checked. */
+/** The trace, as docs/log.md describes it. It may come from a file, so it is checked. */
 
 import * as v from "valibot";
 

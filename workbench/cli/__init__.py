@@ -2,7 +2,10 @@
 
 import shlex
 import sys
+import sysconfig
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from workbench import devices
 from workbench.cli.parser import parser
@@ -14,6 +17,8 @@ from workbench.pipeline.config import ConfigMismatch
 from workbench.tuning.store import StoreError
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_PACKAGE = str(Path(__file__).parents[1])
+_LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,3 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         sys.stdout = None  # The reader has gone, and Python must not try to flush to it at exit.
         return 0
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if frames[-1].filename.startswith(_PACKAGE):
+            raise
+        # The fault is in the user's program, so only its own lines are shown.
+        own = [x for x in frames if not x.filename.startswith((_PACKAGE, *_LIBRARIES))]
+        sys.stderr.writelines(traceback.format_list(x for x in own if x.filename.endswith(".py")))
+        print(f"workbench: {type(error).__name__}: {error}", file=sys.stderr)
+        return _FAILED

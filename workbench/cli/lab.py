@@ -43,5 +43,5 @@ def _shipped() -> Iterator[tuple[Path, Path]]:
     """Each file's name in the folder, and where the installer put it."""
     for file in files("phi-workbench") or ():
         _, found, name = file.as_posix().partition("share/phi-workbench/")
-        if found:
+        if found and file.suffix in (".ipynb", ".csv", ".md") and "checkpoint" not in name:
             yield Path(name), Path(file.locate())

@@ -29,6 +29,8 @@ def report(options: Namespace) -> bool:
     output.check_report(options.output)
     if options.program is not None:
         rows = compared(options)
+    elif options.rival or options.config or options.size != [None]:
+        raise UsageError("--size, --config and --rival need a PROGRAM to measure")
     elif (rows := _selected(load_log(options.log or DEFAULT_LOG), options)).empty:
         raise UsageError(f"{options.log} has no such measurements; `workbench log` lists them all")
     output.write_report(rows, options.output, options.title)

@@ -70,6 +70,7 @@ RUN = {
     "strategy": TEXT,
     "schedule": TEXT,
     "seed": WHOLE,
+    "options": TEXT,
     "device": TEXT,
     "device_kind": TEXT,
     "machine": TEXT,

@@ -18,7 +18,7 @@ from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
 from workbench.experiments.timing import interleaved
-from workbench.pipeline.calls import name_of, wrapped
+from workbench.pipeline.calls import name_of, unbound, wrapped
 from workbench.pipeline.config import Config, checked
 from workbench.pipeline.subject import Executable, Subject
 from workbench.pipeline.transforms import Argnums, Function
@@ -67,13 +67,17 @@ def compare(
     configs, rivals, writer = _named(config), dict(rivals or {}), Writer(log)
     _check_variants(f, configs, rivals)
     rows, labels = [], tags_of(tags)
+    named = ", ".join(f"{name!r}: {name_of(rival)}" for name, rival in rivals.items())
+    options = ", ".join(
+        [f"rivals={{{named}}}"] * bool(rivals) + [f"baseline={name_of(baseline)}"] * bool(baseline)
+    )
     with devices.using(device):
         for size, own in _sized(args, sizes).items():
             subject = Subject(f, own, argnums, has_aux=has_aux)
             say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
             variants, failed = _variants(subject, configs, rivals, baseline, say)
             say("timing")
-            run = Run(subject, writer, size=size, tags=labels)
+            run = Run(subject, writer, size=size, tags=labels, options=options)
             run.add(*_measured(run, subject, variants), *failed)
             rows += run.rows
     for row in (row for row in rows if row["status"] != "ok"):
@@ -129,7 +133,7 @@ def _variants(
         own[name] = _ours(subject, config)
     say("compiling JAX's own")
     first = _by_jax(subject, twin or subject.f)
-    if twin is not None and name_of(twin) != subject.name:
+    if twin is not None and unbound(twin) is not unbound(subject.f):
         first = first._replace(message=f"JAX is given {name_of(twin)}. {first.message}".strip())
     jitted = AS_IS if subject.argnums is None else BASELINE
     baseline = jitted if first.executable.compiled else UNJITTED
@@ -167,7 +171,12 @@ def _by_jax(subject: Subject, f: Function) -> Variant:
     if executable := subject.jitted(function):
         return Variant(executable)
     message = "JAX cannot jit it, so it runs an operation at a time."
-    return Variant(_unjitted(subject, jax.disable_jit()(function)), message=message)
+    try:
+        (executable := _unjitted(subject, function)).call()
+    except (TypeError, ValueError):
+        # Only then are the function's own jits and loops undone, which is far slower still.
+        executable = _unjitted(subject, jax.disable_jit()(function))
+    return Variant(executable, message=message)
 
 
 def _shapes(result: Any) -> list[tuple[int, ...]]:
@@ -187,9 +196,14 @@ def _rival(subject: Subject, rival: Function, expected: Any) -> Variant:
 
 def _checked(variant: Variant, expected: Any, baseline: str) -> Variant:
     got = variant.executable.call()
-    error, excess = excess_error(got, mended(as_numbers(expected), got))
+    if _shapes(got) != _shapes(expected):
+        raise ValueError(f"the baseline gives the shapes {_shapes(expected)}, and f {_shapes(got)}")
+    want = as_numbers(expected)
+    error, excess = excess_error(got, mended(want, got))
     if excess <= 1:
-        return variant._replace(error=error)
+        count = sum(int(np.sum(~np.isfinite(leaf))) for leaf in want)
+        note = f" {count} of its numbers are not checked, since those of {baseline} are not finite."
+        return variant._replace(error=error, message=(variant.message + note * (count > 0)).strip())
     message = f"it differs from {baseline} by {error:.1e}, which is over half the digits."
     return variant._replace(error=error, status="differs", message=message)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from workbench.experiments.columns import COLUMNS, Row, records
+from workbench.experiments.labels import named
 from workbench.pipeline.views import escaped
 
 
@@ -57,8 +58,9 @@ def interval(row: Row) -> str:
 
 def comparison(rows: pd.DataFrame) -> Table:
     """Program, size, device and baseline are shown only where they differ between rows."""
+    rows = named(rows)
     shown = [x for x in ("program", "size", "device") if rows[x].nunique(dropna=False) > 1]
-    shown += ["variant", *["baseline"] * (rows.baseline.nunique() > 1)]
+    shown += ["label", *["baseline"] * (rows.baseline.nunique() > 1)]
     cells, notes = [], []
     for row in records(rows):
         cells.append(
@@ -81,7 +83,12 @@ def comparison(rows: pd.DataFrame) -> Table:
             "so it says little of the program. Try a larger size."
         )
     header = ["time", "speedup", "95% interval", "compile", "temporary memory", "error"]
-    return Table([*shown, *header], cells, len(shown), list(dict.fromkeys(notes)))
+    return Table(
+        [*(name.replace("label", "variant") for name in shown), *header],
+        cells,
+        len(shown),
+        list(dict.fromkeys(notes)),
+    )
 
 
 def _one_line(text: str) -> str:

@@ -77,10 +77,14 @@ def unwrapped(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
 
 
-def name_of(f: Any) -> str:
+def unbound(f: Any) -> Any:
     while isinstance(f, partial):
         f = f.func
-    name = getattr(f, "__name__", type(f).__name__)
+    return f
+
+
+def name_of(f: Any) -> str:
+    name = getattr(f := unbound(f), "__name__", type(f).__name__)
     return name if name.isidentifier() else "f"
 
 

@@ -4,15 +4,16 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.experiments.columns import checked_rows
 from workbench.experiments.compare import BASELINE
+from workbench.experiments.labels import named
 from workbench.experiments.tables import duration, memory
 from workbench.passes import GROUPS
 from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
 
 
 def _compared(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[(checked_rows(rows).kind == "comparison") & rows.speedup_low.notna()]
+    rows = named(rows)
+    return rows[(rows.kind == "comparison") & rows.speedup_low.notna()]
 
 
 def speedups(rows: pd.DataFrame) -> go.Figure:
@@ -20,7 +21,7 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
     rows = _compared(rows)
     rows = rows[rows.variant != rows.baseline]
     other = (" (over " + rows.baseline + ")").where(rows.baseline != BASELINE, "")
-    rows = rows.assign(case=cases(rows) + (": " + rows.variant + other).map(text).astype("string"))
+    rows = rows.assign(case=cases(rows) + (": " + rows.label + other).map(text).astype("string"))
     figure = go.Figure()
     for variant, own in rows.groupby("variant", sort=False):
         figure.add_scatter(
@@ -83,7 +84,7 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
 
 def tradeoffs(rows: pd.DataFrame) -> go.Figure:
     """Run time against compile time, and against temporary memory."""
-    rows = checked_rows(rows).dropna(subset=["time_s", "compile_s"])
+    rows = named(rows).dropna(subset=["time_s", "compile_s"])
     rows = rows.assign(case=cases(rows), series=rows.variant.where(rows.kind != "trial", "trials"))
     figure, colour = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.04), colours()
     for k, (series, own) in enumerate(rows.groupby("series", sort=False)):
@@ -96,7 +97,7 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
                 showlegend=column == 1,
                 x=x.tolist(),
                 y=own.time_s.tolist(),
-                hovertext=(own.case + ", " + own.variant.map(text)).tolist(),
+                hovertext=(own.case + ", " + own.label.map(text)).tolist(),
                 mode="markers",
                 marker={"color": colour[series], "size": size, "symbol": symbol},
                 row=1,
@@ -115,7 +116,7 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
 
 def segment_limit(rows: pd.DataFrame) -> go.Figure:
     """Swell and run time, among rows that differ in nothing but the segment limit."""
-    rows = checked_rows(rows).dropna(subset=["segment_limit", "derivative_tree"])
+    rows = named(rows).dropna(subset=["segment_limit", "derivative_tree"])
     groups = rows.assign(case=cases(rows)).groupby(["case", "phi_calculus", *GROUPS], sort=False)
     figure, colour = make_subplots(1, 2, horizontal_spacing=0.14), colours()
     measures = ("derivative_tree", "tree", 1), ("derivative_dag", "DAG", 1), ("time_s", "time", 2)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.experiments.columns import checked_rows, settings_of
-from workbench.experiments.compare import COARSENED
+from workbench.experiments.columns import records, settings_of
+from workbench.experiments.labels import named
 from workbench.plots.style import cases, colours, finished, logarithmic, ratio, text
 from workbench.tuning.confirm import DEFAULT
 
@@ -17,7 +17,7 @@ _MOST_DECISIONS = 7
 
 def best_so_far(rows: pd.DataFrame) -> go.Figure:
     """A line for each search, coloured by its strategy, with its trials as dots."""
-    rows = rows[checked_rows(rows).kind == "trial"]
+    rows = named(rows).query("kind == 'trial'")
     label = rows.strategy.map(text).astype("string")
     if rows.schedule.nunique() > 1:
         label += ", " + rows.schedule
@@ -58,10 +58,13 @@ def _factors(run: pd.DataFrame) -> dict[str, float]:
         steps = (trials.best_speedup / trials.best_speedup.shift()).groupby(trials.origin).prod()
         first = {"default coarsening": speedup[DEFAULT]} if DEFAULT in speedup else {}
         return first | dict(steps[steps != 1])
-    without = compared.speedup[~compared.phi_calculus.fillna(True)]
-    if without.empty or COARSENED not in speedup:
-        return {}
-    return {"segments": without.iloc[0], "phi-calculus": speedup[COARSENED] / without.iloc[0]}
+    ours = records(compared.dropna(subset=["config", "speedup"]))
+    by_settings = {frozenset(settings_of(row["config"]).items()): row["speedup"] for row in ours}
+    for settings, whole in by_settings.items():
+        without = by_settings.get(settings ^ {("phi_calculus", False)})
+        if without and ("phi_calculus", False) not in settings:
+            return {"segments": without, "phi-calculus": whole / without}
+    return {}
 
 
 def contributions(rows: pd.DataFrame) -> go.Figure:
@@ -70,7 +73,7 @@ def contributions(rows: pd.DataFrame) -> go.Figure:
     In a search, a new best is credited to the pass whose change made it. A comparison with and
     without phi-calculus is split into those two parts.
     """
-    rows = checked_rows(rows).assign(case=cases(rows))
+    rows = named(rows).assign(case=cases)
     bars: dict[str, list[tuple[str, float, float]]] = {}
     seen = Counter[str]()
     for (case, _), run in rows.groupby(["case", "run"], sort=False):
@@ -119,10 +122,10 @@ def _dimension(key: str, choices: list[Any]) -> dict[str, Any]:
 
 def decisions(rows: pd.DataFrame) -> go.Figure:
     """Parallel coordinates of the decisions that vary most, for the program measured last."""
-    rows = checked_rows(rows).dropna(subset=["config", "speedup"])
+    rows = named(rows).dropna(subset=["config", "speedup"])
     if (rows.kind == "trial").any():
         rows = rows[rows.kind == "trial"]
-    same = ["program", "shapes", "device", "baseline"]
+    same = ["program", "size", "device", "baseline"]
     rows = rows.merge(rows[same].tail(1))
     settings = list(map(settings_of, rows.config))
     columns = {key: [x.get(key) for x in settings] for key in sorted(set().union(*settings))}

@@ -15,6 +15,7 @@ from workbench import plots
 from workbench.experiments import bench, tables
 from workbench.experiments.columns import Row, checked_rows, records, unpacked
 from workbench.experiments.database import FilePath
+from workbench.experiments.labels import named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.tables import Table
 from workbench.pipeline import views
@@ -33,6 +34,7 @@ def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = No
     A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables.
     """
     rows, path = checked_rows(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
+    rows = rows.reset_index(drop=True).sort_values("measured_at", kind="stable")
     check_name(path)
     if rows.empty:
         raise ValueError("there are no measurements to report")
@@ -71,10 +73,10 @@ def _page(rows: pd.DataFrame, title: str) -> str:
         title=title,
         written=f"{datetime.now(UTC):%Y-%m-%d}",
         tags=list(dict.fromkeys(tag for tags in rows.tags for tag in tags)),
-        headlines=list(_headlines(rows)),
+        headlines=list(_headlines(named(rows))),
         tables=_tables(rows),
         figures=[json.loads(figure.to_json()) for figure in figures if figure.data],
-        programs=list(_programs(rows)),
+        programs=list(_programs(named(rows))),
         machines=_machines(rows),
         has_search=bool((rows.kind == "trial").any()),
         commands=list(dict.fromkeys(_commands(rows))),
@@ -102,9 +104,9 @@ def _case(row: Row) -> str:
 
 
 def _headlines(rows: pd.DataFrame) -> Iterator[str]:
-    found = _ours(rows, ["program", "size", "shapes", "device"])
+    found = _ours(rows, ["program", "size", "device"])
     for row in found if len(found) <= _MOST_HEADLINES else ():
-        start = f"{_case(row)} on {row['device']}: {row['variant']}"
+        start = f"{_case(row)} on {row['device']}: {row['label']}"
         figures = f"{tables.times(row['speedup'])}, 95% interval {tables.interval(row)}"
         if row["status"] != "ok":
             yield f"{start} does not agree with {row['baseline']}, so no speedup is claimed."
@@ -120,7 +122,7 @@ def _tables(rows: pd.DataFrame) -> dict[str, Table]:
         "Beside the paper": beside_the_paper(rows),
         "The benchmark": bench.summary(rows),
         "Measurements": tables.comparison(rows[rows.kind == "comparison"]),
-        "Searches": _searches(rows[rows.kind == "trial"]),
+        "Searches": _searches(named(rows[rows.kind == "trial"])),
     }
     return {name: table for name, table in found.items() if table.rows}
 
@@ -150,7 +152,7 @@ def _programs(rows: pd.DataFrame) -> Iterator[dict[str, Any]]:
         trace = unpacked(row["trace"])
         sections = [x for x in views.sections(trace) if x.title != "Generated code"]
         yield {
-            "heading": f"{_case(row)}: {row['variant']}",
+            "heading": f"{_case(row)}: {row['label']}",
             "summary": views.summary(trace),
             "source": "\n".join(f"{x['line']:>4}  {x['text']}" for x in trace["sources"]),
             "code": trace["code"] or trace["scheduled_code"] or "It is left to JAX as it is.",
@@ -178,6 +180,7 @@ def _python(run: list[Row]) -> str:
     first = run[0]
     types = zip(json.loads(first["dtypes"]), json.loads(first["shapes"]), strict=True)
     lines = [f"# args: {', '.join(f'{dtype}{shape}' for dtype, shape in types)}"]
+    lines += ["# Bind the function's keywords, if it has any, as they were."]
     lines += ['jax.config.update("jax_enable_x64", True)'] * first["x64"]
     call = f"{first['program']}, *args, argnums={json.loads(first['argnums'])}"
     call += ", has_aux=True" * first["has_aux"] + f", device={first['device']!r}"
@@ -186,9 +189,11 @@ def _python(run: list[Row]) -> str:
         for row in run
         if row["config"] and row["kind"] == "comparison"
     ]
+    own = f", {first['options']}" if first["options"] else ""
     if first["strategy"]:
         search = ", ".join(f"{name}={first[name]!r}" for name in ("strategy", "schedule", "seed"))
-        lines.append(f"wb.tune({call}, {search})")
+        lines.append(f"wb.tune({call}, {search}{own})")
+        own = ""
     if configs:
-        lines += ["configs = {", *configs, "}", f"wb.compare({call}, config=configs)"]
+        lines += ["configs = {", *configs, "}", f"wb.compare({call}, config=configs{own})"]
     return "\n".join(lines)

@@ -146,10 +146,26 @@ def tune(
     manual = [_manual(problem, each) for each in enqueue]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
+    given: dict[str, Any] = {
+        "passes": passes != GROUPS and passes,
+        "enqueue": manual,
+        "max_trials": max_trials,
+    }
+    given = {"budget_s": budget_s, "fast_math": fast_math, "store": store and str(store)} | given
+    spelled = [f"{key}={value!r}" for key, value in given.items() if value]
+    options = ", ".join(spelled + [f"config=wb.{base!r}"] * (base != Config()))
 
     with devices.using(device), ExitStack() as stack:
         known, fingerprint = Store(store), _checked_program(problem)
-        run = Run(problem, writer, strategy=name, schedule=schedule, seed=seed, tags=tags_of(tags))
+        run = Run(
+            problem,
+            writer,
+            strategy=name,
+            schedule=schedule,
+            seed=seed,
+            tags=tags_of(tags),
+            options=options,
+        )
         # A TPU belongs to one process, and a cluster has workers of its own.
         is_local = executor is None and devices.backend() != "tpu"
         worker = stack.enter_context(closing(Worker())) if is_local else None

@@ -43,10 +43,14 @@ class Choices:
         others = {key: x for key, x in self.tuned.items() if decision_of(key) not in searched}
         return config_of({**others, **self.manual})
 
-    def with_tuned(self, config: Config, started: "Choices") -> "Choices":
+    def with_tuned(
+        self, config: Config, started: "Choices", searched: Collection[str]
+    ) -> "Choices":
         """With the outcome of a search. The controls may have changed since it `started`."""
         found = _unless_in(started.manual, settings_of(config.to_json()))
-        return Choices(self.manual, _unless_in(self.manual, found))
+        tuned = {key: x for key, x in self.tuned.items() if decision_of(key) not in searched}
+        tuned |= {key: x for key, x in found.items() if decision_of(key) in searched}
+        return Choices(self.manual, _unless_in(self.manual, tuned))
 
 
 def config_of(settings: Mapping[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,8 @@ import pandas as pd
 from workbench import plots
 from workbench.experiments.columns import Row, frame, records, settings_of, unpacked
 from workbench.experiments.database import FilePath
-from workbench.experiments.log import load_log
+from workbench.experiments.labels import settings_text
+from workbench.experiments.log import LogError, load_log
 from workbench.experiments.tables import duration, interval, memory, times
 from workbench.pipeline.config import Config
 from workbench.pipeline.explanation import explained
@@ -27,17 +29,29 @@ class Experiments:
 
     def __init__(self, subject: Subject, log: FilePath | None) -> None:
         self._subject, self.log = subject, None if log is None else Path(log).absolute()
-        self._rows, self._stamp = frame([]), (0, 0)
+        self._lock = threading.Lock()
+        self._rows, self._stamp, self._problem = frame([]), (0, 0), ""
+        #: A function's fingerprint changes with the globals that it reads.
+        self._fingerprints: set[str] = set()
 
     def add(self, rows: pd.DataFrame) -> None:
-        self._rows = pd.concat([self._rows, rows], ignore_index=True).drop_duplicates("id")
+        """Rows that this workbench measured."""
+        self._fingerprints.update(rows.fingerprint.dropna())
+        self._merge(rows)
+
+    def _merge(self, rows: pd.DataFrame) -> None:
+        with self._lock:
+            self._rows = pd.concat([self._rows, rows], ignore_index=True).drop_duplicates("id")
 
     def rows(self) -> pd.DataFrame:
         if self.log is not None and self.log.exists():
             stat = os.stat(self.log)
             if (stamp := (stat.st_mtime_ns, stat.st_size)) != self._stamp:
-                self.add(load_log(self.log))
-                self._stamp = stamp
+                self._stamp, self._problem = stamp, ""
+                try:
+                    self._merge(load_log(self.log))
+                except LogError as error:
+                    self._problem = str(error)
         return self._rows
 
     def row(self, identifier: str) -> Row:
@@ -50,10 +64,15 @@ class Experiments:
             case {"about": "rows", "whole": whole}:
                 rows = self.rows()
                 rows = rows if whole else rows[self._is_own(rows)]
-                return {"rows": _listed(rows), "total": len(rows), "plots": list(_PLOTS)}
+                return {
+                    "rows": _listed(rows),
+                    "total": len(rows),
+                    "plots": list(_PLOTS),
+                    "problem": self._problem,
+                }
             case {"about": "plot", "name": name, "ids": ids}:
                 rows = self.rows()
-                return _PLOTS[name](rows[rows.id.isin(ids)].sort_values("measured_at")).to_json()
+                return _PLOTS[name](rows[rows.id.isin(ids)]).to_json()
             case {"about": "texts", "id": identifier}:
                 row = self.row(identifier)
                 return {"config": _config_text(row), "code": self._code(row)}
@@ -62,7 +81,7 @@ class Experiments:
     def _is_own(self, rows: pd.DataFrame) -> pd.Series:
         subject = self._subject
         if subject.is_traceable:
-            return rows.fingerprint == subject.fingerprint()
+            return rows.fingerprint.isin({subject.fingerprint(), *self._fingerprints})
         return rows.program == subject.name
 
     def _code(self, row: Row) -> str:
@@ -95,9 +114,9 @@ def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
                 "time": [duration(row["time_s"]), row["time_s"]],
                 "speedup": [times(row["speedup"]), row["speedup"]],
                 "over": _text(row["baseline"]),
+                "settings": _text(settings_text(row["config"] or "{}")),
                 "interval": [interval(row), row["speedup_low"]],
                 "status": _text(row["status"]),
-                "settings": _text(", ".join(_config_text(row).replace('"', "").splitlines())),
                 "origin": _text(row["origin"]),
                 "compile": [duration(row["compile_s"]), row["compile_s"]],
                 "memory": [memory(row["temp_bytes"]), row["temp_bytes"]],

@@ -51,7 +51,6 @@ class Toolbar:
         bars = (styled(w.HBox(each), "toolbar") for each in (editing, [*tuning, self.device]))
         self.widget = w.VBox([*bars, self._status, self._error])
         self.list_passes()
-        self.set_running(None)
 
     def list_passes(self) -> None:
         steps = [each.name for each in declared() if each.decisions and each.name not in GROUPS]
@@ -63,8 +62,8 @@ class Toolbar:
         if options != self.passes.options:
             self.passes.options, self.passes.index = options, 0
 
-    def set_running(self, job: str | None) -> None:
-        self.measure.disabled = self.tune.disabled = job is not None
+    def set_running(self, job: str) -> None:
+        self.measure.disabled = self.tune.disabled = bool(job)
         self.stop.disabled = job != "tune"
 
     def say(self, text: str) -> None:

@@ -1,6 +1,7 @@
 """`Workbench`: change any decision, see what follows, measure it, and tune it."""
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from workbench.experiments.compare import compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags, labelled, tags_of
+from workbench.pipeline.calls import name_of, unbound
 from workbench.pipeline.config import Config, checked
 from workbench.pipeline.explanation import explained
 from workbench.pipeline.order import IN_XLA, PROGRAM, SCHEDULING_PASSES
@@ -31,6 +33,7 @@ from workbench.ui.experiments import Experiments
 from workbench.ui.lanes import Lane
 from workbench.ui.models import Figure, Views
 from workbench.ui.toolbar import Toolbar
+from workbench.ui.turns import TURNS
 
 #: The slow parts of a trace wait this long, in case another change is coming.
 _PAUSE_SECONDS = 0.4
@@ -67,7 +70,7 @@ class Workbench(w.VBox):
             raise TypeError("argnums must name the arguments to differentiate")
         self._subject, self._tags = Subject(f, args, argnums, has_aux=has_aux), tags_of(tags)
         self._history, self._lock = [Choices.of(checked(config))], threading.RLock()
-        self._experiments, self._stop = Experiments(self._subject, log), threading.Event()
+        self._experiments, self._variable = Experiments(self._subject, log), _variable_for(f)
         self._previewer = Previewer(self._subject)
         self._sites: Trace = {"decisions": [], "segments": []}
         self._bar, self._views, self._controls = Toolbar(), Views(), Controls(self._change)
@@ -93,6 +96,7 @@ class Workbench(w.VBox):
         )
         self.children = [bar.widget, styled(w.HBox([left, self._views]), "body")]
         styled(self, "workbench")
+        TURNS.join(bar)
         self._refresh()
 
     @property
@@ -103,6 +107,12 @@ class Workbench(w.VBox):
     @config.setter
     def config(self, config: Config) -> None:
         self._push(Choices.of(checked(config)))
+        if (
+            config.program
+            and self._subject.is_traceable
+            and config.program != self._subject.fingerprint()
+        ):
+            self._bar.say("That config was tuned for another program, so only some of it applies.")
 
     @property
     def python(self) -> str:
@@ -111,8 +121,8 @@ class Workbench(w.VBox):
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
         return (
             f"config = wb.{self.config!r}\n"
-            f"value_and_grad = wb.value_and_grad({subject.name}, {options}, config=config)\n"
-            f"wb.Workbench({subject.name}, *args, {options}, config=config)\n"
+            f"value_and_grad = wb.value_and_grad({self._variable}, {options}, config=config)\n"
+            f"wb.Workbench({self._variable}, *args, {options}, config=config)\n"
         )
 
     def undo(self) -> None:
@@ -134,19 +144,14 @@ class Workbench(w.VBox):
 
     def stop(self) -> None:
         """End a search. Its best so far is confirmed and kept."""
-        if not self._bar.stop.disabled:
-            self._stop.set()
-            self._bar.say("Stopping, and confirming the best so far…")
+        if TURNS.running == "tune":
+            TURNS.stop.set()
+            self._bar.say("Stopping. The best so far is confirmed, and kept.")
 
     def wait(self) -> None:
         """Return when all that has been started is done."""
         while busy := [lane for lane in self._lanes.values() if not lane.idle.is_set()]:
             busy[0].idle.wait()
-
-    def close(self) -> None:
-        if stop := getattr(self, "_stop", None):
-            stop.set()
-        super().close()
 
     def __repr__(self) -> str:
         return f"Workbench({self._subject.name}, config={self.config!r})"
@@ -237,14 +242,10 @@ class Workbench(w.VBox):
                 raise
             finally:
                 self._views.measurements += 1
-                self._bar.set_running(None)
+                TURNS.give_back()
 
-        with self._lock:
-            if self._bar.measure.disabled:
-                raise RuntimeError("a measurement or a search is running already")
-            self._stop.clear()
-            self._bar.set_running(name)
-            self._lanes["job"].run(run)
+        TURNS.take(name)
+        self._lanes["job"].run(run)
 
     def _options(self) -> dict[str, Any]:
         subject, device = self._subject, self._bar.device.value
@@ -270,7 +271,7 @@ class Workbench(w.VBox):
             rows.append(row)
             self._figure.figure = plots.best_so_far(frame(rows)).update_layout(_NARROW).to_json()
             self._views.measurements += row["trial"] % 5 == 0
-            if not self._stop.is_set():
+            if not TURNS.stop.is_set():
                 bar.say(
                     f"Trial {row['trial']}, after {row['elapsed_s']:.0f} s: the best is "
                     f"{tables.times(row['best_speedup'])} over the start."
@@ -288,12 +289,14 @@ class Workbench(w.VBox):
             passes=passes,
             enqueue=[earlier] * bool(earlier),
             progress=progress,
-            stop=self._stop,
+            stop=TURNS.stop,
             **self._options(),
         )
-        bar.say(f"{'Stopped. ' * self._stop.is_set()}{str(tuned).splitlines()[0]}.")
-        with self._lock:
-            self._push(self._history[-1].with_tuned(tuned.config, choices))
+        bar.say(f"{'Stopped. ' * TURNS.stop.is_set()}{str(tuned).splitlines()[0]}.")
+        # A search that confirmed nothing is no reason to drop what an earlier one found.
+        if tuned.tuning_speedup > 1:
+            with self._lock:
+                self._push(self._history[-1].with_tuned(tuned.config, choices, searched_by(passes)))
         return tuned.rows
 
     def _save(self) -> None:
@@ -305,8 +308,15 @@ class Workbench(w.VBox):
 
     def _load(self) -> None:
         path = Path(self._bar.path.value).expanduser()
-        self.config = Config.from_json(path.read_bytes())
+        config = Config.from_json(path.read_bytes())
         self._bar.say(f"Loaded the config from {path}.")
+        self.config = config
+
+
+def _variable_for(f: Function) -> str:
+    """What the notebook calls `f`. A partial's own name would leave its keywords out."""
+    names = (name for name, x in vars(sys.modules["__main__"]).items() if x is f and name[0] != "_")
+    return next(names, name_of(f) if unbound(f) is f else "f")
 
 
 def _is_config(path: Path) -> bool:

@@ -101,7 +101,7 @@ function Experiments({ live, measurements }: { live: Live; measurements: number 
           </select>
         )}
       </div>
-      {error && <Problem>{error.message}</Problem>}
+      {(error || log?.problem) && <Problem>{error?.message ?? log?.problem}</Problem>}
       {log?.rows.length === 0 && (
         <Message>Nothing has been measured yet. Press Measure or Tune.</Message>
       )}
