@@ -12,7 +12,7 @@ from workbench.passes import GROUPS
 from workbench.pipeline import explanation
 from workbench.pipeline.preview import Previewer
 from workbench.pipeline.subject import Subject
-from workbench.tuning.tune import searched_by
+from workbench.tuning.arguments import searched_by
 from workbench.ui.choices import Choices
 
 

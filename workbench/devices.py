@@ -29,7 +29,7 @@ def present() -> dict[str, Any]:
 
 def current() -> Any:
     """JAX's default device, which `jax.default_device` may have set for this thread."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
     return chosen

@@ -8,7 +8,7 @@ from workbench.calculus.forms import Definition, Phi, Variable
 from workbench.calculus.render import Spelled
 from workbench.calculus.rules import rule
 from workbench.coarsening import cost
-from workbench.ir.analysis import free_values, operands
+from workbench.ir.analysis import free_values, operands, plain_flag
 from workbench.ir.builder import Builder, Env, each_region, rewritten
 from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Shape, Value
 from workbench.ir.ops import is_elementwise
@@ -56,9 +56,7 @@ def _test_of(select: Op, position: int) -> tuple[Value, bool, Shape]:
 
     The shape has no trailing ones, so that it is the same for every array with these lanes.
     """
-    flag, wanted = select.args[0], position == 1
-    while view := flag.made_by("reshape", "not"):
-        flag, wanted = view.args[0], wanted != (view.kind == "not")
+    flag, wanted = plain_flag(select.args[0], position == 1)
     shape = select.args[0].shape
     while shape[-1:] == (1,):
         shape = shape[:-1]
@@ -100,7 +98,7 @@ def _with_gates(region: Region) -> Region:
             env[op.result] = b.emit("gate", flag if arm == 1 else b.emit("not", flag), x)
         else:
             b.copy([op], env)
-    return b.finish(region.params, [env.get(result, result) for result in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 def _run(region: Region, context: Context) -> Region | None:

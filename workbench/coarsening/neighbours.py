@@ -113,7 +113,7 @@ def _shared(region: Region, context: Context) -> Region:
             env[op.result] = sliced(b, wide(op.result, union), own)
         else:
             b.copy([op], env)
-    return b.finish(region.params, [env.get(result, result) for result in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 NEIGHBOURS = Pass(

@@ -212,7 +212,7 @@ def _rerolled(region: Region, context: Context, in_loop: bool) -> Region:
         op.regions = [
             _rerolled(inner, context, in_loop or isinstance(op, Loop)) for inner in op.regions
         ]
-    return b.finish(region.params, [env.get(result, result) for result in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 def _run(region: Region, context: Context) -> Region:

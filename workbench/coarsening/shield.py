@@ -203,7 +203,7 @@ def _rebuilt(
             env |= {result: copied[result] for result in op.results}
         else:
             b.copy([op], env)
-    return b.finish(region.params, [env.get(result, result) for result in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 def _run(is_risky: Callable[[Op], bool], region: Region, context: Context) -> Region | None:

@@ -124,7 +124,7 @@ def _described(subject: Subject) -> Row:
         "dtypes": json.dumps([str(each.dtype) for each in types]),
         "argnums": json.dumps(np.asarray(subject.argnums).tolist()),
         "has_aux": bool(subject.has_aux),
-        "x64": bool(jax.config.jax_enable_x64),
+        "x64": bool(jax.enable_x64.value),
         "origin": "compare",
         "tags": (),
     }

@@ -112,3 +112,10 @@ def may_not_end(ops: Iterable[Op]) -> bool:
     return any(
         isinstance(op, Loop) and op.length is None for op in Region([], list(ops), []).walk()
     )
+
+
+def plain_flag(flag: Value, wanted: bool) -> tuple[Value, bool]:
+    """The test that `flag` is `wanted`, without its negations and reshapes."""
+    while view := flag.made_by("reshape", "not"):
+        flag, wanted = view.args[0], wanted != (view.kind == "not")
+    return flag, wanted

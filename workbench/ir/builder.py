@@ -48,8 +48,11 @@ class Builder:
         yield
         self.fold_zeros = before
 
-    def finish(self, params: Iterable[Value], results: Iterable[Value]) -> Region:
-        return Region(list(params), self.ops, list(results))
+    def finish(
+        self, params: Iterable[Value], results: Iterable[Value], env: Env | None = None
+    ) -> Region:
+        """The region that has been built. `env` renames its results, as it does in `copy`."""
+        return Region(list(params), self.ops, [(env or {}).get(x, x) for x in results])
 
     def emit(self, kind: str, *operands: Value | float, **params: Any) -> Value:
         """The result of a known operation. A Python number takes the dtype of the last operand."""
@@ -126,7 +129,7 @@ class Builder:
         params = [param.fresh() for param in region.params]
         env.update(zip(region.params, params, strict=True))
         inner.copy(region.ops, env, None if op.is_settled else rule)
-        return inner.finish(params, [env.get(result, result) for result in region.results])
+        return inner.finish(params, region.results, env)
 
     def _find(self, key: Any) -> list[Value] | None:
         if self.verbatim:
@@ -181,7 +184,7 @@ def rewritten(region: Region, rule: Rule | None = None, *, deep: bool = True) ->
     builder = Builder()
     params = [param.fresh() for param in region.params]
     env = builder.copy(region.ops, dict(zip(region.params, params, strict=True)), rule, deep)
-    return builder.finish(params, [env.get(result, result) for result in region.results])
+    return builder.finish(params, region.results, env)
 
 
 def each_region(region: Region, transform: Callable[[Region], Region]) -> Region:

@@ -36,7 +36,7 @@ class Explanation:
 
     def __init__(self, compilation: Compilation, staged: Any) -> None:
         self._compilation, self._staged = compilation, staged
-        self._x64, self._device = jax.config.jax_enable_x64, devices.current()
+        self._x64, self._device = jax.enable_x64.value, devices.current()
         #: What is shown, as JSON data, less the parts that only `full_trace` has.
         self.trace: Trace = trace_of(compilation)
 
@@ -126,6 +126,8 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         try:
             with observed(every_site=every_site) as found:
                 traced = jax.jit(staged).trace(subject.wrapped_arguments(numbers_too))
+            if every_site:
+                launch.options_for(config, found[0].context, offers=True)
             return Explanation(found[0], traced)
         except Untraceable as error:
             failure = error

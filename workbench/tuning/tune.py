@@ -7,10 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
-import jax
 import pandas as pd
 import psutil
 
@@ -20,12 +18,20 @@ from workbench.experiments.columns import frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
-from workbench.passes import DECISIONS, GROUPS
+from workbench.passes import GROUPS
 from workbench.passes.declare import Choice
-from workbench.pipeline.config import Config, checked, unknown
-from workbench.pipeline.order import declared
-from workbench.pipeline.transforms import Argnums, Function, check_program
+from workbench.pipeline.config import Config, checked
+from workbench.pipeline.transforms import Argnums, Function
 from workbench.pipeline.views import counted
+from workbench.tuning.arguments import (
+    check_arguments,
+    check_limits,
+    checked_program,
+    enqueued,
+    pinned_by,
+    searched_by,
+    spelled,
+)
 from workbench.tuning.confirm import confirmed, started
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.parcel import packed
@@ -34,7 +40,7 @@ from workbench.tuning.problem import Problem
 from workbench.tuning.progress import Progress, Recorder
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.search import Limits, Search
-from workbench.tuning.space import Settings, Space, decision_of
+from workbench.tuning.space import Space
 from workbench.tuning.store import Store
 from workbench.tuning.strategies import STRATEGIES, Strategy
 from workbench.tuning.worker import CannotStart, Worker
@@ -132,31 +138,32 @@ def tune(
         stop: Setting this event ends the search as an interrupt does.
     """
     began, base = time.monotonic(), checked(config)
-    _check_arguments(f, strategy, schedule, executor)
+    check_arguments(f, strategy, schedule, executor)
     wanted = searched_by(passes)
     groups = [group for group in GROUPS if not wanted.isdisjoint(searched_by(group))]
     left_out = searched_by(groups) - wanted
-    _check_limits(
+    check_limits(
         budget_s=budget_s,
         max_trials=max_trials,
         trial_timeout_s=trial_timeout_s,
         trial_memory=trial_memory,
     )
     problem, writer = Problem(f, args, argnums, base, has_aux=has_aux), Writer(log)
-    manual = [_manual(problem, each) for each in enqueue]
+    manual = [enqueued(problem, each) for each in enqueue]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
-    given: dict[str, Any] = {
-        "passes": passes != GROUPS and passes,
-        "enqueue": manual,
-        "max_trials": max_trials,
-    }
-    given = {"budget_s": budget_s, "fast_math": fast_math, "store": store and str(store)} | given
-    spelled = [f"{key}={value!r}" for key, value in given.items() if value]
-    options = ", ".join(spelled + [f"config=wb.{base!r}"] * (base != Config()))
+    options = spelled(
+        base,
+        passes,
+        budget_s=budget_s,
+        max_trials=max_trials,
+        fast_math=fast_math,
+        enqueue=manual,
+        store=store and str(store),
+    )
 
     with devices.using(device), ExitStack() as stack:
-        known, fingerprint = Store(store), _checked_program(problem)
+        known, fingerprint = Store(store), checked_program(problem)
         run = Run(
             problem,
             writer,
@@ -171,7 +178,7 @@ def tune(
         worker = stack.enter_context(closing(Worker())) if is_local else None
         start = started(problem)
         default = start.evaluator.default_trial()
-        space = Space(default, groups, _pinned(base, fast_math) | left_out, seed)
+        space = Space(default, groups, pinned_by(base, fast_math) | left_out, seed)
         recorder = Recorder(run, problem, space, began, budget_s, progress)
         recorder.add("default", default)
         confirming_s = start.confirming_seconds(budget_s)
@@ -214,81 +221,6 @@ def tune(
 
 def _on(device: DeviceLike, function: Function) -> Function:
     return devices.using(devices.resolved(device))(function)
-
-
-def _manual(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
-    if isinstance(given, Config):
-        sets_limit = given.segment_limit != Config().segment_limit
-        given = {
-            **given.decisions,
-            **({"segment_limit": given.segment_limit} if sets_limit else {}),
-        }
-    pinned = _pinned(problem.base, fast_math=True)
-    for key in (key for key in given if not pinned.isdisjoint((key, decision_of(key)))):
-        raise ValueError(f"{key} cannot be enqueued, since the config pins it")
-    problem.config(dict(given))
-    return problem.start | dict(given)
-
-
-def _checked_program(problem: Problem) -> str:
-    """Its fingerprint, if it may be tuned."""
-    try:
-        traced, _ = problem.traced
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            f"{problem.name} cannot be traced, so nothing is compiled that could be tuned: "
-            + str(error).partition("\n")[0]
-        ) from error
-    check_program(problem.base, traced, problem.f)
-    effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
-    has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))
-    if has_refs or effects & {"WriteEffect", "AccumEffect"}:
-        raise ValueError(
-            "tuning would change the function's Refs thousands of times. Tune a pure one"
-        )
-    if effects:
-        message = "the function has effects, which tuning will repeat thousands of times"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return traced.fingerprint
-
-
-def _pinned(base: Config, fast_math: bool) -> set[str]:
-    sets_limit = base.segment_limit != Config().segment_limit
-    return {*base.decisions, *["fast_math"] * (not fast_math), *["segment_limit"] * sets_limit}
-
-
-def _check_limits(**limits: Any) -> None:
-    for name, limit in limits.items():
-        is_left_out = limit is None and name != "budget_s"
-        if not is_left_out and not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
-            unit = " of seconds" if name.endswith("_s") else ""
-            raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
-
-
-def _check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None:
-    if not callable(f):
-        raise TypeError(f"Expected a callable value, got {f}")
-    if (
-        not (isinstance(strategy, type) and issubclass(strategy, Strategy))
-        and strategy not in STRATEGIES
-    ):
-        raise ValueError(unknown("strategy", str(strategy), STRATEGIES))
-    if schedule not in SCHEDULES:
-        raise ValueError(unknown("schedule", str(schedule), SCHEDULES))
-    if executor is not None and not hasattr(executor, "get_executor"):
-        raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
-
-
-def searched_by(passes: Sequence[str]) -> set[str]:
-    """The decisions of these passes, each of which is a group or one step of the pipeline."""
-    known = {each.name: {x.name for x in each.decisions} for each in declared() if each.decisions}
-    known |= {group: {x.name for x in DECISIONS.values() if x.group == group} for group in GROUPS}
-    for name in ("coarsening", "segments"):
-        known[name].add("segment_limit")
-    names = [passes] if isinstance(passes, str) else list(passes)
-    for name in (name for name in names or ["(none)"] if name not in known):
-        raise ValueError(unknown("pass", name, known))
-    return {decision for name in names for decision in known[name]}
 
 
 def _run(

@@ -19,6 +19,7 @@ from workbench.experiments.tables import duration, interval, memory, times
 from workbench.pipeline.config import Config
 from workbench.pipeline.explanation import explained
 from workbench.pipeline.subject import Subject
+from workbench.ui.models import Views
 
 _MOST_ROWS = 3000
 _PLOTS = {plot.__name__: plot for plot in plots.ALL}
@@ -27,9 +28,9 @@ _PLOTS = {plot.__name__: plot for plot in plots.ALL}
 class Experiments:
     """With no log, it has the rows that this workbench measured."""
 
-    def __init__(self, subject: Subject, log: FilePath | None) -> None:
+    def __init__(self, subject: Subject, log: FilePath | None, views: Views) -> None:
         self._subject, self.log = subject, None if log is None else Path(log).absolute()
-        self._lock = threading.Lock()
+        self._views, self._lock = views, threading.Lock()
         self._rows, self._stamp, self._problem = frame([]), (0, 0), ""
         #: A function's fingerprint changes with the globals that it reads.
         self._fingerprints: set[str] = set()
@@ -38,6 +39,7 @@ class Experiments:
         """Rows that this workbench measured."""
         self._fingerprints.update(rows.fingerprint.dropna())
         self._merge(rows)
+        self._views.measurements += 1
 
     def _merge(self, rows: pd.DataFrame) -> None:
         with self._lock:
@@ -58,6 +60,12 @@ class Experiments:
         rows = self.rows()
         (row,) = records(rows[rows.id == identifier])
         return row
+
+    def reply(self, token: str, question: Mapping[str, Any]) -> None:
+        try:
+            self._views.send({"token": token, "answer": self.answer(question)})
+        except Exception as error:
+            self._views.send({"token": token, "error": str(error)})
 
     def answer(self, question: Mapping[str, Any]) -> Any:
         match question:

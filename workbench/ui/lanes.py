@@ -1,7 +1,7 @@
 """Work that runs beside the notebook's cells."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 
@@ -13,10 +13,10 @@ Job = Callable[[], None]
 class Lane:
     """It runs one job at a time. Unless it `queues`, a waiting job gives way to a newer one."""
 
-    def __init__(self, on_error: Callable[[Exception], None], *, queues: bool) -> None:
+    def __init__(self, on_error: Callable[[Exception], None], *, queues: bool = False) -> None:
         self._on_error, self._queues = on_error, queues
         # JAX keeps these for each thread, so a job would not otherwise see those of its caller.
-        self._x64, self._device = jax.config.jax_enable_x64, devices.current()
+        self._x64, self._device = jax.enable_x64.value, devices.current()
         self._lock, self._waiting = threading.Lock(), list[Job]()
         self.idle = threading.Event()
         self.idle.set()
@@ -26,7 +26,8 @@ class Lane:
             self._waiting = [*self._waiting * self._queues, job]
             if self.idle.is_set():
                 self.idle.clear()
-                threading.Thread(target=self._work, name="workbench", daemon=True).start()
+                # Not a daemon: XLA can abort a process that ends in the middle of a compilation.
+                threading.Thread(target=self._work, name="workbench").start()
 
     def _next(self) -> Job | None:
         with self._lock:
@@ -42,3 +43,9 @@ class Lane:
                     job()
                 except Exception as error:
                     self._on_error(error)
+
+
+def wait_for(lanes: Collection[Lane]) -> None:
+    """Return when all are idle at once. A job of one may start a job in another."""
+    while busy := [lane for lane in lanes if not lane.idle.is_set()]:
+        busy[0].idle.wait()

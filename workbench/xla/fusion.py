@@ -82,7 +82,7 @@ def _edges(context: Context, region: Region) -> Region:
             env[op.result] = b.emit(op.kind, *args, **op.params)
         else:
             b.copy([op], env)
-    return b.finish(region.params, [env.get(x, x) for x in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 SINES = Pass("sines", "Cuts fusions that would repeat a sine.", _run, (KEEP_SINES,))

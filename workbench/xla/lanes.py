@@ -132,7 +132,7 @@ def _in_lanes(region: Region, excluded: Collection[Value], context: Context) -> 
                 env[old.result], new.name = new, old.result.name
         elif not (op.results and op.results[0] in env):
             b.copy([op], env)
-    return b.finish([env[x] for x in region.params], [env.get(x, x) for x in region.results])
+    return b.finish([env[x] for x in region.params], region.results, env)
 
 
 def _run(region: Region, context: Context) -> Region | None:

@@ -63,7 +63,7 @@ def _split(region: Region, axis: Axis) -> Region:
             env[op.result] = reduce(partial(b.emit, combining(op)), parts)
         else:
             env[op.result] = b.emit("concat", *parts, axis=link.result)
-    return pruned(b.finish(region.params, [env.get(x, x) for x in region.results]))
+    return pruned(b.finish(region.params, region.results, env))
 
 
 def _with_splits(context: Context, region: Region) -> Region:
@@ -122,7 +122,7 @@ def _reordered(context: Context, region: Region) -> Region:
             env[op.result] = _in_order(b, op, [env.get(x, x) for x in op.args], order)
         else:
             b.copy([op], env)
-    return b.finish(region.params, [env.get(x, x) for x in region.results])
+    return b.finish(region.params, region.results, env)
 
 
 def _rank_and_size(op: Op) -> tuple[int, int]:

@@ -32,10 +32,9 @@ FLAGS: list[Flag] = []
 
 def _flag(
     name: str, backend: str, help: str, settings: Mapping[Any, Options], prior: float = 1
-) -> Decision[Any]:
+) -> None:
     decision: Decision[Any] = Decision(name, SITE, ("default", *settings), help, "codegen", prior)
     FLAGS.append(Flag(decision, backend, settings))
-    return decision
 
 
 def _option(
@@ -109,7 +108,7 @@ _option(
 _option(
     "fusion_emitters", "cpu", "Use the newer kernel emitters.", "xla_cpu_use_fusion_emitters", False
 )
-FAST_MATH = _flag(
+_flag(
     "fast_math",
     "cpu",
     "Let LLVM reorder arithmetic and assume that it is finite.",

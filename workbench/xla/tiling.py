@@ -136,7 +136,7 @@ def _tiled(region: Region, axis: Axis, size: int) -> Region:
         b.copy([op for op in by_phase[phase] if op not in axis.links], env)
         if ops := [op for op in by_phase[phase] if op in axis.links]:
             _Loop(axis, ops, env).append(b, size)
-    return pruned(b.finish(region.params, [env.get(x, x) for x in region.results]))
+    return pruned(b.finish(region.params, region.results, env))
 
 
 def _with_tiles(context: Context, region: Region) -> Region:

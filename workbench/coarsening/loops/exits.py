@@ -11,7 +11,7 @@ from typing import NamedTuple
 from workbench.coarsening.branches import can_flatten, flattened
 from workbench.coarsening.loops.classify import State
 from workbench.coarsening.loops.draft import Draft
-from workbench.ir.analysis import free_values
+from workbench.ir.analysis import free_values, plain_flag
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import BOOL, INDEX, Branch, Carry, Loop, Op, Value
@@ -89,10 +89,8 @@ def _guards(carry: Carry) -> tuple[list[Test], list[tuple[int, ...]]]:
         if kept[0] == kept[1]:
             break
         shapes.append(flag.shape)
-        wanted, value = kept[1], arms[kept[0]]
-        while view := flag.made_by("reshape", "not"):
-            flag, wanted = view.args[0], wanted != (view.kind == "not")
-        tests.append(Test(flag, wanted))
+        tests.append(Test(*plain_flag(flag, kept[1])))
+        value = arms[kept[0]]
     return tests, shapes
 
 

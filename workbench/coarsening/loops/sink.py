@@ -137,7 +137,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region:
         context.rewrote(SUNK, loop, Spelled.out(op.result), Spelled.out(total))
     context.did(loop, "the sum over its outputs is moved inside")
     b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
-    return pruned(b.finish(region.params, [env.get(result, result) for result in region.results]))
+    return pruned(b.finish(region.params, region.results, env))
 
 
 def _run(region: Region, context: Context) -> Region | None:

@@ -1,0 +1,101 @@
+"""Checking what `tune` is given, and working out what it may search."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import jax
+
+from workbench.passes import DECISIONS, GROUPS
+from workbench.passes.declare import Choice
+from workbench.pipeline.config import Config, unknown
+from workbench.pipeline.order import declared
+from workbench.pipeline.transforms import check_program
+from workbench.tuning.problem import Problem
+from workbench.tuning.schedules import SCHEDULES
+from workbench.tuning.space import Settings, decision_of
+from workbench.tuning.strategies import STRATEGIES, Strategy
+
+
+def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
+    if isinstance(given, Config):
+        sets_limit = given.segment_limit != Config().segment_limit
+        given = {
+            **given.decisions,
+            **({"segment_limit": given.segment_limit} if sets_limit else {}),
+        }
+    pinned = pinned_by(problem.base, fast_math=True)
+    for key in (key for key in given if not pinned.isdisjoint((key, decision_of(key)))):
+        raise ValueError(f"{key} cannot be enqueued, since the config pins it")
+    problem.config(dict(given))
+    return problem.start | dict(given)
+
+
+def checked_program(problem: Problem) -> str:
+    """Its fingerprint, if it may be tuned."""
+    try:
+        traced, _ = problem.traced
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{problem.name} cannot be traced, so nothing is compiled that could be tuned: "
+            + str(error).partition("\n")[0]
+        ) from error
+    check_program(problem.base, traced, problem.f)
+    effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
+    has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))
+    if has_refs or effects & {"WriteEffect", "AccumEffect"}:
+        raise ValueError(
+            "tuning would change the function's Refs thousands of times. Tune a pure one"
+        )
+    if effects:
+        message = "the function has effects, which tuning will repeat thousands of times"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return traced.fingerprint
+
+
+def pinned_by(base: Config, fast_math: bool) -> set[str]:
+    sets_limit = base.segment_limit != Config().segment_limit
+    return {*base.decisions, *["fast_math"] * (not fast_math), *["segment_limit"] * sets_limit}
+
+
+def check_limits(**limits: Any) -> None:
+    for name, limit in limits.items():
+        is_left_out = limit is None and name != "budget_s"
+        if not is_left_out and not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
+            unit = " of seconds" if name.endswith("_s") else ""
+            raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
+
+
+def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"Expected a callable value, got {f}")
+    if (
+        not (isinstance(strategy, type) and issubclass(strategy, Strategy))
+        and strategy not in STRATEGIES
+    ):
+        raise ValueError(unknown("strategy", str(strategy), STRATEGIES))
+    if schedule not in SCHEDULES:
+        raise ValueError(unknown("schedule", str(schedule), SCHEDULES))
+    if executor is not None and not hasattr(executor, "get_executor"):
+        raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
+
+
+def searched_by(passes: Sequence[str]) -> set[str]:
+    """The decisions of these passes, each of which is a group or one step of the pipeline."""
+    known = {each.name: {x.name for x in each.decisions} for each in declared() if each.decisions}
+    known |= {group: {x.name for x in DECISIONS.values() if x.group == group} for group in GROUPS}
+    for name in ("coarsening", "segments"):
+        known[name].add("segment_limit")
+    names = [passes] if isinstance(passes, str) else list(passes)
+    for name in (name for name in names or ["(none)"] if name not in known):
+        raise ValueError(unknown("pass", name, known))
+    return {decision for name in names for decision in known[name]}
+
+
+def spelled(base: Config, passes: Sequence[str], **others: Any) -> str:
+    """The arguments that are not the default, as Python, for the log."""
+    given = [f"{name}={value!r}" for name, value in others.items() if value]
+    given += [f"passes={passes!r}"] * (passes != GROUPS)
+    return ", ".join(given + [f"config=wb.{base!r}"] * (base != Config()))
