@@ -31,7 +31,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", (ROOT / page).read_text("utf-8")):
+    for name, anchor in re.findall(
+        r"\]\(([^):# ,]*)#?([\w-]*)\)", (ROOT / page).read_text("utf-8")
+    ):
         target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists()
         if anchor:

@@ -32,6 +32,8 @@ CASES = {
 def test_switches(decision):
     if decision == "one_kernel" and compat.FUSES_LARGE_LOOPS:
         pytest.skip("this JAX makes one kernel of the loop unasked")
+    if decision == "keep_sines" and not compat.KEEPS_BARRIERS:
+        pytest.skip("this JAX drops the barriers that it takes")
     args = noise(0, 2) / 2, noise(1, 200, 100)
     on, off = (check(CASES[decision], *args, **{decision: choice}) for choice in (True, False))
     assert on["code"] != off["code"]

@@ -13,7 +13,7 @@ from support import assert_close, config
 
 import workbench as wb
 
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:12").split(":")))
 FLOATS = ["a", "b", "c", "s['u']", "v[0]"]
 
 

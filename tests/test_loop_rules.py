@@ -217,6 +217,7 @@ def test_small_matrices_become_scalars_with_their_zeros_folded():
         lambda p: total(repeat(9, lambda x: jnp.sin(shift @ x + jnp.diag(p) @ x), p)),
         noise(0, 2),
         mode="tape",
+        scalars=True,
     )
     assert "scalars" in rules(trace)
     assert "@" not in trace["code"]

@@ -5,6 +5,8 @@ import linecache
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from workbench.frontend import syntax
+
 Span = tuple[int, int, int | None, int | None]
 Name = str | None
 
@@ -59,7 +61,7 @@ def _index_of(file: str) -> _Index:
 def _parsed(source: _Lines) -> _Index:
     index = _Index({}, {})
     try:
-        tree = ast.parse("".join(source.lines))
+        tree = syntax.parse("".join(source.lines))
     except (SyntaxError, ValueError):
         return index
     for node in ast.walk(tree):

@@ -6,8 +6,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
+from workbench.frontend import syntax
 from workbench.ir.nodes import Source
 
 #: Of a longer function, only the lines that made operations are kept.
@@ -40,12 +42,18 @@ class Sources:
 
 
 def _functions_around(file: str, numbers: set[int]) -> Iterator[range]:
+    spans = _statements("".join(linecache.getlines(file)))
+    return (span for span in spans if len(span) <= _LONGEST and not numbers.isdisjoint(span))
+
+
+@lru_cache(64)
+def _statements(text: str) -> list[range]:
+    """The lines of each statement of a module, or of a class in it."""
     try:
-        statements = ast.parse("".join(linecache.getlines(file))).body
+        outers = syntax.parse(text).body
     except (SyntaxError, ValueError):
-        return
-    for outer in statements:
-        for node in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
-            span = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-            if len(span) <= _LONGEST and not numbers.isdisjoint(span):
-                yield span
+        return []
+    nodes = (
+        x for outer in outers for x in (outer.body if isinstance(outer, ast.ClassDef) else [outer])
+    )
+    return [range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in nodes]

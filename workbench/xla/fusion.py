@@ -6,6 +6,7 @@ tangents has one consumer for each tangent, so there they are cut by default.
 
 from functools import partial
 
+from workbench import compat
 from workbench.coarsening import cost
 from workbench.ir.analysis import users
 from workbench.ir.builder import Builder, Env, each_region, rewritten
@@ -35,7 +36,9 @@ def _kept(b: Builder, op: Op) -> list[Value] | None:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    if not any(op.kind == "forward" for op in region.walk()):
+    # An older XLA drops these barriers, or if told to keep them, fails on one in a small loop.
+    is_useless = context.backend == "cpu" and not compat.KEEPS_BARRIERS
+    if is_useless or not any(op.kind == "forward" for op in region.walk()):
         return None
     region = rewritten(region)
     jacobians = [op.regions[1] for op in region.walk() if op.kind == "forward"]

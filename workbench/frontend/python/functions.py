@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.frontend import syntax
 from workbench.frontend.python import branches, faults, loops, operators, rows, standins
 from workbench.frontend.python.effects import check_call, home_of
 from workbench.frontend.python.expressions import parameters
@@ -39,7 +40,7 @@ def _converted_code(code: CodeType, file: str) -> CodeType | None:
     body, free = [inner], [name for name in code.co_freevars if name != "__class__"]
     if owner := _class_of(code):
         # It is compiled in a class of the same name, for `super` and for private names.
-        holder: Any = ast.parse(f"class {owner}: pass").body[0]
+        holder: Any = syntax.parse(f"class {owner}: pass").body[0]
         holder.body = body
         body = [*([] if owner in free else [ast.Global([owner])]), holder]
     factory = define("factory", parameters(*free, *_HELPERS), body, node)

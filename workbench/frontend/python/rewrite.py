@@ -4,6 +4,7 @@ import ast
 from itertools import count
 from typing import Any
 
+from workbench.frontend import syntax
 from workbench.frontend.python.expressions import (
     Expressions,
     deferred,
@@ -30,7 +31,7 @@ def can_rewrite(function: ast.FunctionDef) -> bool:
 
 
 def define(name: str, args: ast.arguments, body: list[ast.stmt], at: ast.AST) -> ast.FunctionDef:
-    node: Any = ast.parse(f"def {name}(): pass").body[0]
+    node: Any = syntax.parse(f"def {name}(): pass").body[0]
     node.args, node.body = args, body or [ast.Pass()]
     definition: ast.FunctionDef = ast.copy_location(node, at)
     return definition
@@ -78,7 +79,7 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     positional = [*function.args.posonlyargs, *function.args.args]
     statements.receiver = positional[0].arg if positional else None
     # Never run, this makes the variables local, so that the blocks can share them.
-    local = ast.parse(f"if False: {' = '.join(sorted(own))} = None").body if own else []
+    local = syntax.parse(f"if False: {' = '.join(sorted(own))} = None").body if own else []
     for node in ast.walk(ast.Module(local, [])):
         ast.copy_location(node, function)
     function.body = [*documentation, *_declarations(outer, module), *local, *statements.block(body)]

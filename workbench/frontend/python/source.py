@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
+from workbench.frontend import syntax
+
 Definition = ast.FunctionDef | ast.Lambda
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -75,7 +77,7 @@ def definition_of(code: CodeType) -> Definition | None:
 def _parsed(text: str) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text).body
+            return syntax.parse(text).body
     except (SyntaxError, ValueError):
         return []
 
