@@ -138,6 +138,11 @@ def test_no_speedup_is_claimed_for_a_result_that_differs(log):
     assert "does not agree with jit(grad), so no speedup is claimed" in page
 
 
+def test_a_baseline_is_no_headline(log):
+    rows = log[log.variant == "coarsened"].assign(baseline=lambda rows: rows.variant)
+    assert 'class="headline"' not in wb.report(rows, "r.html").read_text("utf-8")
+
+
 def test_the_python_that_a_report_gives_repeats_it():
     def cube(x):
         return x**3

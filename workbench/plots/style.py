@@ -34,11 +34,12 @@ def cases(rows: pd.DataFrame, *, by: tuple[str, ...] = ("size", "device")) -> pd
 
 
 def finished(figure: go.Figure, title: str, needs: str, **layout: Any) -> go.Figure:
-    """It has no background, so that it suits a light page and a dark one."""
+    """It has no background and grey text, so that it suits a light page and a dark one."""
     axes = {"gridcolor": _GRID, "linecolor": _GRID, "zeroline": False, "automargin": True}
     figure.update_xaxes(**axes).update_yaxes(**axes).update_layout(
         template="none",
         title={"text": title, "x": 0.01, "font_size": 14},
+        font_color="#767676",
         colorway=PALETTE,
         paper_bgcolor="rgba(0, 0, 0, 0)",
         plot_bgcolor="rgba(0, 0, 0, 0)",

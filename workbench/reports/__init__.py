@@ -21,7 +21,7 @@ from workbench.experiments.tables import Table
 from workbench.pipeline import views
 from workbench.reports.mathml import typeset
 from workbench.tuning import Tuned
-from workbench.tuning.confirm import REJECTED
+from workbench.tuning.confirm import DEFAULT, REJECTED
 
 _TABLE_FORMATS = {".md": tables.as_markdown, ".tex": tables.as_latex}
 #: Past this many programs and sizes, the table says it better than a sentence for each.
@@ -104,9 +104,10 @@ def _case(row: Row) -> str:
 
 
 def _headlines(rows: pd.DataFrame) -> Iterator[str]:
-    found = _ours(rows, ["program", "size", "device"])
+    found = _ours(rows[rows.variant != rows.baseline], ["program", "size", "device"])
     for row in found if len(found) <= _MOST_HEADLINES else ():
-        start = f"{_case(row)} on {row['device']}: {row['label']}"
+        label = "the default config" if row["label"] == DEFAULT else row["label"]
+        start = f"{_case(row)} on {row['device']}: {label}"
         figures = f"{tables.times(row['speedup'])}, 95% interval {tables.interval(row)}"
         if row["status"] != "ok":
             yield f"{start} does not agree with {row['baseline']}, so no speedup is claimed."
