@@ -14,13 +14,18 @@ def settings_text(config: str) -> str:
     return ", ".join(f"{key}={choice}" for key, choice in settings_of(config).items())
 
 
+def in_order(table: Any) -> pd.DataFrame:
+    """Whole rows of the log, in the order that they were measured."""
+    return checked_rows(table).reset_index(drop=True).sort_values("measured_at", kind="stable")
+
+
 def named(table: Any) -> pd.DataFrame:
     """The rows in the order that they were measured, with a `label` for each variant.
 
     Where one name would stand for several things, `size` gains the shapes, `program` the
     fingerprint, and `label` the settings.
     """
-    rows = checked_rows(table).reset_index(drop=True).sort_values("measured_at", kind="stable")
+    rows = in_order(table)
 
     def is_ambiguous(column: str, *by: str) -> pd.Series:
         return rows.groupby(list(by), dropna=False)[column].transform("nunique") > 1

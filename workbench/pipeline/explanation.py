@@ -74,7 +74,7 @@ class Explanation:
             return self.trace | {"notes": [*self.trace["notes"], note]}
         with jax.enable_x64(self._x64), devices.using(self._device):
             lowered, context = self._staged.lower(), compilation.context
-            options = launch.options_for(config, context, offers=compilation.every_site)
+            options = launch.options_for(config, context)
             hlo = launch.compiled_with(lowered, config, context, options).as_text()
             if compilation.every_site and not config.decides(PARTITIONS.name):
                 with_partitions(context, hlo)

@@ -13,9 +13,9 @@ from plotly.offline import get_plotlyjs
 
 from workbench import plots
 from workbench.experiments import bench, tables
-from workbench.experiments.columns import Row, checked_rows, records, unpacked
+from workbench.experiments.columns import Row, records, unpacked
 from workbench.experiments.database import FilePath
-from workbench.experiments.labels import named
+from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.tables import Table
 from workbench.pipeline import views
@@ -33,8 +33,7 @@ def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = No
 
     A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables.
     """
-    rows, path = checked_rows(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
-    rows = rows.reset_index(drop=True).sort_values("measured_at", kind="stable")
+    rows, path = in_order(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
     check_name(path)
     if rows.empty:
         raise ValueError("there are no measurements to report")
@@ -68,15 +67,15 @@ def _page(rows: pd.DataFrame, title: str) -> str:
         "markdown": tables.as_markdown,
         "latex": tables.as_latex,
     }
-    figures = (plot(rows) for plot in plots.ALL)
+    figures, labelled = (plot(rows) for plot in plots.ALL), named(rows)
     return environment.get_template("report.html").render(
         title=title,
         written=f"{datetime.now(UTC):%Y-%m-%d}",
         tags=list(dict.fromkeys(tag for tags in rows.tags for tag in tags)),
-        headlines=list(_headlines(named(rows))),
+        headlines=list(_headlines(labelled)),
         tables=_tables(rows),
         figures=[json.loads(figure.to_json()) for figure in figures if figure.data],
-        programs=list(_programs(named(rows))),
+        programs=list(_programs(labelled)),
         machines=_machines(rows),
         has_search=bool((rows.kind == "trial").any()),
         commands=list(dict.fromkeys(_commands(rows))),

@@ -35,8 +35,9 @@ STORE: Decision[str] = Decision(
 )
 
 #: No more tangents are carried, whatever the config says: each is a copy of the body.
-_MOST_FUSED = 200
 _MOST_DIRECTIONS = 64
+#: The scalar operations, over all directions, that JAX 0.10 still fuses into one kernel.
+_MOST_FUSED = 200
 
 
 def _tape_bytes(loop: Loop) -> int:
