@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 import workbench as wb
-from workbench.passes import DECISIONS
+from workbench.driver import DECISIONS
 
 WIDTH, ROWS = 3, 12
 

@@ -13,11 +13,11 @@ from support import repeat
 
 import workbench as wb
 from workbench import devices
+from workbench.api.subject import Subject
 from workbench.experiments import compare as comparing
 from workbench.experiments.agreement import relative_error
 from workbench.experiments.columns import unpacked
 from workbench.experiments.timing import interleaved, paired_ratio
-from workbench.pipeline.subject import Subject
 
 
 @pytest.fixture(autouse=True)
@@ -166,7 +166,7 @@ import jax
 jax.config.update("jax_num_cpu_devices", 2)
 import workbench as wb
 from workbench import devices
-from workbench.pipeline.subject import Subject
+from workbench.api.subject import Subject
 
 first, second = jax.devices("cpu")
 x = jax.device_put(1.0, first)

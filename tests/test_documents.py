@@ -9,8 +9,8 @@ import pytest
 
 import workbench as wb
 from workbench.calculus.rules import CATALOGUE
+from workbench.driver import DECISIONS
 from workbench.experiments.columns import COLUMNS
-from workbench.passes import DECISIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]

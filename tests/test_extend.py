@@ -6,7 +6,7 @@ import pytest
 from support import check, noise, rules
 
 import workbench as wb
-from workbench.pipeline.order import ADDED
+from workbench.passes.order import ADDED
 
 
 @pytest.fixture(autouse=True)

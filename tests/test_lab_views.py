@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from support import FIXTURES
 
 import workbench as wb
-from workbench.pipeline.explanation import MIME_TYPE
+from workbench.api.explanation import MIME_TYPE
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("views")]
 

@@ -19,7 +19,7 @@ from support import FIXTURES
 import workbench as wb
 from workbench.experiments.columns import COLUMNS, frame, records, unpacked
 from workbench.experiments.log import Writer
-from workbench.pipeline import views
+from workbench.trace import views
 from workbench.tuning.store import Store
 
 STORED = FIXTURES / "1" / "log.sqlite"

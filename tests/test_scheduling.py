@@ -11,7 +11,7 @@ from jax import lax
 from support import assert_close, noise
 
 import workbench as wb
-from workbench.passes import Context
+from workbench.driver import Context
 from workbench.pipeline.launch import options_for
 from workbench.tuning.problem import Problem
 from workbench.xla.options import FLAGS, usable

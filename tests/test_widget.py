@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import workbench as wb
+from workbench.api import explanation
+from workbench.api.preview import Previewer
+from workbench.api.subject import Subject
+from workbench.driver import GROUPS
 from workbench.gallery import EXAMPLES
-from workbench.passes import GROUPS
-from workbench.pipeline import explanation
-from workbench.pipeline.preview import Previewer
-from workbench.pipeline.subject import Subject
 from workbench.tuning.arguments import searched_by
 from workbench.ui.choices import Choices
 

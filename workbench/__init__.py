@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from workbench import extend
-from workbench.experiments.compare import compare
-from workbench.experiments.export import export_log
-from workbench.experiments.log import LogError, load_log, merge_logs
-from workbench.experiments.rerun import rerun
-from workbench.frontend.python import ConversionError
-from workbench.pipeline.config import Config
-from workbench.pipeline.explanation import Explanation, explain
-from workbench.pipeline.transforms import (
+from workbench.api.explanation import Explanation, explain
+from workbench.api.transforms import (
     CoarseningError,
     CoarseningWarning,
     coarsen,
     grad,
     value_and_grad,
 )
+from workbench.config import Config
+from workbench.experiments.compare import compare
+from workbench.experiments.export import export_log
+from workbench.experiments.log import LogError, load_log, merge_logs
+from workbench.experiments.rerun import rerun
+from workbench.frontend.python import ConversionError
 from workbench.tuning import Tuned, tune
 
 if TYPE_CHECKING:

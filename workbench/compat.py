@@ -17,14 +17,6 @@ from jaxlib import _hlo  # type: ignore[attr-defined]
 
 from workbench import devices
 
-JAX_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
-
-#: Whether XLA's CPU back end makes one kernel of a loop however large its state. Before, only
-#: a loop over a few scalars was, and any other ran one kernel at a time.
-FUSES_LARGE_LOOPS = JAX_VERSION >= (0, 12)
-#: Whether an `optimization_barrier` lasts until fusion without being asked to.
-KEEPS_BARRIERS = JAX_VERSION >= (0, 12)
-
 _hook_lock = threading.Lock()
 
 
@@ -39,6 +31,23 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its constants, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", None) or ()
+
+
+def equations(thing: Any) -> list[tuple[str, dict[str, Any], list[Any]]] | None:
+    """If `thing` is a jaxpr: each equation's primitive, parameters, and operands by their number."""
+    jaxpr, _ = open_jaxpr(thing)
+    if not isinstance(jaxpr, core.Jaxpr):
+        return None
+    numbers: dict[Any, int] = {var: k for k, var in enumerate(jaxpr.invars)}
+
+    def named(atoms: Sequence[Any]) -> list[Any]:
+        return [
+            str(x.val) if isinstance(x, core.Literal) else numbers.setdefault(x, len(numbers))
+            for x in atoms
+        ]
+
+    found = [(e.primitive.name, e.params, named([*e.invars, *e.outvars])) for e in jaxpr.eqns]
+    return [*found, ("return", {}, named(jaxpr.outvars))]
 
 
 def is_plain_jit(eqn: core.JaxprEqn) -> bool:
@@ -62,6 +71,17 @@ def defined_at(function: Any) -> tuple[str, str, int]:
 def is_jax_own(function: Any) -> bool:
     """Whether a jaxpr or a derivative rule comes from a function in JAX itself."""
     return defined_at(function)[1].startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
+def library_function(params: dict[str, Any]) -> str | None:
+    """The name of a `custom_jvp` function, if both it and its rule are JAX's own."""
+    jaxpr, _ = open_jaxpr(params["call_jaxpr"])
+    name = defined_at(jaxpr)[0]
+    own = is_jax_own(jaxpr) and is_jax_own(params["jvp_jaxpr_fun"])
+    rewrapped = any(eqn.primitive.name == "custom_jvp_call" for eqn in jaxpr.eqns)
+    return (
+        name if own and not rewrapped and name in ("relu", "logaddexp", "relu6", "logit") else None
+    )
 
 
 def user_frame(eqn: core.JaxprEqn) -> Any:
@@ -89,23 +109,21 @@ def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
 
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
-    if FUSES_LARGE_LOOPS or devices.backend() != "cpu":
-        return fn(*args)
     return _called(fn, args, inlineable="false", xla_cpu_small_call="true")
 
 
 def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, for work on small arrays, in a call that XLA's CPU back end runs in order.
 
-    Among large arrays, it would hand each tiny kernel to another thread. Before JAX 0.12 the
+    Among large arrays, it would hand each tiny kernel to another thread. In some releases the
     request spreads to the calls inside, and stops them from being fused.
     """
-    if not FUSES_LARGE_LOOPS or devices.backend() != "cpu":
-        return fn(*args)
     return _called(fn, args, inlineable="false")
 
 
 def _called(fn: Callable[..., Any], args: Sequence[Any], **attributes: str) -> Any:
+    if devices.backend() != "cpu":
+        return fn(*args)
     # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
     closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
     jaxpr, consts = open_jaxpr(closed)
@@ -158,6 +176,12 @@ def is_top_level() -> bool:
     return bool(_core.trace_state_clean())
 
 
+def compiling_afresh() -> AbstractContextManager[Any]:
+    """Within this, JAX's persistent cache is neither read nor written."""
+    manager: AbstractContextManager[Any] = _config.enable_compilation_cache(False)
+    return manager
+
+
 @contextmanager
 def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
     """Within this, the text of each optimised CPU module goes through `edit`.
@@ -174,7 +198,7 @@ def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
             return None
         return bytes(_hlo.hlo_module_from_text(edited).as_serialized_hlo_module_proto())
 
-    with _hook_lock, _config.enable_compilation_cache(False):
+    with _hook_lock, compiling_afresh():
         xla.register_hlo_module_transformation(transform, name=__name__, platforms="cpu")
         try:
             yield

@@ -1,5 +1,6 @@
 """The device that programs are compiled for."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -37,6 +38,11 @@ def current() -> Any:
 
 def backend() -> str:
     return str(current().platform)
+
+
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def name_of(device: Any) -> str:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from workbench.calculus.render import Spelled
 from workbench.calculus.rules import rule
-from workbench.ir.builder import Builder, rewritten
-from workbench.ir.fingerprint import fingerprint
+from workbench.calculus.sides import spelled
+from workbench.driver import Context, Decision, Pass, switch
+from workbench.ir.builder import Builder, if_rewritten, rewritten
 from workbench.ir.nodes import Loop, Op, Region, Value
-from workbench.passes import Context, Decision, Pass
-from workbench.passes.declare import switch
-from workbench.pipeline.order import register, unregister
+from workbench.ir.sites import fingerprint
+from workbench.passes.order import register, unregister
 
 __all__ = [
     "Builder",
@@ -44,7 +43,7 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
         entry = rule(name, name.replace("_", " "), statement)
         decision = switch(name, "value", f"Apply {statement}.")
 
-        def run(region: Region, context: Context) -> Region:
+        def run(region: Region, context: Context) -> Region | None:
             def replace(b: Builder, op: Op) -> Sequence[Value] | None:
                 if len(op.results) != 1 or (new := match(b, op)) is None:
                     return None
@@ -53,10 +52,10 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
                 site = fingerprint(op.kind, [op])
                 if not context.decide(decision, site, default, at=op):
                     return None
-                context.rewrote(entry, op, Spelled.out(op.result), Spelled.out(new), site=site)
+                context.rewrote(entry, op, spelled(op.result), spelled(new), site=site)
                 return [new]
 
-            return rewritten(region, replace)
+            return if_rewritten(region, replace)
 
         register(Pass(name, match.__doc__ or statement, run, (decision,), is_phi_calculus=False))
         return match

@@ -1,11 +1,11 @@
 """Phi-calculus on branches. Each rule is exact, and is used in the direction that saves work."""
 
-from sympy import Add, Expr, Function, Mul, Pow
+from sympy import Add, Expr, Mul, Pow
 
 from workbench.calculus.forms import Operation, Phi, children, is_operation
 from workbench.calculus.rewriter import Rewriter, RuleSet
 from workbench.calculus.rules import C1, C3, C4, F1, F2, F3
-from workbench.ir.ops import SPECS
+from workbench.ir.table import TABLE
 
 BRANCH_RULES = RuleSet()
 
@@ -59,9 +59,9 @@ def _same_function(r: Rewriter, a: Expr, b: Expr) -> bool:
     if a.func is not b.func or r.is_shared(a) or r.is_shared(b):
         return False
     if isinstance(a, Operation):
-        alike = a.signature == b.signature and a.kind not in ("gate", "convert")
-        return alike and SPECS[a.kind].elementwise
-    return isinstance(a, Add | Mul | Pow | Function)
+        entry = TABLE[a.kind]
+        return a.signature == b.signature and entry.elementwise and not entry.is_transparent
+    return isinstance(a, Add | Mul | Pow)
 
 
 def _factored(r: Rewriter, phi: Phi, arity: int) -> Expr | None:

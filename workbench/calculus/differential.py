@@ -18,7 +18,7 @@ from workbench.calculus.forms import Operation, Phi, children, is_operation
 from workbench.calculus.partials import Partial, Test, partials
 from workbench.calculus.terms import Terms, is_negation, postorder
 from workbench.ir.nodes import Value
-from workbench.ir.ops import ALL, SPECS
+from workbench.ir.table import TABLE, positions
 
 Mask = tuple[Test, ...]
 
@@ -104,16 +104,14 @@ class Differential:
         }
         if not moved:
             return S.Zero
-        if y.kind == "dot":
+        if TABLE[y.kind].scales:
             sides = (
                 [d if k == side else x for k, x in enumerate(operands)] for side, d in moved.items()
             )
             return _total(t, [t.rebuilt(y, side) for side in sides])
         if y.kind == "sum" and operands[0] in self.weights:
             return self._sum_tangent(y, self.weights[operands[0]], tangents)
-        linear = SPECS[y.kind].linear
-        zeros = range(len(operands)) if linear == ALL else linear
-        assert not isinstance(zeros, int)
+        zeros = positions(TABLE[y.kind].linear, len(operands))
         return t.rebuilt(
             y, [moved.get(k, S.Zero if k in zeros else x) for k, x in enumerate(operands)]
         )

@@ -1,7 +1,7 @@
 """Between IR operations and SymPy expressions, in both directions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -13,16 +13,8 @@ from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, foldable
 from workbench.ir.expressions import literal
 from workbench.ir.nodes import Op, Type, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.table import TABLE, is_elementwise
 
-FUNCTIONS = {
-    **{
-        kind: getattr(sympy, kind)
-        for kind in "exp log sin cos tan sinh cosh tanh atan erf erfc".split()
-    },
-    "abs": sympy.Abs,
-}
-_KINDS = {function: kind for kind, function in FUNCTIONS.items()}
 _ROOTS = {"sqrt": S.Half, "rsqrt": -S.Half}
 _LARGEST_INTEGER_POWER = 64
 
@@ -47,34 +39,70 @@ def elevate(terms: Terms, ops: Iterable[Op]) -> dict[Value, Expr]:
 
 
 def elevated(terms: Terms, op: Op, args: Sequence[Expr]) -> Expr:
-    kind, x = op.kind, args[0] if args else None
-    if op.result.type.is_float:
-        if kind in FUNCTIONS:
-            return terms.make(FUNCTIONS[kind], x)
-        if kind in _ROOTS:
-            return terms.make(Pow, x, _ROOTS[kind])
-        match kind:
-            case "add":
-                return terms.add(x, args[1])
-            case "sub":
-                return terms.add(x, terms.neg(args[1]))
-            case "neg":
-                return terms.neg(x)
-            case "mul":
-                return terms.mul(*(args[::-1] if args[1].is_Number else args))
-            case "div":
-                return (
-                    terms.inverse(args[1]) if x is S.One else terms.mul(x, terms.inverse(args[1]))
-                )
-            case "integer_pow":
-                return terms.make(Pow, x, sympy.Integer(op.params["y"]))
-            case "pow":
-                return terms.make(Pow, x, S.Half if args[1] == terms.number(0.5) else args[1])
-            case "select":
-                return terms.phi(*args)
-    params = tuple(sorted(op.params.items()))
-    signature = Signature(kind, params, tuple(arg.type for arg in op.args), op.result.type)
+    if (
+        op.result.type.is_float
+        and (term := _in_algebra(terms, op.kind, args, op.params)) is not None
+    ):
+        return term
+    types = [x.type.with_shape(()) if is_elementwise(op) else x.type for x in (*op.args, op.result)]
+    signature = Signature(op.kind, tuple(sorted(op.params.items())), tuple(types[:-1]), types[-1])
     return terms.operation(signature, *args)
+
+
+def applied(terms: Terms, kind: str, args: Sequence[Expr], dtype: Any) -> Expr:
+    """An elementwise operation on floats of this dtype."""
+    term = _in_algebra(terms, kind, args, {})
+    return terms.call(kind, *args, dtype=dtype) if term is None else term
+
+
+def _in_algebra(
+    terms: Terms, kind: str, args: Sequence[Expr], params: Mapping[str, Any]
+) -> Expr | None:
+    """The operation as a sum, product, power or phi, which are what the rules rewrite."""
+    match kind, *args:
+        case "add", a, b:
+            return terms.add(a, b)
+        case "sub", a, b:
+            return terms.add(a, terms.neg(b))
+        case "neg", x:
+            return terms.neg(x)
+        case "mul", a, b:
+            return terms.mul(b, a) if args[1].is_Number else terms.mul(a, b)
+        case "div", a, b:
+            return terms.inverse(b) if a is S.One else terms.mul(a, terms.inverse(b))
+        case "integer_pow", x:
+            return terms.make(Pow, x, sympy.Integer(params["y"]))
+        case "pow", a, b:
+            return terms.make(Pow, a, S.Half if b == terms.number(0.5) else b)
+        case "sqrt" | "rsqrt", x:
+            return terms.make(Pow, x, _ROOTS[kind])
+        case "select", taken, a, b:
+            return terms.phi(taken, a, b)
+    return None
+
+
+def as_operation(expr: Expr) -> tuple[str, tuple[Expr, ...], dict[str, Any]]:
+    """The kind, operands and parameters of the one operation that computes a term."""
+    if isinstance(expr, Operation):
+        return expr.kind, expr.operands, dict(expr.signature.params)
+    operands = machine_operands(expr)
+    if isinstance(expr, Phi):
+        return "select", operands, {}
+    if expr.is_Add:
+        return "sub" if is_negation(expr.args[1]) else "add", operands, {}
+    if expr.is_Mul and is_inverse(expr.args[1]):
+        return "div", operands, {}
+    if expr.is_Mul:
+        return ("neg", operands[1:], {}) if is_negation(expr) else ("mul", operands, {})
+    base, exponent = operands
+    for kind, root in _ROOTS.items():
+        if exponent == root:
+            return kind, (base,), {}
+    if exponent is S.NegativeOne:
+        return "div", (S.One, base), {}
+    if exponent.is_Integer and abs(exponent) <= _LARGEST_INTEGER_POWER:
+        return "integer_pow", (base,), {"y": int(exponent)}
+    return "pow", operands, {}
 
 
 class Lowering:
@@ -109,29 +137,11 @@ class Lowering:
             kind, params, types, _ = expr.signature
             pairs = list(zip(expr.operands, types, strict=True))
             args = [self._value(operand, type.dtype) for operand, type in pairs]
-            if not SPECS[kind].elementwise:
+            if not TABLE[kind].elementwise:
                 args = [b.broadcast(arg, type.shape) for arg, type in zip(args, types, strict=True)]
             return b.emit(kind, *args, **dict(params))
-        args = [self._value(operand, dtype) for operand in machine_operands(expr)]
-        if isinstance(expr, Phi):
-            return b.emit("select", *args)
-        if expr.is_Add:
-            return b.emit("sub" if is_negation(expr.args[1]) else "add", *args)
-        if expr.is_Mul:
-            return b.emit("div" if is_inverse(expr.args[1]) else "mul", *args)
-        if expr.is_Pow:
-            return self._power(args[0], args[1], expr.args[1])
-        return b.emit(_KINDS[expr.func], *args)
-
-    def _power(self, base: Value, exponent: Value, exact: Expr) -> Value:
-        for kind, root in _ROOTS.items():
-            if exact == root:
-                return self.b.emit(kind, base)
-        if exact is S.NegativeOne:
-            return self.b.emit("div", 1, base)
-        if exact.is_Integer and abs(exact) <= _LARGEST_INTEGER_POWER:
-            return self.b.emit("integer_pow", base, y=int(exact))
-        return self.b.emit("pow", base, exponent)
+        kind, operands, own = as_operation(expr)
+        return b.emit(kind, *(self._value(operand, dtype) for operand in operands), **own)
 
 
 def machine_operands(expr: Expr) -> tuple[Expr, ...]:

@@ -1,6 +1,6 @@
-"""SymPy forms for what SymPy lacks: phi nodes, loops, and tensor operations."""
+"""SymPy forms for what SymPy lacks: phi nodes, and the IR's values and operations."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -20,83 +20,14 @@ class Variable(sympy.Dummy):
 
 
 class Form(sympy.Expr):
-    """A node that SymPy leaves as it is. `text` and `tex` are format strings over its arguments."""
+    """A node that SymPy leaves as it is."""
 
     is_commutative = True
     is_number = False
-    text: ClassVar[str]
-    tex: ClassVar[str]
-
-    def _sympystr(self, printer: Any) -> str:
-        return self.text.format(*map(printer._print, self.args))
 
 
 class Phi(Form):
     """Phi(condition, a, b): a where the condition holds, and b elsewhere."""
-
-    text = "φ[{0}]({1}, {2})"
-    tex = r"\phi_{{{0}}}\left({1}, {2}\right)"
-
-
-class LoopEntry(Form):
-    text = "φL({0}, {1})"
-    tex = r"\phi_L\left({0}, {1}\right)"
-
-
-class LoopExit(Form):
-    text = "φL'({0}, {1})"
-    tex = r"\phi_{{L'}}\left({0}, {1}\right)"
-
-
-class Recurrence(Form):
-    """Recurrence(n, d, f): the statement d = f, inside a loop of n trips."""
-
-    text = "{0} times: {1} = {2}"
-    tex = r"\mathfrak{{L}}^{{{0}}}\; {1} = {2}"
-
-
-class Definition(Form):
-    text = "{0} = {1}"
-    tex = "{0} = {1}"
-
-
-class Iterated(Form):
-    """Iterated(n, p): the loop's step, applied n times to p."""
-
-    text = "step^[{0}]({1})"
-    tex = r"\mathrm{{step}}^{{[{0}]}}\left({1}\right)"
-
-
-class SumOver(Form):
-    """SumOver(range, term)."""
-
-    text = "Σ[{0}]({1})"
-    tex = r"\sum_{{{0}}}\left({1}\right)"
-
-
-class ProductOver(Form):
-    text = "Π[{0}]({1})"
-    tex = r"\prod_{{{0}}}\left({1}\right)"
-
-
-class TripsBefore(Form):
-    text = "trips({0})"
-    tex = r"\operatorname{{trips}}\left({0}\right)"
-
-
-class Below(Form):
-    text = "{0} < {1}"
-    tex = "{0} < {1}"
-
-
-class Element(Form):
-    text = "{0}[{1}]"
-    tex = r"{{{0}}}\left[{1}\right]"
-
-
-class Slope(Form):
-    text = "∂[{1}] {0}"
-    tex = r"\partial_{{{1}}}\, {0}"
 
 
 class Signature(NamedTuple):
@@ -121,7 +52,7 @@ class Tag(sympy.Atom):
 
 
 class Operation(Form):
-    """Operation(tag, *operands): any IR operation that is not one of SymPy's own functions."""
+    """Operation(tag, *operands): any IR operation but a sum, a product, a power or a phi."""
 
     @property
     def signature(self) -> Signature:

@@ -1,251 +1,262 @@
 """Formulas for people, as text and as LaTeX.
 
-SymPy's printers reorder and regroup, which would hide what a rule changed. These show a term as
-it is built, cut short where it is long.
+SymPy's printers reorder and regroup, which would hide what a rule changed. This shows a formula as
+it is built. Each subterm of its LaTeX is in the brackets that `marks` reads.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import Any, NamedTuple
 
+import numpy as np
 import sympy
-from sympy import Expr
 
-from workbench.calculus.elevation import machine_operands
-from workbench.calculus.forms import Element, Form, Operation, Phi, SumOver, Variable
+from workbench.calculus.formula import Formula, Name
 from workbench.calculus.marks import bracketed
-from workbench.calculus.terms import is_inverse, is_negation
-from workbench.ir.constants import uniform
-from workbench.ir.names import is_users
-from workbench.ir.nodes import Value
-from workbench.ir.ops import SPECS
+from workbench.calculus.spelling import Operands
+from workbench.ir.builder import spans_of
+from workbench.ir.table import TABLE
+from workbench.ops.reductions import subscripts
 
-_MOST_NODES = 48
-_UNSHOWN = ("reshape", "broadcast", "convert", "gate", "stop_gradient")
-_LOOSEST, _SUM, _PRODUCT, _POWER, _ATOM = 0, 3, 4, 5, 6
-
-#: Text, LaTeX and precedence.
-_INFIX = {
-    "or": ("or", r"\lor", 1),
-    "and": ("and", r"\land", 1),
-    "lt": ("<", "<", 2),
-    "le": ("<=", r"\le", 2),
-    "gt": (">", ">", 2),
-    "ge": (">=", r"\ge", 2),
-    "eq": ("==", "=", 2),
-    "ne": ("!=", r"\ne", 2),
-    "add": ("+", "+", _SUM),
-    "sub": ("-", "-", _SUM),
-    "mul": ("*", r"\cdot", _PRODUCT),
-    "dot": ("@", r"\mathbin{@}", _PRODUCT),
-}
+_LOOSEST, _TEST, _SUM, _PRODUCT, _POWER, _ATOM = 0, 4, 5, 6, 8, 9
+_INDICES = "ijklm"
 
 
-class Formula(NamedTuple):
+class Shown(NamedTuple):
     text: str
     latex: str
     precedence: int = _ATOM
 
-    def at_least(self, precedence: int) -> "Formula":
+    def at_least(self, precedence: int) -> "Shown":
         if self.precedence >= precedence:
             return self
-        return Formula(f"({self.text})", rf"\left({self.latex}\right)")
+        return Shown(f"({self.text})", rf"\left({self.latex}\right)")
 
 
-class Spelled(sympy.Dummy):
-    """Stands for the operations behind an IR value. They are read only if the formula is."""
-
-    value: Value
-    given: Mapping[Value, Expr]
-
-    @classmethod
-    def out(cls, value: Value, given: Mapping[Value, Expr] | None = None) -> "Spelled":
-        """`value`, down to the values that the user named, and those `given` as expressions."""
-        spelled: Spelled = cls("s")
-        spelled.value, spelled.given = value, given or {}
-        return spelled
+def names_in(formulas: Sequence[Formula]) -> list[dict[Any, str]]:
+    """For each formula, a distinct name for each thing in it. What they share has one name."""
+    listed = [
+        {x.data.of: x.data.wanted for x in each.walk() if x.head == "name" and x.data.wanted}
+        for each in formulas
+    ]
+    shared = {k: x for own in listed[:1] for k, x in own.items() if all(k in y for y in listed)}
+    common = _distinct(shared, {})
+    return [_distinct(own, common) for own in listed]
 
 
-def symbol(value: Value) -> Expr:
-    """`value` by its name, or as the number that it is."""
-    return Variable.of(value)
+def _distinct(wanted: Mapping[Any, str], given: Mapping[Any, str]) -> dict[Any, str]:
+    """The program's own names come first, and an index takes the next letter that is free."""
+    names = dict(given)
+    for of, name in sorted(wanted.items(), key=lambda item: not hasattr(item[0], "type")):
+        stem = "".join(c for c in name if f"_{c}".isidentifier()).strip("_") or "v"
+        letters = _INDICES.partition(stem)[2] * (not hasattr(of, "type"))
+        options = [stem, *letters, *(f"{stem}_{k}" for k in range(1, len(wanted) + len(given) + 1))]
+        if of not in names:
+            names[of] = next(x for x in options if x not in names.values())
+    return names
 
 
-def render(expr: Expr, origins: Mapping[Expr, Value] | None = None) -> Formula:
-    """What does not fit is replaced by its name in the IR, taken from `origins`, or by dots.
-
-    Each subterm of its LaTeX is in the brackets that `marks` reads.
-    """
-    for depth in (12, 8, 6, 4, 3, 2):
-        printer = _Printer(origins or {})
-        formula = printer.term(expr, depth, top=True)
-        if printer.nodes <= _MOST_NODES:
-            break
-    return formula
+def render(*formulas: Formula) -> list[Shown]:
+    """The sides of one rewrite."""
+    pairs = zip(formulas, names_in(formulas), strict=True)
+    return [_Printer(names).shown(formula) for formula, names in pairs]
 
 
-def _number(x: float) -> Formula:
-    text = f"{x:.6g}"
+def _filled(text: str, latex: str, parts: Sequence[Shown], precedence: int = _ATOM) -> Shown:
+    texts, latexes = [x.text for x in parts], [x.latex for x in parts]
+    return Shown(text.format(*texts), latex.format(*latexes), precedence)
+
+
+def _joined(parts: Sequence[Shown]) -> Shown:
+    return Shown(", ".join(x.text for x in parts), ", ".join(x.latex for x in parts), _LOOSEST)
+
+
+def _words(text: str) -> Shown:
+    return Shown(text, r"\texttt{" + text.replace("_", r"\_") + "}")
+
+
+def _number(x: float) -> Shown:
+    if isinstance(x, bool):
+        return _words(str(x).lower())
+    text = f"{x:.6g}" if isinstance(x, float) else str(x)
     digits, _, exponent = text.partition("e")
     latex = (
         rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else text.replace("inf", r"\infty")
     )
-    return Formula(text, latex, _SUM if x < 0 else _PRODUCT if exponent else _ATOM)
+    return Shown(text, latex, _SUM if x < 0 else _PRODUCT if exponent else _ATOM)
 
 
-def _name(name: str | None) -> Formula:
-    if name is None:
-        return Formula("…", r"\ldots")
-    plain = "".join(c for c in name if f"_{c}".isidentifier()).strip("_") or "v"
-    stem, _, rest = sympy.latex(sympy.Symbol(plain)).partition("_")
+def _listed(parts: Sequence[Shown]) -> Shown:
+    return _filled("[{}]", r"\left[{}\right]", [_joined(parts)])
+
+
+def _array(x: Any) -> Shown:
+    return _listed(list(map(_array, x))) if np.ndim(x) else _number(x.item())
+
+
+@lru_cache(4096)
+def _identifier(name: str) -> Shown:
+    stem, _, rest = sympy.latex(sympy.Symbol(name)).partition("_")
     stem = rf"\mathit{{{stem}}}" if len(stem) > 1 and stem.isalpha() else stem
-    return Formula(plain, f"{stem}_{rest}" if rest else stem)
+    return Shown(name, f"{stem}_{rest}" if rest else stem)
 
 
-def _leaf(value: Value) -> Formula:
-    number = uniform(value)
-    if number is None:
-        return _name("const" if value.is_const else value.name)
-    return _name(str(number).lower()) if value.dtype == bool else _number(float(number))
+def _call(name: str, parts: Sequence[Shown]) -> Shown:
+    head = r"\operatorname{" + name.replace("_", r"\_") + "}"
+    inside = _joined(parts).at_least(_ATOM)
+    return Shown(name + inside.text, head + inside.latex)
 
 
-def _filled(form: type[Form], parts: Sequence[Formula]) -> Formula:
-    texts, latex, _ = zip(*parts, strict=True)
-    return Formula(form.text.format(*texts), form.tex.format(*latex))
+def _infix(text: str, latex: str, level: int, parts: Sequence[Shown]) -> Shown:
+    """Tests and flags go in brackets inside one another, so that no precedence need be known."""
+    left, right = parts[0].at_least(max(level, _SUM)), parts[1].at_least(level + 1)
+    return Shown(left.text + text + right.text, left.latex + latex + right.latex, level)
 
 
-def _listed(parts: Sequence[Formula]) -> Formula:
-    texts, latex, _ = zip(*parts, strict=True) if parts else ((), (), ())
-    return Formula(", ".join(texts), ", ".join(latex), _LOOSEST).at_least(_ATOM)
+def _indexed(array: Shown, index: Sequence[str]) -> Shown:
+    inside = ", ".join(index)
+    own = Shown(inside, inside.replace("None", r"\mathrm{None}").replace(":", "{:}"))
+    return _filled("{}[{}]", r"{{{}}}\left[{}\right]", [array.at_least(_ATOM), own])
 
 
-def _applied(kind: str, parts: Sequence[Formula]) -> Formula:
-    if kind in _INFIX:
-        text, latex, level = _INFIX[kind]
-        rest = [part.at_least(level + 1) for part in parts[1:]]
-        texts, latexes, _ = zip(parts[0].at_least(level), *rest, strict=True)
-        joint = text if kind == "mul" else f" {text} "
-        return Formula(joint.join(texts), f" {latex} ".join(latexes), level)
-    if kind == "neg":
-        x = parts[0].at_least(_PRODUCT)
-        return Formula(f"-{x.text}", f"-{x.latex}", _SUM)
-    if kind == "div":
-        text = f"{parts[0].at_least(_PRODUCT).text}/{parts[1].at_least(_POWER).text}"
-        return Formula(text, rf"\frac{{{parts[0].latex}}}{{{parts[1].latex}}}", _PRODUCT)
-    if kind == "pow":
-        base, exponent = parts[0].at_least(_ATOM), parts[1]
-        text = f"{base.text}^{exponent.at_least(_ATOM).text}"
-        return Formula(text, f"{{{base.latex}}}^{{{exponent.latex}}}", _POWER)
-    if kind == "select":
-        return _filled(Phi, parts)
-    if kind == "sum":
-        return _filled(SumOver, [Formula("j", "j"), *parts])
-    inside = _listed(parts)
-    special = {"sqrt": r"\sqrt{{{}}}", "abs": r"\left|{}\right|"}
-    head = kind.replace("_", r"\_")
-    latex = (
-        special[kind].format(parts[0].latex)
-        if kind in special
-        else rf"\operatorname{{{head}}}{inside.latex}"
-    )
-    return Formula(kind + inside.text, latex)
+def _span(span: range, length: int) -> str:
+    step = f":{span.step}" * (span.step != 1)
+    return f"{span.start or ''}:{span.stop if span.stop < length else ''}{step}"
 
 
-def _subterm(formula: Formula) -> Formula:
-    return formula._replace(latex=bracketed(formula.latex))
+#: The notation of what is no operation, over its arguments.
+_NOTATION = {
+    "is": ("{0} = {1}", "{0} = {1}", _LOOSEST),
+    "element": ("{0}[{1}]", r"{{{0}}}\left[{1}\right]", _ATOM),
+    "entry": ("φL({0}, {1})", r"\phi_L\left({0}, {1}\right)", _ATOM),
+    "exit": ("{1} = φL'({3}, {2})", r"{1} = \phi_{{L'}}\left({3}, {2}\right)", _LOOSEST),
+    "select": ("φ[{0}]({1}, {2})", r"\phi_{{{0}}}\left({1}, {2}\right)", _ATOM),
+    "slope": ("∂[{1}]({0})", r"\partial_{{{1}}}\left({0}\right)", _ATOM),
+    "sqrt": ("sqrt({0})", r"\sqrt{{{0}}}", _ATOM),
+    "abs": ("abs({0})", r"\left|{0}\right|", _ATOM),
+    "sum_over": ("Σ[{0}]({1})", r"\sum_{{{0}}}\left({1}\right)", _ATOM),
+    "prod_over": ("Π[{0}]({1})", r"\prod_{{{0}}}\left({1}\right)", _ATOM),
+    "list_over": ("[{1} for {0}]", r"\left[{1}\right]_{{{0}}}", _ATOM),
+}
 
 
 class _Printer:
-    def __init__(self, origins: Mapping[Expr, Value]) -> None:
-        self.origins = origins
-        self.nodes = 0
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        self.names = names
 
-    def term(self, expr: Expr, depth: int, top: bool = False) -> Formula:
-        return _subterm(self._term(expr, depth, top))
+    def shown(self, formula: Formula) -> Shown:
+        if formula.head == "unshown":
+            return self.shown(formula.args[0])
+        found = self._shown(formula)
+        return found._replace(latex=bracketed(found.latex))
 
-    def value(
-        self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool = False
-    ) -> Formula:
-        return _subterm(self._value(value, given, depth, top))
+    def _name(self, name: Name) -> Shown:
+        if name.wanted is None:
+            return Shown("…", r"\ldots")
+        own = _identifier(self.names[name.of])
+        return Shown(f"d_{own.text}", rf"\mathrm{{d}}{own.latex}") if name.is_tangent else own
 
-    def _term(self, expr: Expr, depth: int, top: bool) -> Formula:
-        if isinstance(expr, Spelled):
-            return self.value(expr.value, expr.given, depth, top=True)
-        if isinstance(expr, Variable):
-            return _leaf(expr.value if is_users(expr.value.name) else _shown(expr.value))
-        if expr.is_Atom:
-            return _number(float(expr)) if expr.is_Number else _name(expr.name)
-        origin = self.origins.get(expr)
-        named = origin is not None and is_users(origin.name) and not top
-        if named or depth == 0 or self.nodes > _MOST_NODES:
-            return _name(origin.name if origin else None)
-        if isinstance(expr, Operation) and expr.kind in _UNSHOWN:
-            return self.term(expr.operands[-1], depth)
-        self.nodes += 1
-        is_notation = isinstance(expr, Form | sympy.Tuple) and not isinstance(expr, Phi | Operation)
-        operands = expr.args if len(expr.args) > 2 and expr.is_Add else machine_operands(expr)
-        parts = [
-            self.term(x, depth if is_notation else depth - 1, top and is_notation) for x in operands
-        ]
-        return self._node(expr, parts)
+    def _shown(self, formula: Formula) -> Shown:
+        head, args, data = formula
+        if head == "reshape" and (element := self._element(formula)):
+            return element
+        if head == "add" and args[1].head == "neg":
+            head, args = "sub", (args[0], *args[1].args)
+        parts = list(map(self.shown, args))
+        if head.endswith("_over"):
+            is_from_zero = args[1].head == "number" and args[1].data == 0
+            over = (
+                ("{0} < {2}",) * 2 if is_from_zero else ("{1} <= {0} < {2}", r"{1} \le {0} < {2}")
+            )
+            parts = [_filled(over[0], over[1], parts), parts[3]]
+        if head in _NOTATION:
+            text, latex, precedence = _NOTATION[head]
+            return _filled(text, latex, parts, precedence)
+        match head:
+            case "number" | "array":
+                return _number(data) if head == "number" else _array(data)
+            case "name":
+                return self._name(data)
+            case "tuple":
+                return _joined(parts).at_least(_ATOM)
+            case "where":
+                both = [parts[0], _joined(parts[1:])]
+                return _filled("{}, where {}", r"{}, \quad \text{{where }} {}", both, _LOOSEST)
+            case "loop" | "stacked" | "iterated":
+                return self._loop(formula, parts)
+        return _operation(head, parts, data)
 
-    def _node(self, expr: Expr, parts: list[Formula]) -> Formula:
-        if isinstance(expr, Operation):
-            return _applied(expr.kind, parts)
-        if isinstance(expr, Form):
-            return _filled(type(expr), parts)
-        if isinstance(expr, sympy.Tuple):
+    def _loop(self, formula: Formula, parts: list[Shown]) -> Shown:
+        loop = formula.data
+        count = Shown("n", "n") if loop.length is None else _number(loop.length)
+        if formula.head == "iterated":
+            start = parts[0] if formula.args[0].head == "tuple" else _joined(parts).at_least(_ATOM)
+            return _filled("step^[{}]{}", r"\mathrm{{step}}^{{[{}]}}{}", [count, start])
+        text, latex = "{0} times", r"\mathfrak{{L}}^{{{0}}}"
+        if formula.head == "loop" and parts[4:]:
+            count = parts[4]
+        elif loop.length is None:
+            count = _identifier(self.names.get(loop.body.params[0], "again"))
+            text, latex = "while {0}", r"\mathfrak{{L}}^{{\text{{while }} {0}}}"
+        elif loop.reverse and loop.reads:
+            text, latex = "{0} times, {1} falling", r"\mathfrak{{L}}^{{{0}}}_{{{1}\downarrow}}"
+        if formula.head == "stacked":
+            parts[1] = _filled(*_NOTATION["element"][:2], [parts[1], parts[0]])
+        return _filled(text + ": {2} = {3}", latex + r"\; {2} = {3}", [count, *parts], _LOOSEST)
+
+    def _element(self, reshape: Formula) -> Shown | None:
+        """A reshape that only drops a slice's axes of length 1, or only adds such axes."""
+        (inner,), (old,), new = reshape.args, reshape.data.shapes, reshape.data.result.shape
+        if inner.head == "slice" and tuple(n for n in old if n != 1) == new:
+            return _slice(self.shown(inner.args[0]), inner.data, drops=True)
+        if tuple(n for n in new if n != 1) == old:
+            return _indexed(self.shown(inner), ["None" if n == 1 else ":" for n in new])
+        return None
+
+
+def _slice(array: Shown, own: Operands, *, drops: bool) -> Shown:
+    pairs = zip(spans_of(own.params), own.shapes[0], strict=True)
+    index = [str(x.start) if drops and len(x) == 1 else _span(x, n) for x, n in pairs]
+    while len(index) > 1 and index[-1] == ":":
+        index.pop()
+    return _indexed(array, index)
+
+
+def _operation(kind: str, parts: list[Shown], own: Any) -> Shown:
+    if kind in TABLE and (symbol := (entry := TABLE[kind]).symbol):
+        return _infix(*symbol, max(entry.precedence or 0, _TEST), parts)
+    params = dict(own.params) if isinstance(own, Operands) else {}
+    match kind:
+        case "neg":
+            return _filled("-{}", "-{}", [parts[0].at_least(_PRODUCT)], _SUM)
+        case "div":
+            text = f"{parts[0].at_least(_PRODUCT).text}/{parts[1].at_least(_POWER).text}"
+            return Shown(text, rf"\frac{{{parts[0].latex}}}{{{parts[1].latex}}}", _PRODUCT)
+        case "pow" | "power" | "integer_pow":
+            base, exponent = (
+                parts[0].at_least(_ATOM),
+                parts[1] if parts[1:] else _number(params["y"]),
+            )
+            text = f"{base.text}^{exponent.at_least(_ATOM).text}"
+            return Shown(text, f"{{{base.latex}}}^{{{exponent.latex}}}", _POWER)
+        case "times":
+            return _infix(" @ ", r" \mathbin{@} ", _PRODUCT, parts)
+        case "slice":
+            return _slice(parts[0], own, drops=own.result.size == 1)
+        case "sum":
+            axes = f"axis {', '.join(map(str, params['axes']))}"
+            over = Shown("j", "j") if own.result.size == 1 else Shown(axes, rf"\text{{{axes}}}")
+            return _filled(*_NOTATION["sum_over"][:2], [over, *parts])
+        case "concat" if own.result.shape == (len(parts),):
             return _listed(parts)
-        if expr.is_Add:
-            return _applied(
-                "sub" if len(expr.args) == 2 and is_negation(expr.args[1]) else "add", parts
-            )
-        if expr.is_Mul and is_inverse(expr.args[1]):
-            return _applied("div", parts)
-        if is_negation(expr):
-            return _applied("neg", parts[1:])
-        if is_inverse(expr):
-            return _applied("div", [_number(1), parts[0]])
-        if expr.is_Pow and expr.args[1] is sympy.S.Half:
-            return _applied("sqrt", parts[:1])
-        return _applied(type(expr).__name__.lower(), parts)
-
-    def _value(self, value: Value, given: Mapping[Value, Expr], depth: int, top: bool) -> Formula:
-        op = value.op
-        if value in given:
-            return self.term(given[value], 2)
-        named = is_users(value.name) and not top and not _uses_any(value, given, depth)
-        if op is None or op.kind not in SPECS or named or depth == 0 or self.nodes > _MOST_NODES:
-            return _leaf(value)
-        if op.kind in _UNSHOWN:
-            return self.value(op.args[-1], given, depth, top)
-        self.nodes += 1
-        kind, args = op.kind, op.args
-        if kind == "add" and given.get(args[0]) is sympy.S.Zero:
-            return self.value(args[1], given, depth)
-        if kind == "add" and (negation := _shown(args[1]).made_by("neg")):
-            kind, args = "sub", [args[0], *negation.args]
-        parts = [self.value(arg, given, depth - 1) for arg in args]
-        if op.kind == "slice":
-            spans = zip(op.params["starts"], op.params["limits"], op.args[0].shape, strict=True)
-            index = ", ".join(
-                str(a) if z - a == 1 else ":" if z - a == n else f"{a}:{z}" for a, z, n in spans
-            )
-            return _filled(Element, [parts[0].at_least(_ATOM), Formula(index, index)])
-        if op.kind == "integer_pow":
-            return _applied("pow", [*parts, _number(op.params["y"])])
-        return _applied(kind, parts)
-
-
-def _shown(value: Value) -> Value:
-    while op := value.made_by(*_UNSHOWN):
-        value = op.args[-1]
-    return value
-
-
-def _uses_any(value: Value, given: Mapping[Value, Expr], depth: int) -> bool:
-    level = {value}
-    for _ in range(depth if given else 0):
-        level = {arg for v in level if v.op is not None and v.op.kind in SPECS for arg in v.op.args}
-        if not level.isdisjoint(given):
-            return True
-    return False
+        case "transpose" if params["axes"] == (1, 0):
+            return _filled("{}ᵀ", r"{{{}}}^{{\top}}", [parts[0].at_least(_ATOM)])
+        case "dot":
+            left, right = map(len, own.shapes)
+            if params["dims"] == (((left - 1,), (0,)), ((), ())) and right <= 2:
+                return _operation("times", parts, None)
+            indices = subscripts(left, right, params["dims"])
+            a, b, out = ("".join(ascii_lowercase[k] for k in each) for each in indices)
+            return _call("einsum", [_words(f"'{a},{b}->{out}'"), *parts])
+    return _call(kind, [*parts, *(_words(f"{key}={x}") for key, x in params.items())])

@@ -1,4 +1,4 @@
-"""The catalogue of rules. A trace names each rewrite by one of these."""
+"""The paper's rules. A trace names each rewrite by one of these, or by one that a pass states."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,9 @@ class Rule:
     statement: str
 
 
-CATALOGUE: dict[str, Rule] = {}
-
-
 def rule(name: str, title: str, statement: str) -> Rule:
-    """Enter a rule in the catalogue."""
-    CATALOGUE[name] = Rule(name, title, statement)
-    return CATALOGUE[name]
+    """Declare a rule, for the trace."""
+    return Rule(name, title, statement)
 
 
 F1 = rule("F1", "identity", "φ(a, ..., a) = a")

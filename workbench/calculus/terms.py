@@ -15,7 +15,7 @@ from sympy import Add, Expr, Mul, Pow, S
 
 from workbench.calculus.forms import Operation, Phi, Signature, Tag, Variable, children
 from workbench.ir.nodes import Shape, Type, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.table import TABLE, Derivative
 
 
 class Facts(NamedTuple):
@@ -55,7 +55,7 @@ class Terms:
         return self._shared.setdefault((float, x), exact)
 
     def make(self, head: Any, *args: Expr) -> Expr:
-        """`head(*args)`, for Add, Mul, Pow, Phi or one of SymPy's functions."""
+        """`head(*args)`, for Add, Mul, Pow or Phi."""
         key = (head, *args)
         if key not in self._shared:
             expr = self._shared[key] = Phi(*args) if head is Phi else head(*args, evaluate=False)
@@ -68,19 +68,22 @@ class Terms:
         key = (signature, *operands)
         if key not in self._shared:
             expr = self._shared[key] = Operation(Tag(signature), *operands)
-            spec, result = SPECS[signature.kind], signature.result
+            entry, result = TABLE[signature.kind], signature.result
             active = any(self.facts(operand).active for operand in operands)
-            shape = self._joint_shape(operands) if spec.elementwise else result.shape
+            shape = self._joint_shape(operands) if entry.elementwise else result.shape
             self._facts[expr] = Facts(
-                shape, result.dtype, active and spec.differentiable and result.is_float
+                shape,
+                result.dtype,
+                active and entry.slopes is not Derivative.ZERO and result.is_float,
             )
         return self._shared[key]
 
-    def call(self, kind: str, *operands: Expr) -> Expr:
-        """An elementwise IR operation on operands of one dtype."""
-        dtype = next(f.dtype for f in map(self.facts, operands) if f.dtype is not None)
-        types = (Type((), dtype),) * len(operands)
-        return self.operation(Signature(kind, (), types, SPECS[kind].infer(*types)), *operands)
+    def call(self, kind: str, *operands: Expr, dtype: Any = None) -> Expr:
+        """An elementwise IR operation on operands of one dtype. `dtype` is that of bare numbers."""
+        dtype = next((f.dtype for f in map(self.facts, operands) if f.dtype is not None), dtype)
+        types, infer = (Type((), dtype),) * len(operands), TABLE[kind].infer
+        assert infer is not None
+        return self.operation(Signature(kind, (), types, infer(*types)), *operands)
 
     def rebuilt(self, expr: Expr, operands: Sequence[Expr]) -> Expr:
         """The same node over other children."""

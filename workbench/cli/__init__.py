@@ -10,10 +10,10 @@ from pathlib import Path
 from workbench import devices
 from workbench.cli.parser import parser
 from workbench.cli.targets import UsageError
+from workbench.config import ConfigMismatch
 from workbench.experiments.log import LogError
 from workbench.experiments.runs import labelled
 from workbench.frontend.python import ConversionError
-from workbench.pipeline.config import ConfigMismatch
 from workbench.tuning.store import StoreError
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130

@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench import devices
 from workbench.cli import output
+from workbench.cost import target
 from workbench.experiments import machine
 from workbench.xla.options import FLAGS, usable
 
@@ -16,12 +17,13 @@ _PACKAGES = "numpy sympy pandas plotly jupyterlab ipywidgets distributed".split(
 
 
 def doctor(options: Namespace) -> bool:
-    """Show the versions, the devices, the XLA options that can be tuned, and the extension."""
+    """Show the versions, the devices, the cost model's target, XLA's options, and the extension."""
     backend = devices.backend()
     found: dict[str, dict[str, Any]] = {
         "versions": machine.versions() | {name: _version(name) for name in _PACKAGES},
         "devices": {name: device.device_kind for name, device in devices.present().items()},
         "machine": {"host": machine.host(), "device in use": devices.name_of(devices.current())},
+        "target": target.current().described(),
         "xla_options": {
             flag.decision.name: usable(flag, backend) for flag in FLAGS if flag.backend == backend
         },
@@ -33,9 +35,15 @@ def doctor(options: Namespace) -> bool:
     for section, items in found.items():
         print(section.replace("xla_", "XLA "))
         for name, value in items.items():
-            text = ", ".join(map(str, value)) if isinstance(value, list) else value
-            print(f"  {name:<20}{text or 'not available'}")
+            print(f"  {name:<20}{_text(value)}")
     return True
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value / target.NANOSECOND:g} ns"
+    text = ", ".join(map(str, value)) if isinstance(value, list) else value
+    return "not available" if text in (None, "") else str(text)
 
 
 def _version(package: str) -> str | None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.cli import doctor, lab, logs, programs
+from workbench.driver import GROUPS
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.tables import FORMATS
 from workbench.gallery import EXAMPLES
-from workbench.passes import GROUPS
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import STRATEGIES
 

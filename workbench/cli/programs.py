@@ -6,6 +6,8 @@ from argparse import Namespace
 import pandas as pd
 
 from workbench import tuning
+from workbench.api import explanation
+from workbench.api.transforms import Argnums
 from workbench.cli import output
 from workbench.cli.targets import UsageError, config_from, example_named, function_in, target
 from workbench.experiments import bench as benchmarks
@@ -13,8 +15,6 @@ from workbench.experiments import compare as comparisons
 from workbench.experiments import paper, tables
 from workbench.experiments.export import as_json
 from workbench.gallery import EXAMPLES
-from workbench.pipeline import explanation
-from workbench.pipeline.transforms import Argnums
 
 
 def _argnums(options: Namespace, count: int) -> Argnums:

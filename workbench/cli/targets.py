@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.api.transforms import Function
+from workbench.config import Config
 from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES, Example
-from workbench.pipeline.config import Config
-from workbench.pipeline.transforms import Function
 
 
 class UsageError(Exception):

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 import pandas as pd
 
+from workbench.api.transforms import Function
+from workbench.config import Config, checked
 from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare
 from workbench.experiments.database import FilePath
@@ -19,8 +21,6 @@ from workbench.experiments.timing import seconds
 from workbench.frontend.jaxprs import capture
 from workbench.gallery import Example
 from workbench.ir.nodes import Loop, Region
-from workbench.pipeline.config import Config, checked
-from workbench.pipeline.transforms import Function
 
 WITHOUT_PHI = "without phi"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.pipeline.config import Config
-from workbench.pipeline.trace import Trace
+from workbench.config import Config
+from workbench.trace.document import Trace
 
 Row = dict[str, Any]
 

@@ -10,6 +10,10 @@ import numpy as np
 import pandas as pd
 
 from workbench import devices
+from workbench.api.calls import name_of, unbound, wrapped
+from workbench.api.subject import Executable, Subject
+from workbench.api.transforms import Argnums, Function
+from workbench.config import Config, checked
 from workbench.devices import DeviceLike
 from workbench.experiments.agreement import as_numbers, excess_error, mended
 from workbench.experiments.columns import Row, frame
@@ -18,10 +22,6 @@ from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
 from workbench.experiments.timing import interleaved
-from workbench.pipeline.calls import name_of, unbound, wrapped
-from workbench.pipeline.config import Config, checked
-from workbench.pipeline.subject import Executable, Subject
-from workbench.pipeline.transforms import Argnums, Function
 
 BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coarsened"
 

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import pandas as pd
 
+from workbench.api.subject import Subject
+from workbench.api.transforms import Function
+from workbench.config import Config, ConfigMismatch
 from workbench.devices import DeviceLike
 from workbench.experiments.compare import compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES
-from workbench.pipeline.config import Config, ConfigMismatch
-from workbench.pipeline.subject import Subject
-from workbench.pipeline.transforms import Function
 
 
 def rerun(
@@ -61,9 +61,9 @@ def rerun(
 def _check_same(row: Any, subject: Subject) -> None:
     """Another JAX may trace the same function into other operations, so it is not held to that."""
     is_comparable = isinstance(row["fingerprint"], str) and row["jax"] == jax.__version__
-    if is_comparable and (found := subject.fingerprint()) != row["fingerprint"]:
+    if is_comparable and row["fingerprint"] not in subject.traced[0].fingerprints:
         raise ConfigMismatch(
             f"the row is of {row['fingerprint']}, at the shapes {row['shapes']}, and "
-            f"{subject.name} at these arguments is {found}. To use its config all the same, "
+            f"{subject.name} at these arguments is {subject.fingerprint()}. To use its config all the same, "
             "pass Config.from_row(row) to compare"
         )

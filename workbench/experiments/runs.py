@@ -11,15 +11,15 @@ import jax
 import numpy as np
 import pandas as pd
 
+from workbench.api.subject import Executable, Subject
+from workbench.config import Config, decision_named
+from workbench.driver import GROUPS
 from workbench.experiments import machine
 from workbench.experiments.columns import Row, packed
 from workbench.experiments.log import Writer
 from workbench.experiments.timing import paired_ratio
-from workbench.passes import DECISIONS, GROUPS
-from workbench.pipeline.config import Config
-from workbench.pipeline.details import swell_of
-from workbench.pipeline.subject import Executable, Subject
-from workbench.pipeline.trace import trace_of
+from workbench.trace.details import swell_of
+from workbench.trace.document import trace_of
 
 #: A tag, several, or a mapping, each of whose items becomes "key=value".
 Tags = str | Iterable[str] | Mapping[str, Any] | None
@@ -98,7 +98,7 @@ class Run:
         }
         if compilation := executable.compilation:
             trace = trace_of(compilation, is_gradient=self._subject.argnums is not None)
-            row |= swell_of(compilation.context.segments) | {"trace": packed(trace)}
+            row |= swell_of(compilation.record.segments) | {"trace": packed(trace)}
         return row | (config_columns(variant.config) if variant.config else {})
 
 
@@ -106,7 +106,7 @@ def config_columns(config: Config) -> Row:
     """The config whole, and the decisions of each of the tuner's passes as text."""
     groups: dict[str, list[str]] = {group: [] for group in GROUPS}
     for key, choice in sorted(config.decisions.items()):
-        groups[DECISIONS[key.partition("@")[0]].group].append(f"{key}={choice}")
+        groups[decision_named(key).group].append(f"{key}={choice}")
     return {
         "config": json.dumps(json.loads(config.to_json())),
         "phi_calculus": config.phi_calculus,

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.experiments.columns import COLUMNS, Row, records
 from workbench.experiments.labels import named
-from workbench.pipeline.views import escaped
+from workbench.trace.views import escaped
 
 
 class Table(NamedTuple):

@@ -1,7 +1,6 @@
 """Capturing a jaxpr as SSA, with its control flow as regions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,8 +13,8 @@ from workbench.frontend.variables import NAME_MARK, Name, assigned_names, parame
 from workbench.ir.analysis import inputs_of, mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
-from workbench.ir.fingerprint import fingerprint
-from workbench.ir.nodes import BOOL, Branch, Loop, Op, Program, Region, Source, Value
+from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
+from workbench.ir.sites import Site
 
 
 def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]) -> Program:
@@ -202,5 +201,5 @@ class _Reader:
             for carry in op.carries:
                 carry.entry.name = carry.entry.name or carry.next.name
                 carry.exit.name = carry.entry.name
-        placed: Op = replace(op, site=fingerprint(op.kind, [op]))
-        return self.b.append(placed)
+        op.site = Site.unnamed(op)
+        return self.b.append(op)

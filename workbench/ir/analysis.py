@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from workbench.ir.nodes import Branch, Loop, Op, Region, Spliced, Value
-from workbench.ir.ops import carries_derivative
+from workbench.ir.table import carries_derivative, is_elementwise
+
+_LONGEST_ROW = 64
 
 
 def operands(op: Op) -> list[Value]:
@@ -119,3 +121,15 @@ def plain_flag(flag: Value, wanted: bool) -> tuple[Value, bool]:
     while view := flag.made_by("reshape", "not"):
         flag, wanted = view.args[0], wanted != (view.kind == "not")
     return flag, wanted
+
+
+def is_scalar_code(ops: Sequence[Op]) -> bool:
+    """Whether `ops` only compute with single numbers, which they may take from or put in rows."""
+
+    def is_scalar(op: Op) -> bool:
+        if op.kind == "segment":
+            return is_scalar_code(op.regions[0].ops)
+        moves = op.kind in ("slice", "reshape", "concat") and op.result.size <= _LONGEST_ROW
+        return moves or (is_elementwise(op) and op.result.size == 1)
+
+    return all(map(is_scalar, ops))

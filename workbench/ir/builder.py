@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.ir import folds
-from workbench.ir.constants import FOLD_LIMIT, constant, foldable
+from workbench.ir.constants import FOLD_LIMIT, constant, foldable, uniform
 from workbench.ir.nodes import Op, Opaque, Region, Source, Spliced, Type, Value
-from workbench.ir.ops import SPECS, carries_derivative
+from workbench.ir.table import TABLE, Definition, carries_derivative, is_native
 
 Env = dict[Value, Value]
 #: Given an operation not yet in the builder, appends its replacement and returns its results.
@@ -57,15 +56,17 @@ class Builder:
     def emit(self, kind: str, *operands: Value | float, **params: Any) -> Value:
         """The result of a known operation. A Python number takes the dtype of the last operand."""
         args = _as_values(operands)
-        spec = SPECS[kind]
-        type = spec.infer(*(arg.type for arg in args), **params)
-        if spec.fold and type.size <= FOLD_LIMIT and all(map(foldable, args)):
+        entry = TABLE[kind]
+        if entry.infer is None:
+            raise ValueError(f"a builder cannot emit {kind!r}, whose types only JAX knows")
+        type = entry.infer(*(arg.type for arg in args), **params)
+        if entry.fold and type.size <= FOLD_LIMIT and all(map(foldable, args)):
             with np.errstate(all="ignore"):
-                return constant(spec.fold(*(arg.const for arg in args), **params), type.dtype)
-        simpler = None if self.verbatim else folds.simplified(self, kind, args, params, type)
+                return constant(entry.fold(*(arg.const for arg in args), **params), type.dtype)
+        simpler = None if self.verbatim else self._simplified(entry, args, params, type)
         if simpler is not None:
             return simpler
-        ordered = sorted(args, key=id) if kind in ("add", "mul") else args
+        ordered = sorted(args, key=id) if entry.commutes else args
         key = (kind, *ordered, *sorted(params.items()))
         if (known := self._find(key)) is None:
             known = self._shared[key] = [Value(type, active=carries_derivative(kind, args, type))]
@@ -74,10 +75,24 @@ class Builder:
             )
         return known[0]
 
+    def _simplified(
+        self, entry: Definition, args: list[Value], params: dict[str, Any], type: Type
+    ) -> Value | None:
+        """A broadcast comes after the elementwise work that does not need it."""
+        if entry.elementwise:
+            narrow = list(map(unbroadcast, args))
+            if any(new is not old for new, old in zip(narrow, args, strict=True)):
+                return self.broadcast(self.emit(entry.kind, *narrow, **params), type.shape)
+        found = entry.simplify(self, *args, **params) if entry.simplify else None
+        return found if found is None or found.type == type else self.broadcast(found, type.shape)
+
     def append(self, op: Op) -> list[Value]:
         """Add an operation that is in no region yet, and return what stands for its results."""
-        if op.kind in SPECS:
-            return [self.emit(op.kind, *op.args, **op.params)]
+        if is_native(op):
+            value = self.emit(op.kind, *op.args, **op.params)
+            if (same := value.made_by(op.kind)) and not self.fold_zeros:
+                same.site = same.site or op.site
+            return [value]
         if isinstance(op, Opaque) and not op.is_pinned:
             key = (op.identity, *op.args)
             if (known := self._find(key)) is not None:
@@ -159,6 +174,12 @@ class Builder:
         axes.insert(new % len(axes), axes.pop(old))
         return self.emit("transpose", x, axes=tuple(axes))
 
+    def sliced(self, x: Value, spans: Sequence[range]) -> Value:
+        """The elements of `x` at these indices along each axis, of which there is at least one."""
+        starts, limits = tuple(s.start for s in spans), tuple(span[-1] + 1 for span in spans)
+        strides = tuple(span.step if len(span) > 1 else 1 for span in spans)
+        return self.emit("slice", x, starts=starts, limits=limits, strides=strides)
+
     def rows(self, x: Value, start: int, limit: int, stride: int = 1, axis: int = 0) -> Value:
         """x[start:limit:stride] along one axis."""
         spans = [(start, limit, stride) if k == axis else (0, n, 1) for k, n in enumerate(x.shape)]
@@ -174,6 +195,18 @@ class Builder:
         return self.emit("concat", *(self.reshape(part, shape) for part in parts), axis=axis)
 
 
+def unbroadcast(x: Value) -> Value:
+    """The smallest value that `x` is a broadcast of."""
+    if x.shape and (number := uniform(x)) is not None:
+        return constant(number)
+    return op.args[0] if (op := x.made_by("broadcast")) else x
+
+
+def spans_of(params: Any) -> list[range]:
+    """The indices that a slice takes along each axis."""
+    return list(map(range, params["starts"], params["limits"], params["strides"]))
+
+
 def _as_values(operands: Sequence[Value | float]) -> list[Value]:
     dtypes = [operand.dtype for operand in operands if isinstance(operand, Value)]
     return [x if isinstance(x, Value) else constant(x, dtypes[-1]) for x in operands]
@@ -187,12 +220,36 @@ def rewritten(region: Region, rule: Rule | None = None, *, deep: bool = True) ->
     return builder.finish(params, region.results, env)
 
 
-def each_region(region: Region, transform: Callable[[Region], Region]) -> Region:
-    """A copy of `region`, with `transform` applied to each region in it, and last to itself."""
+def if_rewritten(region: Region, rule: Rule, *, deep: bool = True) -> Region | None:
+    """`rewritten`, or None if the rule replaced nothing."""
+    has_replaced = False
+
+    def watched(b: Builder, op: Op) -> Sequence[Value] | None:
+        nonlocal has_replaced
+        results = rule(b, op)
+        has_replaced |= results is not None
+        return results
+
+    result = rewritten(region, watched, deep=deep)
+    return result if has_replaced else None
+
+
+def each_region(
+    region: Region, transform: Callable[[Region, str], Region | None]
+) -> Region | None:
+    """A copy of `region`, with `transform` applied to each region in it, and last to itself.
+
+    It also gets a name for the region's place. It declines by returning None, and if it
+    always does, so does this.
+    """
 
     def inside(b: Builder, op: Op) -> list[Value] | None:
-        if not op.regions or op.is_settled:
+        regions = () if op.is_settled else enumerate(op.regions)
+        new = [transform(inner, f"{op.site}.{k}") for k, inner in regions]
+        if not any(new):
             return None
-        return b.append(replace(op, regions=list(map(transform, op.regions))))
+        pairs = zip(new, op.regions, strict=True)
+        return b.append(replace(op, regions=[changed or own for changed, own in pairs]))
 
-    return transform(rewritten(region, inside))
+    inner = if_rewritten(region, inside) if any(op.regions for op in region.ops) else None
+    return transform(inner or rewritten(region), "") or inner

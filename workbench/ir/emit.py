@@ -5,6 +5,7 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from workbench.ir.analysis import free_values
@@ -19,8 +20,8 @@ from workbench.ir.expressions import (
     typed_literal,
 )
 from workbench.ir.names import Names, is_users
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Spliced, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Source, Spliced, Value
+from workbench.ir.table import is_native
 
 _HEADER = """\
 import jax
@@ -30,6 +31,8 @@ from jax import lax
 
 from workbench import runtime as rt
 """
+#: While the code is written, it parts a line from the number of its source.
+_MARK = "\0"
 _LONGEST_INLINE = 48
 _LARGEST_WRITTEN_CONSTANT = 1024
 
@@ -44,11 +47,21 @@ class Module:
     source: str
     entry: str
     namespace: dict[str, Any]
+    #: By the number of a line of `source`, the line of the user's that it comes from.
+    origins: dict[int, Source]
+
+    @cached_property
+    def file(self) -> str:
+        digest = hashlib.blake2b(self.source.encode(), digest_size=4).hexdigest()
+        return f"<coarsened {self.entry} {digest}>"
+
+    def origin_of(self, source: Source | None) -> Source | None:
+        """The user's line for a line of this module. Any other stays as it is."""
+        return self.origins.get(source.line) if source and source.file == self.file else source
 
     def load(self, *, keep_source: bool = True) -> Callable[..., tuple[Any, ...]]:
         """Run the source. With `keep_source`, tracebacks can quote it."""
-        digest = hashlib.blake2b(self.source.encode(), digest_size=4).hexdigest()
-        file = f"<coarsened {self.entry} {digest}>"
+        file = self.file
         if keep_source:
             linecache.cache[file] = (len(self.source), None, self.source.splitlines(True), file)
         scope = dict(self.namespace)
@@ -67,7 +80,9 @@ def emit(program: Program) -> Module:
         "\n".join(writer.constants),
         *map("\n".join, [*writer.closed, main]),
     ]
-    return Module("\n\n\n".join(filter(None, blocks)) + "\n", entry, writer.namespace)
+    lines = [line.split(_MARK) for line in "\n\n\n".join(filter(None, blocks)).split("\n")]
+    origins = {k: writer.sources[int(line[1])] for k, line in enumerate(lines, 1) if line[1:]}
+    return Module("".join(f"{line[0]}\n" for line in lines), entry, writer.namespace, origins)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -79,6 +94,7 @@ class _Writer:
         self.names = Names()
         self.namespace: dict[str, Any] = {}
         self.constants: list[str] = []
+        self.sources: list[Source] = []
         self.closed: list[list[str]] = []
         self._code: dict[Value, Code] = {}
         self._uses: Counter[Value] = Counter()
@@ -130,12 +146,19 @@ class _Writer:
             named = {self.names.fresh(group): values for group, values in groups.items()}
             header = ", ".join(named)
             unpacking = [f"{self.tupled(vs)} = {group}" for group, vs in named.items() if vs]
-        body = [line for op in region.ops for line in self.statement(op)]
-        result = (returned or self.tupled)(region.results)
-        return [f"def {name}({header}):", *_indented([*unpacking, *body, f"return {result}"])]
+        body = [self._marked(line, op) for op in region.ops for line in self.statement(op)]
+        result = f"return {(returned or self.tupled)(region.results)}"
+        body.append(self._marked(result, region.ops[-1]) if region.ops else result)
+        return [f"def {name}({header}):", *_indented([*unpacking, *body])]
+
+    def _marked(self, line: str, op: Op) -> str:
+        if not line or op.source is None:
+            return line
+        self.sources.append(op.source)
+        return f"{line}{_MARK}{len(self.sources) - 1}"
 
     def statement(self, op: Op) -> Iterator[str]:
-        if op.kind in SPECS:
+        if is_native(op):
             yield from self._known(op)
         elif isinstance(op, Loop):
             yield from self._loop(op)
@@ -148,8 +171,7 @@ class _Writer:
             self.namespace[name] = op.apply
             yield self._assigned(op, f"{name}({self.listed(op.args)})")
         else:
-            keywords = "".join(f", {key}={value}" for key, value in op.params.items())
-            yield self._assigned(op, f"rt.{op.kind}({self.listed(op.args)}{keywords})")
+            yield self._assigned(op, expression(op, self.code).text)
 
     def _assigned(self, op: Op, call: str) -> str:
         return f"{self.tupled(op.results)} = {call}" if op.results else call
@@ -190,8 +212,10 @@ class _Writer:
         else:
             lines = self.function(name, body, {**state, "rows": body.params[count:]}, paired)
             step = name if loop.stores == "all" else f"rt.recomputing({name}, {loop.stores!r})"
-            call = f"{'rt.kernel_scan' if loop.one_kernel else 'lax.scan'}({step}, {init}, {rows}"
+            scan = "rt.kernel_scan" if loop.one_kernel else "lax.scan"
+            call = f"{'rt.blocked_scan' if loop.block else scan}({step}, {init}, {rows}"
             options = f", length={loop.length}" + f", unroll={loop.unroll}" * (loop.unroll != 1)
+            options += f", block={loop.block}" * bool(loop.block)
         yield from self._nested(lines)
         yield f"{paired(loop.results)} = {call}{options}{', reverse=True' * loop.reverse})"
 

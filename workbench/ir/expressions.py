@@ -5,27 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.ir.builder import spans_of
 from workbench.ir.constants import foldable, uniform
-from workbench.ir.folds import spans_of
 from workbench.ir.nodes import Op, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.table import TABLE
 
 ATOM = 9
-_PRECEDENCE = {
-    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 1),
-    "or": 2,
-    "xor": 3,
-    "and": 4,
-    "add": 5,
-    "sub": 5,
-    "mul": 6,
-    "div": 6,
-    "neg": 7,
-    "not": 7,
-    "pow": 8,
-    "integer_pow": 8,
-}
-_ACCEPT_PYTHON_NUMBERS = {*_PRECEDENCE, "max", "min", "select"}
 
 
 class Code(NamedTuple):
@@ -60,14 +45,15 @@ def typed_literal(value: Value) -> str:
 
 
 def expression(op: Op, code_of: Callable[[Value], Code]) -> Code:
-    """The code for a known operation, given that of its operands."""
+    """The code for an operation of the table, given that of its operands."""
     args = [_python_number(op, arg) or code_of(arg) for arg in op.args]
-    if op.kind in _PRECEDENCE:
-        level = _PRECEDENCE[op.kind]
+    entry = TABLE[op.kind]
+    assert entry.code is not None
+    if level := entry.precedence:
         # Python chains comparisons and groups powers from the right. All else groups leftwards.
         left = level + 1 if level in (1, 7, 8) else level
         texts = [args[0].at_least(left), *(arg.at_least(level + 1) for arg in args[1:])]
-        return Code(SPECS[op.kind].code.format(*texts, **op.params), level)
+        return Code(entry.code.format(*texts, **op.params), level)
     if op.kind == "slice" and set(op.params["strides"]) == {1}:
         return indexed(args[0], op, ())
     if op.kind == "dot":
@@ -84,7 +70,7 @@ def expression(op: Op, code_of: Callable[[Value], Code]) -> Code:
             if op.result.shape
             else f"jnp.sum({texts[0]})"
         )
-    return Code(SPECS[op.kind].code.format(*texts, **lists, **op.params))
+    return Code(entry.code.format(*texts, **lists, **op.params))
 
 
 def dropped_axes(reshape: Op) -> tuple[int, ...]:
@@ -107,15 +93,19 @@ def indexed(array: Code, op: Op, dropped: Sequence[int]) -> Code:
     return Code(f"{array.at_least(ATOM)}[{', '.join(items)}]")
 
 
+def _precedence(kind: str) -> int:
+    return TABLE[kind].precedence or ATOM
+
+
 def _python_number(op: Op, arg: Value) -> Code | None:
     """A bare number takes the dtype of the array beside it, so it needs one."""
-    if op.kind not in _ACCEPT_PYTHON_NUMBERS or not foldable(arg) or arg.shape:
+    if not TABLE[op.kind].takes_numbers or not foldable(arg) or arg.shape:
         return None
-    beside = op.args[1:] if op.kind == "select" else op.args
+    beside = op.args[1:] if TABLE[op.kind].is_flagged else op.args
     if arg.dtype.kind == "u" or all(other.is_const for other in beside):
         return None
     text = literal(arg.const[()])
-    return Code(text, _PRECEDENCE["neg"] if text.startswith("-") else ATOM)
+    return Code(text, _precedence("neg") if text.startswith("-") else ATOM)
 
 
 def _dot(op: Op, left: Code, right: Code) -> Code:
@@ -124,6 +114,6 @@ def _dot(op: Op, left: Code, right: Code) -> Code:
     if op.params["exact"]:
         return Code(f"lax.dot_general({left.text}, {right.text}, {dims}, 'highest')")
     if dims == (((len(a.shape) - 1,), (0,)), ((), ())) and len(b.shape) <= 2:
-        level = _PRECEDENCE["mul"]
+        level = _precedence("mul")
         return Code(f"{left.at_least(level)} @ {right.at_least(level + 1)}", level)
-    return Code(SPECS["dot"].code.format(left.text, right.text, dims=dims))
+    return Code(f"lax.dot_general({left.text}, {right.text}, {dims})")

@@ -1,15 +1,46 @@
-"""Short names for pieces of a program that survive changes elsewhere, and a new process."""
+"""Digests of operations with their shapes. Names and source lines do not count.
+
+Stored configs, logs and stores hold these, so what `_describe` says of an operation may not change.
+"""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from workbench import compat
 from workbench.ir.constants import foldable
-from workbench.ir.nodes import Loop, Op, Opaque, Value
+from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
+
+#: The first release kept these opaque, and so left their parameters out.
+_ONCE_OPAQUE = frozenset(
+    """acos acosh asin asinh atan2 atanh bessel_i0e bessel_i1e clamp erf_inv exp2 igamma igammac
+    polygamma round""".split()
+)
 
 
-def fingerprint(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
-    """`prefix` and a digest of the structure of `ops`. Names and source lines do not count."""
-    digest = hashlib.blake2b("\n".join(_describe(ops, {})).encode(), digest_size=size)
+def program_fingerprints(body: Region) -> tuple[str, ...]:
+    """The fingerprint of a program; and, if that differs, the one that the first release gave it.
+
+    That one left out the parameters of opaque operations, such as the axis of a `cumsum`.
+    """
+    whole = [Op(kind="program", args=[], results=[], regions=[body])]
+    lines = list(_describe(whole, {}))
+    params = [
+        _spelled(op.params)
+        for op in body.walk()
+        if isinstance(op, Opaque) or (op.kind in _ONCE_OPAQUE and op.params)
+    ]
+    return tuple(dict.fromkeys(_digest("program", x, 8) for x in ([*lines, *params], lines)))
+
+
+def former_site(prefix: str, ops: Sequence[Op]) -> str:
+    """The name that the first release gave to a site."""
+    return _digest(prefix, list(_describe(ops, {})), 3)
+
+
+def _digest(prefix: str, lines: Sequence[str], size: int) -> str:
+    digest = hashlib.blake2b("\n".join(lines).encode(), digest_size=size)
     return f"{prefix}-{digest.hexdigest()}"
 
 
@@ -20,10 +51,25 @@ def _describe(ops: Sequence[Op], numbers: dict[Value, int]) -> Iterator[str]:
         return f"{value.type}%{numbers.setdefault(value, len(numbers))}"
 
     for op in ops:
-        what = op.primitive if isinstance(op, Opaque) else (op.kind, sorted(op.params.items()))
+        what: Any = op.kind, [x for x in sorted(op.params.items()) if x[0] != "in_order"]
+        if isinstance(op, Opaque) or op.kind in _ONCE_OPAQUE:
+            what = getattr(op, "primitive", op.kind)
         trips = (op.length, op.reverse) if isinstance(op, Loop) else ""
         yield f"{what}{trips} {[name(value) for value in (*op.args, *op.results)]}"
         for region in op.regions:
             yield " ".join(map(name, region.params))
             yield from _describe(region.ops, numbers)
             yield " ".join(map(name, region.results))
+
+
+def _spelled(param: Any) -> str:
+    """A primitive's parameter, without what differs from one process to the next."""
+    if isinstance(param, dict):
+        return str([(key, _spelled(param[key])) for key in sorted(param)])
+    if isinstance(param, tuple | list):
+        return str(list(map(_spelled, param)))
+    if (equations := compat.equations(param)) is not None:
+        return str([(name, _spelled(params), flow) for name, params, flow in equations])
+    if callable(param) and not isinstance(param, type):
+        return type(param).__name__
+    return re.sub(r" at [^\s>]+|0x[0-9a-f]+", "", str(param))

@@ -7,30 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench.ir.nodes import Region, Value
+from workbench.ir.nodes import Value
 
 _AUTOMATIC = re.compile(r"v\d+")
 _RESERVED = {"jax", "jnp", "lax", "np", "rt", "_", "value_and_grad", *keyword.kwlist}
 
 
-def defined_values(region: Region) -> Iterator[Value]:
-    yield from region.params
-    for op in region.ops:
-        for inner in op.regions:
-            yield from defined_values(inner)
-        yield from op.results
-
-
 def is_users(name: str | None) -> bool:
     """Whether a name says something, rather than being a mere number."""
     return name is not None and not _AUTOMATIC.fullmatch(name)
-
-
-def name_values(region: Region, numbers: Iterator[int]) -> None:
-    """Number the values that have no name. They keep it from pass to pass."""
-    for value in defined_values(region):
-        if value.name is None:
-            value.name = f"v{next(numbers)}"
 
 
 class Names:

@@ -121,7 +121,7 @@ class Region:
 
 @dataclass(eq=False, kw_only=True)
 class Op:
-    """An operation: one of `ops.SPECS`, a subclass, or a call of `runtime`'s function `kind`."""
+    """An operation: one that `table.TABLE` defines, or a subclass."""
 
     kind: str
     args: list[Value]
@@ -129,6 +129,8 @@ class Op:
     params: Mapping[str, Any] = field(default_factory=dict)
     regions: list[Region] = field(default_factory=list)
     source: Source | None = None
+    #: The name under which decisions about it are made. `sites.Namer` gives it, and copies keep it.
+    site: str = ""
     #: How it is differentiated is decided, so that later passes leave its regions alone.
     is_settled: bool = False
 
@@ -154,18 +156,18 @@ class Op:
 
 @dataclass(eq=False, kw_only=True)
 class Opaque(Op):
-    """A JAX primitive that the calculus does not know. JAX runs and differentiates it."""
+    """A JAX primitive with its own `params`, which JAX runs and differentiates."""
 
     kind: str = "opaque"
     primitive: str
     apply: Any
     #: Equal for operations that do the same thing to their operands.
     identity: Any
-    #: The operands in which it is jointly linear, if any.
-    linear: tuple[int, ...] = ()
     effects: bool = False
-    #: It holds a `custom_vjp`, whose backward function need not be linear.
-    custom_backward: bool = False
+    #: It has a state of its own, or holds a `custom_vjp`, whose backward function need not be linear.
+    pinned: bool = False
+    #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
+    is_filled: bool = False
 
     @property
     def has_effects(self) -> bool:
@@ -173,7 +175,7 @@ class Opaque(Op):
 
     @property
     def is_pinned(self) -> bool:
-        return self.effects or self.custom_backward
+        return self.effects or self.pinned
 
 
 class Carry(NamedTuple):
@@ -201,13 +203,13 @@ class Loop(Op):
     length: int | None
     reverse: bool = False
     unroll: int | bool = 1
-    #: The fingerprint under which decisions about this loop are made.
-    site: str = ""
     #: Levels of checkpointing in reverse mode; 0 keeps JAX's tape.
     levels: int = 0
     #: What the tape holds of each trip: "all" that reverse mode needs, the "state" alone, or the
     #: state and the results of "costly" operations. The rest is recomputed.
     stores: str = "all"
+    #: Its trips are run this many at a time, by an inner loop; 0 runs them in one loop.
+    block: int = 0
     #: XLA is asked to compile it into one kernel.
     one_kernel: bool = False
 
@@ -234,7 +236,6 @@ class Branch(Op):
     """Runs the region that its operand numbers. False is 0 and true is 1."""
 
     kind: str = "branch"
-    site: str = ""
     #: It checks a closed form at run time, and so must stay a real branch.
     is_guard: bool = False
 

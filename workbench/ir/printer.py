@@ -22,6 +22,7 @@ from workbench.ir.nodes import (
 )
 
 _MARGIN = 64
+_UNSHOWN = ("shape", "dtype", "exact", "in_order")
 
 
 class Line(NamedTuple):
@@ -116,7 +117,7 @@ class _Printer:
             return f"{target}φ[{self.use(op.args[0])}]({self.uses(op.args[1:])})"
         if isinstance(op, Opaque):
             return f"{target}opaque {op.primitive} {self.uses(op.args)}"
-        shown = {k: v for k, v in op.params.items() if k not in ("shape", "dtype", "exact")}
+        shown = {k: v for k, v in op.params.items() if k not in _UNSHOWN}
         params = "".join(f" {key}={_parameter(value)}" for key, value in shown.items())
         return f"{target}{op.kind} {self.uses(op.args)}{params}"
 
@@ -125,6 +126,7 @@ class _Printer:
         if loop.length is None:
             trips = f"while {self.names(loop.body.params[0])}"
         traits = [trips] + ["reversed"] * loop.reverse + ["checkpointed"] * bool(loop.levels)
+        traits += [f"in blocks of {loop.block}"] * bool(loop.block)
         yield Line(f"{loop.site}, {', '.join(traits)}:", "loop", loop)
         entries = [self.define(carry.entry) for carry in loop.carries]
         rows = [

@@ -32,14 +32,14 @@ def _live(ops: Sequence[Op], roots: Iterable[Value]) -> tuple[list[Op], set[Valu
     return kept[::-1], needed
 
 
-def live_carries(loop: Loop, needed: set[Value]) -> list[bool]:
+def live_carries(loop: Loop, needed: set[Value], *, with_test: bool = True) -> list[bool]:
     """For each carry, whether it bears on a `needed` result, an effect, or the loop's end."""
     carries = loop.carries
     following = {carry.entry: carry.next for carry in carries}
     work = [carry.entry for carry in carries if carry.exit in needed]
     work += [row for array, row in loop.writes if array in needed]
     work += [value for op in loop.body.ops if op.has_effects for value in operands(op)]
-    work += [carries[0].entry] if loop.length is None else []
+    work += [carries[0].entry] if loop.length is None and with_test else []
     inside, seen = set(loop.body.ops), set()
     while work:
         value = work.pop()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from workbench.ir.analysis import operands
 from workbench.ir.nodes import Branch, Loop, Op, Region, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.table import Derivative, definition
 
 #: For each value, a bit for each result that depends on it differentiably.
 Reach = defaultdict[Value, int]
@@ -37,7 +37,7 @@ def _through(region: Region, bits: Sequence[int], reach: Reach) -> None:
         elif isinstance(op, Branch):
             for arm in op.regions:
                 _through(arm, own, reach)
-        elif op.kind not in SPECS or SPECS[op.kind].differentiable:
+        elif definition(op).slopes is not Derivative.ZERO:
             _through_operation(op, own, reach)
 
 

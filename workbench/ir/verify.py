@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from workbench.ir.nodes import BOOL, Branch, Loop, Op, Program, Region, Spliced, Type, Value
-from workbench.ir.ops import SPECS
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Spliced, Type, Value
+from workbench.ir.table import ALL, definition
 
 
 class InvalidIR(Exception):
     """A pass made a program that breaks a rule of the IR."""
 
 
-def verify(program: Program) -> None:
+def verify(region: Region) -> None:
     """Raise `InvalidIR` unless each value is defined once, before its uses, and types agree."""
-    _verify_region(program.body, set(), set())
+    _verify_region(region, set(), set())
 
 
 def _require(condition: bool, op: Op, problem: str) -> None:
@@ -54,12 +54,11 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 def _verify_types(op: Op) -> None:
-    if op.kind in SPECS:
-        spec = SPECS[op.kind]
-        expected = spec.infer(*_types(op.args), **op.params)
+    if infer := (entry := definition(op)).infer:
+        expected = infer(*_types(op.args), **op.params)
         _require(op.result.type == expected, op, f"gives {expected}, not {op.result.type}")
-        mixed = op.args[1:] if op.kind in ("select", "gate") else op.args
-        if spec.elementwise or op.kind in ("concat", "dot"):
+        mixed = op.args[1:] if entry.is_flagged else op.args
+        if entry.elementwise or entry.scales or entry.linear == ALL:
             _require(len({arg.dtype for arg in mixed}) == 1, op, "operands differ in dtype")
     elif isinstance(op, Loop):
         inputs, outputs = len(op.body.params), len(op.body.results)

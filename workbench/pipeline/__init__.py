@@ -1,1 +1,1 @@
-"""The order of the passes, their settings, their trace, and the functions that users call."""
+"""From a jaxpr to an executable: running the passes, and handing the result to XLA."""

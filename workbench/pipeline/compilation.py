@@ -1,39 +1,28 @@
 """Running the passes over a captured function."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from itertools import count, tee
 from typing import Any, NamedTuple
 
-from workbench import devices
-from workbench.coarsening import cost
-from workbench.coarsening.loops.dead import without_dead_state
+from workbench.config import Config
+from workbench.cost import estimate, target
+from workbench.driver import Context, Phase, drive
+from workbench.driver.passes import settled
+from workbench.driver.pipeline import Pipeline
+from workbench.driver.records import Listener, Record, Stage
 from workbench.frontend.jaxprs import capture
-from workbench.ir.analysis import mark_activity
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit
-from workbench.ir.names import name_values
 from workbench.ir.nodes import Loop, Program, Region
-from workbench.ir.prune import pruned
+from workbench.ir.sites import Namer
 from workbench.ir.verify import verify
-from workbench.passes import Context, Pass
-from workbench.pipeline.config import Config
-from workbench.pipeline.order import (
-    COARSEN,
-    DERIVATIVE_PASSES,
-    SCHEDULING_PASSES,
-    VALUE_PASSES,
-    with_added,
-)
+from workbench.passes import order
+from workbench.passes.loops.dead import without_dead_state
 
-
-class Stage(NamedTuple):
-    """The program after a pass."""
-
-    name: str
-    program: Program
+#: The stage at which the differentiated computation is captured.
+WHOLE = "whole computation"
 
 
 class _Observer(NamedTuple):
@@ -57,6 +46,15 @@ def observed(*, every_site: bool) -> Iterator[list["Compilation"]]:
         _observer.reset(token)
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    token = _observer.set(None)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
 @dataclass
 class Compilation:
     """All that a run of the passes made. If it did not finish, `failure` says why."""
@@ -64,25 +62,36 @@ class Compilation:
     name: str
     config: Config
     context: Context
-    stages: list[Stage]
+    pipeline: Pipeline
     every_site: bool = False
+    #: The program as it is now.
+    body: Region = field(default_factory=lambda: Region([], [], []))
+    #: This compilation as it was before its derivative was taken, if it is recorded.
+    simplified: "Compilation | None" = None
     module: Module | None = None
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
     failure: str | None = None
-    _numbers: Iterator[int] = field(default_factory=count)
 
     @classmethod
-    def start(cls, name: str, config: Config) -> "Compilation":
-        started = cls(name, config, Context(config, devices.backend()), [])
-        if observer := _observer.get():
+    def start(cls, name: str, config: Config, *, is_recorded: bool = False) -> "Compilation":
+        """One that is `observed` is recorded too."""
+        observer = _observer.get()
+        listener = Record() if observer or is_recorded else Listener()
+        started = cls(name, config, Context(config, target.current(), listener), order.current())
+        if observer:
             started.every_site = observer.every_site
             observer.found.append(started)
         return started
 
+    @property
+    def record(self) -> Record:
+        assert isinstance(self.context.listener, Record)
+        return self.context.listener
+
     def coarsens(self) -> bool:
-        is_asked = self.every_site or self.config.decides(COARSEN.name)
-        return not is_asked or self.context.decide(COARSEN, "program", True)
+        is_asked = self.every_site or self.config.decides(order.COARSEN.name)
+        return not is_asked or self.context.decide(order.COARSEN, "program", True)
 
     def run(
         self,
@@ -102,79 +111,59 @@ class Compilation:
     ) -> None:
         context = self.context
         context.stage = "capture"
-        captured = capture(self.name, jaxpr, names, active).body
-        name_values(captured, self._numbers)
-        context.is_brief = alone and cost.is_brief(captured, cost.machine(context.backend))
-        self._keep("capture", _cleaned(without_dead_state(captured, context), context))
-        self.apply(with_added(VALUE_PASSES))
+        context.namer.name_all(captured := capture(self.name, jaxpr, names, active).body)
+        self._captured("capture", without_dead_state(captured, context))
+        size = estimate.elements(self.body.ops)
+        context.is_inline = alone and size < context.target.inline_operations
+        for op in self.body.walk():
+            if isinstance(op, Loop):
+                context.listener.met(op)
+        self.apply(self.pipeline.value)
 
     def finish(self, *, derivative: bool = True) -> Module:
-        self.apply(with_added(DERIVATIVE_PASSES if derivative else ()))
+        if derivative:
+            self.simplified = self.fork(self.config) if self.context.listener.is_recording else None
+            self.apply(self.pipeline.derivative)
         self.module = self._emitted()
         return self.module
 
     def fork(self, config: Config) -> "Compilation":
         """A copy that goes on from here under another config, and leaves this one as it is."""
-        self._numbers, numbers = tee(self._numbers)
-        context = self.context.fork(config)
-        return replace(
-            self, config=config, context=context, stages=[*self.stages], _numbers=numbers
-        )
+        return replace(self, config=config, context=self.context.fork(config))
 
-    def apply(self, passes: Iterable[Pass]) -> None:
-        """Run passes over the program of the last stage."""
-        context, body = self.context, self.stages[-1].program.body
-        #: The passes that found nothing to do in the program as it is now.
-        idle: set[Pass] = set()
-        for each in passes:
-            context.stage = each.name
-            if each.is_phi_calculus and not self.config.phi_calculus:
-                continue
-            if each in idle or (changed := each.run(body, context)) is None:
-                idle.add(each)
-                self.stages.append(Stage(each.name, self.stages[-1].program))
-            else:
-                body, idle = self._keep(each.name, _cleaned(changed, context)), set()
+    def apply(self, phases: Sequence[Phase]) -> bool:
+        """Run passes over the program, and say whether they changed it."""
+        before = self.body
+        for phase in self.pipeline.with_added(phases):
+            self.body = drive(phase, self.body, self.context) or self.body
+        return self.body is not before
 
     @property
     def schedules(self) -> bool:
-        names = (decision.name for each in SCHEDULING_PASSES for decision in each.decisions)
+        passes = self.pipeline.passes(self.pipeline.schedule)
+        names = (decision.name for each in passes for decision in each.decisions)
         return self.every_site or self.config.decides(*names)
 
     def schedule(self, jaxpr: Any) -> Module | None:
         """Lay out, fuse and tile a whole computation. None if the config leaves it as it is."""
         context, count = self.context, len(jaxpr.in_avals)
-        context.stage, first, earlier = "capture", len(self.stages), set(context.decisions)
+        # Its sites do not depend on how many operations the earlier passes made.
+        context.stage, context.namer = "capture", Namer()
         captured = capture(self.name, jaxpr, [None] * count, [False] * count).body
-        body = self._keep("whole computation", pruned(rewritten(captured)))
-        for each in SCHEDULING_PASSES:
-            context.stage = each.name
-            body = self._keep(each.name, pruned(each.run(body, context) or body))
-        if all(x.value == x.default for key, x in context.decisions.items() if key not in earlier):
-            del self.stages[first:]
-        else:
+        if self.module is not None:
+            for op in captured.walk():
+                op.source = self.module.origin_of(op.source)
+        self._captured(WHOLE, rewritten(captured))
+        context.namer.note_lengths(self.body)
+        if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
         return self.scheduled
 
-    def _keep(self, stage: str, body: Region) -> Region:
-        name_values(body, self._numbers)
-        self.stages.append(Stage(stage, Program(self.name, body)))
-        if self.config.strict:
-            verify(self.stages[-1].program)
-        return body
+    def _captured(self, stage: str, body: Region) -> None:
+        self.body = settled(body, self.context)
+        self.context.listener.staged(Stage(stage, self.body))
 
     def _emitted(self) -> Module:
         self.context.stage = "emission"
-        verify(self.stages[-1].program)
-        return emit(self.stages[-1].program)
-
-
-def _cleaned(body: Region, context: Context) -> Region:
-    body = pruned(body)
-    mark_activity(body)
-    for op in body.walk():
-        if isinstance(op, Loop) and op.site:
-            record = context.loop(op)
-            if not context.settings.phi_calculus:
-                record.reasons["close"] = "phi-calculus is switched off"
-    return body
+        verify(self.body)
+        return emit(Program(self.name, self.body))

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from workbench import compat, devices
-from workbench.passes import Context
-from workbench.pipeline.config import Config
-from workbench.xla.fusion import FUSE
-from workbench.xla.layout import DOT_FORM
+from workbench import compat
+from workbench.config import Config
+from workbench.cost import target
+from workbench.driver import Context
+from workbench.passes.schedule.fusion import FUSE
+from workbench.passes.schedule.layout import DOT_FORM
 from workbench.xla.options import FLAGS, Options, compiler_options
 from workbench.xla.partitions import PARTITIONS, with_partitions
 
@@ -40,7 +41,7 @@ def jitted(function: Function, config: Config) -> Function:
     names = (FUSE.name, DOT_FORM.name, PARTITIONS.name, *(flag.decision.name for flag in FLAGS))
     if not config.decides(*names):
         return nested
-    context = Context(config, devices.backend())
+    context = Context(config, target.current())
     options = options_for(config, context)
     executables: dict[Any, Function] = {}
 

@@ -4,10 +4,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from workbench.driver import GROUPS
 from workbench.experiments.compare import BASELINE
 from workbench.experiments.labels import named
 from workbench.experiments.tables import duration, memory
-from workbench.passes import GROUPS
 from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
 
 

@@ -18,8 +18,8 @@ from workbench.experiments.database import FilePath
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.tables import Table
-from workbench.pipeline import views
 from workbench.reports.mathml import typeset
+from workbench.trace import views
 from workbench.tuning import Tuned
 from workbench.tuning.confirm import DEFAULT, REJECTED
 

@@ -1,7 +1,12 @@
-"""What generated code calls, besides JAX itself. Generated code imports this as `rt`."""
+"""What generated code calls, besides JAX itself. Generated code imports this as `rt`.
 
+A stored trace holds such code, so each of these keeps its name and its arguments.
+"""
+
+import os
+
+from workbench import compat
 from workbench.runtime.checkpoints import checkpointed
-from workbench.runtime.lanes import everywhere, gate
 from workbench.runtime.powers import (
     affine_power,
     falling_powers,
@@ -10,6 +15,7 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
+from workbench.runtime.predicates import everywhere, gate
 from workbench.runtime.stable import (
     exp_minus_one,
     rescued_sum,
@@ -18,11 +24,12 @@ from workbench.runtime.stable import (
     softplus,
     times_exp,
 )
-from workbench.runtime.steps import kernel_scan, recomputing
+from workbench.runtime.steps import blocked_scan, kernel_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
 
 __all__ = [
     "affine_power",
+    "blocked_scan",
     "checkpointed",
     "everywhere",
     "exp_minus_one",
@@ -42,3 +49,5 @@ __all__ = [
     "varying_power",
     "with_jacobian",
 ]
+
+compat.hide_from_source_lines(os.path.dirname(__file__))

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workbench.runtime.lanes import largest
 from workbench.runtime.linear import linear_map
+from workbench.runtime.predicates import largest
 from workbench.runtime.tangents import Perturbed, pulled_back, tangents_of
 
 State = tuple[Array, ...]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workbench.runtime.lanes import all_finite
+from workbench.runtime.predicates import all_finite
 
 
 def _decay(x: Array) -> Array:

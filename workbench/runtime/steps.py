@@ -4,23 +4,55 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from workbench import compat
-
-_COSTLY = frozenset(
-    """div sqrt rsqrt cbrt pow exp expm1 log log1p logistic sin cos tan sinh cosh tanh atan erf erfc
-    lgamma digamma dot_general conv_general_dilated reduce_sum""".split()
-)
+from workbench.ir.table import TABLE
 
 
 def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     """`step`, with a tape of its "state" alone, or of that and its "costly" operations."""
 
+    costly = {
+        primitive
+        for entry in TABLE.values()
+        if entry.is_worth_storing
+        for primitive in entry.primitives or [entry.kind]
+    }
+
     def is_stored(primitive: Any, *_: Any, **__: Any) -> bool:
-        return stores == "costly" and primitive.name in _COSTLY
+        return stores == "costly" and primitive.name in costly
 
     return jax.checkpoint(step, prevent_cse=False, policy=is_stored)
+
+
+def blocked_scan(
+    step: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    *,
+    length: int,
+    block: int,
+    reverse: bool = False,
+    **options: Any,
+) -> Any:
+    """`lax.scan`, as a scan over blocks of `block` trips, and another over those that are left."""
+    count, rest = divmod(length, block)
+    whole, last = slice(0, count * block), slice(count * block, length)
+    if reverse:
+        whole, last = slice(rest, length), slice(0, rest)
+
+    def run(state: Any, rows: Any, trips: int = block) -> Any:
+        return lax.scan(step, state, rows, length=trips, reverse=reverse, **options)
+
+    blocks = jax.tree.map(lambda x: x[whole].reshape(count, block, *x.shape[1:]), xs)
+    state, ys = lax.scan(run, init, blocks, length=count, reverse=reverse)
+    ys = jax.tree.map(lambda y: y.reshape(count * block, *y.shape[2:]), ys)
+    if not rest:
+        return state, ys
+    state, more = run(state, jax.tree.map(lambda x: x[last], xs), rest)
+    return state, jax.tree.map(lambda *y: jnp.concatenate(y[::-1] if reverse else y), ys, more)
 
 
 def kernel_scan(step: Callable[..., Any], init: Any, xs: Any = None, **options: Any) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from workbench.runtime.lanes import all_finite
 from workbench.runtime.linear import linear_map
+from workbench.runtime.predicates import all_finite
 
 Function = Callable[..., Sequence[Array]]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 
-from workbench.passes import DECISIONS, GROUPS
-from workbench.passes.declare import Choice
-from workbench.pipeline.config import Config, unknown
-from workbench.pipeline.order import declared
-from workbench.pipeline.transforms import check_program
+from workbench.api.transforms import check_program
+from workbench.config import Config, unknown
+from workbench.driver import GROUPS, Choice
+from workbench.passes import order
 from workbench.tuning.problem import Problem
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.space import Settings, decision_of
@@ -84,8 +83,13 @@ def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None
 
 def searched_by(passes: Sequence[str]) -> set[str]:
     """The decisions of these passes, each of which is a group or one step of the pipeline."""
-    known = {each.name: {x.name for x in each.decisions} for each in declared() if each.decisions}
-    known |= {group: {x.name for x in DECISIONS.values() if x.group == group} for group in GROUPS}
+    known = {
+        each.name: {x.name for x in each.decisions}
+        for each in order.current().declared
+        if each.decisions
+    }
+    decisions = order.current().decisions.values()
+    known |= {group: {x.name for x in decisions if x.group == group} for group in GROUPS}
     for name in ("coarsening", "segments"):
         known[name].add("segment_limit")
     names = [passes] if isinstance(passes, str) else list(passes)

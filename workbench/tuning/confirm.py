@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from workbench.api.calls import wrapped
+from workbench.api.subject import Executable
+from workbench.api.transforms import Function
 from workbench.experiments.agreement import as_numbers, excess_error
 from workbench.experiments.compare import AS_IS, BASELINE
 from workbench.experiments.runs import Variant
 from workbench.experiments.timing import Ratio, interleaved, paired_ratio, seconds
-from workbench.pipeline.calls import wrapped
-from workbench.pipeline.subject import Executable
-from workbench.pipeline.transforms import Function
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem, canonical
 from workbench.tuning.space import Settings, Trial

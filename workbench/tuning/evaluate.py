@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.experiments.agreement import excess_error, mended
 from workbench.experiments.timing import interleaved, paired_ratio, seconds
-from workbench.pipeline.details import swell_of
+from workbench.trace.details import swell_of
 from workbench.tuning.kernels import best_partitions
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, Trial
@@ -41,7 +41,7 @@ def _trial_of(built: Built) -> Trial:
         sites=built.sites,
         compile_s=executable.compile_s,
         temp_bytes=executable.temp_bytes,
-        swell=swell_of(compilation.context.segments) if compilation else {},
+        swell=swell_of(compilation.record.segments) if compilation else {},
         code=built.code,
     )
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from workbench import devices
 from workbench.frontend.python.source import is_library_module
-from workbench.pipeline.order import ADDED, register
+from workbench.passes import order
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem
 
@@ -66,7 +66,7 @@ def packed(problem: Problem, fingerprint: str, expected: list[np.ndarray]) -> by
     settings = {name: values[name] for name in _SETTINGS if name in values}
     added, own = io.BytesIO(), io.BytesIO()
     with _unimportable_by_value():
-        _Pickler(added).dump(list(ADDED.values()))
+        _Pickler(added).dump(order.current().added)
         # A copy has none of what the problem has cached.
         _Pickler(own).dump(replace(problem))
     # They are read before the problem is, whose arrays, imports and config depend on them.
@@ -86,7 +86,7 @@ def evaluator_from(parcel: bytes) -> Evaluator:
 
     configure()
     for each in pickle.loads(added):
-        register(*each)
+        order.register(*each)
     problem: Any = pickle.loads(inner)
     configure()
     if problem.fingerprint() != fingerprint:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.api.calls import unwrapped
+from workbench.api.subject import Executable, Subject
+from workbench.api.transforms import Function
+from workbench.config import Config
+from workbench.driver.records import Record
 from workbench.experiments.timing import Call
-from workbench.passes import DECISIONS, Context
+from workbench.ir import sites as named
 from workbench.pipeline import launch
-from workbench.pipeline.calls import unwrapped
-from workbench.pipeline.config import Config
-from workbench.pipeline.details import computations
-from workbench.pipeline.subject import Executable, Subject
-from workbench.pipeline.transforms import Function
-from workbench.tuning.space import Settings, Site, decision_of
+from workbench.trace.details import computations
+from workbench.tuning.space import Settings, Site
 from workbench.xla.partitions import with_partitions
 
 #: The settings of `Config` that are searched as if they were decisions.
@@ -74,15 +75,12 @@ class Problem(Subject):
         hlo = executable.compiled.as_text()
         if not config.decides("partitions"):
             with_partitions(context, hlo)
-        sites = _sites(context, self.base)
+        record = executable.compilation.record
+        sites = _sites(record, self.base)
         # A choice made for every site at once becomes one at each, which the search can then vary.
-        made = {_key(*where): chosen.value for where, chosen in context.decisions.items()}
-        made |= {name: getattr(config, name) for name in _SETTINGS.keys() & sites.keys()}
-        kept = {
-            key: choice
-            for key, choice in made.items()
-            if choice != sites[key].default and (key in settings or decision_of(key) in settings)
-        }
+        made = {_key(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
+        made |= {name: settings[name] for name in _SETTINGS.keys() & sites.keys() & settings.keys()}
+        kept = {key: choice for key, choice in made.items() if choice != sites[key].default}
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
@@ -95,17 +93,20 @@ def _key(decision: str, site: str) -> str:
     return decision if site == "program" else f"{decision}@{site}"
 
 
-def _sites(context: Context, base: Config) -> dict[str, Site]:
+def _sites(record: Record, base: Config) -> dict[str, Site]:
     """A decision with many sites is no likelier to pay than one with a few."""
     totals: dict[str, float] = {}
-    for (name, _), chosen in context.decisions.items():
+    for (name, _), chosen in record.decisions.items():
         totals[name] = totals.get(name, 0) + chosen.weight * (len(chosen.choices) > 1)
     sites = {}
-    for (name, site), chosen in context.decisions.items():
-        decision = DECISIONS[name]
+    for (name, site), chosen in record.decisions.items():
+        decision = chosen.decision
         weight = decision.prior * chosen.weight / max(1, totals[name]) ** 0.5
-        sites[_key(name, site)] = Site(decision.group, chosen.default, chosen.choices, weight)
-    for name, choices in _SETTINGS.items() if context.segments else ():
+        former = _key(name, site.former()) if isinstance(site, named.Site) else None
+        sites[_key(name, site)] = Site(
+            decision.group, chosen.default, chosen.choices, weight, former
+        )
+    for name, choices in _SETTINGS.items() if record.segments else ():
         sites[name] = Site("coarsening", getattr(base, name), choices, 0.7)
     return sites
 

@@ -59,6 +59,7 @@ class Search:
         self._tunes_kernels = "tiling" in self.groups
         space, default = self.space, self.space.default
         self._queued = deque(Step("manual", Candidate(each, default)) for each in self.manual)
+        self.store.adopt(default)
         stored = ((key, x) for key, x in self.store.choices.items() if key in default.sites)
         warm = default.settings | {k: x for k, x in stored if space.is_free(k, default.sites[k])}
         if space.is_new(warm, default):

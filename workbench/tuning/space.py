@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from workbench.driver import Choice
 from workbench.experiments.timing import Ratio
-from workbench.passes.declare import Choice
 
 #: By the key that `Config.decisions` has for it, each choice that is not the default.
 Settings = dict[str, Choice]
@@ -21,6 +21,8 @@ class Site(NamedTuple):
     choices: tuple[Choice, ...]
     #: How likely a change here is to pay.
     weight: float
+    #: Its key in a config or store of the first release.
+    former: str | None = None
 
 
 class Move(NamedTuple):
@@ -103,7 +105,11 @@ class Space:
         return key in self._pinned or decision_of(key) in self._pinned
 
     def is_free(self, key: str, site: Site) -> bool:
-        return site.group in self._groups and not self.is_pinned(key)
+        return (
+            site.group in self._groups
+            and not self.is_pinned(key)
+            and site.former not in self._pinned
+        )
 
     def moves(self, parent: Trial, group: str | None = None) -> list[Move]:
         """Each single change to `parent`. What has been tried weighs less."""

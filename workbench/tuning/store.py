@@ -7,8 +7,8 @@ import warnings
 from contextlib import closing
 
 from workbench import devices
+from workbench.config import is_valid_choice
 from workbench.experiments.database import FilePath, opened
-from workbench.pipeline.config import is_valid_choice
 from workbench.tuning.space import Settings, Trial
 
 FORMAT_VERSION = 1
@@ -43,7 +43,16 @@ class Store:
             key: choice for key, choice in stored.items() if is_valid_choice(key, choice)
         }
 
+    def adopt(self, trial: Trial) -> None:
+        """Give today's keys to the choices that were stored for these sites under former ones."""
+        found = {
+            key: site.former for key, site in trial.sites.items() if site.former in self.choices
+        }
+        known = {key: self.choices[former] for key, former in found.items() if former}
+        self.choices = known | {k: x for k, x in self.choices.items() if k not in found.values()}
+
     def learn(self, trial: Trial) -> None:
+        self.adopt(trial)
         for key in trial.sites:
             if (trial.speedup or 0) > self._speedups.get(key, 0):
                 self._speedups[key] = trial.speedup or 0

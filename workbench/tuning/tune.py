@@ -13,16 +13,15 @@ import pandas as pd
 import psutil
 
 from workbench import devices
+from workbench.api.transforms import Argnums, Function
+from workbench.config import Config, checked
 from workbench.devices import DeviceLike
+from workbench.driver import GROUPS, Choice
 from workbench.experiments.columns import frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
-from workbench.passes import GROUPS
-from workbench.passes.declare import Choice
-from workbench.pipeline.config import Config, checked
-from workbench.pipeline.transforms import Argnums, Function
-from workbench.pipeline.views import counted
+from workbench.trace.views import counted
 from workbench.tuning.arguments import (
     check_arguments,
     check_limits,

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from workbench import devices
-from workbench.pipeline.explanation import explained
-from workbench.pipeline.order import IN_XLA, PROGRAM, SCHEDULING_PASSES
-from workbench.pipeline.preview import Previewer
-from workbench.pipeline.subject import Subject
-from workbench.pipeline.trace import Trace
+from workbench.api.explanation import explained
+from workbench.api.preview import Previewer
+from workbench.api.subject import Subject
+from workbench.passes import order
+from workbench.trace.document import Trace
+from workbench.ui.background import JobQueue
 from workbench.ui.choices import Choices
 from workbench.ui.controls import Controls
-from workbench.ui.lanes import Lane
 from workbench.ui.models import Views
 from workbench.ui.toolbar import Toolbar
 
@@ -34,20 +34,20 @@ class Analysis:
         self._subject, self._views, self._controls, self._bar = subject, views, controls, bar
         self._previewer, self._lock = Previewer(subject), threading.RLock()
         self._sites: Trace = {"decisions": [], "segments": []}
-        self.lanes = Lane(self._failed), Lane(self._failed)
+        self.queues = JobQueue(self._failed), JobQueue(self._failed)
 
     def request(self, choices: Choices, device: str) -> None:
         with self._lock:
             self._wanted = wanted = _Wanted(choices, device)
             self._views.is_stale, self._views.used_at = True, time.time()
-            self.lanes[0].run(partial(self._preview, wanted))
+            self.queues[0].run(partial(self._preview, wanted))
 
     def _preview(self, wanted: _Wanted) -> None:
         with devices.using(wanted.device):
             trace = self._previewer(wanted.choices.config)
         if trace is not None:
             self._show(wanted, trace, is_partial=True)
-        self.lanes[1].run(partial(self._whole, wanted, trace is not None))
+        self.queues[1].run(partial(self._whole, wanted, trace is not None))
 
     def _whole(self, wanted: _Wanted, is_previewed: bool) -> None:
         time.sleep(_PAUSE_SECONDS * is_previewed)
@@ -79,7 +79,8 @@ class Analysis:
 
 def _with_late_sites(trace: Trace, earlier: Trace) -> Trace:
     """Until the sites of the last passes are found again, their controls stay as they were."""
-    passes: list[Any] = [PROGRAM, *SCHEDULING_PASSES, *IN_XLA]
+    pipeline = order.current()
+    passes: list[Any] = [*pipeline.first, *pipeline.passes(pipeline.schedule), *pipeline.last]
     names = {decision.name for each in passes for decision in each.decisions}
     names -= {site["name"] for site in trace["decisions"]}
     late = [site for site in earlier["decisions"] if site["name"] in names]

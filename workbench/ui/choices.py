@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from workbench.config import Config
 from workbench.experiments.columns import settings_of
-from workbench.pipeline.config import Config
 from workbench.tuning.space import decision_of
 
 #: The fields of `Config` that are chosen as decisions are.

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import ipywidgets as w
 
-from workbench.coarsening.segments import SEGMENTS
-from workbench.passes import GROUPS, Decision
-from workbench.pipeline.config import Config
-from workbench.pipeline.order import PROGRAM, Declared, declared
-from workbench.pipeline.trace import Trace
-from workbench.pipeline.views import escaped
+from workbench.config import Config
+from workbench.driver import GROUPS, Decision
+from workbench.driver.pipeline import Declared
+from workbench.passes import order
+from workbench.passes.derivative.segments import SEGMENTS
+from workbench.trace.document import Trace
+from workbench.trace.views import escaped
 from workbench.ui.choices import Choices
 
 Change = Callable[[Mapping[str, Any]], None]
@@ -31,7 +32,7 @@ class Setting(NamedTuple):
 
 
 _SETTINGS = {
-    PROGRAM.name: (
+    order.PROGRAM.name: (
         Setting("phi_calculus", (True, False), "Rewrite loops and branches."),
         Setting("memory_limit", (2**20, 2**25, 2**28, 2**33), "The bytes of one loop's tape."),
         Setting("symbolic_budget", (0, 1000, 100_000), "The operations that go to SymPy."),
@@ -113,9 +114,9 @@ class Block:
         self._rows += [Row(self._change) for _ in shown[len(self._rows) :]]
         for row, site in zip(self._rows, shown, strict=False):
             default = made.manual.get(own.name, site["default"])
-            row.show(
-                f"{own.name}@{site['site']}", _place(trace, site), site["choices"], default, made
-            )
+            # A config of the first release has another key for the same site.
+            key = site["set_by"] if "@" in (site["set_by"] or "") else f"{own.name}@{site['site']}"
+            row.show(key, _place(trace, site), site["choices"], default, made)
         self._more.description = f"Show more: {len(sites) - len(shown)} left"
         rows = [row.widget for row in (self._whole, *self._rows[: len(shown)])]
         self.widget.children = [self._heading, *rows, *[self._more] * (len(sites) > len(shown))]
@@ -127,12 +128,13 @@ class Block:
 
 def _place(trace: Trace, site: Mapping[str, Any]) -> str:
     labels = {segment["site"]: segment["label"] for segment in trace["segments"]}
-    name = labels.get(site["site"], site["site"])
     if site["source"] is None:
-        return escaped(name)
+        return escaped(labels.get(site["site"], site["site"]))
     source = trace["sources"][site["source"]]
-    quoted = html.escape(source["text"].strip())
-    return f'<span title="{quoted}">{escaped(name)}, line {source["line"]}</span>'
+    # Several sites can share a line, and their kinds and the tip tell them apart.
+    kind = labels.get(site["site"], site["site"].partition("-")[0])
+    tip = html.escape(f"{source['text'].strip()}\n{site['site']}")
+    return f'<span title="{tip}">line {source["line"]}, {escaped(kind)}</span>'
 
 
 class Section:
@@ -190,7 +192,7 @@ class Controls:
         with self._lock:
             self._last, folds = (trace, made), self._folds[self._group.value]
             # The limit is what most people come to change, so its pass is listed first.
-            passes = sorted(declared(), key=lambda each: each.name != SEGMENTS.name)
+            passes = sorted(order.current().declared, key=lambda each: each.name != SEGMENTS.name)
             sections = [self._section(x) for x in passes if x.group == self._group.value]
             is_first = not folds.children
             folds.children = [section.widget for section in sections]

@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 
 from workbench import plots
+from workbench.api.explanation import explained
+from workbench.api.subject import Subject
+from workbench.config import Config
 from workbench.experiments.columns import Row, frame, records, settings_of, unpacked
 from workbench.experiments.database import FilePath
 from workbench.experiments.labels import settings_text
 from workbench.experiments.log import LogError, load_log
 from workbench.experiments.tables import duration, interval, memory, times
-from workbench.pipeline.config import Config
-from workbench.pipeline.explanation import explained
-from workbench.pipeline.subject import Subject
 from workbench.ui.models import Views
 
 _MOST_ROWS = 3000

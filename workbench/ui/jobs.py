@@ -7,18 +7,18 @@ from typing import Any
 import pandas as pd
 
 from workbench import plots
+from workbench.api.subject import Subject
+from workbench.config import Config
 from workbench.experiments import tables
 from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import compare
 from workbench.experiments.runs import Tags, labelled, tags_of
-from workbench.pipeline.config import Config
-from workbench.pipeline.subject import Subject
 from workbench.tuning.arguments import searched_by
 from workbench.tuning.tune import tune
 from workbench.ui.analysis import Analysis
+from workbench.ui.background import JobQueue, wait_for
 from workbench.ui.choices import Choices
 from workbench.ui.experiments import Experiments
-from workbench.ui.lanes import Lane, wait_for
 from workbench.ui.models import Figure
 from workbench.ui.toolbar import Toolbar
 from workbench.ui.turns import TURNS
@@ -46,7 +46,7 @@ class Jobs:
     ) -> None:
         self._subject, self._bar, self._analysis = subject, bar, analysis
         self._experiments, self._tags = experiments, tags_of(tags)
-        self.lane, self.figure = Lane(bar.fail), Figure()
+        self.queue, self.figure = JobQueue(bar.fail), Figure()
         TURNS.join(bar)
 
     def measure(self, config: Config) -> None:
@@ -66,7 +66,7 @@ class Jobs:
             try:
                 # Analysis in another thread would be in the timings.
                 self._bar.say("Waiting for the analysis…")
-                wait_for(self._analysis.lanes)
+                wait_for(self._analysis.queues)
                 self._experiments.add(job())
             except Exception:
                 self._bar.say("")
@@ -75,7 +75,7 @@ class Jobs:
                 TURNS.give_back()
 
         TURNS.take(name)
-        self.lane.run(run)
+        self.queue.run(run)
 
     def _options(self) -> dict[str, Any]:
         subject, device = self._subject, self._bar.device.value

@@ -7,9 +7,9 @@ from typing import Any
 import ipywidgets as w
 
 from workbench import devices
-from workbench.passes import GROUPS
-from workbench.pipeline.order import declared
-from workbench.pipeline.views import escaped
+from workbench.driver import GROUPS
+from workbench.passes import order
+from workbench.trace.views import escaped
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import STRATEGIES
 from workbench.ui.controls import styled
@@ -53,7 +53,11 @@ class Toolbar:
         self.list_passes()
 
     def list_passes(self) -> None:
-        steps = [each.name for each in declared() if each.decisions and each.name not in GROUPS]
+        steps = [
+            each.name
+            for each in order.current().declared
+            if each.decisions and each.name not in GROUPS
+        ]
         options = (
             ("all passes", GROUPS),
             *((f"all of {group}", (group,)) for group in GROUPS),

@@ -9,19 +9,19 @@ from typing import Any
 
 import ipywidgets as w
 
+from workbench.api.calls import name_of, unbound
+from workbench.api.subject import Subject
+from workbench.api.transforms import Argnums, Function
+from workbench.config import Config, checked
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags
-from workbench.pipeline.calls import name_of, unbound
-from workbench.pipeline.config import Config, checked
-from workbench.pipeline.subject import Subject
-from workbench.pipeline.transforms import Argnums, Function
 from workbench.ui.analysis import Analysis
+from workbench.ui.background import JobQueue, wait_for
 from workbench.ui.choices import Choices
 from workbench.ui.controls import Controls, styled
 from workbench.ui.experiments import Experiments
 from workbench.ui.jobs import Jobs
-from workbench.ui.lanes import Lane, wait_for
 from workbench.ui.models import Views
 from workbench.ui.toolbar import Toolbar
 
@@ -55,7 +55,7 @@ class Workbench(w.VBox):
         self._analysis = Analysis(subject, views, controls, bar)
         self._experiments, self._answers = (
             Experiments(subject, log, views),
-            Lane(bar.fail, queues=True),
+            JobQueue(bar.fail, queues=True),
         )
         self._jobs = Jobs(subject, bar, self._analysis, self._experiments, tags)
         views.on_msg(lambda _, message, buffers: self._received(message))
@@ -133,7 +133,7 @@ class Workbench(w.VBox):
 
     def wait(self) -> None:
         """Return when all that has been started is done."""
-        wait_for([*self._analysis.lanes, self._jobs.lane, self._answers])
+        wait_for([*self._analysis.queues, self._jobs.queue, self._answers])
 
     def __repr__(self) -> str:
         return f"Workbench({self._subject.name}, config={self.config!r})"

@@ -1,1 +1,1 @@
-"""Passes that keep the mathematics and change only how XLA is asked to compute it."""
+"""What is asked of XLA's own compiler: its options, and its kernels' partitions."""

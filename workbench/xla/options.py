@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from workbench import compat
-from workbench.passes import Context, Decision
-from workbench.passes.declare import Choice
+from workbench.driver import Choice, Context, Decision
 
 Options = dict[str, Any]
 
@@ -190,8 +189,8 @@ def compiler_options(
         if choice in choices:
             options |= flag.settings[choice]
         elif choice != "default":
-            context.notes.append(f"this XLA does not take {flag.decision.name} = {choice!r}")
-    if has_barriers and context.backend == "cpu" and not compat.KEEPS_BARRIERS:
+            context.listener.noted(f"this XLA does not take {flag.decision.name} = {choice!r}")
+    if has_barriers and not context.target.facts["keeps_barriers"]:
         options[_DISABLED] = ",".join(
             filter(None, [options.get(_DISABLED), "cse_barrier_expander"])
         )

@@ -4,10 +4,13 @@ import hashlib
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from workbench.passes import Context, Decision
+from workbench.driver import Context, Decision
+from workbench.ir.sites import Site, digest
 
 PARTITIONS: Decision[int] = Decision(
     "partitions",
@@ -33,10 +36,14 @@ class Kernel(NamedTuple):
 
 
 def kernels_in(hlo: str) -> Iterator[Kernel]:
+    seen = Counter[str]()
     for match in _KERNEL.finditer(hlo):
-        described = re.sub(r"[.\d]+$", "", match["name"]) + match["type"]
-        digest = hashlib.blake2b(described.encode(), digest_size=3).hexdigest()
-        yield Kernel(match["name"], f"kernel-{digest}", match)
+        kind, dtype = re.sub(r"[.\d]+$", "", match["name"]), match["type"].partition("[")[0]
+        stem = f"{kind} {dtype} {match['shape'].count(',')}"
+        former = hashlib.blake2b((kind + match["type"]).encode(), digest_size=3).hexdigest()
+        site = Site(f"kernel-{digest(stem, seen[stem])}", partial(str, f"kernel-{former}"))
+        yield Kernel(match["name"], site, match)
+        seen[stem] += 1
 
 
 def with_partitions(context: Context, hlo: str) -> str:

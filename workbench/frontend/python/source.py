@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import copy
+import glob
 import linecache
 import os
 import sys
@@ -11,6 +12,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType
 
 from workbench.frontend import syntax
@@ -27,7 +29,13 @@ def is_library_file(file: str) -> bool:
     if file.startswith(_PACKAGE):
         return not file.startswith(_GALLERY)
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return installed or file.startswith((_STANDARD_LIBRARY, "<frozen "))
+    return installed or file.startswith((_STANDARD_LIBRARY, "<frozen ")) or _is_pips(Path(file))
+
+
+def _is_pips(file: Path) -> bool:
+    """Whether its package has an installer's record beside it, as after `pip install --target`."""
+    packages = (folder for folder in file.parents if (folder / "__init__.py").exists())
+    return any(any(x.parent.glob(f"{glob.escape(x.name)}-*.dist-info")) for x in packages)
 
 
 def is_library_module(name: str | None) -> bool:

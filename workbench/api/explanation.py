@@ -1,0 +1,136 @@
+"""`explain`: the compilation behind `value_and_grad`, for people to read."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from workbench import devices
+from workbench.api.subject import Subject
+from workbench.api.transforms import (
+    Argnums,
+    Function,
+    Untraceable,
+    differentiate,
+    fall_back,
+    without_tracing,
+)
+from workbench.config import Config, checked
+from workbench.pipeline import launch
+from workbench.pipeline.compilation import Compilation, observed
+from workbench.trace import details, views
+from workbench.trace.document import Trace, ir_text, stages_of, trace_of
+from workbench.xla.partitions import PARTITIONS, with_partitions
+
+#: It has no "+json", so that a notebook stores the trace on one line and not on thousands.
+MIME_TYPE = "application/vnd.phi-workbench.trace"
+
+#: XLA can take minutes over a larger program, and the limit curve repeats a pass seven times.
+_MOST_DETAILED = 2000
+
+
+class Explanation:
+    """What coarsening did to a function. Print it, or leave it at the end of a notebook cell."""
+
+    def __init__(self, compilation: Compilation, staged: Any) -> None:
+        self._compilation, self._staged = compilation, staged
+        self._x64, self._device = jax.enable_x64.value, devices.current()
+        #: What is shown, as JSON data, less the parts that only `full_trace` has.
+        self.trace: Trace = trace_of(compilation)
+
+    @property
+    def code(self) -> str | None:
+        """The generated Python, which defines `value_and_grad`; None if it was left to JAX."""
+        code: str | None = self.trace["code"]
+        return code
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """What `code` cannot spell out. `exec(code, dict(namespace))` runs it."""
+        return self._compilation.module.namespace if self._compilation.module else {}
+
+    @property
+    def ir(self) -> str:
+        """The function as captured, in SSA form."""
+        stages = self.trace["stages"]
+        return ir_text(self.trace, stages[0]["lines"]) if stages else ""
+
+    @cached_property
+    def full_trace(self) -> Trace:
+        """`trace`, with XLA's code and the swell at other segment limits. This compiles it."""
+        compilation, config = self._compilation, self._compilation.config
+        if compilation.failure is not None:
+            return self.trace
+        size = sum(1 for stage in stages_of(compilation)[-1:] for _ in stage.body.walk())
+        if size > _MOST_DETAILED:
+            note = (
+                f"the program has {size:,} operations; past {_MOST_DETAILED:,}, the trace leaves "
+                "out XLA's code and the swell at other limits"
+            )
+            return self.trace | {"notes": [*self.trace["notes"], note]}
+        with jax.enable_x64(self._x64), devices.using(self._device):
+            lowered, context = self._staged.lower(), compilation.context
+            options = launch.options_for(config, context)
+            hlo = launch.compiled_with(lowered, config, context, options).as_text()
+            if compilation.every_site and not config.decides(PARTITIONS.name):
+                with_partitions(context, hlo)
+            return trace_of(compilation) | {
+                "xla": details.xla_of(lowered.as_text(), hlo),
+                "limits": details.limit_curve(compilation),
+            }
+
+    def to_json(self) -> str:
+        """The full trace."""
+        return json.dumps(self.full_trace, separators=(",", ":"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the full trace. JupyterLab opens a file whose name ends in `.phitrace`."""
+        Path(path).write_text(self.to_json() + "\n", "utf-8")
+
+    def __repr__(self) -> str:
+        return views.as_text(self.trace)
+
+    def _repr_html_(self) -> str:
+        return views.as_html(self.trace)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {MIME_TYPE: self.to_json()}
+
+
+def explain(
+    f: Function,
+    *args: Any,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    config: Config | None = None,
+) -> Explanation:
+    """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
+
+    Only their shapes and dtypes count, and nothing is run.
+    """
+    return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
+
+
+def explained(subject: Subject, config: Config, *, every_site: bool = False) -> Explanation:
+    plain, argnums = subject.by_jax(subject.f), subject.argnums
+    assert argnums is not None
+
+    def staged(args: Any) -> Any:
+        return differentiate(subject.by_jax, subject.f, args, {}, argnums, config)
+
+    for numbers_too in (False, True):
+        try:
+            with observed(every_site=every_site) as found:
+                traced = jax.jit(staged).trace(subject.wrapped_arguments(numbers_too))
+            if every_site:
+                launch.options_for(config, found[0].context, offers=True)
+            return Explanation(found[0], traced)
+        except Untraceable as error:
+            failure = error
+    without_tracing(lambda: plain(*subject.args), failure)
+    compilation = Compilation.start(subject.name, config, is_recorded=True)
+    fall_back(compilation, failure)
+    return Explanation(compilation, None)

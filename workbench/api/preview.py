@@ -1,0 +1,45 @@
+"""The trace of the coarsening alone, which is ready in a fraction of the time of the whole."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from workbench.api.subject import Subject
+from workbench.api.transforms import differentiated_positions
+from workbench.config import Config
+from workbench.cost import target
+from workbench.passes import order
+from workbench.pipeline.compilation import Compilation
+from workbench.trace.document import Trace, trace_of
+
+
+class Previewer:
+    """It runs the passes that simplify the value again only if their own settings have changed."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._kept: dict[Any, Compilation] = {}
+
+    def __call__(self, config: Config) -> Trace | None:
+        """None if there is more to show: the last passes, or why coarsening fails."""
+        whole = Compilation.start(self._subject.name, config)
+        if whole.schedules or not whole.coarsens() or not self._subject.is_traceable:
+            return None
+        with suppress(Exception):
+            (compilation := self._simplified(config).fork(config)).finish()
+            return trace_of(compilation)
+        return None
+
+    def _simplified(self, config: Config) -> Compilation:
+        pipeline = order.current()
+        late = {x.name for each in pipeline.passes(pipeline.derivative) for x in each.decisions}
+        early = {k: x for k, x in config.decisions.items() if k.partition("@")[0] not in late}
+        config = replace(config, decisions=early, segment_limit=Config().segment_limit)
+        if (key := (config, target.current(), pipeline)) not in self._kept:
+            subject, (traced, _) = self._subject, self._subject.traced
+            assert subject.argnums is not None
+            active = traced.active(differentiated_positions(subject.argnums, subject.args))
+            compilation = Compilation.start(subject.name, config, is_recorded=True)
+            compilation.simplify(traced.jaxpr, traced.names, active, alone=True)
+            self._kept = {key: compilation}
+        return self._kept[key]

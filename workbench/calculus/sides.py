@@ -1,0 +1,273 @@
+"""The sides of a rewrite. Each points at code, and its formula is read off that when it is shown."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+
+from sympy import Expr
+
+from workbench.calculus.formula import Formula, Name
+from workbench.calculus.spelling import MOST_NODES, Node, Speller
+from workbench.calculus.terms import Terms
+from workbench.ir.analysis import dependents
+from workbench.ir.names import is_users
+from workbench.ir.nodes import Carry, Loop, Op, Region, Value
+from workbench.ir.prune import live_carries
+from workbench.ir.table import definition
+
+_MOST_ITEMS = 6
+_REST = Formula("name", data=Name(None, None))
+
+
+class Side(ABC):
+    @property
+    @abstractmethod
+    def nodes(self) -> Sequence[Node]:
+        """The values or terms that it stands for. Those of a rewrite's two sides are equal."""
+
+    @property
+    def measured(self) -> Sequence[Node]:
+        """The expressions whose size is its own."""
+        return self.nodes
+
+    @abstractmethod
+    def _spelled(self, speller: Speller, depth: int) -> Formula: ...
+
+    def _speller(self) -> Speller:
+        return Speller()
+
+    def formula(self) -> Formula:
+        """As deep as fits. What lies deeper is shown by its name in the IR, or as dots."""
+        for depth in (12, 8, 6, 4, 3, 2, 1):
+            formula = self._spelled(speller := self._speller(), depth)
+            if speller.nodes <= MOST_NODES:
+                break
+        defined = speller.definitions
+        return Formula("where", (formula, *defined)) if defined else formula
+
+
+def _together(items: Sequence[Formula], count: int) -> Formula:
+    """The first items of `count`."""
+    return items[0] if count == 1 else Formula("tuple", (*items, *[_REST] * (count > len(items))))
+
+
+def _label(value: Value, like: Value | None = None) -> Formula:
+    return Formula("name", data=Name((like or value).name or value.name or "y", value))
+
+
+@dataclass
+class Values(Side):
+    """What `values` are computed from. With `names`, they are defined under the names of those."""
+
+    values: Sequence[Value]
+    names: Sequence[Value] | None = None
+    shows_stops: bool = False
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return self.values
+
+    def _speller(self) -> Speller:
+        return Speller(shows_stops=self.shows_stops)
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        shown, count = self.values[:_MOST_ITEMS], len(self.values)
+        right = _together([speller.spelled(x, depth, top=True) for x in shown], count)
+        if self.names is None:
+            return right
+        left = _together(list(map(_label, shown, self.names)), count)
+        return Formula("is", (left, right))
+
+
+def spelled(value: Value) -> Values:
+    return Values([value])
+
+
+@dataclass
+class Term(Side):
+    terms: Terms
+    expr: Expr
+
+    @property
+    def nodes(self) -> Sequence[Expr]:
+        return [self.expr]
+
+    def _speller(self) -> Speller:
+        return Speller(self.terms)
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        return speller.spelled(self.expr, depth, top=True)
+
+
+@dataclass
+class Slope(Term):
+    """The slope of a term in `source`, with the other terms in `held` taken as constants."""
+
+    source: Expr
+    held: Collection[Expr]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        by = speller.given[self.source] = speller.name(self.source)
+        return Formula("slope", (speller.spelled(self.expr, depth, top=True), by), self)
+
+
+def _enter(speller: Speller, loop: Loop, depth: int) -> Formula:
+    """Have each carry shown as its entry phi, and each row as an element. Returns the index."""
+    index = Formula("name", data=Name("i", loop))
+    for array, row in loop.reads:
+        whole = speller.name(array) if is_users(array.name) else _label(array, row)
+        speller.given[row] = Formula("element", (whole, index))
+    for carry in loop.carries:
+        start = speller.spelled(carry.init, min(depth, 2) - 1)
+        speller.given[carry.entry] = Formula("entry", (start, _label(carry.entry)))
+    speller.through = dependents(loop.body.ops, loop.body.params)
+    return index
+
+
+@dataclass
+class Stacked(Side):
+    """An `array` that a loop writes, a row in each trip."""
+
+    loop: Loop
+    array: Value
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return [self.array]
+
+    @property
+    def measured(self) -> Sequence[Value]:
+        return [dict(self.loop.writes)[self.array]]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        index = _enter(speller, self.loop, depth)
+        row = speller.spelled(self.measured[0], depth, top=True)
+        return Formula("stacked", (index, _label(self.array), row), self.loop)
+
+
+@dataclass
+class Recurrence(Side):
+    """How a loop steps these `carries` and those that they depend on.
+
+    Its head is "loop", for the step; or "exit", for the phi node that gives the final values.
+    """
+
+    loop: Loop
+    carries: Sequence[Carry]
+    head: str = "loop"
+    #: More carries to show.
+    also: Sequence[Carry] = ()
+    #: How often the step is taken, if not as often as the loop says.
+    trips: Value | None = None
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return [carry.exit for carry in self.carries]
+
+    @property
+    def measured(self) -> Sequence[Value]:
+        return [carry.next for carry in self.carries]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        loop = self.loop
+        wanted = {carry.exit for carry in (*self.carries, *self.also)}
+        is_tested = loop.length is None and self.trips is None
+        live = live_carries(loop, wanted, with_test=is_tested)
+        others = (carry for carry in compress(loop.carries, live) if carry not in self.carries)
+        # A while loop's test comes before the rest, so that it is always shown.
+        listed = [*self.carries, *others]
+        listed.sort(key=lambda carry: not is_tested or carry != loop.carries[0])
+        index, shown = _enter(speller, loop, depth), listed[:_MOST_ITEMS]
+        nexts = [speller.spelled(carry.next, depth, top=True) for carry in shown]
+        names = _together([_label(carry.entry) for carry in shown], len(listed))
+        starts = _together([speller.given[carry.entry].args[0] for carry in shown], len(listed))
+        count = [] if self.trips is None else [speller.name(self.trips)]
+        return Formula(
+            self.head, (index, names, _together(nexts, len(listed)), starts, *count), loop
+        )
+
+
+@dataclass
+class Iterated(Side):
+    """The loop's step, applied as often as it has trips."""
+
+    loop: Loop
+    carries: Sequence[Carry]
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return [carry.exit for carry in self.carries]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        shown, count = self.loop.carries[:_MOST_ITEMS], self.loop.carried
+        names = _together([_label(carry.exit, carry.entry) for carry in shown], count)
+        starts = _together([speller.spelled(carry.init, 1) for carry in shown], count)
+        return Formula("is", (names, Formula("iterated", (starts,), self.loop)))
+
+
+class Pushforward:
+    """A region that takes and gives values, and then the tangents of the active ones."""
+
+    def __init__(self, build: Callable[[], Region], inputs: int, outputs: Sequence[Value]) -> None:
+        self._build, self._inputs, self.outputs = build, inputs, outputs
+
+    @cached_property
+    def region(self) -> Region:
+        return self._build()
+
+    @property
+    def seeds(self) -> dict[Value, Value]:
+        """From each active parameter to its tangent."""
+        primals, tangents = self.region.params[: self._inputs], self.region.params[self._inputs :]
+        return dict(zip((x for x in primals if x.active), tangents, strict=True))
+
+    @property
+    def results(self) -> list[tuple[Value, Value, Value]]:
+        """For each active output: itself, its value in the region, and its tangent there."""
+        pairs = zip(self.outputs, self.region.results, strict=False)
+        active = [pair for pair in pairs if pair[0].active]
+        tangents = self.region.results[len(self.outputs) :]
+        return [(*pair, tangent) for pair, tangent in zip(active, tangents, strict=True)]
+
+
+@dataclass
+class Pushed(Side):
+    """The values that a pushforward gives, or else their tangents."""
+
+    push: Pushforward
+    is_tangent: bool
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return [each[1 + self.is_tangent] for each in self.push.results]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        for x, seed in self.push.seeds.items():
+            speller.given[seed] = Formula("name", data=Name(x.name, x, True))
+        shown, count = self.push.results[:_MOST_ITEMS], len(self.nodes)
+        names = [
+            Formula("name", data=Name(own.name or "y", value, self.is_tangent))
+            for own, value, _ in shown
+        ]
+        right = [speller.spelled(x, depth, top=True) for x in self.nodes[:_MOST_ITEMS]]
+        return Formula("is", (_together(names, count), _together(right, count)))
+
+
+@dataclass
+class Stated(Side):
+    """What the table states of a call of the runtime: its result, or else the tangent of that."""
+
+    op: Op
+    is_tangent: bool
+
+    @property
+    def nodes(self) -> Sequence[Value]:
+        return self.op.results[:1]
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        entry, value = definition(self.op), self.op.results[0]
+        text = entry.tangent if self.is_tangent else entry.meaning
+        name = Formula("name", data=Name(value.name or "s", value, self.is_tangent))
+        return Formula("is", (name, speller.stated(self.op, text or "", 1)))

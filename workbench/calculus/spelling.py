@@ -1,0 +1,186 @@
+"""Reading a formula off the code: off the IR's operations, or the terms that are lowered to them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sympy import Expr
+
+from workbench.calculus.elevation import as_operation
+from workbench.calculus.forms import Operation, Variable
+from workbench.calculus.formula import Formula, Name, number, parsed
+from workbench.calculus.terms import Terms
+from workbench.ir.constants import foldable, uniform
+from workbench.ir.names import is_users
+from workbench.ir.nodes import Op, Shape, Type, Value
+from workbench.ir.table import TABLE, definition, is_native
+
+#: A value of the IR, or a term.
+Node = Any
+
+MOST_NODES = 48
+_LARGEST_LITERAL = 9
+#: The tangent of what is not active. A term that it multiplies is left out.
+_NO_TANGENT = number(0)
+_VANISHES_WITH = {"mul": (0, 1), "times": (0, 1), "element": (0,), "sum_over": (3,)}
+
+
+class Operands(NamedTuple):
+    """What is shown of an operation beside its operands, and their types."""
+
+    params: Mapping[str, Any]
+    shapes: tuple[Shape, ...]
+    result: Type
+
+
+class Speller:
+    """It goes `depth` operations down, and stops sooner at the values that the user named.
+
+    Those in `given` are shown as they are given, and those in `through` are not stopped at.
+    """
+
+    def __init__(self, terms: Terms | None = None, *, shows_stops: bool = False) -> None:
+        self.terms, self.shows_stops = terms, shows_stops
+        self.given: dict[Node, Formula] = {}
+        self.through: set[Node] = set()
+        #: What the names that it introduced stand for.
+        self.definitions: list[Formula] = []
+        self.nodes = 0
+
+    def name(self, node: Node) -> Formula:
+        """`node` by its name, or as the constant that it is."""
+        if node in self.given:
+            return self.given[node]
+        if isinstance(node, Expr):
+            if node.is_Number:
+                return number(float(node))
+            origin = node.value if isinstance(node, Variable) else self._origin(node)
+            return Formula("name", data=Name(None, node)) if origin is None else self.name(origin)
+        if (same := uniform(node)) is not None:
+            return Formula("unshown", (number(same.item()),), node.type)
+        if foldable(node) and node.size <= _LARGEST_LITERAL:
+            return Formula("array", data=node.const)
+        op = node.op
+        if op is not None and not is_users(node.name) and self._hides(op, is_broadcast=True):
+            return Formula("unshown", (self.name(op.args[-1]),), node.type)
+        return Formula("name", data=Name("table" if node.is_const else node.name, node))
+
+    def spelled(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
+        """`wide` is whether the reader would broadcast it, as an elementwise operation does."""
+        if node in self.given or depth == 0 or self.nodes > MOST_NODES:
+            return self.name(node)
+        if isinstance(node, Expr):
+            return self._term(node, depth, top)
+        op = node.op
+        is_named = is_users(node.name) and not top and node not in self.through
+        if op is None or is_named or not (is_native(op) or self._is_stated(node)):
+            return self.name(node)
+        if self._hides(op, wide):
+            return Formula("unshown", (self.spelled(op.args[-1], depth, top, wide),), node.type)
+        if not is_native(op) and not top:
+            return self._introduced(node, depth)
+        self.nodes += 1
+        if (meaning := definition(op).meaning) is not None:
+            return self.stated(op, meaning, depth)
+        is_wide = definition(op).elementwise
+        args = tuple(self.spelled(x, depth - 1, wide=is_wide) for x in op.args)
+        return Formula(
+            op.kind, args, Operands(op.params, tuple(x.shape for x in op.args), node.type)
+        )
+
+    def _origin(self, expr: Expr) -> Value | None:
+        return self.terms.origins.get(expr) if self.terms else None
+
+    @staticmethod
+    def _is_stated(value: Value) -> bool:
+        return bool(value.op and definition(value.op).meaning and value is value.op.results[0])
+
+    def _hides(self, op: Op, is_broadcast: bool) -> bool:
+        if not is_native(op) or not TABLE[op.kind].is_transparent:
+            return False
+        return self._is_unshown(op.kind, op.args[-1].type, op.result.type, is_broadcast)
+
+    def _is_unshown(self, kind: str, old: Type, new: Type, is_broadcast: bool) -> bool:
+        """Whether a transparent operation leaves the formula true if it is left out."""
+        if kind == "broadcast":
+            return is_broadcast
+        if kind == "reshape":
+            added = new.shape[: max(len(new.shape) - len(old.shape), 0)]
+            return new.size == 1 or (is_broadcast and new.shape == (*added, *old.shape))
+        if kind == "convert":
+            return new.is_float or not old.is_float
+        return kind != "stop_gradient" or not self.shows_stops
+
+    def _term(self, expr: Expr, depth: int, top: bool) -> Formula:
+        origin, terms = self._origin(expr), self.terms
+        if expr.is_Atom or (origin is not None and is_users(origin.name) and not top):
+            return self.name(expr)
+        assert terms is not None
+        kind, operands, params = as_operation(expr)
+        own = [Type(*terms.facts(x)[:2]) for x in (*operands, expr)]
+        if TABLE[kind].is_transparent and self._is_unshown(kind, own[-2], own[-1], True):
+            return Formula("unshown", (self.spelled(operands[-1], depth, top),), own[-1])
+        self.nodes += 1
+        args, shapes = [self.spelled(x, depth - 1) for x in operands], [x.shape for x in own[:-1]]
+        if isinstance(expr, Operation) and not TABLE[kind].elementwise:
+            for k, full in enumerate(expr.signature.operands):
+                if full.shape != shapes[k]:
+                    widened = Operands({"shape": full.shape}, (shapes[k],), full)
+                    args[k], shapes[k] = Formula("broadcast", (args[k],), widened), full.shape
+        return Formula(kind, tuple(args), Operands(params, tuple(shapes), own[-1]))
+
+    def _introduced(self, value: Value, depth: int) -> Formula:
+        """A closed form inside a formula is given a name, and defined after it."""
+        name = Formula("name", data=Name(value.name if is_users(value.name) else "s", value))
+        self.given[value], place = name, len(self.definitions)
+        assert value.op is not None
+        meaning = self.stated(value.op, definition(value.op).meaning or "", max(depth, 2))
+        self.definitions.insert(place, Formula("is", (name, meaning)))
+        return name
+
+    def stated(self, op: Op, text: str, depth: int) -> Formula:
+        """A formula of the table, at the operands of `op`."""
+        formula, entry = parsed(text), definition(op)
+        body, *definitions = formula.args if formula.head == "where" else [formula]
+        operands = dict(zip(entry.operands, op.args, strict=True))
+        lets = {each.args[0].data: each.args[1] for each in definitions}
+        scope = {key: number(x) for key, x in op.params.items() if isinstance(x, int)}
+
+        def meant(name: str) -> Formula:
+            if name in operands:
+                return self.spelled(operands[name], depth - 1)
+            if name in lets:
+                return instance(lets[name], is_inline=True)
+            x = operands[name.removeprefix("d_")]
+            return Formula("name", data=Name(x.name, x, True)) if x.active else _NO_TANGENT
+
+        def instance(part: Formula, is_inline: bool = False) -> Formula:
+            head, args, data = part
+            if head == "len":
+                return number(operands[args[0].data].shape[0])
+            if head.endswith("_over"):
+                scope[args[0].data] = Formula("name", data=Name(args[0].data, (op, args[0].data)))
+            if head != "name":
+                return _simplified(Formula(head, tuple(instance(x, is_inline) for x in args), data))
+            if data not in scope:
+                found = meant(data)
+                is_short = sum(x.head != "unshown" for x in found.walk()) == 1
+                if is_inline or is_short or is_native(op):
+                    return found
+                scope[data] = Formula("name", data=Name(data, (op, data)))
+                self.definitions.append(Formula("is", (scope[data], found)))
+            return scope[data]
+
+        return instance(body)
+
+
+def _simplified(formula: Formula) -> Formula:
+    """Without the terms that have no tangent, and with sums of whole numbers done."""
+    head, args, _ = formula
+    if any(args[k] is _NO_TANGENT for k in _VANISHES_WITH.get(head, ())):
+        return _NO_TANGENT
+    if head == "add" and any(x is _NO_TANGENT for x in args):
+        return args[args[0] is _NO_TANGENT]
+    bare = [x.args[0] if x.head == "unshown" else x for x in args]
+    if head in ("sub", "max") and all(x.head == "number" and isinstance(x.data, int) for x in bare):
+        return number(bare[0].data - bare[1].data if head == "sub" else max(x.data for x in bare))
+    return formula

@@ -1,1 +1,0 @@
-"""The passes that turn a captured program into one with a cheaper derivative."""

@@ -1,1 +1,0 @@
-"""Phi-calculus on loops: classifying their state, and choosing how each is differentiated."""

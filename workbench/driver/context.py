@@ -1,0 +1,161 @@
+"""The state of one compilation: the settings and the target going in, and a listener for reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, cast
+
+from sympy import Expr
+
+from workbench.calculus.rules import Rule
+from workbench.calculus.sides import Side
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.cost.target import Target
+from workbench.driver.decisions import Choice, Decision, T
+from workbench.driver.records import Chosen, Listener, Rewrite
+from workbench.ir.nodes import Loop, Op
+from workbench.ir.sites import Namer
+
+#: Estimates are rough, so a plainer choice gives way only to one that takes this share of its time.
+_MARGIN = 0.9
+
+
+class Settings(Protocol):
+    """What passes need of `Config`."""
+
+    @property
+    def phi_calculus(self) -> bool: ...
+    @property
+    def segment_limit(self) -> int: ...
+    @property
+    def memory_limit(self) -> int: ...
+    @property
+    def symbolic_budget(self) -> int: ...
+    @property
+    def strict(self) -> bool: ...
+    def key(self, decision: str, site: str) -> str | None: ...
+    def choice(self, decision: str, site: str) -> Choice | None: ...
+    def is_set(self, decision: str, site: str) -> bool: ...
+
+
+@dataclass
+class Context:
+    settings: Settings
+    target: Target
+    listener: Listener = field(default_factory=Listener)
+    namer: Namer = field(default_factory=Namer)
+    stage: str = ""
+    #: The rewrites that have been made, by decision and site, so that none is undone by another.
+    applied: set[tuple[str, str]] = field(default_factory=set)
+    #: The segments so far, and their operations, which count against `symbolic_budget`.
+    segments: int = 0
+    elevated: int = 0
+    #: The gradient is all of an executable, which as it stands runs in the calling thread.
+    is_inline: bool = False
+
+    @property
+    def backend(self) -> str:
+        return self.target.platform
+
+    def fork(self, settings: Settings) -> "Context":
+        """A copy, to go on with under other settings."""
+        return replace(
+            self,
+            settings=settings,
+            listener=self.listener.copy(),
+            namer=self.namer.copy(),
+            applied=set(self.applied),
+        )
+
+    def decide(
+        self,
+        decision: Decision[T],
+        site: str,
+        default: T,
+        *,
+        choices: Sequence[T] | None = None,
+        weight: float = 1.0,
+        at: Op | None = None,
+        estimates: Mapping[T, float] | None = None,
+    ) -> T:
+        """The user's choice at this site, or else `default`. It is shown at the line of `at`."""
+        choice = self.settings.choice(decision.name, site)
+        chosen = default if choice is None else cast(T, choice)
+        offered = tuple(decision.choices if choices is None else choices)
+        source, key = at.source if at else None, self.settings.key(decision.name, site)
+        self.listener.decided(
+            Chosen(decision, site, chosen, default, offered, weight, source, key, estimates or {})
+        )
+        return chosen
+
+    def quickest(self, estimates: Mapping[T, Estimate]) -> T:
+        """The quickest that fits in memory, or else the smallest. The plainest comes first."""
+        sure = [x for x, own in estimates.items() if own.doubt is None]
+        fitting = [x for x in sure if estimates[x].nbytes <= self.settings.memory_limit]
+        if not fitting:
+            return min(sure, key=lambda x: estimates[x].nbytes)
+        best = min(fitting, key=lambda x: estimates[x].seconds)
+        is_clear = estimates[best].seconds < _MARGIN * estimates[fitting[0]].seconds
+        return best if is_clear else fitting[0]
+
+    def choose(
+        self, decision: Decision[T], site: str, estimates: Mapping[T, Estimate], at: Op
+    ) -> T:
+        """Decide among the choices that are legal, of which the default is the `quickest`."""
+        return self.decide(
+            decision,
+            site,
+            self.quickest(estimates),
+            choices=[x for x in decision.choices if x in estimates],
+            at=at,
+            estimates={x: own.seconds for x, own in estimates.items()},
+        )
+
+    def pays(self, decision: Decision[bool], site: str, old: float, new: float, at: Op) -> bool:
+        """Decide on a rewrite, from the seconds without it and with it."""
+        return self.choose(decision, site, {False: Estimate(old), True: Estimate(new)}, at)
+
+    def approve(
+        self,
+        decision: Decision[bool],
+        loop: Loop,
+        old: Estimate,
+        new: Estimate,
+        *,
+        is_plainer: bool = False,
+    ) -> bool:
+        """Decide on a rewrite of a loop, and tell the listener why if it is not made."""
+        estimates = {True: new, False: old} if is_plainer else {False: old, True: new}
+        if approved := self.choose(decision, loop.site, estimates, loop):
+            self.applied.add((decision.name, loop.site))
+            reason = None
+        elif self.quickest(estimates):
+            reason = "it is switched off in the config"
+        elif new.nbytes > self.settings.memory_limit:
+            reason = f"it would need about {new.nbytes / 2**20:,.0f} MiB"
+        else:
+            reason = new.doubt or f"it would take about {_micro(new)}, against {_micro(old)} now"
+        self.listener.declined(loop, decision.name, reason)
+        return approved
+
+    def hand_over(self, ops: Sequence[Op], rows: int) -> float:
+        """What the call would cost on top, if these operations were done for `rows` at once."""
+        grows = self.is_inline and rows * estimate.elements(ops) >= self.target.inline_operations
+        return self.target.hand_over * grows
+
+    def rewrote(
+        self,
+        rule: Rule,
+        op: Op,
+        before: Side | Expr | str,
+        after: Side | Expr | str,
+        *,
+        site: str | None = None,
+    ) -> None:
+        where = site or (op.site if op.regions else "")
+        self.listener.rewrote(Rewrite(self.stage, rule, where, op.source, before, after))
+
+
+def _micro(own: Estimate) -> str:
+    microseconds = own.seconds * 1e6
+    return f"{microseconds:,.0f} µs" if microseconds >= 10 else f"{microseconds:.2g} µs"

@@ -1,0 +1,69 @@
+"""Passes, phases of them, and the one driver that runs a phase."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from workbench.driver.context import Context
+from workbench.driver.decisions import Decision
+from workbench.driver.records import Stage
+from workbench.ir.analysis import mark_activity
+from workbench.ir.nodes import Region
+from workbench.ir.prune import pruned
+from workbench.ir.verify import verify
+
+#: A phase may look at this many nodes for each that it starts with, and at so many more.
+_VISITS_PER_NODE, _SPARE_VISITS = 60, 100_000
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A step of the pipeline. `run` returns a new region, or None if it has nothing to do."""
+
+    name: str
+    help: str
+    run: Callable[[Region, Context], Region | None]
+    decisions: tuple[Decision[Any], ...] = ()
+    #: It is left out when phi-calculus is switched off.
+    is_phi_calculus: bool = True
+
+
+class Phase(NamedTuple):
+    """If it `repeats`, a pass runs only when none before it has anything to do, until none has."""
+
+    passes: tuple[Pass, ...]
+    repeats: bool = False
+
+
+def drive(phase: Phase, region: Region, context: Context) -> Region | None:
+    """The region after a phase, or None if no pass changed it."""
+    passes = [x for x in phase.passes if context.settings.phi_calculus or not x.is_phi_calculus]
+    due, unlisted, size = list(passes), list(passes), _size(region)
+    budget, result = _SPARE_VISITS + _VISITS_PER_NODE * size, None
+    while due:
+        if (budget := budget - size) < 0 and phase.repeats:
+            context.listener.noted("the rules on loops ran out of budget, and some were not tried")
+            break
+        each = due.pop(0)
+        context.stage = each.name
+        if (changed := each.run(region, context)) is not None:
+            region = result = settled(changed, context)
+            size, due = _size(region), list(passes) if phase.repeats else due
+        if changed is not None or each in unlisted:
+            context.listener.staged(Stage(each.name, region))
+            unlisted = [x for x in unlisted if x is not each]
+    return result
+
+
+def settled(region: Region, context: Context) -> Region:
+    """What a pass made, as the next expects it: pruned, with activity, names and sites."""
+    region = pruned(region)
+    mark_activity(region)
+    context.namer.name_all(region)
+    if context.settings.strict:
+        verify(region)
+    return region
+
+
+def _size(region: Region) -> int:
+    return sum(1 for _ in region.walk())

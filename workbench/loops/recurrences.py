@@ -1,0 +1,131 @@
+"""Recognising the parts of a loop's state that have a closed form, and saying why others do not."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from workbench.ir.analysis import cone, may_not_end, operands
+from workbench.ir.nodes import Carry, Op, Opaque, Value
+from workbench.loops.batch_axes import BatchAxes, find_batch_axes
+from workbench.loops.classify import State
+from workbench.loops.linear import Linearity
+
+
+class Kind(Enum):
+    """The next value of a state s."""
+
+    CONSTANT = "A·s + b"
+    FORCED = "A·s + b[i]"
+    VARYING = "a[i]·s + b[i]"
+    POWER = "a·s^b"
+
+
+@dataclass
+class Recurrence:
+    """Carries that depend on one another and on no other recurrence."""
+
+    carries: list[Carry]
+    kind: Kind
+    ops: list[Op]
+    lanes: BatchAxes
+
+    @property
+    def entries(self) -> list[Value]:
+        return [carry.entry for carry in self.carries]
+
+    @property
+    def nexts(self) -> list[Value]:
+        return [carry.next for carry in self.carries]
+
+    @property
+    def width(self) -> int:
+        return self.lanes.width(self.entries)
+
+
+def recurrences(state: State, counted: bool) -> tuple[list[Recurrence], list[str]]:
+    """The closable recurrences, and the reasons why the rest of the active state is not closable.
+
+    If the trips are `counted` at run time, inactive carries may depend on a recurrence, as they do
+    on the count, but nothing that varies by itself may feed one.
+    """
+    candidates = [c for c in state.carries if c.entry.type.is_float and c not in state.parallel]
+    body = state.loop.body.ops
+    linearity = Linearity.of(body, [carry.entry for carry in candidates])
+    found, reasons = [], []
+    for group in _groups(state, candidates, counted):
+        if any(carry.entry.active for carry in group):
+            outcome = _recognised(state, group, linearity, counted)
+            if isinstance(outcome, str):
+                reasons.append(outcome)
+            else:
+                found.append(outcome)
+    return found, reasons
+
+
+def _groups(state: State, candidates: list[Carry], counted: bool) -> list[list[Carry]]:
+    """The candidates, joined wherever one depends on another."""
+    group_of = {carry: [carry] for carry in candidates}
+    pending = [carry for carry in candidates if carry.entry.active or not counted]
+    for carry in pending:
+        for source in state.sources(carry.next):
+            if source in group_of and group_of[source] is not group_of[carry]:
+                joined = group_of[carry] + group_of[source]
+                group_of |= dict.fromkeys(joined, joined)
+                pending += [] if source in pending else [source]
+    distinct = {id(group): group for group in group_of.values()}
+    return [sorted(group, key=candidates.index) for group in distinct.values()]
+
+
+def _named(carry: Carry) -> str:
+    return carry.entry.name or "a variable"
+
+
+def _recognised(
+    state: State, group: list[Carry], linearity: Linearity, counted: bool
+) -> Recurrence | str:
+    loop, names = state.loop, ", ".join(map(_named, group))
+    entries, nexts = [c.entry for c in group], [c.next for c in group]
+    ops = cone(loop.body.ops, nexts)
+    is_power = len(group) == 1 and power_of(state, group[0]) is not None
+    for carry in group:
+        if carry.next in linearity.blame and not is_power:
+            op = linearity.blame[carry.next]
+            what = op.primitive if isinstance(op, Opaque) else op.kind
+            where = f" on line {op.source.line}" if op.source else ""
+            return f"{_named(carry)} is not affine in the state, because of the {what}{where}"
+    for source in state.sources(*nexts):
+        if source not in group and (counted or source not in state.parallel):
+            return f"{names} depends on {_named(source)}, which has no closed form here"
+    readers = [c for c in state.carries if c not in group and (c.entry.active or not counted)]
+    for value in (*(c.next for c in readers), *(row for _, row in loop.writes)):
+        if any(state.depends(value, carry) for carry in group):
+            return f"{value.name or 'the loop'} needs the value of {names} in every trip"
+    if len({entry.dtype for entry in entries}) > 1 or not all(entry.size for entry in entries):
+        return f"{names} is empty, or of several dtypes"
+    if may_not_end(ops):
+        return f"the step of {names} holds a while loop"
+    if is_power:
+        return Recurrence(group, Kind.POWER, ops, BatchAxes((), entries[0].shape, ()))
+
+    kind = Kind.CONSTANT
+    read = {x for op in ops for x in operands(op)} | set(nexts)
+    if any(state.varies(x) and x not in linearity.dependent for x in read):
+        kind = Kind.FORCED
+    if any(state.varies(x) for op in ops for x in linearity.coefficients.get(op, ())):
+        kind = Kind.VARYING
+    if counted and kind is not Kind.CONSTANT:
+        return f"the step of {names} varies, and the trips taken are not known in advance"
+    recurrence = Recurrence(group, kind, ops, find_batch_axes(ops, entries, nexts))
+    if kind is Kind.VARYING and recurrence.width > 1:
+        return f"the matrix of {names} varies, and multiplying matrices costs more than the loop"
+    return recurrence
+
+
+def power_of(state: State, carry: Carry) -> tuple[Value | None, Op] | None:
+    """The factor a and the power in next = a * entry ** b, if that is the step."""
+    factor, power = None, carry.next
+    if op := power.made_by("mul"):
+        factor, power = sorted(op.args, key=state.varies)
+    op = power.made_by("pow", "integer_pow", "sqrt", "rsqrt")
+    if op is None or op.args[0] is not carry.entry or any(map(state.varies, op.args[1:])):
+        return None
+    return None if factor is not None and state.varies(factor) else (factor, op)

@@ -1,0 +1,99 @@
+"""Primitives that stay as JAX wrote them. Their entries tell the passes what they are like."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from workbench.ir.nodes import Op, Opaque
+from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
+
+
+def _kept(primitive: str, **facts: Any) -> None:
+    usual = {"slopes": Derivative.BY_JAX, "domain": everywhere, "cost": Cost.CHEAP}
+    define(primitive, **usual | facts)
+
+
+def _unless_scanned(op: Op, position: int, axis: int) -> int | None:
+    return None if axis == op.params["axis"] else axis
+
+
+_kept("cumsum", linear=(0,), axis=_unless_scanned)
+_kept("cumprod", axis=_unless_scanned)
+_kept("cummax", axis=_unless_scanned)
+_kept("cummin", axis=_unless_scanned)
+_kept("cumlogsumexp", axis=_unless_scanned, cost=Cost.TRANSCENDENTAL)
+_kept("argmax", slopes=Derivative.ZERO)
+_kept("argmin", slopes=Derivative.ZERO)
+_kept("tile", linear=(0,))
+_kept("reduce_window_sum", linear=(0,))
+_kept("gather", linear=(0,), units=lambda op: op.result.size)
+_kept(
+    "pad",
+    linear=(0, 1),
+    axis=lambda op, position, axis: None if any(op.params["padding_config"][axis]) else axis,
+)
+
+
+def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
+    """An axis that every window spans."""
+    dims, (array, _, update) = op.params["dimension_numbers"], op.args
+    hidden = (*dims.inserted_window_dims, *dims.operand_batching_dims)
+    spanned = (k for k in range(len(array.shape)) if k not in hidden)
+    for k, own in zip(spanned, dims.update_window_dims, strict=True):
+        is_whole = array.shape[k] == update.shape[own]
+        is_asked = (position, axis) in ((0, k), (2, own))
+        if is_whole and is_asked and k not in dims.scatter_dims_to_operand_dims:
+            return k
+    return None
+
+
+SCATTERS = ("scatter", "scatter-add", "scatter-sub")
+for _primitive in SCATTERS:
+    _kept(_primitive, linear=(0, 2), axis=_scattered_axis)
+
+
+def row_update(op: Op) -> str | None:
+    """For `x.at[i].set(row)` or `.add(row)` along the first axis, which of the two it is."""
+    if not isinstance(op, Opaque) or op.primitive not in SCATTERS[:2]:
+        return None
+    (array, index, update), dims = op.args, op.params["dimension_numbers"]
+    first_axis = (
+        tuple(dims.scatter_dims_to_operand_dims) == tuple(dims.inserted_window_dims) == (0,)
+    )
+    whole_row = index.shape == (1,) and update.shape == array.shape[1:]
+    if first_axis and whole_row and op.params["mode"] != lax.GatherScatterMode.CLIP:
+        return "set" if op.primitive == "scatter" else "add"
+    return None
+
+
+def _is_positive_definite(a: Any, **_: Any) -> bool:
+    return bool(np.all(np.isfinite(a)) and np.all(np.linalg.eigvalsh((a + a.mT) / 2) > 0))
+
+
+def _has_full_diagonal(a: Any, b: Any, **_: Any) -> bool:
+    return bool(np.ndim(a) and np.all(abs(np.diagonal(a, 0, -2, -1)) > 0))
+
+
+def _cubic(op: Op) -> float:
+    """The work of a factorisation of its first operand, or of a solve with that."""
+    return op.results[0].size * op.args[0].shape[-1] / 2
+
+
+_kept("cholesky", domain=_is_positive_definite, cost=Cost.LIBRARY, units=_cubic)
+_kept("triangular_solve", scales=(1,), domain=_has_full_diagonal, cost=Cost.LIBRARY, units=_cubic)
+_kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY)
+_kept("sort", cost=Cost.LIBRARY, units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2))
+_kept(
+    "conv_general_dilated",
+    scales=(0, 1),
+    cost=Cost.LIBRARY,
+    units=lambda op: (
+        op.result.size
+        * op.args[1].size
+        / max(op.args[1].shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
+    ),
+)
+# It draws other numbers each time that it runs, though JAX gives it no effect.
+_kept("rng_uniform", slopes=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)

@@ -1,0 +1,1 @@
+"""Passes that splice in derivatives, and prepare them for XLA, before JAX transposes them."""

@@ -1,0 +1,104 @@
+"""The chooser: for each loop, which strategies are legal, which pay, and what the config says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from workbench.calculus.rules import C5
+from workbench.calculus.sides import Iterated, Recurrence
+from workbench.driver import Context, Decision, Pass
+from workbench.ir.analysis import operands
+from workbench.ir.builder import Builder, if_rewritten, rewritten
+from workbench.ir.nodes import Loop, Op, Region, Value
+from workbench.loops.building import each_loop, is_open
+from workbench.passes.strategies import MODES, REPLACEMENTS
+from workbench.passes.strategies.base import Replacement, legal_modes
+from workbench.passes.strategies.checkpointed import Checkpointed
+
+MODE: Decision[str] = Decision(
+    "mode",
+    "loop",
+    tuple(mode.name for mode in MODES),
+    "How a loop that has no closed form is differentiated.",
+    prior=2,
+)
+
+
+def _replaced(
+    strategies: Sequence[type[Replacement]], context: Context, b: Builder, loop: Loop
+) -> Sequence[Value] | None:
+    built = (kind(loop, context, b.ops).if_chosen(b) for kind in strategies)
+    return next((results for results in built if results is not None), None)
+
+
+def _replacing(
+    strategies: Sequence[type[Replacement]], region: Region, context: Context
+) -> Region | None:
+    rule = partial(_replaced, strategies, context)
+    return each_loop(region, rule, outermost_first=strategies[0].is_outermost_first)
+
+
+def passes_after(name: str) -> list[Pass]:
+    """The passes of the strategies that follow the pass of this name."""
+    steps: dict[tuple[str, str], list[type[Replacement]]] = {}
+    for kind in REPLACEMENTS:
+        if kind.after == name:
+            steps.setdefault(kind.step, []).append(kind)
+    return [
+        Pass(*step, partial(_replacing, kinds), tuple(kind.switch for kind in kinds))
+        for step, kinds in steps.items()
+    ]
+
+
+def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | None:
+    """A while loop gets checkpoints, and its effects are left to a copy that runs once."""
+
+    def silenced(b: Builder, op: Op) -> list[Value] | None:
+        return [] if op.has_effects and not op.results and not op.regions else None
+
+    if loop.length is not None:
+        return None
+    quiet = replace(
+        loop, results=[x.fresh() for x in loop.results], regions=[rewritten(loop.body, silenced)]
+    )
+    if quiet.has_effects:
+        return None
+    if loop.has_effects:
+        b.copy([loop], {x: b.emit("stop_gradient", x) for x in operands(loop)})
+    return Checkpointed(quiet, context, b.ops).build(b)
+
+
+def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
+    if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
+        return None
+    if not context.settings.phi_calculus or not is_open(op):
+        reason = "it has effects or a custom_vjp, so it runs as written"
+        context.listener.declined(
+            op, "close", "phi-calculus is switched off" if is_open(op) else reason
+        )
+        return _as_written(context, b, op)
+    legal = legal_modes(op, context, b.ops)
+    estimates = {name: mode.estimate() for name, mode in legal.items()}
+    if (name := context.choose(MODE, op.site, estimates, op)) not in legal:
+        asked = MODES[MODE.choices.index(name)](op, context, b.ops)
+        context.listener.declined(op, MODE.name, asked.obstacle())
+        # The plainest that is legal stands in for it.
+        name = next(x for x in legal if x in ("tape", "checkpoints"))
+    if carries := [carry for carry in op.carries if carry.entry.active]:
+        context.rewrote(C5, op, Recurrence(op, carries), Iterated(op, carries))
+    return legal[name].build(b)
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    if not any(isinstance(op, Loop) for op in region.walk()):
+        return None
+    return if_rewritten(region, partial(_in_its_mode, context))
+
+
+GENERAL_LOOPS = Pass(
+    "general loops",
+    "Chooses how each remaining loop is differentiated.",
+    _run,
+    (MODE, *(decision for mode in MODES for decision in mode.decisions)),
+    is_phi_calculus=False,
+)

@@ -1,0 +1,112 @@
+"""Hoisting sums over invariant data out of a loop.
+
+A sum that is affine in a little state, such as Σ x·(x·w - y) or Xᵀ(X w - y), is A·w + b for an A
+and a b that no trip changes. This holds whether or not the rest of the loop is affine.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from workbench.calculus.rules import rule
+from workbench.calculus.sides import Values
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.cost.target import Target
+from workbench.driver import Context, Pass, switch
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Loop, Op, Region, Value
+from workbench.loops.batch_axes import BatchAxes, find_batch_axes
+from workbench.loops.building import LoopBuilder, each_loop
+from workbench.loops.linear import LinearPart, linear_in, linear_part
+from workbench.loops.matrices import matrices, packed, times_vector, unpacked
+from workbench.ops.reductions import multiply_adds
+
+HOIST = switch("hoist_sums", "loop", "Compute sums and Gram matrices of invariant data once.")
+HOISTED = rule("hoist", "invariant sum", "Σ (a[j]·x + b[j]) = (Σ a[j])·x + Σ b[j]")
+
+_MOST_CANDIDATES = 64
+_FEWEST_TERMS = 32
+_LARGEST_MATRIX = 2**22
+
+
+class _Sum(NamedTuple):
+    """`target` is affine in `sources`, by way of `ops`."""
+
+    target: Value
+    sources: list[Value]
+    ops: list[Op]
+    lanes: BatchAxes
+    part: LinearPart
+
+
+def _sums(loop: Loop) -> Iterator[_Sum]:
+    """The outermost sums whose terms outnumber the entries of their matrix."""
+    body = loop.body.ops
+    varying = {*loop.body.params, *(result for op in body for result in op.results)}
+    affine = {op for op in body if not op.regions and linear_in(op, varying) is not None}
+    covered: set[Op] = set()
+    reducing = [op for op in body if op in affine and op.kind in ("sum", "dot")]
+    for last in reducing[::-1][:_MOST_CANDIDATES]:
+        if last in covered:
+            continue
+        wanted, ops = {last.result: None}, []
+        for op in reversed(body):
+            if op in affine and op.result in wanted:
+                del wanted[op.result]
+                wanted |= dict.fromkeys(arg for arg in op.args if arg in varying)
+                ops.append(op)
+        sources, ops = list(wanted), ops[::-1]
+        if not sources or any(source.dtype != last.result.dtype for source in sources):
+            continue
+        lanes = find_batch_axes(ops, sources, [last.result])
+        entries = last.result.size * lanes.width(sources)
+        terms = max(multiply_adds(op) if op.kind == "dot" else op.result.size for op in ops)
+        if max(2 * entries, _FEWEST_TERMS) <= terms and entries <= _LARGEST_MATRIX:
+            covered.update(ops)
+            yield _Sum(last.result, sources, ops, lanes, linear_part(ops, sources, [last.result]))
+
+
+def _estimates(found: _Sum, loop: Loop, on: Target) -> tuple[Estimate, Estimate]:
+    """In every trip; and once for each column and the offset, with a small product in every trip."""
+    columns, trips = found.lanes.width(found.sources), estimate.trips(loop)
+    entries = found.target.size * columns
+    once = estimate.work(found.ops, on, columns + 1) + trips * entries * on.multiply_add
+    return Estimate(trips * estimate.work(found.ops, on)), Estimate(once, 8 * entries)
+
+
+def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
+    sums = []
+    for found in _sums(loop):
+        if any(
+            op.result.size > sum(x.size for x in found.sources) for op in found.part.exact_offsets
+        ):
+            reason = "it sums differences that are exact as written, and would lose digits if split"
+            context.listener.declined(loop, HOIST.name, reason)
+        elif context.approve(HOIST, loop, *_estimates(found, loop, context.target)):
+            sums.append(found)
+    if not sums:
+        return None
+    new_loop = LoopBuilder(b, loop)
+    new_loop.keep(loop.carries)
+    for target, sources, ops, lanes, part in reversed(sums):
+        slope = b.emit("add", *matrices(b, part, lanes))
+        with b.folding_zeros():
+            offset = b.copy(ops, {source: b.full(source.type, 0) for source in sources})[target]
+        inner = new_loop.body
+        vector = times_vector(inner, slope, packed(inner, new_loop.compute(sources), lanes))
+        new = new_loop.env[target] = inner.emit(
+            "add", *unpacked(inner, vector, [target], lanes), offset
+        )
+        context.rewrote(HOISTED, loop, Values([target], [target]), Values([new], [target]))
+    context.listener.did(loop, "its sums over invariant data are hoisted")
+    results = new_loop.compute(loop.body.results)
+    exits, arrays = new_loop.finish(results[: loop.carried], results[loop.carried :])
+    return [*exits, *arrays]
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    return each_loop(region, partial(_hoisted, context))
+
+
+HOISTING = Pass("hoist sums", "Computes sums over invariant data once.", _run, (HOIST,))

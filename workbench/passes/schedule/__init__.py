@@ -1,0 +1,1 @@
+"""Layout, fusion and tiling of the whole computation, once it is differentiated."""

@@ -1,0 +1,142 @@
+"""The axes that run through a program: each is the same index in a web of operations."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from workbench.cost import estimate
+from workbench.driver import Context
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.sites import Namer, Site, digest
+from workbench.ir.table import TABLE, definition, following_axis, is_elementwise, is_native, is_slow
+from workbench.ops.reductions import subscripts_of
+
+#: An axis is a site if it goes through an array this large, and this share of the work.
+_LARGE, _LEAST_SHARE = 2048, 0.05
+_MOST_AXES = 8
+
+
+class Link(NamedTuple):
+    """One index of an operation. Its slices along it can be computed apart."""
+
+    length: int
+    #: The axis of each operand that has it, by position.
+    operands: dict[int, int]
+    #: Its axis in the result, or None if it is reduced.
+    result: int | None
+
+
+@dataclass
+class Axis:
+    length: int
+    links: dict[Op, Link]
+    site: str = ""
+    share: float = 0.0
+
+    def producer(self, op: Op, position: int) -> Op | None:
+        """The operation on this axis whose slices are those of an operand of `op`."""
+        source, axis = op.args[position].op, self.links[op].operands.get(position)
+        is_on = source in self.links and axis is not None and self.links[source].result == axis
+        return source if is_on else None
+
+
+def is_reduction(op: Op) -> bool:
+    return definition(op).combines is not None
+
+
+def links_of(op: Op) -> Iterator[Link]:
+    if not is_native(op):
+        return
+    shape = op.result.shape
+    if is_elementwise(op) or op.kind == "broadcast":
+        for axis, n in enumerate(shape):
+            own = {k: axis for k, x in enumerate(op.args) if x.shape[axis : axis + 1] == (n,)}
+            yield Link(n, own, axis)
+    elif is_reduction(op):
+        axes = op.params["axes"]
+        for axis, n in enumerate(op.args[0].shape):
+            yield Link(n, {0: axis}, None if axis in axes else axis - sum(k < axis for k in axes))
+    elif op.kind == "dot":
+        *sides, out = subscripts_of(op)
+        for index in dict.fromkeys((*sides[0], *sides[1])):
+            own = {k: side.index(index) for k, side in enumerate(sides) if index in side}
+            n = next(op.args[k].shape[axis] for k, axis in own.items())
+            yield Link(n, own, out.index(index) if index in out else None)
+    elif TABLE[op.kind].moves:
+        for axis, n in enumerate(op.args[0].shape):
+            if (after := following_axis(op, 0, axis)) is not None:
+                yield Link(n, dict.fromkeys(range(len(op.args)), axis), after)
+
+
+def axes_of(region: Region, place: str, context: Context) -> list[Axis]:
+    """The weightiest axes of the region at `place`, the weightiest first."""
+    ops, on = region.ops, context.target
+    own = {op: [Axis(x.length, {op: x}) for x in links_of(op) if x.length > 1] for op in ops}
+    joins = [
+        (op.args[position].size, mine, theirs)
+        for op in ops
+        for mine in own[op]
+        for position, axis in mine.links[op].operands.items()
+        for theirs in own.get(op.args[position].op, ())  # type: ignore[arg-type]
+        if theirs.links[op.args[position].op].result == axis  # type: ignore[index]
+    ]
+    parents: dict[int, Axis] = {}
+
+    def root(axis: Axis) -> Axis:
+        while id(axis) in parents:
+            axis = parents[id(axis)]
+        return axis
+
+    # In x[:, None] - x[None, :], one axis of x becomes two. The joins at small arrays give way.
+    for _, *pair in sorted(joins, key=lambda join: -join[0]):
+        small, large = sorted(map(root, pair), key=lambda axis: len(axis.links))
+        if small is not large and large.links.keys().isdisjoint(small.links):
+            large.links |= small.links
+            parents[id(small)] = large
+    work = {op: estimate.work([op], on) for op in ops}
+    total = sum(work.values()) or 1.0
+    found = [axis for op in ops for axis in own[op] if id(axis) not in parents]
+    for axis in found:
+        axis.share = sum(work[op] for op in axis.links) / total
+    found = [axis for axis in found if axis.share >= _LEAST_SHARE and _largest(axis) >= _LARGE]
+    _name(found, ops, place, context.namer)
+    return sorted(found, key=lambda axis: -axis.share)[:_MOST_AXES]
+
+
+def _largest(axis: Axis) -> int:
+    return max(x.size for op in axis.links for x in (*op.args, op.result))
+
+
+def _name(axes: list[Axis], ops: Sequence[Op], place: str, namer: Namer) -> None:
+    """By where its length comes from and by the arithmetic along it, which other axes leave alone."""
+    order, seen = {op: k for k, op in enumerate(ops)}, Counter[str]()
+
+    def first(axis: Axis) -> tuple[int, int]:
+        op = min(axis.links, key=order.__getitem__)
+        return order[op], axis.links[op].result or 0
+
+    for axis in sorted(axes, key=first):
+        kinds = sorted({op.kind for op in axis.links if is_slow(op)})
+        stem = f"axis-{digest(place, namer.origin_of(axis.length), kinds)}"
+        former = (
+            f"axis{axis.length}-{hashlib.blake2b(repr(kinds).encode(), digest_size=2).hexdigest()}"
+        )
+        axis.site = Site(f"{stem}-{seen[stem]}", partial(str, f"{former}-{seen[former]}"))
+        seen.update([stem, former])
+
+
+def on_slices(b: Builder, op: Op, link: Link, args: Sequence[Value], length: int) -> Value:
+    """`op` on operands that are cut down to `length` along the link."""
+    params = dict(op.params)
+    for key in {"shape", "limits"} & params.keys():
+        params[key] = tuple(length if k == link.result else n for k, n in enumerate(params[key]))
+    return b.emit(op.kind, *args, **params)
+
+
+def combining(op: Op) -> str:
+    """The operation that joins the results of a reduction over parts of an axis."""
+    return TABLE[op.kind].combines or "add"

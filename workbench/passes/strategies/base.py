@@ -1,0 +1,98 @@
+"""What a loop strategy is. Whether it is legal and whether it pays are separate questions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.driver import Context, Decision
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Loop, Op, Value
+
+
+class Strategy(ABC):
+    """One way to run or differentiate `loop`, which comes after the `earlier` operations."""
+
+    def __init__(self, loop: Loop, context: Context, earlier: Sequence[Op]) -> None:
+        self.loop, self.context, self.earlier = loop, context, earlier
+        self.on = context.target
+
+    def obstacle(self) -> str | None:
+        """Why it would be wrong or cannot be built, whatever the config says; or None."""
+        return None
+
+    @abstractmethod
+    def estimate(self) -> Estimate:
+        """The time and memory of the value and gradient. It is asked only if it is legal."""
+
+    @abstractmethod
+    def build(self, b: Builder) -> Sequence[Value]:
+        """Append it, and return what stands for the loop's results."""
+
+
+class Mode(Strategy):
+    """A way to differentiate a loop that stays one. The decision `mode` picks one by its name."""
+
+    found: ClassVar[list[type["Mode"]]] = []
+    name: ClassVar[str]
+    #: Of two that are about as quick, the one of lower rank is the default.
+    rank: ClassVar[int] = 9
+    #: Further decisions that it makes as it builds.
+    decisions: ClassVar[tuple[Decision[str], ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            Mode.found.append(cls)
+
+
+class Replacement(Strategy):
+    """A way to run a loop, in whole or part, as something else. Its `switch` turns it on or off."""
+
+    found: ClassVar[list[type["Replacement"]]] = []
+    switch: ClassVar[Decision[bool]]
+    #: The name and help of its pass, which others may share, and the pass that comes before that.
+    step: ClassVar[tuple[str, str]]
+    after: ClassVar[str]
+    is_outermost_first: ClassVar[bool] = False
+    #: Whether it is the default where it is about as quick as the loop.
+    is_plainer: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "switch" in vars(cls):
+            Replacement.found.append(cls)
+
+    @abstractmethod
+    def concerns(self) -> bool:
+        """Whether the loop has anything of the kind that it works on. If not, nothing is said."""
+
+    def baseline(self) -> Estimate:
+        """The time and memory, as things are, of the work that `estimate` is for."""
+        return looped(self.loop, self.context, self.earlier)
+
+    def if_chosen(self, b: Builder) -> Sequence[Value] | None:
+        """`build`, if it is legal, and if it pays or the config asks for it."""
+        if not self.concerns():
+            return None
+        if (obstacle := self.obstacle()) is not None:
+            self.context.listener.declined(self.loop, self.switch.name, obstacle)
+            return None
+        old, new = self.baseline(), self.estimate()
+        approved = self.context.approve(
+            self.switch, self.loop, old, new, is_plainer=self.is_plainer
+        )
+        return self.build(b) if approved else None
+
+
+def legal_modes(loop: Loop, context: Context, earlier: Sequence[Op]) -> dict[str, Mode]:
+    modes = (mode(loop, context, earlier) for mode in sorted(Mode.found, key=lambda x: x.rank))
+    return {mode.name: mode for mode in modes if mode.obstacle() is None}
+
+
+def looped(loop: Loop, context: Context, earlier: Sequence[Op] = ()) -> Estimate:
+    """A loop's value and gradient, in its default mode."""
+    if not any(result.active for result in loop.results):
+        return Estimate(estimate.value_sweep(loop, context.target).least_seconds(context.target))
+    modes = legal_modes(loop, context, earlier)
+    estimates = {name: mode.estimate() for name, mode in modes.items()}
+    return estimates[context.quickest(estimates)]

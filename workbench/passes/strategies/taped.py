@@ -1,0 +1,86 @@
+"""Reverse mode from a tape: a forward sweep stores a row for each trip, and a second reads them."""
+
+from collections.abc import Sequence
+
+from workbench.cost import estimate
+from workbench.cost.estimate import DERIVATIVE, Estimate, Sweep
+from workbench.cost.target import Target
+from workbench.driver import Decision
+from workbench.ir.analysis import cone, inputs_of
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Loop, Op, Opaque, Value
+from workbench.ir.table import definition, linear_operands
+from workbench.loops.building import copy_of
+from workbench.passes.strategies.base import Mode
+
+STORE: Decision[str] = Decision(
+    "store",
+    "loop",
+    ("all", "costly", "state"),
+    "What a tape holds of each trip. The rest is recomputed in the reverse sweep.",
+    prior=2,
+)
+
+
+def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
+    """What is stored of each trip, and what is computed again from that."""
+    ops, rows = loop.body.ops, {row for _, row in loop.reads}
+    shared = set(inputs_of(ops)) - set(loop.body.params)
+    needed = [x for x in estimate.residuals(ops) if x not in shared and x not in rows]
+    if stores == "all":
+        return needed, []
+    # What an inner loop or a call keeps is no value of this body, and comes of running it again.
+    whole = [x for op in ops if op.regions or isinstance(op, Opaque) for x in op.results[:1]]
+    needed += [x for x in whole if x.op and not linear_operands(x.op)]
+    costly = [op.results[0] for op in ops if op.results and _is_costly(op) and stores == "costly"]
+    again = cone(ops, needed, stop=set(costly))
+    own = {*costly, *(carry.entry for carry in loop.carries)}
+    return [x for x in inputs_of(again, needed) if x in own], again
+
+
+def _is_costly(op: Op) -> bool:
+    return not op.regions and definition(op).is_worth_storing
+
+
+def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
+    """The forward sweep and the reverse one."""
+    value, (tape, again) = estimate.value_sweep(loop, on), _tape(loop, stores)
+    linear = estimate.linear_work(loop.body.ops, on)
+    inner = sum(x.type.nbytes for x in estimate.residuals(op for op in again if op.regions))
+    # The slopes are worked out in the sweep that has what they are made from.
+    slopes = linear / 2 if stores == "all" else 0
+    sums = [x for x in inputs_of(loop.body.ops) if x.active and x not in loop.body.params]
+    moved = [x for x in value.kernels if x.active]
+    rows = [*value.rows, *(row for _, row in loop.reads if row.active)]
+    return value._replace(work=value.work + slopes, rows=[*value.rows, *tape]), value._replace(
+        work=DERIVATIVE * linear - slopes + estimate.work(again, on) + inner * on.byte,
+        kernels=[*moved, *sums, *estimate.kernel_results(again)],
+        rows=[*rows, *tape],
+    )
+
+
+class Taped(Mode):
+    name, rank, decisions = "tape", 0, (STORE,)
+
+    def obstacle(self) -> str | None:
+        return "its trips are not known in advance" if self.loop.length is None else None
+
+    def _by_store(self) -> dict[str, Estimate]:
+        on, compiling = self.on, self.on.compiling * estimate.operations(self.loop.body.ops)
+        found = {}
+        for stores in STORE.choices:
+            forward, backward = sweeps(self.loop, on, stores)
+            seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
+            found[stores] = Estimate(seconds, forward.trips * forward.streamed)
+        return found
+
+    def estimate(self) -> Estimate:
+        by_store = self._by_store()
+        return by_store[self.context.quickest(by_store)]
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        stores = self.context.choose(STORE, self.loop.site, self._by_store(), self.loop)
+        self.context.listener.did(
+            self.loop, "reverse mode keeps a tape of its coarsened body", closed=False
+        )
+        return copy_of(b, self.loop, stores=stores)

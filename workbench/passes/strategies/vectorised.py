@@ -1,0 +1,145 @@
+"""Vectorised: what does not recur is done for all trips at once, before, after or with no loop."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.driver import switch
+from workbench.ir.analysis import cone, inputs_of, may_not_end, operands
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Branch, Op, Value
+from workbench.ir.table import is_slow
+from workbench.loops.classify import REDUCTIONS, Role, State
+from workbench.loops.fission import Fission
+from workbench.passes.strategies.base import Replacement
+
+
+class _Batched(Replacement):
+    step = "vectorise", "Does maps and reductions all at once, and splits them off recurrences."
+    after = "indexing"
+
+    @cached_property
+    def state(self) -> State:
+        return State(self.loop)
+
+    @abstractmethod
+    def _split(self) -> tuple[Fission, list[Op]]:
+        """What leaves the loop, and the operations that are then done at once."""
+
+    @cached_property
+    def split(self) -> tuple[Fission, list[Op]]:
+        return self._split()
+
+    def _outputs(self, *, are_parallel: bool) -> Fission:
+        """The reductions and rows that need no recurrence, or else those that do."""
+        state = self.state
+        reductions = (carry for carry in state.carries if state.roles[carry] in REDUCTIONS)
+        return Fission(
+            state,
+            [c for c in reductions if state.is_parallel(c.next, but=c) == are_parallel],
+            [row for _, row in self.loop.writes if state.is_parallel(row) == are_parallel],
+        )
+
+    def concerns(self) -> bool:
+        return (self.loop.length or 0) > 1 and all(x.type.is_plain for _, x in self.loop.writes)
+
+    def obstacle(self) -> str | None:
+        if may_not_end(op for op in self.loop.body.walk() if isinstance(op, Branch)):
+            return "every trip would enter a while loop that a branch guards"
+        return None
+
+    def _per_kernel(self) -> float:
+        """What a kernel costs in each trip, beside its work."""
+        is_one = estimate.value_sweep(self.loop, self.on).may_be_one_kernel(self.on)
+        return 0 if is_one else self.on.launch
+
+    def baseline(self) -> Estimate:
+        (fission, ops), on = self.split, self.on
+        if not fission.core:
+            return super().baseline()
+        launches = estimate.launches(ops, on)
+        trip = estimate.gradient(ops, on) - launches + launches * self._per_kernel() / on.launch
+        taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+        return Estimate(estimate.trips(self.loop) * (trip + taped * on.byte))
+
+    def estimate(self) -> Estimate:
+        (fission, ops), on, trips = self.split, self.on, estimate.trips(self.loop)
+        # What passes between the loop and the rest goes through memory, and so does its cotangent.
+        passed = [*fission.ahead, *fission.handed] if fission.core else []
+        passing = sum(
+            (1 + x.active) * (x.type.nbytes * on.byte + self._per_kernel()) for x in passed
+        )
+        arms = [
+            sorted(estimate.gradient(arm.ops, on, trips) for arm in op.regions)
+            for op in ops
+            if isinstance(op, Branch)
+        ]
+        untaken = sum(seconds for own in arms for seconds in own[:-1])
+        seconds = estimate.gradient(ops, on, trips) + untaken + trips * passing
+
+        nested = [inner for op in ops for region in op.regions for inner in region.walk()]
+        varying = [x for op in (*ops, *nested) if op.kind != "broadcast" for x in op.results]
+        # Under vmap, a branch gives each row its own copy of all that its arms read.
+        varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
+        largest = max((x.type.nbytes for x in varying), default=0)
+        doubt = "it holds a while loop, and every trip would wait for the slowest"
+        return Estimate(
+            seconds + self.context.hand_over(ops, trips),
+            (2 + estimate.DERIVATIVE) * trips * largest,
+            doubt if may_not_end(ops) else None,
+        )
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        return self.split[0].build(b, self.context)
+
+
+class Vectorised(_Batched):
+    switch = switch("vectorise", "loop", "Do the trips of a map or a reduction all at once.")
+    is_plainer = True
+
+    def _split(self) -> tuple[Fission, list[Op]]:
+        fission, state = self._outputs(are_parallel=True), self.state
+        # A product of exponentials becomes the exponential of a sum, which is taken once.
+        products = [c for c in fission.reductions if state.roles[c] is Role.EXP_PRODUCT]
+        terms = [x for carry in products for x in state.exponents(carry) or ()]
+        terms += [carry.next for carry in fission.reductions if carry not in products]
+        return fission, cone(fission.after, [*terms, *fission.rows])
+
+    def concerns(self) -> bool:
+        roles = {c.entry.name or "?": role.value for c, role in self.state.roles.items()}
+        self.context.listener.met(self.loop, roles)
+        return super().concerns() and (not self.split[0].core or bool(self.split[0].after))
+
+
+class Postponed(_Batched):
+    switch = switch(
+        "postpone", "loop", "After a recurrence, do at once what it does not depend on."
+    )
+
+    def _split(self) -> tuple[Fission, list[Op]]:
+        fission = self._outputs(are_parallel=False)
+        return fission, fission.after
+
+    def concerns(self) -> bool:
+        return super().concerns() and bool(self.split[0].core) and any(map(is_slow, self.split[1]))
+
+
+class Precomputed(_Batched):
+    switch = switch(
+        "precompute", "loop", "Before a recurrence, do at once what does not depend on it."
+    )
+
+    def _split(self) -> tuple[Fission, list[Op]]:
+        state, loop = self.state, self.loop
+        nexts = [carry.next for carry in loop.carries if carry not in state.parallel]
+        sequential = cone(loop.body.ops, [*nexts, *(row for _, row in loop.writes)])
+        early = [op for op in sequential if all(map(state.is_parallel, op.results))]
+        made = {result for op in early for result in op.results if state.varies(result)}
+        late = [op for op in sequential if not all(map(state.is_parallel, op.results))]
+        ahead = [x for x in inputs_of(late) if x in made]
+        return Fission(state, ahead=ahead), cone(early, ahead)
+
+    def concerns(self) -> bool:
+        return super().concerns() and bool(self.split[0].core) and any(map(is_slow, self.split[1]))
