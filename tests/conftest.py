@@ -4,6 +4,8 @@ import jax
 import pytest
 from lab import Lab, chromium, chromium_path, server
 
+from workbench.passes import order
+
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
 
@@ -13,6 +15,12 @@ def float64():
     """Tests run in float64, unless they ask for float32 with `jax.enable_x64(False)`."""
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def built_in_passes():
+    yield
+    order.install(order.BUILT_IN)
 
 
 @pytest.fixture(autouse=True, scope="module")

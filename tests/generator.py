@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 import workbench as wb
-from workbench.driver import DECISIONS
+from workbench.passes.order import BUILT_IN
 
 WIDTH, ROWS = 3, 12
 
@@ -190,7 +190,7 @@ class Generator:
     def config(self):
         """Most decisions are forced, since at these sizes the cost model would decline them."""
         decisions = {}
-        for name, decision in sorted(DECISIONS.items()):
+        for name, decision in sorted(BUILT_IN.decisions.items()):
             roll = self.random.random()
             if roll < 0.75 and name not in UNFORCED and decision.group != "codegen":
                 forced = roll < 0.6 and decision.choices == (True, False)

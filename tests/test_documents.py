@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
-from workbench.calculus.rules import CATALOGUE
-from workbench.driver import DECISIONS
 from workbench.experiments.columns import COLUMNS
+from workbench.passes.order import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
@@ -47,9 +46,14 @@ def test_the_manual_names_every_column_and_export():
     assert [x for x in wb.__all__ if x not in manual] == []
 
 
-@pytest.mark.parametrize("names", [CATALOGUE, DECISIONS], ids=["rules", "decisions"])
+SOURCE = "".join(path.read_text("utf-8") for path in sorted(ROOT.glob("workbench/**/*.py")))
+RULES = re.findall(r'\b(?:rule|stable_form)\(\s*"([^"]+)"', SOURCE)
+
+
+@pytest.mark.parametrize("names", [RULES, list(BUILT_IN.decisions)], ids=["rules", "decisions"])
 def test_the_manual_names_them_all(names):
     page = "".join(
         (ROOT / "docs" / name).read_text("utf-8") for name in ("calculus.md", "tuning.md")
     )
+    assert len(names) > 30
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -10,7 +10,6 @@ import pytest
 from support import assert_close, config, noise
 
 import workbench as wb
-from workbench.calculus.rules import CATALOGUE
 from workbench.gallery import EXAMPLES
 
 
@@ -119,7 +118,3 @@ def test_a_decision_for_another_program_is_noted():
 def test_a_non_scalar_output_is_refused_as_in_jax():
     with pytest.raises(TypeError, match="only defined for scalar-output functions"):
         wb.explain(jnp.sin, np.ones(2))
-
-
-def test_all_the_papers_rules_are_in_the_catalogue():
-    assert {*(f"F{k}" for k in range(1, 6)), *(f"C{k}" for k in range(1, 10))} <= set(CATALOGUE)

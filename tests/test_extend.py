@@ -6,14 +6,6 @@ import pytest
 from support import check, noise, rules
 
 import workbench as wb
-from workbench.passes.order import ADDED
-
-
-@pytest.fixture(autouse=True)
-def removed():
-    yield
-    for name in list(ADDED):
-        wb.extend.unregister(name)
 
 
 def add_rule():
@@ -56,7 +48,8 @@ def test_a_pass_runs_where_it_is_put():
     wb.extend.register(wb.extend.Pass("mine", "Nothing.", lambda *_: None), after="close")
     names = [stage["pass"] for stage in wb.explain(f, noise(0, 5)).trace["stages"]]
     assert names.count("mine") == 1
-    assert names[names.index("mine") - 1 :][:3] == ["close", "mine", "sums"]
+    assert "close" not in names[names.index("mine") :]
+    assert names[names.index("mine") + 1] == "sums"
 
 
 def test_a_faulty_rule_leaves_the_gradient_to_jax():

@@ -1,11 +1,13 @@
 """Each rewrite of sums, products and kernels changes the code and keeps the result."""
 
+import math
+
 import jax.numpy as jnp
 import pytest
 from jax import lax
 from support import check, noise
 
-from workbench import compat
+from workbench.cost import target
 
 
 def swinging(p, _):
@@ -30,9 +32,10 @@ CASES = {
 
 @pytest.mark.parametrize("decision", CASES)
 def test_switches(decision):
-    if decision == "one_kernel" and compat.FUSES_LARGE_LOOPS:
+    facts = target.current().facts
+    if decision == "one_kernel" and facts["kernel_bytes"] == math.inf:
         pytest.skip("this JAX makes one kernel of the loop unasked")
-    if decision == "keep_sines" and not compat.KEEPS_BARRIERS:
+    if decision == "keep_sines" and not facts["keeps_barriers"]:
         pytest.skip("this JAX drops the barriers that it takes")
     args = noise(0, 2) / 2, noise(1, 200, 100)
     on, off = (check(CASES[decision], *args, **{decision: choice}) for choice in (True, False))

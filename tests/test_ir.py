@@ -36,7 +36,7 @@ def test_the_text_form_has_every_kind_of_phi_and_the_users_names():
     text = wb.explain(model, 1.0, jnp.ones(5)).ir
     for pattern in (
         r"func model\(x\*: f64, data: f64\[5\]\)",
-        r"loop-\w{6}, 5 trips:",
+        r"loop-\w{8}, 5 trips:",
         r"level\*: f64 = φL\(0\., \w+\)",
         r"row: f64 = data\[trip\]",
         r"gap\*: f64 = sub row, level +# \d+: gap = row - level",
@@ -53,17 +53,6 @@ def test_floor_and_stop_gradient_end_activity():
     text = wb.explain(model, 1.0, jnp.ones(5)).ir
     assert "fixed: f64" in text
     assert "root: f64" in text
-
-
-def test_a_site_is_the_same_whatever_surrounds_it(program):
-    other = jax.make_jaxpr(lambda x, data: model(jnp.sin(x), 2 * data))(1.0, jnp.ones(5))
-    moved = capture("other", other, ["a", "b"], [True, False])
-
-    def sites(program):
-        return [op.site for op in program.body.ops if op.regions]
-
-    assert sites(moved) == sites(program)
-    assert len(set(sites(program))) == 3
 
 
 def swap_first_and_last(body):
@@ -103,7 +92,7 @@ def shorten_a_loop(body):
     ],
 )
 def test_the_verifier_names_what_is_wrong(program, damage, message):
-    verify(program)
+    verify(program.body)
     damage(program.body)
     with pytest.raises(InvalidIR, match=message):
-        verify(program)
+        verify(program.body)

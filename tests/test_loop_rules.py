@@ -21,7 +21,6 @@ from support import (
 from test_closed_forms import FORCED, as_array
 
 import workbench as wb
-from workbench import compat
 
 
 def test_f1_drops_a_carry_that_never_changes():
@@ -266,12 +265,3 @@ def test_phi_calculus_can_be_switched_off():
     assert not any(name[0] in "FC" for name in rules(trace))
     assert "switched off" in reasons(trace)
     assert trace["segments"]
-
-
-@pytest.mark.parametrize(("shape", "pays"), [((4, 4), compat.FUSES_LARGE_LOOPS), ((4,), False)])
-def test_dense_products_become_scalars_only_to_save_a_library_call(shape, pays):
-    def f(weights, ys):
-        return jnp.sum(fold(lambda h, y: jnp.tanh(weights @ h + y), jnp.zeros(shape), ys))
-
-    trace = check(f, noise(0, 4, 4) / 4, noise(1, 30))
-    assert ("scalars" in rules(trace)) == (pays and jax.default_backend() == "cpu")

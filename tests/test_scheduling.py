@@ -11,6 +11,7 @@ from jax import lax
 from support import assert_close, noise
 
 import workbench as wb
+from workbench.cost import target
 from workbench.driver import Context
 from workbench.pipeline.launch import options_for
 from workbench.tuning.problem import Problem
@@ -142,7 +143,9 @@ def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path,
     def compiled(choice):
         config = wb.Config(decisions={flag.decision.name: choice})
         folder = tmp_path / str(choice)
-        options = options_for(config, Context(config, "cpu")) | {"xla_dump_to": str(folder)}
+        options = options_for(config, Context(config, target.current())) | {
+            "xla_dump_to": str(folder)
+        }
         result = jax.jit(lambda *xs: f(*xs)).lower(*args).compile(compiler_options=options)(*args)
         files = [*folder.glob("*.o"), *folder.glob("*after_optimizations-buffer-assignment.txt")]
         return result, {hashlib.blake2b(path.read_bytes()).digest() for path in files}

@@ -115,8 +115,7 @@ def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
 def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, for work on small arrays, in a call that XLA's CPU back end runs in order.
 
-    Among large arrays, it would hand each tiny kernel to another thread. In some releases the
-    request spreads to the calls inside, and stops them from being fused.
+    Among large arrays, it would hand each tiny kernel to another thread.
     """
     return _called(fn, args, inlineable="false")
 

@@ -76,16 +76,7 @@ def keeps_barriers() -> bool:
     return hlo.count(" fusion(") > 1
 
 
-def isolates_calls() -> bool:
-    """Whether a call can be kept whole without keeping whole every call inside it."""
-
-    def inner(x: Array) -> Array:
-        return jnp.where(x > 0, x * x, x) + 1
-
-    return _compiled(lambda x: compat.in_one_thread(inner, x), _floats(4)).count(" call(") == 1
-
-
 PROBES: dict[str, Callable[[], Any]] = {
     probe.__name__: probe
-    for probe in (kernel_bytes, stream_bytes, inlines_scatters, keeps_barriers, isolates_calls)
+    for probe in (kernel_bytes, stream_bytes, inlines_scatters, keeps_barriers)
 }

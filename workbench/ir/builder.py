@@ -234,9 +234,7 @@ def if_rewritten(region: Region, rule: Rule, *, deep: bool = True) -> Region | N
     return result if has_replaced else None
 
 
-def each_region(
-    region: Region, transform: Callable[[Region, str], Region | None]
-) -> Region | None:
+def each_region(region: Region, transform: Callable[[Region, str], Region | None]) -> Region | None:
     """A copy of `region`, with `transform` applied to each region in it, and last to itself.
 
     It also gets a name for the region's place. It declines by returning None, and if it

@@ -51,7 +51,7 @@ def _describe(ops: Sequence[Op], numbers: dict[Value, int]) -> Iterator[str]:
         return f"{value.type}%{numbers.setdefault(value, len(numbers))}"
 
     for op in ops:
-        what: Any = op.kind, [x for x in sorted(op.params.items()) if x[0] != "in_order"]
+        what: Any = op.kind, sorted(op.params.items())
         if isinstance(op, Opaque) or op.kind in _ONCE_OPAQUE:
             what = getattr(op, "primitive", op.kind)
         trips = (op.length, op.reverse) if isinstance(op, Loop) else ""

@@ -22,7 +22,6 @@ from workbench.ir.nodes import (
 )
 
 _MARGIN = 64
-_UNSHOWN = ("shape", "dtype", "exact", "in_order")
 
 
 class Line(NamedTuple):
@@ -117,7 +116,7 @@ class _Printer:
             return f"{target}φ[{self.use(op.args[0])}]({self.uses(op.args[1:])})"
         if isinstance(op, Opaque):
             return f"{target}opaque {op.primitive} {self.uses(op.args)}"
-        shown = {k: v for k, v in op.params.items() if k not in _UNSHOWN}
+        shown = {k: v for k, v in op.params.items() if k not in ("shape", "dtype", "exact")}
         params = "".join(f" {key}={_parameter(value)}" for key, value in shown.items())
         return f"{target}{op.kind} {self.uses(op.args)}{params}"
 

@@ -34,13 +34,11 @@ class ClosedForm(NamedTuple):
     rule: Rule
 
 
-def closed_form(
-    b: Builder, state: State, found: Recurrence, trips: Value, on: Target
-) -> ClosedForm:
+def closed_form(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
     if found.kind is Kind.CONSTANT:
-        return _constant(b, state, found, trips, on)
+        return _constant(b, state, found, trips)
     if found.kind is Kind.POWER:
-        return _power(b, state, found, trips, on)
+        return _power(b, state, found, trips)
     return _forced(b, state, found) if found.kind is Kind.FORCED else _varying(b, state, found)
 
 
@@ -75,11 +73,6 @@ def _call(b: Builder, kind: str, args: list[Value], like: Value, **params: Any) 
     return b.append(Op(kind=kind, args=args, results=results, params=params))
 
 
-def _power_options(state: State, start: Value, on: Target) -> dict[str, Any]:
-    in_order = start.size <= LARGEST_SCALAR_MAP and on.facts["isolates_calls"]
-    return {"most": state.loop.length or MOST_TRIPS, "in_order": in_order}
-
-
 def _offsets(b: Builder, found: Recurrence, batcher: Batcher) -> Batcher:
     """The step from zero."""
     batcher.plain |= {entry: b.full(entry.type, 0) for entry in found.entries}
@@ -102,19 +95,18 @@ def _exits(b: Builder, found: Recurrence, vector: Value) -> list[Value]:
     return Differences.among(found.carries).swapped(b, values)
 
 
-def _constant(b: Builder, state: State, found: Recurrence, trips: Value, on: Target) -> ClosedForm:
-    lanes = found.lanes
+def _constant(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
+    lanes, most = found.lanes, state.loop.length or MOST_TRIPS
     moved, scaled = _matrices(b, found)
     batcher = _offsets(b, found, Batcher(b, found.ops, 1, {}))
     offset = _vector(b, found, [batcher.plain.get(value, value) for value in found.nexts])
     start = _vector(b, found, [carry.init for carry in found.carries])
-    options = _power_options(state, start, on)
     if found.width == 1:
         args = [b.reshape(x, x.shape[: len(lanes.axes)]) for x in (moved, scaled, offset, start)]
-        final, trusted = _call(b, "scalar_power", [*args, trips], args[-1], **options)
+        final, trusted = _call(b, "scalar_power", [*args, trips], args[-1], most=most)
     else:
         final, trusted = _call(
-            b, "affine_power", [moved, scaled, offset, start, trips], start, **options
+            b, "affine_power", [moved, scaled, offset, start, trips], start, most=most
         )
     return ClosedForm(_exits(b, found, b.reshape(final, start.shape)), trusted, C6)
 
@@ -178,7 +170,7 @@ def _varying(b: Builder, state: State, found: Recurrence) -> ClosedForm:
     return ClosedForm([final], trusted, C8)
 
 
-def _power(b: Builder, state: State, found: Recurrence, trips: Value, on: Target) -> ClosedForm:
+def _power(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
     """The logarithm of a positive state follows an affine recurrence."""
     (carry,) = found.carries
     match = power_of(state, carry)
@@ -191,7 +183,7 @@ def _power(b: Builder, state: State, found: Recurrence, trips: Value, on: Target
     logs = [b.emit("log", b.emit("select", positive, x, 1)) for x in (factor, carry.init)]
     args = [b.full(type, 0), exponent, *logs, trips]
     final, trusted = _call(
-        b, "scalar_power", args, carry.init, **_power_options(state, carry.init, on)
+        b, "scalar_power", args, carry.init, most=state.loop.length or MOST_TRIPS
     )
     in_range = b.emit("lt", b.emit("abs", final), math.log(np.finfo(type.dtype).max) - 1)
     trusted = b.emit("and", trusted, b.emit("everywhere", b.emit("and", positive, in_range)))

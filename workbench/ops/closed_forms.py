@@ -30,7 +30,7 @@ _MATRIX = "A = moved + scaled; d_A = d_moved + d_scaled; "
 _call(
     "scalar_power",
     "moved scaled b p n",
-    ", most={most}, in_order={in_order}",
+    ", most={most}",
     meaning=_RATIO + "a**n * p + sum(a**i for i in range(n)) * b",
     tangent=_RATIO
     + """(n * a ** max(n - 1, 0) * p + sum(i * a ** (i - 1) for i in range(1, n)) * b) * d_a
@@ -41,7 +41,7 @@ _call(
 _call(
     "affine_power",
     "moved scaled b p n",
-    ", most={most}, in_order={in_order}",
+    ", most={most}",
     meaning=_MATRIX + "times(power(A, n), p) + sum(times(power(A, i), b) for i in range(n))",
     tangent=_MATRIX
     + """times(power(A, n), d_p) + sum(times(power(A, n - 1 - i), d_b + times(d_A,

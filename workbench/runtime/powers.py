@@ -54,22 +54,15 @@ def squarings(size: int, most: int) -> int:
 
 
 def affine_power(
-    moved: Array,
-    scaled: Array,
-    offset: Array,
-    start: Array,
-    trips: Any,
-    *,
-    most: int,
-    in_order: bool = False,
+    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
 ) -> tuple[Array, Array]:
     """The state after `trips` <= `most` steps of x -> (moved + scaled) @ x + offset (rule C6).
 
-    Leading axes are independent lanes, and may each have their own `trips`. With `in_order`, XLA
-    is asked not to hand its tiny kernels to other threads.
+    Leading axes are independent lanes, and may each have their own `trips`.
     """
     power, args = partial(_affine_power, most=most), (moved, scaled, offset, start, trips)
-    final, trusted = compat.in_one_thread(power, *args) if in_order else power(*args)
+    is_small = start.size == start.shape[-1] <= LARGEST_SCALAR_MAP
+    final, trusted = compat.in_one_thread(power, *args) if is_small else power(*args)
     return final, everywhere(trusted)
 
 
@@ -108,12 +101,12 @@ def _affine_power(
 
 
 def scalar_power(
-    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, **options: Any
+    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
 ) -> tuple[Array, Array]:
     """`affine_power` of x -> (moved + scaled) * x + offset, element by element."""
     moved, scaled = (jnp.expand_dims(part, (-1, -2)) for part in (moved, scaled))
     offset, start = (jnp.expand_dims(part, -1) for part in (offset, start))
-    x, trusted = affine_power(moved, scaled, offset, start, trips, **options)
+    x, trusted = affine_power(moved, scaled, offset, start, trips, most=most)
     return x[..., 0], trusted
 
 

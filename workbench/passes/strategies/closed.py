@@ -140,7 +140,7 @@ class Closed(Replacement):
         is_all = not self._leaves_some(closing) and not any(row.active for _, row in loop.writes)
         for each in closing:
             positions = self._analysis.positions(each)
-            closed = closed_form(b, state, each, trips, self.on)
+            closed = closed_form(b, state, each, trips)
             guarded = _guarded(b, loop, positions, closed.exits, closed.trusted)
             for k, value in zip(positions, guarded, strict=True):
                 results[k] = value
