@@ -27,7 +27,7 @@ class Formula(NamedTuple):
     | loop, exit | The trip's index, the variables, their next and first values, and any count | The `Loop` |
     | stacked | The trip's index, an array, and its row in that trip | The `Loop` |
     | iterated | The initial values | The `Loop` |
-    | slope | A term, and what it is differentiated by | The terms that are held fixed |
+    | slope | A term, what it is differentiated by, and what is held fixed | |
     | unshown | A formula, to which an operation is done that keeps its numbers | Its `Type` after |
     """
 

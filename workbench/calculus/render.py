@@ -36,9 +36,11 @@ class Shown(NamedTuple):
 
 def names_in(formulas: Sequence[Formula]) -> list[dict[Any, str]]:
     """For each formula, a distinct name for each thing in it. What they share has one name."""
+    names = [[x.data for x in each.walk() if x.head == "name"] for each in formulas]
+    tangents = {f"d_{x.wanted}" for own in names for x in own if x.is_tangent}
     listed = [
-        {x.data.of: x.data.wanted for x in each.walk() if x.head == "name" and x.data.wanted}
-        for each in formulas
+        {x.of: x.wanted + "_1" * (x.wanted in tangents) for x in own if x.wanted is not None}
+        for own in names
     ]
     shared = {k: x for own in listed[:1] for k, x in own.items() if all(k in y for y in listed)}
     common = _distinct(shared, {})
@@ -170,6 +172,9 @@ class _Printer:
                 ("{0} < {2}",) * 2 if is_from_zero else ("{1} <= {0} < {2}", r"{1} \le {0} < {2}")
             )
             parts = [_filled(over[0], over[1], parts), parts[3]]
+        if head == "slope" and parts[2:]:
+            held = [parts[1], _joined(parts[2:])]
+            parts[1] = _filled("{}, with {} fixed", r"{}, \text{{ with }} {} \text{{ fixed}}", held)
         if head in _NOTATION:
             text, latex, precedence = _NOTATION[head]
             return _filled(text, latex, parts, precedence)

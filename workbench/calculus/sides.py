@@ -8,9 +8,10 @@ from itertools import compress
 
 from sympy import Expr
 
+from workbench.calculus.forms import children
 from workbench.calculus.formula import Formula, Name
 from workbench.calculus.spelling import MOST_NODES, Node, Speller
-from workbench.calculus.terms import Terms
+from workbench.calculus.terms import Terms, postorder
 from workbench.ir.analysis import dependents
 from workbench.ir.names import is_users
 from workbench.ir.nodes import Carry, Loop, Op, Region, Value
@@ -108,9 +109,24 @@ class Slope(Term):
     source: Expr
     held: Collection[Expr]
 
+    def _speller(self) -> Speller:
+        return Speller(self.terms, shows_stops=True)
+
+    @cached_property
+    def fixed(self) -> list[Expr]:
+        """Those that are held though they depend on the source, and so must be named."""
+        moving, found = {self.source}, []
+        for node in postorder([self.expr]):
+            if not moving.isdisjoint(children(node)):
+                moving.add(node)
+        held = moving.intersection(self.held) - {self.expr, self.source}
+        for node in postorder([self.expr], lambda x: () if x in held else children(x)):
+            found += [node] * (node in held)
+        return found
+
     def _spelled(self, speller: Speller, depth: int) -> Formula:
-        by = speller.given[self.source] = speller.name(self.source)
-        return Formula("slope", (speller.spelled(self.expr, depth, top=True), by), self)
+        named = [speller.introduced(x) for x in (self.source, *self.fixed)]
+        return Formula("slope", (speller.spelled(self.expr, depth, top=True), *named))
 
 
 def _enter(speller: Speller, loop: Loop, depth: int) -> Formula:
@@ -170,15 +186,18 @@ class Recurrence(Side):
     def measured(self) -> Sequence[Value]:
         return [carry.next for carry in self.carries]
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    @property
+    def listed(self) -> list[Carry]:
         loop = self.loop
         wanted = {carry.exit for carry in (*self.carries, *self.also)}
         is_tested = loop.length is None and self.trips is None
         live = live_carries(loop, wanted, with_test=is_tested)
         others = (carry for carry in compress(loop.carries, live) if carry not in self.carries)
         # A while loop's test comes before the rest, so that it is always shown.
-        listed = [*self.carries, *others]
-        listed.sort(key=lambda carry: not is_tested or carry != loop.carries[0])
+        return sorted([*self.carries, *others], key=lambda x: not is_tested or x != loop.carries[0])
+
+    def _spelled(self, speller: Speller, depth: int) -> Formula:
+        loop, listed = self.loop, self.listed
         index, shown = _enter(speller, loop, depth), listed[:_MOST_ITEMS]
         nexts = [speller.spelled(carry.next, depth, top=True) for carry in shown]
         names = _together([_label(carry.entry) for carry in shown], len(listed))
@@ -243,6 +262,9 @@ class Pushed(Side):
     def nodes(self) -> Sequence[Value]:
         return [each[1 + self.is_tangent] for each in self.push.results]
 
+    def _speller(self) -> Speller:
+        return Speller(shows_stops=True)
+
     def _spelled(self, speller: Speller, depth: int) -> Formula:
         for x, seed in self.push.seeds.items():
             speller.given[seed] = Formula("name", data=Name(x.name, x, True))
@@ -251,7 +273,10 @@ class Pushed(Side):
             Formula("name", data=Name(own.name or "y", value, self.is_tangent))
             for own, value, _ in shown
         ]
-        right = [speller.spelled(x, depth, top=True) for x in self.nodes[:_MOST_ITEMS]]
+        right = []
+        for name, x in zip(names, self.nodes, strict=False):
+            right.append(speller.spelled(x, depth, top=True))
+            speller.given.setdefault(x, name)
         return Formula("is", (_together(names, count), _together(right, count)))
 
 

@@ -19,8 +19,8 @@ Node = Any
 
 MOST_NODES = 48
 _LARGEST_LITERAL = 9
-#: The tangent of what is not active. A term that it multiplies is left out.
-_NO_TANGENT = number(0)
+#: An operand that is zero, or the tangent of one that is not active. What it multiplies is left out.
+_ZERO = number(0)
 _VANISHES_WITH = {"mul": (0, 1), "times": (0, 1), "element": (0,), "sum_over": (3,)}
 
 
@@ -46,7 +46,7 @@ class Speller:
         self.definitions: list[Formula] = []
         self.nodes = 0
 
-    def name(self, node: Node) -> Formula:
+    def name(self, node: Node, wide: bool = True) -> Formula:
         """`node` by its name, or as the constant that it is."""
         if node in self.given:
             return self.given[node]
@@ -55,25 +55,27 @@ class Speller:
                 return number(float(node))
             origin = node.value if isinstance(node, Variable) else self._origin(node)
             return Formula("name", data=Name(None, node)) if origin is None else self.name(origin)
-        if (same := uniform(node)) is not None:
+        same, op = uniform(node), node.op
+        if same is not None and (wide or node.size == 1):
             return Formula("unshown", (number(same.item()),), node.type)
         if foldable(node) and node.size <= _LARGEST_LITERAL:
             return Formula("array", data=node.const)
-        op = node.op
-        if op is not None and not is_users(node.name) and self._hides(op, is_broadcast=True):
-            return Formula("unshown", (self.name(op.args[-1]),), node.type)
+        if same is not None:
+            return _broadcast(number(same.item()), (), node.type)
+        if op is not None and not is_users(node.name) and self._hides(op, wide):
+            return Formula("unshown", (self.name(op.args[-1], wide),), node.type)
         return Formula("name", data=Name("table" if node.is_const else node.name, node))
 
     def spelled(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
         """`wide` is whether the reader would broadcast it, as an elementwise operation does."""
         if node in self.given or depth == 0 or self.nodes > MOST_NODES:
-            return self.name(node)
+            return self.name(node, wide)
         if isinstance(node, Expr):
             return self._term(node, depth, top)
         op = node.op
         is_named = is_users(node.name) and not top and node not in self.through
         if op is None or is_named or not (is_native(op) or self._is_stated(node)):
-            return self.name(node)
+            return self.name(node, wide)
         if self._hides(op, wide):
             return Formula("unshown", (self.spelled(op.args[-1], depth, top, wide),), node.type)
         if not is_native(op) and not top:
@@ -86,6 +88,18 @@ class Speller:
         return Formula(
             op.kind, args, Operands(op.params, tuple(x.shape for x in op.args), node.type)
         )
+
+    def introduced(self, expr: Expr) -> Formula:
+        """A term by name from here on. One that has no name in the IR gets one, and is defined."""
+        name = self.name(expr)
+        while name.head == "unshown":
+            name = name.args[0]
+        origin = expr.value if isinstance(expr, Variable) else self._origin(expr)
+        if name.head != "name" or name.data.of is not origin:
+            name = Formula("name", data=Name("u", expr))
+            self.definitions.append(Formula("is", (name, self.spelled(expr, 2, top=True))))
+        self.given[expr] = name
+        return name
 
     def _origin(self, expr: Expr) -> Value | None:
         return self.terms.origins.get(expr) if self.terms else None
@@ -108,7 +122,7 @@ class Speller:
             return new.size == 1 or (is_broadcast and new.shape == (*added, *old.shape))
         if kind == "convert":
             return new.is_float or not old.is_float
-        return kind != "stop_gradient" or not self.shows_stops
+        return kind not in ("stop_gradient", "gate") or not self.shows_stops
 
     def _term(self, expr: Expr, depth: int, top: bool) -> Formula:
         origin, terms = self._origin(expr), self.terms
@@ -124,8 +138,7 @@ class Speller:
         if isinstance(expr, Operation) and not TABLE[kind].elementwise:
             for k, full in enumerate(expr.signature.operands):
                 if full.shape != shapes[k]:
-                    widened = Operands({"shape": full.shape}, (shapes[k],), full)
-                    args[k], shapes[k] = Formula("broadcast", (args[k],), widened), full.shape
+                    args[k], shapes[k] = _broadcast(args[k], shapes[k], full), full.shape
         return Formula(kind, tuple(args), Operands(params, tuple(shapes), own[-1]))
 
     def _introduced(self, value: Value, depth: int) -> Formula:
@@ -144,14 +157,16 @@ class Speller:
         operands = dict(zip(entry.operands, op.args, strict=True))
         lets = {each.args[0].data: each.args[1] for each in definitions}
         scope = {key: number(x) for key, x in op.params.items() if isinstance(x, int)}
+        is_wide = not any(x.head in ("times", "element") for x in formula.walk())
 
         def meant(name: str) -> Formula:
             if name in operands:
-                return self.spelled(operands[name], depth - 1)
+                is_zero = uniform(operands[name]) == 0 and operands[name].type.is_float
+                return _ZERO if is_zero else self.spelled(operands[name], depth - 1, wide=is_wide)
             if name in lets:
                 return instance(lets[name], is_inline=True)
             x = operands[name.removeprefix("d_")]
-            return Formula("name", data=Name(x.name, x, True)) if x.active else _NO_TANGENT
+            return Formula("name", data=Name(x.name, x, True)) if x.active else _ZERO
 
         def instance(part: Formula, is_inline: bool = False) -> Formula:
             head, args, data = part
@@ -173,13 +188,17 @@ class Speller:
         return instance(body)
 
 
+def _broadcast(formula: Formula, shape: Shape, to: Type) -> Formula:
+    return Formula("broadcast", (formula,), Operands({"shape": to.shape}, (shape,), to))
+
+
 def _simplified(formula: Formula) -> Formula:
-    """Without the terms that have no tangent, and with sums of whole numbers done."""
+    """Without the terms that vanish, and with sums of whole numbers done."""
     head, args, _ = formula
-    if any(args[k] is _NO_TANGENT for k in _VANISHES_WITH.get(head, ())):
-        return _NO_TANGENT
-    if head == "add" and any(x is _NO_TANGENT for x in args):
-        return args[args[0] is _NO_TANGENT]
+    if any(args[k] is _ZERO for k in _VANISHES_WITH.get(head, ())):
+        return _ZERO
+    if head == "add" and any(x is _ZERO for x in args):
+        return args[args[0] is _ZERO]
     bare = [x.args[0] if x.head == "unshown" else x for x in args]
     if head in ("sub", "max") and all(x.head == "number" and isinstance(x.data, int) for x in bare):
         return number(bare[0].data - bare[1].data if head == "sub" else max(x.data for x in bare))

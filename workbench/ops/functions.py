@@ -10,6 +10,7 @@ from workbench.ir.constants import uniform
 from workbench.ir.nodes import Value
 from workbench.ir.table import Cost, Derivative, everywhere
 from workbench.ops.elementwise import elementwise, function
+from workbench.runtime import stable
 
 
 def _as_in_numpy(kind: str, slope: str, domain: Any, **facts: Any) -> None:
@@ -106,6 +107,13 @@ def _softplus(b: Builder, *args: Value, **params: Any) -> Value | None:
     return None
 
 
+def _exp_minus_one(b: Builder, *args: Value, call_jaxpr: Any, **_: Any) -> Value | None:
+    """Generated code is captured again if a gradient is itself differentiated."""
+    name, file, _line = compat.defined_at(compat.open_jaxpr(call_jaxpr)[0])
+    is_ours = (name, file) == (stable.exp_minus_one.__name__, stable.__file__)
+    return b.emit("exp_minus_one", *args) if is_ours else None
+
+
 # The stable forms. Their code is in `runtime.stable`.
 function(
     "softplus",
@@ -117,7 +125,7 @@ function(
 )
 function("sigmoid", "sigmoid_slope(x)", everywhere, code="rt.sigmoid({0})", primitives={})
 function(
-    "exp_minus_one", "exp(x)", _exp_fits, code="rt.exp_minus_one({0})", primitives={}, fold=np.expm1
+    "exp_minus_one", "exp(x)", _exp_fits, code="rt.exp_minus_one({0})", primitives={"custom_jvp_call": _exp_minus_one}, fold=np.expm1
 )
 elementwise(
     "sigmoid_slope",

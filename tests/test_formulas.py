@@ -1,0 +1,166 @@
+"""Each formula that a trace shows, read from its text, has the numbers of the code beside it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from generator import generate
+from reading import INDEX, Code, Reader
+from support import config, fold, noise, repeat
+
+import workbench as wb
+from workbench.calculus import sides
+from workbench.calculus.formula import Formula, Name
+from workbench.calculus.render import names_in, render
+from workbench.gallery import EXAMPLES
+from workbench.ir.analysis import cone, inputs_of
+from workbench.ir.emit import as_function
+from workbench.ir.nodes import Loop, Value
+from workbench.ir.table import TABLE
+
+
+@pytest.fixture(autouse=True)
+def every_item(monkeypatch):
+    monkeypatch.setattr(sides, "_MOST_ITEMS", 1000)
+
+
+def named(formula):
+    """With a name in place of each run of dots."""
+    head, args, data = formula
+    if head == "name" and data.wanted is None:
+        data = Name("dots", data.of)
+    return Formula(head, tuple(map(named, args)), data)
+
+
+def assert_same(got, want, what):
+    """A number is printed to six digits."""
+    got, want = (np.asarray(x, float).squeeze() for x in (got, want))
+    scale = np.abs(want[np.isfinite(want)]).max(initial=1e-5)
+    if got.size < want.size or got.shape != want.shape:
+        got, want = np.broadcast_arrays(got, want)
+    np.testing.assert_allclose(got, want, rtol=3e-4, atol=3e-4 * scale, err_msg=what)
+
+
+def numbers_of(side, code):
+    """What the code gives. A tangent is JAX's, of the code for the value."""
+    if isinstance(side, sides.Slope):
+        return None
+    if not getattr(side, "is_tangent", False):
+        return [code(x, getattr(side, "terms", None)) for x in side.nodes]
+    if isinstance(side, sides.Stated):
+        ops, inputs, outputs = [side.op], inputs_of([side.op]), side.nodes
+    else:
+        ops, outputs = side.push.region.ops, [value for _, value, _ in side.push.results]
+        inputs = [x for x in side.push.region.params if x not in side.push.seeds.values()]
+        ops = cone(ops, outputs)
+    moving = [x for x in inputs if x.active]
+
+    def run(*moved):
+        own = dict(zip(moving, moved, strict=True))
+        args = (jnp.asarray(own[x] if x in own else code(x)) for x in inputs)
+        return list(as_function(ops, inputs, outputs)(*args))
+
+    return jax.jvp(run, list(map(code, moving)), list(map(code.tangent, moving)))[1]
+
+
+def read(side, code):
+    if isinstance(side, sides.Pushed):
+        code.known |= {seed: code.tangent(x) for x, seed in side.push.seeds.items()}
+    formula = named(side.formula())
+    (names,), ((text, *_),) = names_in([formula]), render(formula)
+    terms, loop = getattr(side, "terms", None), getattr(side, "loop", None)
+    indices = {name: INDEX for of, name in names.items() if isinstance(of, Loop | tuple)}
+    nodes = {name: of for of, name in names.items() if name not in indices}
+    scope = {name: code(x, terms) for name, x in nodes.items()}
+    tangents = (x.data.of for x in formula.walk() if x.head == "name" and x.data.is_tangent)
+    scope |= {f"d_{names[x]}": code.tangent(x) for x in tangents}
+    slopes = {}
+    if isinstance(side, sides.Slope):
+        found = ((name, code.slope(x, terms, side.source, side.fixed)) for name, x in nodes.items())
+        slopes = {name: slope for name, slope in found if slope is not None}
+
+    def in_trips(count):
+        inside = {*loop.body.params, *(x for op in loop.body.ops for x in op.results)}
+        for trip in code.trips(loop, count):
+            yield {name: trip(x) for name, x in nodes.items() if x in inside}
+
+    has_matrices = any(x.head == "times" for x in formula.walk())
+    reader = Reader(scope | indices, in_trips, slopes, has_matrices=has_matrices)
+    try:
+        return text, reader.statement(text, loop)
+    except Exception as error:
+        raise AssertionError(f"{text} cannot be read: {error!r}") from error
+
+
+def check_formulas(f, *args, settings, argnums=0):
+    """Returns the trace."""
+    explanation = wb.explain(f, *args, argnums=argnums, config=settings)
+    record, leaves = explanation._compilation.record, jax.tree.leaves(args)
+    params = zip(record.stages[0].body.params, leaves, strict=False)
+    code = Code({(x.name, x.type): np.asarray(own) for x, own in params if x.shape == own.shape})
+    for step in (*record.rewrites, *record.derivatives):
+        shown, texts = [], []
+        for side in (step.before, step.after):
+            if not isinstance(side, sides.Side):
+                continue
+            if isinstance(side, sides.Iterated):
+                continue
+            text, got = read(side, code)
+            if got is None:
+                continue
+            texts.append(text)
+            if isinstance(side, sides.Recurrence):
+                listed = [carry.exit for carry in side.listed]
+                got = [got[listed.index(x)] for x in side.nodes]
+            shown.append(got)
+            if getattr(side, "trips", None) is None and (want := numbers_of(side, code)):
+                for pair in zip(got, want, strict=True):
+                    assert_same(*pair, f"{step.rule.name}: {text}")
+        if len(shown) == 2 and step.rule.name not in ("derivative", "early-exit"):
+            for pair in zip(*shown, strict=True):
+                assert_same(*pair, f"{step.rule.name}: {texts[0]} is not {texts[1]}")
+    return explanation.trace
+
+
+def shortened(name):
+    """A gallery program, with few enough trips to follow in Python."""
+    f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
+    rows = max(len(x) if x.ndim else 0 for x in jax.tree.leaves(args))
+    args = jax.tree.map(lambda x: x[:9] if x.ndim and len(x) == rows > 64 else x, args)
+    return partial(f.func, **{key: min(x, 9) for key, x in f.keywords.items()}), args
+
+
+EAGER = config(
+    **dict.fromkeys(("close", "hoist_sums", "vectorise", "flatten", "factor_sum", "reroll"), True)
+)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_gallery(name):
+    f, args = shortened(name)
+    trace = check_formulas(f, *args, settings=EAGER)
+    assert trace["rewrites"][-1]["rule"] == "derivative"
+
+
+ROWS = noise(0, 7, 2) / 2
+CLOSED = {
+    "scalar_power": lambda p: repeat(7, lambda s: p[0] * s + p[1], p[2]),
+    "affine_power": lambda p: repeat(7, lambda s: p[0] * s[::-1] + p[1], p[1:]) @ p[:2],
+    "falling_powers": lambda p: fold(lambda s, x: p[0] * s + p[1] * x, p[2], ROWS[:, 0], True),
+    "forced_power": lambda p: fold(lambda s, x: p[0] * s[::-1] + p[1] * x, p[1:], ROWS) @ p[:2],
+    "varying_power": lambda p: fold(lambda s, x: p[0] * x[0] * s + x[1] * p[1], p[2], ROWS, True),
+}
+
+
+@pytest.mark.parametrize("kind", [kind for kind, entry in TABLE.items() if entry.tangent])
+def test_each_closed_form_and_its_derivative(kind):
+    trace = check_formulas(CLOSED[kind], jnp.array([0.8, -0.3, 1.2]), settings=EAGER)
+    assert f"rt.{kind}(" in trace["code"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_generated_programs(seed):
+    _, _, program, args, settings = generate(seed)
+    check_formulas(program, *args, settings=settings, argnums=(0, 1))

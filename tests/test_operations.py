@@ -1,0 +1,317 @@
+"""Every fact in the table of operations, against JAX. A new entry is tested with no change here,
+unless it works on whole arrays: then `SAMPLES` needs a call of it."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, config, noise
+
+import workbench as wb
+from workbench.cost import target
+from workbench.driver import Context
+from workbench.frontend.jaxprs import capture
+from workbench.ir.analysis import mark_activity
+from workbench.ir.builder import Builder
+from workbench.ir.emit import as_function
+from workbench.ir.nodes import Opaque, Region, Type, Value
+from workbench.ir.table import (
+    TABLE,
+    Derivative,
+    definition,
+    everywhere,
+    following_axis,
+    is_singular,
+    linear_operands,
+    positions,
+)
+from workbench.loops.batching import Batcher
+from workbench.passes.derivative.segments import with_segments
+
+A, B, ROW = noise(0, 3, 4), noise(1, 3, 4), noise(2, 4)
+SQUARE = A @ A.T + np.eye(3)
+AT = np.int32(1)
+
+#: A call that gives each operation that is not elementwise.
+SAMPLES = {
+    "reshape": (lambda x: x.reshape(3, 2, 2), A),
+    "broadcast": (lambda x: lax.broadcast_in_dim(x, (3, 4), (0, 1)), A[:, :1]),
+    "transpose": (jnp.transpose, A),
+    "reverse": (lambda x: lax.rev(x, [1]), A),
+    "iota": (lambda: lax.iota(float, 5000),),
+    "slice": (lambda x: lax.slice(x, (0, 1), (3, 4), (1, 2)), A),
+    "concat": (lambda x, y: lax.concatenate([x, y], 1), A, B),
+    "window": (lambda x, k: lax.dynamic_slice(x, (k, k), (2, 2)), A, AT),
+    "update": (lambda x, y, k: lax.dynamic_update_slice(x, y, (k, k)), A, B[:2, :2], AT),
+    "sum": (lambda x: x.sum(1), A),
+    "prod": (lambda x: x.prod(1), A),
+    "amax": (lambda x: x.max(1), A),
+    "amin": (lambda x: x.min(1), A),
+    "any": (lambda x: x.any(1), A > 0),
+    "all": (lambda x: x.all(1), A > -1),
+    "dot": (jnp.matmul, A, B.T),
+    "cumsum": (lambda x: lax.cumsum(x, 1), A),
+    "cumprod": (lambda x: lax.cumprod(x, 1), A),
+    "cummax": (lambda x: lax.cummax(x, 1), A),
+    "cummin": (lambda x: lax.cummin(x, 1), A),
+    "cumlogsumexp": (lambda x: lax.cumlogsumexp(x, 1), A),
+    "argmax": (lambda x: x.argmax(1), A),
+    "argmin": (lambda x: x.argmin(1), A),
+    "tile": (lambda x: lax.tile(x, (1, 2)), A),
+    "reduce_window_sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2), (1, 1), "VALID"), A),
+    "gather": (lambda x, k: x[k, k], A, np.array([2, 0, 2])),
+    "pad": (lambda x, y: lax.pad(x, y, [(0, 0, 0), (1, 2, 1)]), A, 0.5),
+    "scatter": (lambda x, y, k: x.at[k].set(y), A, ROW, AT),
+    "scatter-add": (lambda x, y, k: x.at[k].add(y), A, ROW, AT),
+    "scatter-sub": (lambda x, y, k: x.at[k].subtract(y), A, ROW, AT),
+    "cholesky": (jnp.linalg.cholesky, SQUARE),
+    "triangular_solve": (lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True), SQUARE, A),
+    "custom_linear_solve": (jnp.linalg.solve, SQUARE, A),
+    "sort": (jnp.sort, A),
+    "conv_general_dilated": (jnp.convolve, ROW, A[0, :2]),
+    "rng_uniform": (lambda a, b: lax.rng_uniform(a, b, (3,)), 0.0, 1.0),
+}
+#: Those that only passes make, with their parameters and operands.
+MADE = {
+    "take": ({"axis": 1}, A, np.array([3, 0, 3])),
+    "everywhere": ({}, A > -1),
+}
+#: `test_formulas.py` checks what the table states of these against the runtime.
+CALLS = {kind for kind, entry in TABLE.items() if entry.code and not entry.infer}
+#: The parameters of elementwise operations.
+PARAMS = {
+    "integer_pow": [{"y": 3}, {"y": -2}, {"y": 0}],
+    "round": [{"rounding_method": 1}],
+    "convert": [{"dtype": np.dtype("float32")}],
+}
+ON_INTEGERS = {"quotient", "and", "or", "xor", "not"}
+
+HARD = [-1e3, -2.0, -1.0, -0.4, 0.0, 0.3, 1.0, 2.0, 2.5, 1e3]
+ELEMENTWISE = [
+    pytest.param(kind, params, id=f"{kind}{params or ''}")
+    for kind, entry in TABLE.items()
+    if entry.elementwise
+    for params in PARAMS.get(kind, [{}])
+]
+SLOPED = [x for x in ELEMENTWISE if TABLE[x.values[0]].slopes is not Derivative.ZERO]
+WHOLE = [kind for kind in (*SAMPLES, *MADE) if not TABLE[kind].is_pinned]
+
+
+def made(kind, params, *arrays):
+    arrays = list(map(np.asarray, arrays))
+    args = [Value(Type(x.shape, x.dtype), active=x.dtype.kind == "f") for x in arrays]
+    return Builder(verbatim=True).emit(kind, *args, **params).op, arrays
+
+
+def on_a_grid(kind, params, points=HARD):
+    """The operation, and operands that hold every combination of the points."""
+    entry = TABLE[kind]
+    own = [[-7, -1, 0, 2, 9] if kind in ON_INTEGERS else points] * len(entry.operands)
+    own[: entry.is_flagged] = [[False, True]] * entry.is_flagged
+    if kind == "polygamma":
+        own[0] = [0.0, 1.0, 2.0]
+    return made(kind, params, *zip(*itertools.product(*own), strict=True))
+
+
+def sample(kind):
+    """The operation, and its operands."""
+    if kind in MADE:
+        return made(kind, *MADE[kind])
+    f, *args = SAMPLES[kind]
+    body = capture("f", jax.make_jaxpr(f)(*args), [None] * len(args), [False] * len(args)).body
+    op = next(op for op in reversed(body.ops) if definition(op).kind == kind)
+    arrays = list(map(np.asarray, as_function(body.ops, body.params, op.args)(*args)))
+    op.args = [Value(x.type, active=x.type.is_float) for x in op.args]
+    mark_activity(Region([], [op], []))
+    return op, arrays
+
+
+def function_of(op, is_coarsened=False):
+    region = Region(op.args, [op], op.results[:1])
+    if is_coarsened:
+        region = with_segments(region, Context(config(), target.current()))
+    run = as_function(region.ops, region.params, region.results)
+    return lambda *args: run(*args)[0]
+
+
+def tangent(f, arrays, k, seed=None):
+    seed = jnp.ones_like(arrays[k]) if seed is None else seed
+    return jax.jvp(lambda x: f(*arrays[:k], x, *arrays[k + 1 :]), (arrays[k],), (seed,))[1]
+
+
+def floats(arrays):
+    return [k for k, x in enumerate(arrays) if x.dtype.kind == "f"]
+
+
+def in_domain(op, arrays):
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(definition(op).domain(*arrays, **op.params), arrays[0].shape)
+
+
+def test_every_entry_is_complete_and_is_tested():
+    whole = {kind for kind, entry in TABLE.items() if not entry.elementwise}
+    assert whole - CALLS == {*SAMPLES, *MADE}
+    for kind, entry in TABLE.items():
+        assert entry.code or not (entry.infer or entry.primitives), f"{kind} cannot be emitted"
+        assert entry.meaning or kind not in CALLS, f"{kind} has no formula"
+        if not isinstance(entry.slopes, Derivative):
+            assert entry.elementwise and len(entry.slopes) == len(entry.operands), kind
+        if entry.slopes is Derivative.LINEAR and not entry.is_transparent:
+            assert entry.linear or entry.scales, f"{kind} does not say what it is linear in"
+        if entry.combines:
+            assert TABLE[entry.combines].identity, f"{kind} has no value for no terms"
+
+
+@pytest.mark.parametrize(("kind", "params"), ELEMENTWISE)
+def test_an_elementwise_operation_is_read_folded_and_typed_as_it_runs(kind, params):
+    op, arrays = on_a_grid(kind, params)
+    entry, want = TABLE[kind], jax.jit(function_of(op))(*arrays)
+    assert op.result.type == Type(want.shape, want.dtype)
+    if entry.fold:
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(entry.fold(*arrays, **params), want, rtol=1e-13)
+    if entry.primitives and "rt." not in entry.code:
+        jaxpr, count = jax.make_jaxpr(function_of(op))(*arrays), len(arrays)
+        read = capture("f", jaxpr, [None] * count, [False] * count).body
+        assert kind in [x.kind for x in read.ops]
+    if entry.commutes:
+        np.testing.assert_array_equal(function_of(op)(*arrays[::-1]), want)
+    if entry.identity:
+        x = arrays[0] > 0 if kind in ON_INTEGERS else arrays[0]
+        other = np.full_like(x, entry.identity(x.dtype))
+        np.testing.assert_array_equal(function_of(made(kind, params, x, other)[0])(x, other), x)
+
+
+@pytest.mark.parametrize(("kind", "params"), SLOPED)
+def test_the_slopes_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
+    op, arrays = on_a_grid(kind, params, np.array(HARD, jnp.zeros(()).dtype))
+    inside = in_domain(op, arrays)
+    assert inside.any()
+    for k in floats(arrays)[kind == "polygamma" :]:
+        got, want = (
+            jax.jit(lambda *xs, f=f, k=k: tangent(f, xs, k))(*arrays)
+            for f in (function_of(op, True), function_of(op))
+        )
+        assert np.isfinite(got[inside]).all()
+        known = np.isfinite(want) & inside
+        np.testing.assert_allclose(got[known], want[known], rtol=10 * rtol, atol=rtol / 100)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"), [x for x in ELEMENTWISE if x not in SLOPED and x.id not in ON_INTEGERS]
+)
+def test_what_has_no_slope_has_none_in_jax(kind, params):
+    op, arrays = on_a_grid(kind, params)
+    if op.result.type.is_float:
+        assert not any(tangent(function_of(op), arrays, k).any() for k in floats(arrays))
+    assert not op.result.active
+
+
+@pytest.mark.parametrize(("kind", "params"), SLOPED)
+def test_an_untaken_elementwise_operation_adds_nothing(kind, params):
+    op, arrays = on_a_grid(kind, params, [*HARD, np.nan, np.inf, -np.inf])
+    own, varied = function_of(op), floats(arrays)[kind == "polygamma" :]
+    taken = in_domain(op, arrays) & np.all([abs(x) < 3 for x in arrays], 0)
+    taken[::2] = False
+
+    def f(taken, *arrays):
+        return jnp.sum(jnp.where(taken, own(*arrays), 2 * sum(arrays[k] for k in varied)))
+
+    got = wb.grad(f, tuple(k + 1 for k in varied), config=config())(taken, *arrays)
+    for k, slopes in zip(varied, got, strict=True):
+        want = np.where(taken, jax.jit(lambda *xs, k=k: tangent(own, xs, k))(*arrays), 2)
+        np.testing.assert_allclose(slopes, want, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [x for x in SAMPLES if TABLE[x].domain is not everywhere])
+def test_an_untaken_operation_on_arrays_adds_nothing(kind):
+    own, first, *rest = SAMPLES[kind]
+
+    def f(x, taken):
+        return jnp.where(taken, jnp.sum(own(x, *rest)), jnp.sum(x))
+
+    assert is_singular(sample(kind)[0])
+    assert not np.isfinite(jax.grad(f)(0 * first, False)).all()
+    np.testing.assert_array_equal(wb.grad(f, config=config())(0 * first, False), 1)
+    assert_close(wb.grad(f, config=config())(first, True), jax.grad(f)(first, True))
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_an_operation_on_arrays_has_jaxs_value_and_derivative(kind):
+    op, arrays = sample(kind)
+    entry, f = TABLE[kind], function_of(op)
+    assert np.all(entry.domain(*arrays, **op.params)) or entry.domain is not everywhere
+    assert entry.units(op) > 0
+    assert op.result.type == Type(f(*arrays).shape, f(*arrays).dtype)
+    if entry.fold:
+        assert_close(entry.fold(*arrays, **op.params), f(*arrays))
+    if entry.moves:
+        assert np.isin(f(*arrays), np.concatenate([x.ravel() for x in arrays])).all()
+    for k in floats(arrays) if op.result.type.is_float else ():
+        seed = noise(k, *arrays[k].shape)
+        assert_close(tangent(function_of(op, True), arrays, k, seed), tangent(f, arrays, k, seed))
+
+
+def any_operation(kind):
+    if not TABLE[kind].elementwise:
+        return sample(kind)
+    return on_a_grid(kind, PARAMS.get(kind, [{}])[0], [0.3, 2.0])
+
+
+@pytest.mark.parametrize("kind", [k for k, entry in TABLE.items() if entry.linear or entry.scales])
+def test_it_is_linear_where_it_says(kind):
+    op, arrays = any_operation(kind)
+    f, groups = function_of(op), [(k,) for k in positions(TABLE[kind].scales, len(arrays))]
+    for group in filter(None, [linear_operands(op), *groups]):
+        others = [noise(k, *x.shape) if k in group else x for k, x in enumerate(arrays)]
+        mixed = [2 * x + others[k] if k in group else x for k, x in enumerate(arrays)]
+        assert_close(f(*mixed), 2 * f(*arrays) + f(*others))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in WHOLE if TABLE[kind].axis])
+def test_slices_along_an_axis_that_it_follows_stay_apart(kind):
+    op, arrays = sample(kind)
+    f, followed = function_of(op), 0
+    for k, x in enumerate(arrays):
+        for axis in range(x.ndim):
+            if x.dtype.kind == "i" or x.shape[axis] == 1:
+                continue
+            if (out := following_axis(op, k, axis)) is not None:
+                changed = x.copy()
+                np.moveaxis(changed, axis, 0)[1] = np.moveaxis(x, axis, 0)[0]
+                results = f(*arrays), f(*arrays[:k], changed, *arrays[k + 1 :])
+                np.testing.assert_array_equal(*(np.delete(y, 1, out) for y in results))
+                followed += 1
+    assert followed
+
+
+@pytest.mark.parametrize("kind", [kind for kind, entry in TABLE.items() if entry.batch])
+def test_its_batching_is_vmaps(kind):
+    op, arrays = any_operation(kind)
+    count = len(arrays)
+    for axes in {(0,) * count, (0, *[None] * (count - 1)), (*[None] * (count - 1), 0)}:
+        given = [
+            x if axis is None else np.stack([x, x[::-1]])
+            for x, axis in zip(arrays, axes, strict=True)
+        ]
+        b, params = Builder(), [Value(Type(x.shape, x.dtype)) for x in given]
+        stacked, plain = (
+            {old: new for old, new, own in zip(op.args, params, axes, strict=True) if own == axis}
+            for axis in (0, None)
+        )
+        result = Batcher(b, [op], 2, stacked, plain).rows(op.result)
+        (got,) = as_function(b.ops, params, [result])(*given)
+        np.testing.assert_allclose(got, jax.vmap(function_of(op), axes)(*given), rtol=1e-12)
+
+
+def test_a_primitive_with_no_entry_stays_opaque_and_is_jaxs_to_differentiate():
+    def f(x):
+        return jnp.sum(jnp.linalg.eigvalsh(x) ** 3)
+
+    body = capture("f", jax.make_jaxpr(f)(SQUARE), ["x"], [True]).body
+    (op,) = (x for x in body.ops if isinstance(x, Opaque))
+    assert op.primitive not in TABLE and is_singular(op)
+    assert_close(wb.grad(f, config=config())(SQUARE), jax.grad(f)(SQUARE))
