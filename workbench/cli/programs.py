@@ -14,7 +14,7 @@ from workbench.experiments import bench as benchmarks
 from workbench.experiments import compare as comparisons
 from workbench.experiments import paper, tables
 from workbench.experiments.export import as_json
-from workbench.gallery import EXAMPLES
+from workbench.gallery import BENCHMARKS
 
 
 def _argnums(options: Namespace, count: int) -> Argnums:
@@ -101,10 +101,9 @@ def bench(options: Namespace) -> bool:
     config = config_from(options.config)
     if options.report is not None:
         output.check_report(options.report)
-    in_jax = [name for name, example in EXAMPLES.items() if example.twin is None]
     cases = [
         (example, size)
-        for example in map(example_named, options.programs or in_jax)
+        for example in map(example_named, options.programs or BENCHMARKS)
         for size in example.sizes
         if options.size in (None, size)
         and (not options.paper or (example.name, size) in paper.SPEEDUPS)

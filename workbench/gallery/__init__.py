@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.random import Generator
 
-from workbench.gallery import common, paper, plain
+from workbench.gallery import common, lessons, paper, plain
 
 __all__ = ["EXAMPLES", "Example"]
 
@@ -108,6 +108,23 @@ def _repeated_sum(trips: int, rng: Generator) -> Arguments:
     return (rng.normal(), rng.normal(), rng.integers(trips // 2, trips)), {"most": trips}
 
 
+def _learner(trials: int, rng: Generator) -> Arguments:
+    return (np.array([0.3, 0.1]), rng.random(trials) < 0.6, rng.normal(size=trials)), {}
+
+
+def _tariff(hours: int, rng: Generator) -> Arguments:
+    prices, is_peak = np.array([0.4, 0.15, 0.28, 0.5]), np.arange(hours) % 24 // 4 == 4
+    return (prices, rng.normal(0.5, size=hours), is_peak, np.True_), {}
+
+
+def _gompertz(steps: int, rng: Generator) -> Arguments:
+    return (np.array([1.01, 0.002]),), {"steps": steps}
+
+
+def _portfolio(days: int, rng: Generator) -> Arguments:
+    return (rng.dirichlet(np.ones(5)), rng.normal(size=(days, 5)) / 100), {}
+
+
 def _example(
     function: Callable[..., Any],
     make: Callable[..., Arguments],
@@ -159,5 +176,16 @@ EXAMPLES = {
             plain.repeated_sum_in_jax,
         ),
         _example(plain.bgd_python, _bgd, {"200": 200, "2000": 2000, "large": 20_000}, paper.bgd),
+        _example(lessons.learner, _learner, {"small": 200, "large": 20_000}),
+        _example(lessons.tariff, _tariff, {"small": 168, "large": 87_600}),
+        _example(lessons.gompertz, _gompertz, {"small": 100, "large": 10_000}),
+        _example(lessons.portfolio, _portfolio, {"small": 250, "large": 50_000}),
     )
 }
+
+#: What `workbench bench` times unless it is told otherwise.
+BENCHMARKS = tuple(
+    name
+    for name, example in EXAMPLES.items()
+    if example.function.__module__ in (paper.__name__, common.__name__)
+)

@@ -129,7 +129,9 @@ class Tangents(Mode):
         return Estimate(sweep.least_seconds(on) + after + size * on.compiling, stacked, doubt)
 
     def build(self, b: Builder) -> Sequence[Value]:
-        step = f"{self._seeds.directions} tangents are carried beside its state, with no tape"
+        count = self._seeds.directions
+        carried = "1 tangent is" if count == 1 else f"{count} tangents are"
+        step = f"{carried} carried beside its state, with no tape"
         self.context.listener.did(self.loop, step, closed=False)
         return _with_tangents(b, self.loop, self._seeds, self.context)
 
