@@ -147,6 +147,8 @@ def test_doctor(capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["versions"]["jax"] == jax.__version__
     assert "cpu" in found["devices"]
+    assert found["target"]["launch"] > 0
+    assert found["target"]["keeps_barriers"] in (True, False)
     assert any(found["xla_options"].values())
     assert found["extension"]["state"] == "enabled"
 

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from support import check, noise, rules
+from support import check, noise, repeat, rules
 
 import workbench as wb
+from workbench.passes import order
 
 
 def add_rule():
@@ -68,4 +69,23 @@ def test_the_built_in_names_are_kept():
         wb.extend.register(
             wb.extend.Pass("mine", "", lambda *_: None, (wb.extend.switch("mode", "loop", ""),))
         )
+    assert order.current() is order.BUILT_IN
     assert wb.Config(decisions={"mode": "tape"})
+    with pytest.raises(ValueError, match="takes one of 'tape'"):
+        wb.Config(decisions={"mode": True})
+
+
+def test_a_pass_on_loops_says_what_it_did_and_declined():
+    mine = wb.extend.switch("mine", "loop", "Nothing.")
+
+    def run(region, context):
+        for loop in (op for op in region.ops if isinstance(op, wb.extend.Loop)):
+            if context.approve(mine, loop, "it is short"):
+                context.did(loop, "it was looked at")
+
+    def looped(x):
+        return repeat(3, jnp.sin, x)
+
+    wb.extend.register(wb.extend.Pass("mine", "Nothing.", run, (mine,)))
+    assert check(looped, 0.3)["loops"][0]["declined"]["mine"] == "it is short"
+    assert "it was looked at" in check(looped, 0.3, mine=True)["loops"][0]["steps"]

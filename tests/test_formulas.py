@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from generator import generate
 from reading import INDEX, Code, Reader
-from support import config, fold, noise, repeat
+from support import config, fold, noise, repeat, rules
 
 import workbench as wb
 from workbench.calculus import sides
 from workbench.calculus.formula import Formula, Name
 from workbench.calculus.render import names_in, render
-from workbench.gallery import EXAMPLES
+from workbench.gallery import EXAMPLES, paper
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Loop, Value
@@ -164,3 +164,29 @@ def test_each_closed_form_and_its_derivative(kind):
 def test_generated_programs(seed):
     _, _, program, args, settings = generate(seed)
     check_formulas(program, *args, settings=settings, argnums=(0, 1))
+
+
+@pytest.mark.parametrize(("rate", "trips"), [(0.4, 5), (0.001, 9)], ids=["stops", "is capped"])
+def test_the_count_of_an_early_exit_is_that_of_the_loop(rate, trips):
+    x, y = np.ones(40), np.full(40, 1.0)
+    w, taken = 0.0, 0
+    while taken < 9 and abs(d := np.mean(2 * x * (x * w - y))) >= 1e-3:
+        w, taken = w - rate * d, taken + 1
+    assert taken == trips
+    args = np.float64(rate), x, y
+    record = wb.explain(partial(paper.bgd, steps=9), *args, config=EAGER)._compilation.record
+    (step,) = (x for x in record.rewrites if x.rule.name == "early-exit")
+    params = zip(record.stages[0].body.params, args, strict=True)
+    _, got = read(step.after, Code({(x.name, x.type): np.asarray(own) for x, own in params}))
+    assert got[[carry.entry.name for carry in step.after.listed].index("n")] == trips
+
+
+def test_nothing_is_said_to_be_detached_that_was_not():
+    def stopped(x):
+        return jnp.sum(x * jax.lax.stop_gradient(jnp.sin(x)) * (x > 0))
+
+    def compared(x):
+        return jnp.sum(x * (jnp.sin(x) > 0))
+
+    assert "detach" not in rules(wb.explain(stopped, ROWS).trace)
+    assert "detach" in rules(wb.explain(compared, ROWS).trace)

@@ -16,6 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from support import config
 
 import workbench as wb
+from workbench.frontend.python.source import is_library_file
 
 REFUSED = {}
 calls = 0
@@ -286,6 +287,14 @@ def test_a_file_that_was_edited_after_its_import_is_not_believed(tmp_path):
     path.write_text("def f(x):\n    return 40 * x if x > 0 else x\n")
     spec.loader.exec_module(module)
     assert wb.grad(module.f, config=config())(1.0) == 40
+
+
+def test_a_package_that_pip_put_in_any_folder_is_a_library(tmp_path):
+    (tmp_path / "solver").mkdir()
+    (file := tmp_path / "solver" / "__init__.py").touch()
+    mine = is_library_file(str(file.with_name("mine.py")))
+    (tmp_path / "solver-1.0.dist-info").mkdir()
+    assert (mine, is_library_file(str(file))) == (False, True)
 
 
 def test_lambdas_on_one_line_are_told_apart():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from sympy import Expr
 
@@ -18,6 +18,7 @@ from workbench.ir.sites import Namer
 
 #: Estimates are rough, so a plainer choice gives way only to one that takes this share of its time.
 _MARGIN = 0.9
+_SWITCHED_OFF = "it is switched off in the config"
 
 
 class Settings(Protocol):
@@ -115,7 +116,7 @@ class Context:
         """Decide on a rewrite, from the seconds without it and with it."""
         return self.choose(decision, site, {False: Estimate(old), True: Estimate(new)}, at)
 
-    def approve(
+    def weigh(
         self,
         decision: Decision[bool],
         loop: Loop,
@@ -124,19 +125,33 @@ class Context:
         *,
         is_plainer: bool = False,
     ) -> bool:
-        """Decide on a rewrite of a loop, and tell the listener why if it is not made."""
+        """Decide on a rewrite of a loop by its estimates, and say why if it is not made."""
         estimates = {True: new, False: old} if is_plainer else {False: old, True: new}
         if approved := self.choose(decision, loop.site, estimates, loop):
             self.applied.add((decision.name, loop.site))
             reason = None
         elif self.quickest(estimates):
-            reason = "it is switched off in the config"
+            reason = _SWITCHED_OFF
         elif new.nbytes > self.settings.memory_limit:
             reason = f"it would need about {new.nbytes / 2**20:,.0f} MiB"
         else:
             reason = new.doubt or f"it would take about {_micro(new)}, against {_micro(old)} now"
-        self.listener.declined(loop, decision.name, reason)
+        self.decline(decision, loop, reason)
         return approved
+
+    def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
+        """The same with no estimates. The default is yes, unless there is an `objection`."""
+        approved = self.decide(decision, loop.site, objection is None, at=loop)
+        self.decline(decision, loop, None if approved else objection or _SWITCHED_OFF)
+        return approved
+
+    def decline(self, decision: Decision[Any], loop: Loop, reason: str | None) -> None:
+        """Say why a rewrite of a loop is not made. With no reason, it is no longer declined."""
+        self.listener.declined(loop, decision.name, reason)
+
+    def did(self, loop: Loop, step: str, *, closed: bool | None = None) -> None:
+        """Say what became of a loop, and whether it now has no sequential part."""
+        self.listener.did(loop, step, closed=closed)
 
     def hand_over(self, ops: Sequence[Op], rows: int) -> float:
         """What the call would cost on top, if these operations were done for `rows` at once."""

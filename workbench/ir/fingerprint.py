@@ -34,9 +34,9 @@ def program_fingerprints(body: Region) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_digest("program", x, 8) for x in ([*lines, *params], lines)))
 
 
-def former_site(prefix: str, ops: Sequence[Op]) -> str:
+def former_site(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
     """The name that the first release gave to a site."""
-    return _digest(prefix, list(_describe(ops, {})), 3)
+    return _digest(prefix, list(_describe(ops, {})), size)
 
 
 def _digest(prefix: str, lines: Sequence[str], size: int) -> str:

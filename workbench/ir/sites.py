@@ -43,10 +43,10 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=4).hexdigest()
 
 
-def fingerprint(prefix: str, ops: Sequence[Op]) -> str:
-    """The site of a decision about these operations."""
+def fingerprint(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
+    """The site of a decision about these operations. Its former name has `size` bytes."""
     own = [str(op.site) or _surroundings(op, set()) for op in ops]
-    return Site(f"{prefix}-{digest(own)}", partial(former_site, prefix, list(ops)))
+    return Site(f"{prefix}-{digest(own)}", partial(former_site, prefix, list(ops), size))
 
 
 class Namer:

@@ -54,7 +54,7 @@ class Fission(NamedTuple):
             found = self._core_loop(b, batcher, context)
         else:
             found = {c.exit: _parallel_exit(context, b, state, batcher, c) for c in state.parallel}
-            context.listener.did(loop, "vectorised", closed=True)
+            context.did(loop, "vectorised", closed=True)
         found |= {c.exit: _reduced(context, b, state, batcher, c) for c in self.reductions}
         for array, row in loop.writes:
             if row in self.rows:
@@ -78,7 +78,7 @@ class Fission(NamedTuple):
         kept = [left.carries[carries.index(carry)] for carry in self.core]
         before = Recurrence(loop, self.core, also=self.reductions)
         context.rewrote(FISSION, loop, before, Recurrence(left, kept))
-        context.listener.did(loop, "the work outside its recurrence is split off and vectorised")
+        context.did(loop, "the work outside its recurrence is split off and vectorised")
         found = dict(zip((carry.exit for carry in carries), exits, strict=True))
         return found | {array: stacked[row] for array, row in loop.writes if row in rows}
 

@@ -81,7 +81,7 @@ def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None
     estimates = {name: mode.estimate() for name, mode in legal.items()}
     if (name := context.choose(MODE, op.site, estimates, op)) not in legal:
         asked = MODES[MODE.choices.index(name)](op, context, b.ops)
-        context.listener.declined(op, MODE.name, asked.obstacle())
+        context.decline(MODE, op, asked.obstacle())
         # The plainest that is legal stands in for it.
         name = next(x for x in legal if x in ("tape", "checkpoints"))
     if carries := [carry for carry in op.carries if carry.entry.active]:

@@ -16,5 +16,5 @@ def without_dead_state(region: Region, context: Context) -> Region:
         floats = (carry.entry for carry in loop.carries if carry.entry.type.has_tangent)
         if names := ", ".join(entry.name or "?" for entry in floats if entry not in kept):
             context.rewrote(DEAD_STATE, loop, f"a loop that carries {names}", "one that does not")
-            context.listener.did(loop, f"{names} is dead, and is dropped")
+            context.did(loop, f"{names} is dead, and is dropped")
     return live

@@ -82,8 +82,8 @@ def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
             op.result.size > sum(x.size for x in found.sources) for op in found.part.exact_offsets
         ):
             reason = "it sums differences that are exact as written, and would lose digits if split"
-            context.listener.declined(loop, HOIST.name, reason)
-        elif context.approve(HOIST, loop, *_estimates(found, loop, context.target)):
+            context.decline(HOIST, loop, reason)
+        elif context.weigh(HOIST, loop, *_estimates(found, loop, context.target)):
             sums.append(found)
     if not sums:
         return None
@@ -99,7 +99,7 @@ def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
             "add", *unpacked(inner, vector, [target], lanes), offset
         )
         context.rewrote(HOISTED, loop, Values([target], [target]), Values([new], [target]))
-    context.listener.did(loop, "its sums over invariant data are hoisted")
+    context.did(loop, "its sums over invariant data are hoisted")
     results = new_loop.compute(loop.body.results)
     exits, arrays = new_loop.finish(results[: loop.carried], results[loop.carried :])
     return [*exits, *arrays]

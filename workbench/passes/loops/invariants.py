@@ -19,7 +19,7 @@ HOISTED = rule(
 def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if loop.length in (0, 1) and all(array.type.is_plain for array, _ in loop.writes):
         step = "it has no trips" if loop.length == 0 else "its one trip is inlined"
-        context.listener.did(loop, step, closed=True)
+        context.did(loop, step, closed=True)
         return _skipped(context, b, loop) if loop.length == 0 else _inlined(context, b, loop)
 
     steady = [

@@ -226,10 +226,10 @@ def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     else:
         built = _split(b, loop, small)
         new = looped(built[0], context, b.ops)
-    if not context.approve(SCALARS, loop, old, new):
+    if not context.weigh(SCALARS, loop, old, new):
         return None
     split, results = built or _split(b, loop, small)
-    context.listener.did(loop, "its small arrays are held as scalars")
+    context.did(loop, "its small arrays are held as scalars")
     after = f"{len(split.body.ops)} operations on {split.carried} scalars"
     context.rewrote(SCALARISED, loop, f"{len(loop.body.ops)} operations on arrays", after)
     return results

@@ -99,7 +99,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
     ):
         inside = inside._replace(doubt="a running sum of so many float32 terms would lose digits")
     # Inside, the sum may be closed along with the recurrence.
-    if not context.approve(SINK, loop, apart, inside, is_plainer=True):
+    if not context.weigh(SINK, loop, apart, inside, is_plainer=True):
         return None
 
     b = Builder()
@@ -112,7 +112,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
     summing = new_loop.built()
     for total, carry in zip(totals, summing.carries[carried:], strict=True):
         context.rewrote(SUNK, loop, spelled(total), Recurrence(summing, [carry]))
-    context.listener.did(loop, "the sum over its outputs is moved inside")
+    context.did(loop, "the sum over its outputs is moved inside")
     b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
     return pruned(b.finish(region.params, region.results, env))
 

@@ -222,7 +222,7 @@ def _rerolled(region: Region, context: Context, within: Loop | None) -> Region |
         position = run.stop
         before = f"{run.repeats} copies of {run.period} operations"
         context.rewrote(REROLLED, loop, before, f"a loop of {run.repeats} trips")
-        context.listener.did(loop, f"it is rolled up from {before}")
+        context.did(loop, f"it is rolled up from {before}")
     b.copy(ops[position:], env)
     is_changed = bool(chosen)
     for op in b.ops:

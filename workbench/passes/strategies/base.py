@@ -75,10 +75,10 @@ class Replacement(Strategy):
         if not self.concerns():
             return None
         if (obstacle := self.obstacle()) is not None:
-            self.context.listener.declined(self.loop, self.switch.name, obstacle)
+            self.context.decline(self.switch, self.loop, obstacle)
             return None
         old, new = self.baseline(), self.estimate()
-        approved = self.context.approve(
+        approved = self.context.weigh(
             self.switch, self.loop, old, new, is_plainer=self.is_plainer
         )
         return self.build(b) if approved else None

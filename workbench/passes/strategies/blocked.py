@@ -53,5 +53,5 @@ class Blocked(Replacement):
         )
 
     def build(self, b: Builder) -> Sequence[Value]:
-        self.context.listener.did(self.loop, f"it runs in blocks of {self._block} trips")
+        self.context.did(self.loop, f"it runs in blocks of {self._block} trips")
         return copy_of(b, self.loop, block=self._block)

@@ -43,5 +43,5 @@ class Checkpointed(Mode):
     def build(self, b: Builder) -> Sequence[Value]:
         levels, _ = self._levels
         step = f"reverse mode recomputes it from {levels} levels of checkpoints"
-        self.context.listener.did(self.loop, step, closed=False)
+        self.context.did(self.loop, step, closed=False)
         return copy_of(b, self.loop, levels=levels)

@@ -133,7 +133,7 @@ class Closed(Replacement):
         trips = constant(loop.length or 0, INDEX)
         if stepping.is_counted:
             trips, counting = counted(b, stepping, shape)
-            context.listener.did(loop, "its trips are counted without differentiating")
+            context.did(loop, "its trips are counted without differentiating")
             stopping = [c for c in stepping.loop.carries if c.entry.active]
             context.rewrote(EARLY_EXIT, loop, Steps(stepping.loop, stopping), counting)
         results = copy_of(b, loop)
@@ -154,7 +154,7 @@ class Closed(Replacement):
             role = f"a recurrence of the form s → {each.kind.value}"
             context.listener.met(loop, dict.fromkeys(names, role))
             did = f"{', '.join(names)} closed by {closed.rule.name}"
-            context.listener.did(loop, did, closed=is_all)
+            context.did(loop, did, closed=is_all)
         return results
 
 

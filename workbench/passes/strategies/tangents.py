@@ -132,7 +132,7 @@ class Tangents(Mode):
         count = self._seeds.directions
         carried = "1 tangent is" if count == 1 else f"{count} tangents are"
         step = f"{carried} carried beside its state, with no tape"
-        self.context.listener.did(self.loop, step, closed=False)
+        self.context.did(self.loop, step, closed=False)
         return _with_tangents(b, self.loop, self._seeds, self.context)
 
 

@@ -1,0 +1,65 @@
+"""What was written against a release keeps working. `test_documents` runs its examples."""
+
+import importlib
+import inspect
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import FIXTURES, assert_close, repeat
+
+import workbench as wb
+from workbench.api.explanation import explained
+from workbench.api.subject import Subject
+from workbench.gallery import EXAMPLES
+from workbench.passes.order import BUILT_IN
+
+FIRST = FIXTURES / "1"
+NAMES = json.loads((FIRST / "names.json").read_bytes())
+#: What the release decided on some gallery programs. Its sites depended on JAX's jaxprs.
+SITES = json.loads((FIRST / "sites.json").read_bytes()).get(jax.__version__, {})
+
+
+@pytest.mark.parametrize("module", NAMES["exports"])
+def test_exports_take_the_same_arguments(module):
+    for name, released in NAMES["exports"][module].items():
+        export = getattr(importlib.import_module(module), name)
+        # A pass is handed its context, and does not make one.
+        if released and name != "Context":
+            today = inspect.signature(export).parameters
+            assert today.keys() >= set(released), name
+            by_position = [x for x in released if today[x].kind != inspect.Parameter.KEYWORD_ONLY]
+            assert list(today)[: len(by_position)] == by_position, name
+
+
+def test_decisions_and_passes_keep_their_names():
+    for name, choices in NAMES["decisions"].items():
+        assert set(choices) <= set(BUILT_IN.decisions[name].choices), name
+    assert set(NAMES["passes"]) <= {each.name for each in BUILT_IN.declared}
+
+
+def test_a_pass_can_follow_each_that_it_could():
+    ran = []
+    for after in NAMES["after"]:
+        added = wb.extend.Pass(f"after {after}", "", lambda *_, name=after: ran.append(name))
+        wb.extend.register(added, after=after)
+    wb.explain(lambda x: repeat(3, jnp.sin, x), 1.0)
+    assert sorted(ran) == sorted(NAMES["after"])
+
+
+def test_a_pickled_config_opens():
+    config = pickle.loads((FIRST / "config.pickle").read_bytes())
+    assert config == wb.Config(segment_limit=50, decisions={"close": False})
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_a_stored_config_finds_its_program_and_its_sites(name):
+    stored = SITES[name]
+    f, args = EXAMPLES[name].at(stored["size"])
+    config = wb.Config(strict=True, decisions=stored["decisions"], program=stored["program"])
+    trace = explained(Subject(f, args, 0), config, every_site=True).trace
+    found = {decision["set_by"] for decision in trace["decisions"]}
+    assert [key for key in stored["decisions"] if key not in found] == []
+    assert_close(wb.grad(f, config=config)(*args), jax.grad(EXAMPLES[name].baseline(stored["size"]))(*args))

@@ -1,0 +1,111 @@
+"""The target's facts are probed and kept, and the defaults follow from them and from its rates."""
+
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support import assert_close, check, noise, total
+
+import workbench as wb
+from workbench import runtime
+from workbench.cost import probes, target
+from workbench.gallery import EXAMPLES
+
+FUSES_ALL = {
+    "kernel_bytes": math.inf,
+    "stream_bytes": math.inf,
+    "inlines_scatters": True,
+    "keeps_barriers": True,
+}
+FUSES_SHORT = FUSES_ALL | {"stream_bytes": 2**15}
+
+
+@pytest.fixture
+def probed(monkeypatch):
+    calls = []
+    monkeypatch.setitem(probes.PROBES, "kernel_bytes", lambda: calls.append(1) or math.inf)
+    return calls
+
+
+def test_a_fact_is_probed_once_and_kept(tmp_path, probed):
+    path = tmp_path / "cache" / "facts.json"
+    assert [target.Facts(path)["kernel_bytes"] for _ in range(2)] == [math.inf] * 2
+    assert len(probed) == 1
+
+
+@pytest.mark.parametrize("stored", [b"", b"[1]", b'{"kernel_bytes": "a"}', b"\xff\x00{"])
+def test_a_damaged_cache_is_probed_afresh(tmp_path, probed, stored):
+    (path := tmp_path / "facts.json").write_bytes(stored)
+    assert target.Facts(path)["kernel_bytes"] == math.inf
+    assert json.loads(path.read_bytes()) == {"kernel_bytes": math.inf}
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_probe(tmp_path, probed):
+    (tmp_path / "file").touch()
+    assert target.Facts(tmp_path / "file" / "facts.json")["kernel_bytes"] == math.inf
+
+
+def test_probing_again_gives_the_same_facts_even_while_tracing(tmp_path):
+    found = {}
+    jax.make_jaxpr(lambda x: found.update(target.Facts(tmp_path / "facts.json")) or x)(1.0)
+    assert found == dict(target.current().facts)
+    assert found["kernel_bytes"] > 0
+
+
+def defaults(on, name, size):
+    f, args = EXAMPLES[name].at(size)
+    with target.assuming(on):
+        return {x["name"]: x["default"] for x in wb.explain(f, *args).trace["decisions"]}
+
+
+def test_a_short_loop_is_closed_only_where_each_trip_is_launched():
+    assert defaults(target.accelerator("gpu"), "garch", "small")["close"]
+    assert not defaults(target.cpu(FUSES_ALL), "garch", "small")["close"]
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize("name", ["hmc", "option", "garch", "epidemic"])
+def test_the_defaults_of_an_accelerator_give_the_right_gradient(platform, name):
+    f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
+    with target.assuming(target.accelerator(platform)):
+        assert check(f, *args)["backend"] == platform
+
+
+def neuron(p, inputs):
+    def step(state, x):
+        v, w = state
+        return (v + 0.1 * (v - v**3 / 3 - w + p[0] * x), w + 0.01 * (v + p[1] - p[2] * w)), v
+
+    return total(lax.scan(step, (0.1, 0.0), inputs)[1])
+
+
+@pytest.mark.parametrize("mode", ["tape", "tangents"])
+@pytest.mark.parametrize("trips", [3000, 3001])
+def test_a_long_loop_is_blocked_only_where_that_makes_it_one_kernel(mode, trips, rtol):
+    args = jnp.array([0.5, 0.7, 0.8]), noise(0, trips)
+    with target.assuming(target.cpu(FUSES_SHORT)):
+        assert "blocked_scan" in check(neuron, *args, mode=mode, rtol=20 * rtol)["code"]
+    with target.assuming(target.cpu(FUSES_ALL)):
+        assert "blocked_scan" not in wb.explain(neuron, *args).code
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("block", [2, 3, 4, 9, 12])
+def test_a_blocked_scan_is_the_scan(reverse, block):
+    def step(state, row):
+        return jnp.sin(state * row[0]) + row[1], {"seen": state}
+
+    args = noise(0, 2), (noise(1, 9), noise(2, 9, 2))
+    got = runtime.blocked_scan(step, *args, length=9, block=block, reverse=reverse)
+    assert_close(got, lax.scan(step, *args, reverse=reverse))
+
+
+def test_each_estimated_default_is_about_the_quickest():
+    f, args = EXAMPLES["kalman"].at("small")
+    estimated = [x for x in wb.explain(f, *args).trace["decisions"] if x["name"] in ("mode", "store")]
+    assert estimated
+    for x in estimated:
+        assert 0 < x["seconds"][x["choices"].index(x["default"])] <= min(x["seconds"]) / 0.9
