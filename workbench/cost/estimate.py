@@ -21,7 +21,9 @@ DERIVATIVE = 2
 #: XLA writes out a smaller product of two matrices, and calls a library for a larger one.
 _SMALLEST_LIBRARY_PRODUCT = 64
 #: What a kernel reads and writes, in values like its result.
-_VALUES_PER_KERNEL = 4
+_VALUES_PER_KERNEL = 3
+#: What XLA counts for a row beside the row: its index, its place in the state, and its operands.
+_BYTES_PER_ROW = 48
 #: Before and after a loop, XLA copies its state and clears its outputs.
 _LAUNCHES_PER_LOOP = 10
 
@@ -153,8 +155,9 @@ class Sweep(NamedTuple):
         inside = list(Region([], list(self.body), []).walk())
         if any(map(is_library_call, inside)):
             return False
-        touched = sum(x.type.nbytes for x in (*self.kernels, *self.rows))
-        if _VALUES_PER_KERNEL * max(touched, 1) > on.facts["kernel_bytes"]:
+        touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
+        touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
+        if touched >= on.facts["kernel_bytes"]:
             return False
         scatters = any(isinstance(op, Opaque) and op.primitive in SCATTERS for op in inside)
         return not scatters or on.facts["inlines_scatters"]

@@ -24,6 +24,8 @@ from workbench.runtime.powers import LARGEST_SCALAR_MAP, squarings
 
 _CHECKS = 56
 _KERNELS_PER_ROUND = 7
+#: What a round reads and writes, for each entry of the map.
+_BYTES_PER_ENTRY = 512
 
 
 class ClosedForm(NamedTuple):
@@ -51,7 +53,8 @@ def closed_seconds(found: Recurrence, length: int | None, on: Target) -> float:
     checking = _CHECKS * on.flop
     squaring = distinct * width**2 * (width * on.multiply_add + checking)
     applying = lanes * width * (width * on.vector_product + checking)
-    is_one_kernel = width <= LARGEST_SCALAR_MAP and on.facts["kernel_bytes"] > 2**14
+    touched = _BYTES_PER_ENTRY * lanes * width**2
+    is_one_kernel = width <= LARGEST_SCALAR_MAP and touched < on.facts["kernel_bytes"]
     launches = 0 if is_one_kernel else _KERNELS_PER_ROUND * on.launch
     if found.kind is Kind.VARYING:
         work = 2 * estimate.work(found.ops, on, most) + 2 * most * lanes * checking

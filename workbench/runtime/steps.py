@@ -13,13 +13,10 @@ from workbench.ir.table import TABLE
 
 def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     """`step`, with a tape of its "state" alone, or of that and its "costly" operations."""
-
-    costly = {
-        primitive
-        for entry in TABLE.values()
-        if entry.is_worth_storing
-        for primitive in entry.primitives or [entry.kind]
-    }
+    entries = (entry for entry in TABLE.values() if entry.is_worth_storing)
+    costly = {name for entry in entries for name in entry.primitives or [entry.kind]}
+    # A softplus is read from this primitive, but so are functions as cheap as `relu`.
+    costly.discard("custom_jvp_call")
 
     def is_stored(primitive: Any, *_: Any, **__: Any) -> bool:
         return stores == "costly" and primitive.name in costly

@@ -55,12 +55,15 @@ class Replacement(Strategy):
     step: ClassVar[tuple[str, str]]
     after: ClassVar[str]
     is_outermost_first: ClassVar[bool] = False
-    #: Whether it is the default where it is about as quick as the loop.
-    is_plainer: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "switch" in vars(cls):
             Replacement.found.append(cls)
+
+    @property
+    def is_plainer(self) -> bool:
+        """Whether it is the default where it is about as quick as the loop."""
+        return False
 
     @abstractmethod
     def concerns(self) -> bool:

@@ -87,6 +87,11 @@ class Closed(Replacement):
     # A nest of affine loops is one affine loop.
     is_outermost_first = True
 
+    @property
+    def is_plainer(self) -> bool:
+        """Unknown trips may be far more than are assumed, and a closed form does not mind."""
+        return self.loop.length is None
+
     @cached_property
     def _analysis(self) -> _Analysis:
         return _analysed(self.loop)

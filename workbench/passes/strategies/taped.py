@@ -72,7 +72,9 @@ class Taped(Mode):
             forward, backward = sweeps(self.loop, on, stores)
             seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
             found[stores] = Estimate(seconds, forward.trips * forward.streamed)
-        return found
+        # Where they are about as quick, a smaller tape is worth some cheap operations.
+        first = min(("all", "costly"), key=lambda stores: found[stores].nbytes)
+        return {first: found[first], **found}
 
     def estimate(self) -> Estimate:
         by_store = self._by_store()

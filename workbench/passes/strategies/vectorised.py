@@ -97,7 +97,10 @@ class _Batched(Replacement):
 
 class Vectorised(_Batched):
     switch = switch("vectorise", "loop", "Do the trips of a map or a reduction all at once.")
-    is_plainer = True
+
+    @property
+    def is_plainer(self) -> bool:
+        return True
 
     def _split(self) -> tuple[Fission, list[Op]]:
         fission, state = self._outputs(are_parallel=True), self.state
