@@ -2,10 +2,10 @@
 
     python benchmarks/estimates.py [PROGRAM ...] [--small]
 
-Each choice that was estimated and is not the default is made in turn, at all its sites. A line gives
-what that should add to a call and what it does add, in microseconds. A program's regret is its time
-by default over its time with the best one of these changes, which is timed again so that luck in the
-first timing does not count.
+Each choice that was estimated and is not the default is made in turn, at all its sites. A line
+gives what that should add to a call and what it does add, in microseconds. A program's regret is
+its time by default over its time with the best one of these changes, which is timed again so that
+luck in the first timing does not count.
 """
 
 import argparse

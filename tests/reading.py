@@ -1,4 +1,4 @@
-"""Reading the text of a formula as a person would, and running the code that it was printed from."""
+"""Reading a formula as a person would, and running the code that it was printed from."""
 
 import ast
 import math
@@ -66,7 +66,9 @@ class Code:
     def slope(self, node, terms, source, fixed):
         """How much a term or value moves, when every element of `source` moves by 1."""
         if not isinstance(node, Expr):
-            node = next((x for x, own in terms.origins.items() if own is node), terms.variable(node))
+            node = next(
+                (x for x, own in terms.origins.items() if own is node), terms.variable(node)
+            )
         leaves = {x: Value(Type(*terms.facts(x)[:2])) for x in (source, *fixed)}
         result = Lowering(terms, b := Builder(), leaves)(node, Type(*terms.facts(node)[:2]))
         inputs = list(dict.fromkeys([*leaves.values(), *inputs_of(b.ops, [result])]))
@@ -123,7 +125,9 @@ class Reader:
         text = re.sub(r"\[axis ([\d, ]+)\]", r"[axis(\1)]", text)
         text, _, definitions = text.partition(", where ")
         self.defined = dict(re.findall(r"(\w+) = (.*?)(?=, \w+ = |$)", definitions))
-        if found := re.fullmatch(r"(?:while (\w+)|(.*?) times(, \w+ falling)?): (.*?) = (.*)", text):
+        if found := re.fullmatch(
+            r"(?:while (\w+)|(.*?) times(, \w+ falling)?): (.*?) = (.*)", text
+        ):
             test, count, falling, names, nexts = found.groups()
             count = None if test else int(self.read(count))
             return self._loop(names, _parsed(nexts), count, test, bool(falling))

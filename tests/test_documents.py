@@ -52,7 +52,8 @@ import workbench as wb
 def implicit_diffusion(k):
     side, u = jnp.full(8, -k), jnp.arange(8.0)[:, None]
     bands = side.at[0].set(0), 1 - 2 * side, side.at[-1].set(0)
-    return jnp.sum(lax.fori_loop(0, 50, lambda _, u: lax.linalg.tridiagonal_solve(*bands, u), u) ** 2)
+    u = lax.fori_loop(0, 50, lambda _, u: lax.linalg.tridiagonal_solve(*bands, u), u)
+    return jnp.sum(u**2)
 
 def newton(a):
     return lax.fori_loop(0, 4, lambda _, x: (x + a / x) / 2, a)
@@ -112,4 +113,6 @@ def test_each_rule_of_the_paper_fires_where_the_manual_says():
     assert [rule for rule, _ in rows] == [x for x in RULES if re.fullmatch(r"[FC]\d", x)]
     for name in {name for _, name in rows}:
         f, args = EXAMPLES[name].at("large")
-        assert {rule for rule, own in rows if own == name} <= rules(wb.explain(f, *args).trace), name
+        assert {rule for rule, own in rows if own == name} <= rules(wb.explain(f, *args).trace), (
+            name
+        )

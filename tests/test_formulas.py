@@ -17,7 +17,7 @@ from workbench.calculus.render import names_in, render
 from workbench.gallery import EXAMPLES, paper
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.emit import as_function
-from workbench.ir.nodes import Loop, Value
+from workbench.ir.nodes import Loop
 from workbench.ir.table import TABLE
 
 

@@ -62,4 +62,6 @@ def test_a_stored_config_finds_its_program_and_its_sites(name):
     trace = explained(Subject(f, args, 0), config, every_site=True).trace
     found = {decision["set_by"] for decision in trace["decisions"]}
     assert [key for key in stored["decisions"] if key not in found] == []
-    assert_close(wb.grad(f, config=config)(*args), jax.grad(EXAMPLES[name].baseline(stored["size"]))(*args))
+    assert_close(
+        wb.grad(f, config=config)(*args), jax.grad(EXAMPLES[name].baseline(stored["size"]))(*args)
+    )

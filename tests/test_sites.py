@@ -52,7 +52,9 @@ def network(w, batch):
 
 def test_a_new_batch_size_keeps_every_site():
     plain = config(mode="tape", store="all", symbolic=True, sum_in_lanes=False, block=False)
-    small, large = (sites(network, noise(0, 70, 70), noise(1, n, 70), settings=plain) for n in (256, 384))
+    small, large = (
+        sites(network, noise(0, 70, 70), noise(1, n, 70), settings=plain) for n in (256, 384)
+    )
     assert {name for name, _ in small} >= {"mode", "symbolic", "stable_form", "fuse", "tile"}
     assert small == large
 

@@ -105,7 +105,9 @@ def test_a_blocked_scan_is_the_scan(reverse, block):
 
 def test_each_estimated_default_is_about_the_quickest():
     f, args = EXAMPLES["kalman"].at("small")
-    estimated = [x for x in wb.explain(f, *args).trace["decisions"] if x["name"] in ("mode", "store")]
+    estimated = [
+        x for x in wb.explain(f, *args).trace["decisions"] if x["name"] in ("mode", "store")
+    ]
     assert estimated
     for x in estimated:
         assert 0 < x["seconds"][x["choices"].index(x["default"])] <= min(x["seconds"]) / 0.9

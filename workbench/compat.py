@@ -34,7 +34,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 
 
 def equations(thing: Any) -> list[tuple[str, dict[str, Any], list[Any]]] | None:
-    """If `thing` is a jaxpr: each equation's primitive, parameters, and operands by their number."""
+    """If `thing` is a jaxpr: each equation's primitive, parameters, and numbered operands."""
     jaxpr, _ = open_jaxpr(thing)
     if not isinstance(jaxpr, core.Jaxpr):
         return None

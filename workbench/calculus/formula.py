@@ -24,7 +24,7 @@ class Formula(NamedTuple):
     | sum_over, prod_over, list_over | An index, its first value, its limit, and a term | |
     | times, power, len | As in `ops.closed_forms` | |
     | entry | A loop variable's initial value, and its name | |
-    | loop, exit | The trip's index, the variables, their next and first values, and any count | The `Loop` |
+    | loop, exit | The index, the variables, their next and first values, any count | The `Loop` |
     | stacked | The trip's index, an array, and its row in that trip | The `Loop` |
     | iterated | The initial values | The `Loop` |
     | slope | A term, what it is differentiated by, and what is held fixed | |

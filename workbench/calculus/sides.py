@@ -1,4 +1,4 @@
-"""The sides of a rewrite. Each points at code, and its formula is read off that when it is shown."""
+"""The sides of a rewrite. Each points at code, from which its formula is read when shown."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence

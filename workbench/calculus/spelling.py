@@ -1,4 +1,4 @@
-"""Reading a formula off the code: off the IR's operations, or the terms that are lowered to them."""
+"""Reading a formula off the code: off the IR's operations, or the terms lowered to them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ Node = Any
 
 MOST_NODES = 48
 _LARGEST_LITERAL = 9
-#: An operand that is zero, or the tangent of one that is not active. What it multiplies is left out.
+#: A zero operand, or the tangent of one that is not active. What it multiplies is left out.
 _ZERO = number(0)
 _VANISHES_WITH = {"mul": (0, 1), "times": (0, 1), "element": (0,), "sum_over": (3,)}
 

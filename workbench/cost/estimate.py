@@ -163,7 +163,7 @@ class Sweep(NamedTuple):
         return not scatters or on.facts["inlines_scatters"]
 
     def block(self, on: Target) -> int | None:
-        """The trips to a block that keep it one kernel: 0 if it needs no blocks, None if none do."""
+        """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""
         if not self.may_be_one_kernel(on):
             return None
         # The tape is only estimated, so there is room to spare. No known limit is under 16 KiB.

@@ -1,4 +1,4 @@
-"""The state of one compilation: the settings and the target going in, and a listener for reports."""
+"""The state of one compilation: its settings, its target, and a listener for reports."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

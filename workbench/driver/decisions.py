@@ -1,4 +1,4 @@
-"""A pass declares its decisions once. Config, the controls, the tuner and the log follow from that."""
+"""A pass declares its decisions once. Config, controls, tuner and log follow from that."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar

@@ -64,6 +64,6 @@ def _check_same(row: Any, subject: Subject) -> None:
     if is_comparable and row["fingerprint"] not in subject.traced[0].fingerprints:
         raise ConfigMismatch(
             f"the row is of {row['fingerprint']}, at the shapes {row['shapes']}, and "
-            f"{subject.name} at these arguments is {subject.fingerprint()}. To use its config all the same, "
-            "pass Config.from_row(row) to compare"
+            f"{subject.name} at these arguments is {subject.fingerprint()}. "
+            "To use its config all the same, pass Config.from_row(row) to compare"
         )

@@ -164,7 +164,7 @@ class Opaque(Op):
     #: Equal for operations that do the same thing to their operands.
     identity: Any
     effects: bool = False
-    #: It has a state of its own, or holds a `custom_vjp`, whose backward function need not be linear.
+    #: It has its own state, or holds a `custom_vjp`, whose backward function need not be linear.
     pinned: bool = False
     #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
     is_filled: bool = False

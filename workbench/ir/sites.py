@@ -1,8 +1,8 @@
 """Sites: the names under which decisions are made.
 
-A site is unique in its program, and is the same in any process and at any array size. It is a digest
-of the arithmetic in and just before an operation, and of how many like it come earlier. So it also
-outlasts most changes elsewhere in the program.
+A site is unique in its program, and is the same in any process and at any array size. It is a
+digest of the arithmetic in and just before an operation, and of how many like it come earlier. So
+it outlasts most changes elsewhere in the program.
 """
 
 import hashlib

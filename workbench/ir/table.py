@@ -113,7 +113,7 @@ class Definition:
     commutes: bool = False
     #: Each element of its result is a copy of an element of an operand.
     moves: bool = False
-    #: Its result has the numbers of its last operand, in their order, so a formula need not show it.
+    #: Its result has the numbers of its last operand, in order, so a formula need not show it.
     is_transparent: bool = False
     #: For a reduction, the operation that joins two of its terms.
     combines: str | None = None

@@ -1,4 +1,4 @@
-"""The entries of the table of operations. Every file here is read, so a new one needs no mention."""
+"""The table of operations' entries. Every file here is read, so a new one needs no mention."""
 
 import importlib
 import pkgutil

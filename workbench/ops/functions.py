@@ -110,7 +110,7 @@ def _softplus(b: Builder, *args: Value, **params: Any) -> Value | None:
 def _exp_minus_one(b: Builder, *args: Value, call_jaxpr: Any, **_: Any) -> Value | None:
     """Generated code is captured again if a gradient is itself differentiated."""
     name, file, _line = compat.defined_at(compat.open_jaxpr(call_jaxpr)[0])
-    is_ours = (name, file) == (stable.exp_minus_one.__name__, stable.__file__)
+    is_ours = (name, file) == (stable.exp_minus_one.fun.__name__, stable.__file__)
     return b.emit("exp_minus_one", *args) if is_ours else None
 
 
@@ -125,7 +125,12 @@ function(
 )
 function("sigmoid", "sigmoid_slope(x)", everywhere, code="rt.sigmoid({0})", primitives={})
 function(
-    "exp_minus_one", "exp(x)", _exp_fits, code="rt.exp_minus_one({0})", primitives={"custom_jvp_call": _exp_minus_one}, fold=np.expm1
+    "exp_minus_one",
+    "exp(x)",
+    _exp_fits,
+    code="rt.exp_minus_one({0})",
+    primitives={"custom_jvp_call": _exp_minus_one},
+    fold=np.expm1,
 )
 elementwise(
     "sigmoid_slope",

@@ -1,7 +1,7 @@
 """Operations that rearrange a whole array.
 
-Their simplifications keep a normal form: a broadcast comes last, so that a value's shape tells along
-which axes it varies; and no array is rearranged twice.
+Their simplifications keep a normal form: a broadcast comes last, so that a value's shape tells
+along which axes it varies; and no array is rearranged twice.
 """
 
 import math

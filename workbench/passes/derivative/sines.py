@@ -1,6 +1,6 @@
 """Keeping XLA from computing a sine again for each tangent that a loop carries.
 
-It counts sines and cosines as cheap, and copies them into each of their users. A barrier stops that.
+It counts sines and cosines as cheap, and copies them into each of their users. A barrier stops it.
 """
 
 from workbench.cost import estimate

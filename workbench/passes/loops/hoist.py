@@ -68,7 +68,7 @@ def _sums(loop: Loop) -> Iterator[_Sum]:
 
 
 def _estimates(found: _Sum, loop: Loop, on: Target) -> tuple[Estimate, Estimate]:
-    """In every trip; and once for each column and the offset, with a small product in every trip."""
+    """In every trip; and once for each column and the offset, with a small product each trip."""
     columns, trips = found.lanes.width(found.sources), estimate.trips(loop)
     entries = found.target.size * columns
     once = estimate.work(found.ops, on, columns + 1) + trips * entries * on.multiply_add

@@ -112,7 +112,7 @@ def _largest(axis: Axis) -> int:
 
 
 def _name(axes: list[Axis], ops: Sequence[Op], place: str, namer: Namer) -> None:
-    """By where its length comes from and by the arithmetic along it, which other axes leave alone."""
+    """By where its length comes from and the arithmetic along it, which other axes leave be."""
     order, seen = {op: k for k, op in enumerate(ops)}, Counter[str]()
 
     def first(axis: Axis) -> tuple[int, int]:

@@ -81,9 +81,7 @@ class Replacement(Strategy):
             self.context.decline(self.switch, self.loop, obstacle)
             return None
         old, new = self.baseline(), self.estimate()
-        approved = self.context.weigh(
-            self.switch, self.loop, old, new, is_plainer=self.is_plainer
-        )
+        approved = self.context.weigh(self.switch, self.loop, old, new, is_plainer=self.is_plainer)
         return self.build(b) if approved else None
 
 

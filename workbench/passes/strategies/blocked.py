@@ -1,7 +1,7 @@
 """A long loop as a loop over blocks of trips.
 
-Some releases of XLA make one kernel of a loop only if the arrays that it scans are small. Those of a
-block are, in the reverse sweep too, since JAX then stacks the tape by blocks.
+Some releases of XLA make one kernel of a loop only if the arrays that it scans are small. Those of
+a block are, in the reverse sweep too, since JAX then stacks the tape by blocks.
 """
 
 from collections.abc import Sequence
