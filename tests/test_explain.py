@@ -37,7 +37,7 @@ def test_the_derivation_has_the_papers_steps_in_order(bgd):
     assert steps["hoist"]["before"]["text"].endswith("= Σ[j](2*x*(x*w - y))")
     assert "Σ[j](2*x*x)*w" in steps["hoist"]["after"]["text"]
     assert "φL(0, w)" in steps["C6"]["before"]["text"]
-    assert "(1 - rate*(Σ[j](2*x*x)/2000))^n" in steps["C6"]["after"]["text"]
+    assert "Σ[i < n](a^i)*b, where a = 1 - rate*(Σ[j](2*x*x)/2000)" in steps["C6"]["after"]["text"]
     assert r"\sum_{i < n}" in steps["C6"]["after"]["latex"]
 
 

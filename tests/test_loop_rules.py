@@ -60,7 +60,7 @@ def test_fission_closes_the_part_that_can_be_closed():
 
         return total(fold(step, (1.0, 1.0, 0.0), rows))
 
-    trace = check(f, np.array([0.9, 0.4]), noise(0, 30), close=True)
+    trace = check(f, np.array([0.9, 0.4]), noise(0, 30), close=True, vectorise=True)
     assert {"fission", "C5", "C6", "C7"} <= rules(trace)
     assert not closed(trace)
 
@@ -190,6 +190,7 @@ def test_indexed_reads_are_vectorised(name):
         lambda x: lax.fori_loop(0, 399, lambda i, s: s + INDEXED[name](x, i), 0.0),
         noise(0, 400),
         vectorise=True,
+        share_neighbours=True,
     )
     assert closed(trace)
     assert ("neighbours" in rules(trace)) == (name == "neighbours")
@@ -207,7 +208,7 @@ def test_indexed_writes_are_vectorised(write):
     def f(x):
         return total(lax.fori_loop(0, 7, lambda i, out: write(out, i, jnp.sin(x[i])), x))
 
-    assert closed(check(f, noise(0, 10, 2)))
+    assert closed(check(f, noise(0, 10, 2), vectorise=True))
 
 
 def test_small_matrices_become_scalars_with_their_zeros_folded():

@@ -6,6 +6,7 @@ import sys
 
 import jax.numpy as jnp
 import pytest
+from jax import lax
 from support import check, config, noise, repeat
 
 import workbench as wb
@@ -15,8 +16,8 @@ from workbench.gallery import EXAMPLES
 
 
 def twins(a):
-    x = repeat(50, lambda s: a[0] * s + 1, a[1])
-    y = repeat(50, lambda s: a[2] * s + 1, a[3])
+    x = lax.fori_loop(0, 50, lambda _, s: a[0] * s + 1, a[1])
+    y = lax.fori_loop(0, 50, lambda _, s: a[2] * s + 1, a[3])
     return x * y
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, check, noise, total
+from support import assert_close, check, closed, noise, repeat, total
 
 import workbench as wb
 from workbench import runtime
@@ -55,15 +55,13 @@ def test_probing_again_gives_the_same_facts_even_while_tracing(tmp_path):
     assert found["kernel_bytes"] > 0
 
 
-def defaults(on, name, size):
-    f, args = EXAMPLES[name].at(size)
-    with target.assuming(on):
-        return {x["name"]: x["default"] for x in wb.explain(f, *args).trace["decisions"]}
-
-
 def test_a_short_loop_is_closed_only_where_each_trip_is_launched():
-    assert defaults(target.accelerator("gpu"), "garch", "small")["close"]
-    assert not defaults(target.cpu(FUSES_ALL), "garch", "small")["close"]
+    def is_closed(on):
+        with target.assuming(on):
+            return closed(wb.explain(lambda k: repeat(100, lambda x: k * x + 1, 1.0), 0.9).trace)
+
+    assert is_closed(target.accelerator("gpu"))
+    assert not is_closed(target.cpu(FUSES_ALL))
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
