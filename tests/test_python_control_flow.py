@@ -104,7 +104,7 @@ def test_a_long_static_loop_stays_a_loop():
 
 def test_the_papers_figure_6_is_one_closed_form_in_its_own_names():
     f, args = EXAMPLES["bgd_python"].at("2000")
-    explanation = wb.explain(f, *args, config=config())
+    explanation = wb.explain(f, *args, config=config(vectorise=True))
     assert closed(explanation.trace)
     assert {"C7", "hoist", "early-exit", "C6", "F5"} <= rules(explanation.trace)
     steps = {rewrite["rule"]: rewrite for rewrite in explanation.trace["rewrites"]}

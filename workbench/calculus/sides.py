@@ -110,16 +110,22 @@ class Slope(Term):
     held: Collection[Expr]
 
     def _speller(self) -> Speller:
-        return Speller(self.terms, shows_stops=True)
+        speller = Speller(self.terms, shows_stops=True)
+        speller.through |= self._moving
+        return speller
+
+    @cached_property
+    def _moving(self) -> set[Expr]:
+        moving = {self.source}
+        for node in postorder([self.expr]):
+            if not moving.isdisjoint(children(node)):
+                moving.add(node)
+        return moving
 
     @cached_property
     def fixed(self) -> list[Expr]:
         """Those that are held though they depend on the source, and so must be named."""
-        moving, found = {self.source}, []
-        for node in postorder([self.expr]):
-            if not moving.isdisjoint(children(node)):
-                moving.add(node)
-        held = moving.intersection(self.held) - {self.expr, self.source}
+        held, found = self._moving.intersection(self.held) - {self.expr, self.source}, []
         for node in postorder([self.expr], lambda x: () if x in held else children(x)):
             found += [node] * (node in held)
         return found

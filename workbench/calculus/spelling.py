@@ -126,7 +126,8 @@ class Speller:
 
     def _term(self, expr: Expr, depth: int, top: bool) -> Formula:
         origin, terms = self._origin(expr), self.terms
-        if expr.is_Atom or (origin is not None and is_users(origin.name) and not top):
+        is_named = origin is not None and is_users(origin.name) and expr not in self.through
+        if expr.is_Atom or (is_named and not top):
             return self.name(expr)
         assert terms is not None
         kind, operands, params = as_operation(expr)

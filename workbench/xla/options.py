@@ -4,7 +4,7 @@ This is an allow-list: some others give wrong answers in silence, or end the pro
 come and go, so each is tried on a tiny program before it is offered.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ Options = dict[str, Any]
 
 _DISABLED = "xla_disable_hlo_passes"
 SITE = "program"
+#: What a GPU launches as a graph unasked.
+_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
 
 
 class Flag(NamedTuple):
@@ -24,22 +26,35 @@ class Flag(NamedTuple):
     backend: str
     #: What each choice but the default sets.
     settings: Mapping[Choice, Options]
+    #: A function of a matrix whose HLO it changes, unless XLA takes the option and ignores it.
+    witness: Callable[[Any], Any] | None = None
 
 
 FLAGS: list[Flag] = []
 
 
 def _flag(
-    name: str, backend: str, help: str, settings: Mapping[Any, Options], prior: float = 1
+    name: str,
+    backend: str,
+    help: str,
+    settings: Mapping[Any, Options],
+    prior: float = 1,
+    witness: Callable[[Any], Any] | None = None,
 ) -> None:
     decision: Decision[Any] = Decision(name, SITE, ("default", *settings), help, "codegen", prior)
-    FLAGS.append(Flag(decision, backend, settings))
+    FLAGS.append(Flag(decision, backend, settings, witness))
 
 
-def _option(
-    name: str, backend: str, help: str, option: str, *values: Any, prior: float = 1
-) -> None:
-    _flag(name, backend, help, {value: {option: value} for value in values}, prior)
+def _option(name: str, backend: str, help: str, option: str, *values: Any, **more: Any) -> None:
+    _flag(name, backend, help, {value: {option: value} for value in values}, **more)
+
+
+def _updating_rows(x: Any) -> Any:
+    def step(k: Any, state: Any) -> Any:
+        rows, last = state
+        return rows.at[k].set(rows[k - 1] + last[0]), jax.lax.tanh(last @ x) + rows[k]
+
+    return jax.lax.fori_loop(0, 8, step, (x, x))
 
 
 def _library(*kinds: str) -> Options:
@@ -95,6 +110,7 @@ _option(
     "Work harder to remove copies.",
     "xla_cpu_copy_insertion_use_region_analysis",
     True,
+    witness=_updating_rows,
 )
 _option(
     "llvm_level",
@@ -136,7 +152,7 @@ _flag(
     "Which kernels are launched together as a graph.",
     {
         "none": {"xla_gpu_enable_command_buffer": ""},
-        "loops": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CONDITIONAL,WHILE"},
+        "loops": {"xla_gpu_enable_command_buffer": _COMMANDS + ",CONDITIONAL,WHILE"},
     },
     prior=4,
 )
@@ -160,20 +176,23 @@ _option(
 
 
 @cache
-def _is_accepted(backend: str, options: tuple[tuple[str, Any], ...]) -> bool:
+def _works(
+    backend: str, options: tuple[tuple[str, Any], ...], witness: Callable[[Any], Any] | None
+) -> bool:
     """`backend` is the default one. It is an argument for the cache's sake."""
     with compat.outside_any_trace():
+        lowered = jax.jit(witness or (lambda x: x)).lower(jax.ShapeDtypeStruct((8, 8), "float32"))
         try:
-            jax.jit(lambda x: x).lower(0.0).compile(compiler_options=dict(options))
+            compiled = lowered.compile(compiler_options=dict(options))
         except Exception:
             return False
-    return True
+        return witness is None or compiled.as_text() != lowered.compile().as_text()
 
 
 def usable(flag: Flag, backend: str) -> list[Choice]:
-    """The choices, other than the default, that this XLA accepts."""
+    """The choices, other than the default, that this XLA acts on."""
     settings = flag.settings.items() if flag.backend == backend else ()
-    return [choice for choice, own in settings if _is_accepted(backend, tuple(own.items()))]
+    return [choice for choice, own in settings if _works(backend, tuple(own.items()), flag.witness)]
 
 
 def compiler_options(
