@@ -117,7 +117,7 @@ def test_a_function_from_a_notebook_with_python_control_flow():
         3,
         argnums=0,
         max_trials=1,
-        enqueue=[{"close": False}],
+        enqueue=[{"close": False, "mode": "checkpoints"}],
         **QUIET,
     )
     assert tuned.baseline == "default"
