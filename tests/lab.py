@@ -106,6 +106,10 @@ class Lab:
         }"""
         return self.page.evaluate(script, code)
 
+    def discard(self):
+        """Close the current document, with no question about saving it."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")
 

@@ -226,3 +226,6 @@ def test_explain_shows_in_a_saved_notebook_with_no_kernel_and_in_the_dark(lab):
     assert lab.page.evaluate("[...jupyterapp.serviceManager.sessions.running()].length") == 0
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
     expect(label).to_have_css("fill", re.compile(r"rgba?\(255, 255, 255"))
+    lab.command("apputils:change-theme", theme="JupyterLab Light")
+    expect(label).to_have_css("fill", re.compile(r"rgba?\(0, 0, 0"))
+    lab.discard()

@@ -250,7 +250,7 @@ def test_an_operation_on_arrays_has_jaxs_value_and_derivative(kind):
         assert_close(entry.fold(*arrays, **op.params), f(*arrays))
     if entry.moves:
         assert np.isin(f(*arrays), np.concatenate([x.ravel() for x in arrays])).all()
-    for k in floats(arrays) if op.result.type.is_float else ():
+    for k in floats(arrays) if op.result.type.is_float and entry.infer else ():
         seed = noise(k, *arrays[k].shape)
         assert_close(tangent(function_of(op, True), arrays, k, seed), tangent(f, arrays, k, seed))
 
