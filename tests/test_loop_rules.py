@@ -266,3 +266,14 @@ def test_phi_calculus_can_be_switched_off():
     assert not any(name[0] in "FC" for name in rules(trace))
     assert "switched off" in reasons(trace)
     assert trace["segments"]
+
+
+def test_a_trip_that_reads_one_element_costs_one_element_backward():
+    def f(x, order):
+        return fold(lambda s, k: jnp.sqrt(1 + (s - x[k]) ** 2 + jnp.sin(s)), 0.0, order)
+
+    args = noise(0, 5000), np.arange(5000)[::-1]
+    compiled = jax.jit(wb.grad(f, config=config())).lower(*args).compile()
+    # XLA counts a loop's body once.
+    assert compiled.cost_analysis()["flops"] < 500
+    check(f, *args)

@@ -95,7 +95,7 @@ def cpu(facts: Mapping[str, Any]) -> Target:
         "cpu",
         launch=100 * NANOSECOND,
         inlined_launch=2.5 * NANOSECOND,
-        hand_over=25_000 * NANOSECOND,
+        hand_over=80_000 * NANOSECOND,
         byte=0.1 * NANOSECOND,
         fresh_byte=0.4 * NANOSECOND,
         pooled_bytes=2**25,

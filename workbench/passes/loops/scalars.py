@@ -223,6 +223,8 @@ def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if (count := _operations(loop)) > _MOST_OPERATIONS:
         doubt = f"it would take up to {count:,} operations on scalars"
         new = Estimate(count * context.target.flop * estimate.trips(loop), doubt=doubt)
+    elif count * context.target.compiling > old.seconds:
+        new = Estimate(count * context.target.compiling)
     else:
         built = _split(b, loop, small)
         new = looped(built[0], context, b.ops)

@@ -78,7 +78,9 @@ def _shared(region: Region, context: Context) -> Region | None:
         union, op = _union([views[value].spans for value in values]), values[0].op
         assert op is not None
         site = fingerprint("neighbours", [op])
-        each, slicing = estimate.gradient([op], context.target), context.target.launch
+        on = context.target
+        # The shared array, and its cotangent, are no longer fused into their users.
+        each, slicing = estimate.gradient([op], on), on.launch + op.result.type.nbytes * on.byte / 4
         if union and context.pays(
             SHARE, site, len(values) * each, each + 2 * len(values) * slicing, op
         ):

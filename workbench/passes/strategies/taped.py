@@ -42,6 +42,13 @@ def _is_costly(op: Op) -> bool:
     return not op.regions and definition(op).is_worth_storing
 
 
+def _indexed(loop: Loop) -> set[Value]:
+    """The active arrays from outside of which each trip reads only a part."""
+    outside = set(inputs_of(loop.body.ops)) - set(loop.body.params)
+    reads = (op for op in loop.body.walk() if linear_operands(op) == (0,) and op.args[0] in outside)
+    return {op.args[0] for op in reads if op.args[0].active and op.result.size < op.args[0].size}
+
+
 def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
     """The forward sweep and the reverse one."""
     value, (tape, again) = estimate.value_sweep(loop, on), _tape(loop, stores)
@@ -50,10 +57,12 @@ def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
     # The slopes are worked out in the sweep that has what they are made from.
     slopes = linear / 2 if stores == "all" else 0
     sums = [x for x in inputs_of(loop.body.ops) if x.active and x not in loop.body.params]
+    # JAX adds a part's cotangent in place, but that of a recomputed step comes as a whole array.
+    whole = 0 if stores == "all" else sum(x.size for x in _indexed(loop)) * DERIVATIVE * on.flop
     moved = [x for x in value.kernels if x.active]
     rows = [*value.rows, *(row for _, row in loop.reads if row.active)]
     return value._replace(work=value.work + slopes, rows=[*value.rows, *tape]), value._replace(
-        work=DERIVATIVE * linear - slopes + estimate.work(again, on) + inner * on.byte,
+        work=DERIVATIVE * linear - slopes + estimate.work(again, on) + inner * on.byte + whole,
         kernels=[*moved, *sums, *estimate.kernel_results(again)],
         rows=[*rows, *tape],
     )
@@ -73,7 +82,8 @@ class Taped(Mode):
             seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
             found[stores] = Estimate(seconds, forward.trips * forward.streamed)
         # Where they are about as quick, a smaller tape is worth some cheap operations.
-        first = min(("all", "costly"), key=lambda stores: found[stores].nbytes)
+        plain = ["all"] if _indexed(self.loop) else ["all", "costly"]
+        first = min(plain, key=lambda stores: found[stores].nbytes)
         return {first: found[first], **found}
 
     def estimate(self) -> Estimate:
