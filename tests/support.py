@@ -32,6 +32,15 @@ def assert_close(got, want, rtol=1e-9):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol * np.abs(b).max(initial=0))
 
 
+def assert_no_worse(ours, theirs, exact, floor=1e-4):
+    """Each leaf is within ten times JAX's own error, and `floor` of its largest element."""
+    for a, b, c in zip(*map(jax.tree.leaves, (ours, theirs, exact)), strict=True):
+        assert a.dtype == b.dtype
+        a, b, c = (np.asarray(x, float) for x in (a, b, c))
+        allowed = 10 * np.abs(b - c).max() + floor * np.abs(c).max()
+        assert np.abs(a - c).max() <= allowed, f"ours {a}, JAX's {b}, exact {c}"
+
+
 def forward_value_and_grad(f, argnums=0):
     """A reference for functions with while loops, which JAX's reverse mode refuses."""
     return lambda *args: (f(*args), jax.jacfwd(f, argnums)(*args))

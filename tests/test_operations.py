@@ -14,6 +14,7 @@ import workbench as wb
 from workbench.cost import target
 from workbench.driver import Context
 from workbench.frontend.jaxprs import capture
+from workbench.frontend.python.doubles import in_double
 from workbench.ir.analysis import mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.emit import as_function
@@ -60,6 +61,7 @@ SAMPLES = {
     "cumlogsumexp": (lambda x: lax.cumlogsumexp(x, 1), A),
     "argmax": (lambda x: x.argmax(1), A),
     "argmin": (lambda x: x.argmin(1), A),
+    "in_double": (lambda x, y: in_double(jnp.less, x, y, dtype=bool), 0.5, 2.0),
     "tile": (lambda x: lax.tile(x, (1, 2)), A),
     "reduce_window_sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2), (1, 1), "VALID"), A),
     "gather": (lambda x, k: x[k, k], A, np.array([2, 0, 2])),
@@ -78,6 +80,8 @@ SAMPLES = {
 MADE = {
     "take": ({"axis": 1}, A, np.array([3, 0, 3])),
     "everywhere": ({}, A > -1),
+    "is_in_range": ({}, A, A[:, 0]),
+    "is_well_conditioned": ({}, A),
 }
 #: `test_formulas.py` checks what the table states of these against the runtime.
 CALLS = {kind for kind, entry in TABLE.items() if entry.code and not entry.infer}

@@ -5,13 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import extend
 from workbench.api.explanation import Explanation, explain
-from workbench.api.transforms import (
-    CoarseningError,
-    CoarseningWarning,
-    coarsen,
-    grad,
-    value_and_grad,
-)
+from workbench.api.staging import CoarseningError, CoarseningWarning
+from workbench.api.transforms import coarsen, grad, value_and_grad
 from workbench.config import Config
 from workbench.experiments.compare import compare
 from workbench.experiments.export import export_log

@@ -53,11 +53,35 @@ def equations(thing: Any) -> list[tuple[str, dict[str, Any], list[Any]]] | None:
 def is_plain_jit(eqn: core.JaxprEqn) -> bool:
     """Whether a jit equation says nothing of placement or layout, so that it can be inlined."""
     params = eqn.params
-    if "inlineable" in (eqn.ctx.xla_metadata or ()):
+    if own_context(eqn) is not None:
         return False
     shardings = (*params["in_shardings"], *params["out_shardings"])
     layouts = (*params["in_layouts"], *params["out_layouts"])
     return all(type(s).__name__ == "UnspecifiedValue" for s in shardings) and not any(layouts)
+
+
+def own_context(eqn: core.JaxprEqn) -> Any:
+    """The metadata, placement and settings of an equation, or None if they are the caller's."""
+    return None if eqn.ctx is _core.JaxprEqnContext() else eqn.ctx
+
+
+def is_spread(aval: Any) -> bool:
+    """Whether an array's type has an explicit sharding, or varies inside a `shard_map`."""
+    manual = aval.manual_axis_type
+    return any(aval.sharding.spec) or bool(manual.varying or manual.unreduced or manual.reduced)
+
+
+def holds_code(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation has a jaxpr, or a primitive that is defined by Python's methods."""
+    return eqn.primitive.name.startswith("call_hi_") or any(core.jaxprs_in_params(eqn.params))
+
+
+def is_unbatchable_draw(eqn: core.JaxprEqn) -> bool:
+    """Whether it uses a generator that gives other numbers under `vmap`. Only threefry does not."""
+    dtypes = (getattr(var.aval, "dtype", None) for var in eqn.invars)
+    keys = (x for x in dtypes if x is not None and jax.dtypes.issubdtype(x, jax.dtypes.prng_key))
+    is_other = eqn.primitive.name.startswith("random_") and any(x.name != "key<fry>" for x in keys)
+    return is_other or eqn.primitive.name == "rng_bit_generator"
 
 
 def defined_at(function: Any) -> tuple[str, str, int]:
@@ -240,4 +264,29 @@ def linear_primitive(
     batching.fancy_primitive_batchers[primitive] = lambda axis, args, dims, **params: batch(
         axis.size, args, dims, **params
     )
+    return primitive
+
+
+def wide_primitive(
+    name: str, *, apply: Callable[..., Any], result_type: Callable[..., Any]
+) -> core.Primitive:
+    """A primitive that has 64-bit types inside and no derivative. Leading axes are lanes."""
+    lowering = mlir.lower_fun(apply, multiple_results=False)
+
+    def widely(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **params: Any) -> Any:
+            with jax.enable_x64(True):
+                return function(*args, **params)
+
+        return call
+
+    def batched(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+        rows = (batching.bdim_at_front(x, d, axis.size) for x, d in zip(args, dims, strict=True))
+        return primitive.bind(*rows, **params), 0
+
+    primitive = core.Primitive(name)
+    primitive.def_impl(widely(apply))
+    primitive.def_abstract_eval(result_type)
+    mlir.register_lowering(primitive, widely(lowering))
+    batching.fancy_primitive_batchers[primitive] = batched
     return primitive

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,70 +11,94 @@ import jax
 import numpy as np
 
 from workbench import compat
+from workbench.api import state
+from workbench.api.numbers import Arithmetic
+from workbench.api.statics import Static
 from workbench.frontend.jaxprs import capture
 from workbench.frontend.primitives import strong
-from workbench.frontend.python import with_control_flow
+from workbench.frontend.python import as_argument, with_control_flow
+from workbench.frontend.python.integers import LARGEST_ARGUMENT
 from workbench.ir.fingerprint import program_fingerprints
 from workbench.runtime.tangents import is_real
 
-_NUMBERS = (float, complex, np.generic)
+_SCALARS = (float, complex, np.generic)
 
 
-@jax.tree_util.register_static
-class Static:
-    """A leaf that is part of a call's signature: `jit` sees a pytree with nothing in it."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Number:
+    """A Python or NumPy number that is traced, and is not differentiated."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._key = _key_of(value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and other._key == self._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
+    value: Any
+    kind: type = field(metadata={"static": True})
 
 
-def _key_of(value: Any) -> Any:
-    """An object that may have changed since the last call equals nothing."""
-    if isinstance(value, _NUMBERS):
-        return type(value), repr(value)
-    by_identity = not any("__hash__" in vars(base) for base in type(value).__mro__[:-1])
-    if by_identity and not (
-        inspect.isroutine(value) or isinstance(value, type | partial) or _is_jax_function(value)
-    ):
-        return object()
-    try:
-        hash(value)
-    except TypeError:
-        return object()
-    return type(value), value
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, (np.ndarray, *_SCALARS)) and np.asarray(leaf).dtype.kind not in "OSUMm"
 
 
-def _is_jax_function(value: Any) -> bool:
-    return callable(value) and type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+def _wrapped(leaf: Any) -> Any:
+    is_array = isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct)
+    return leaf if is_array or _is_numeric(leaf) else Static(leaf)
 
 
-def wrapped(tree: Any, *, numbers_too: bool = False) -> Any:
-    """`tree` with each leaf that is no array made `Static`. So are floats, with `numbers_too`."""
+def wrapped(tree: Any) -> Any:
+    """`tree` with each leaf that is no array or float made `Static`."""
+    return jax.tree.map(_wrapped, tree)
 
-    def wrap(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        numeric = (
-            isinstance(leaf, (np.ndarray, *_NUMBERS)) and np.asarray(leaf).dtype.kind not in "OSUMm"
-        )
-        traced = numeric and not (numbers_too and isinstance(leaf, _NUMBERS))
-        return leaf if traced or isinstance(leaf, jax.Ref | jax.ShapeDtypeStruct) else Static(leaf)
 
-    return jax.tree.map(wrap, tree)
+def _is_wrapper(node: Any) -> bool:
+    return isinstance(node, Static | Number)
 
 
 def unwrapped(tree: Any) -> Any:
-    def is_static(node: Any) -> bool:
-        return isinstance(node, Static)
+    return jax.tree.map(lambda x: x.value if _is_wrapper(x) else x, tree, is_leaf=_is_wrapper)
 
-    return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
+
+class Call:
+    """Arguments, of which those at `positions` are differentiated."""
+
+    def __init__(self, args: Any, kwargs: Any, positions: Collection[int] = ()) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._tree: Any
+        self.leaves, self._tree = jax.tree.flatten((args, kwargs))
+        others = [k for k, leaf in enumerate(self.leaves) if not isinstance(leaf, jax.Array)]
+        self._inputs = list(self.leaves)
+        varied = self._varied(positions) if others else ()
+        #: The leaves that may be traced or static; and those of them that are no Python integer.
+        self.numbers: list[int] = []
+        for k in others:
+            leaf = self.leaves[k]
+            is_small = type(leaf) is int and abs(leaf) <= LARGEST_ARGUMENT
+            if k in varied:
+                self._inputs[k] = leaf if isinstance(leaf, int) else _wrapped(leaf)
+            elif is_small or (isinstance(leaf, _SCALARS) and _is_numeric(leaf)):
+                self.numbers.append(k)
+            else:
+                self._inputs[k] = _wrapped(leaf)
+        self.floats = tuple(k for k in self.numbers if type(self.leaves[k]) is not int)
+
+    def _varied(self, positions: Collection[int]) -> set[int]:
+        varied, first = set[int](), 0
+        for k, tree in enumerate(self._tree.children()[0].children()):
+            varied.update(range(first, first + tree.num_leaves) if k in positions else ())
+            first += tree.num_leaves
+        return varied
+
+    def wrapped(self, traced: Collection[int]) -> tuple[Any, Any]:
+        """The arguments for `jit`, with these of the `numbers` traced, and the others static."""
+        inputs = list(self._inputs)
+        for k in self.numbers:
+            inputs[k] = Number(inputs[k], type(inputs[k])) if k in traced else Static(inputs[k])
+        arguments: tuple[Any, Any] = self._tree.unflatten(inputs)
+        return arguments
+
+    @staticmethod
+    def signature(tree: Any) -> Any:
+        """All but the weak types of what `jit` goes by, which is quicker to get."""
+        leaves, structure = jax.tree.flatten(tree)
+        types = ((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
+        return structure, jax.enable_x64.value, *types
 
 
 def unbound(f: Any) -> Any:
@@ -97,6 +122,11 @@ class Traced:
     #: For each input of the jaxpr, the positional argument that it is part of, if any.
     positions: list[int | None]
     results: Any
+    arithmetic: Arithmetic
+    #: The jaxpr before Python's numbers were made exact in it, whose sites stored configs name.
+    outline: Any
+    #: Gives the jaxpr that identifies the program, whatever the values of its floats.
+    identifying: Callable[[], Any]
 
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
@@ -109,8 +139,9 @@ class Traced:
     @cached_property
     def fingerprints(self) -> tuple[str, ...]:
         """The same for the same operations on the same shapes, in any process. Today's is first."""
-        count = len(self.names)
-        return program_fingerprints(capture("f", self.jaxpr, [None] * count, [False] * count).body)
+        jaxpr = self.identifying()
+        count = len(jaxpr.in_avals)
+        return program_fingerprints(capture("f", jaxpr, [None] * count, [False] * count).body)
 
     @property
     def fingerprint(self) -> str:
@@ -130,35 +161,77 @@ def typed_like(jaxpr: Any, results: Sequence[Any]) -> list[Any]:
     ]
 
 
-def trace(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-    """`args` and `kwargs` are wrapped."""
-
-    def jaxpr_of(function: Callable[..., Any]) -> Any:
-        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return wrapped(function(*unwrapped(args), **unwrapped(kwargs)))
-
-        call.__name__ = call.__qualname__ = name_of(f)
-        return jax.make_jaxpr(call, return_shape=True)(args, kwargs)
-
-    closed, shapes = with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
-    jaxpr, closure = compat.split_tracers(closed)
-    names, positions = ["closed_over"] * len(closure), [None] * len(closure)
+def trace(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], varied: Collection[int]
+) -> Traced:
+    """`args` and `kwargs` are wrapped. The arguments at the positions `varied` are JAX's copies."""
     labelled: list[tuple[str, int | None, Any]] = [
         *zip(_argument_names(f, len(args)), range(len(args)), args, strict=True),
         *((key, None, kwargs[key]) for key in sorted(kwargs)),
     ]
-    leaves = [
-        ("_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]), position)
-        for name, position, tree in labelled
-        for path, _ in jax.tree.leaves_with_path(tree)
+
+    def jaxpr_of(function: Callable[..., Any], arguments: Any = (args, kwargs)) -> Any:
+        def call(args: Any, kwargs: Any) -> Any:
+            for number in filter(_is_number, jax.tree.leaves((args, kwargs), is_leaf=_is_number)):
+                as_argument(number.value, number.kind)
+            args, kwargs = unwrapped((args, kwargs))
+            own = {name: args[k] for name, k, _ in labelled if k is not None and k not in varied}
+            with state.watching_arguments(own | kwargs), state.watching_handlers():
+                return wrapped(function(*args, **kwargs))
+
+        call.__name__ = call.__qualname__ = name_of(f)
+        with state.watching_objects(f, unwrapped(arguments)):
+            return jax.make_jaxpr(call, return_shape=True)(*arguments)
+
+    with state.refusing_state():
+        (closed, shapes), (first, _) = with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
+    jaxpr, closure = compat.split_tracers(closed)
+    outline = jaxpr if first is closed else compat.split_tracers(first)[0]
+
+    def identifying() -> Any:
+        nodes = jax.tree.leaves((args, kwargs), is_leaf=_is_wrapper)
+        if any(map(_is_static_float, nodes)):
+            with suppress(Exception), state.refusing_state():
+                floats = jax.tree.map(_unmarked, (args, kwargs), is_leaf=_is_wrapper)
+                traces = with_control_flow(
+                    partial(jaxpr_of, arguments=floats), f, unwrapped(floats)
+                )
+                return compat.split_tracers(traces[1][0])[0]
+        return outline
+
+    leaves = [("closed_over", None, x) for x in closure] + [
+        ("_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]), k, leaf)
+        for name, k, tree in labelled
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_number)
     ]
+    kinds = {k: leaf.kind for k, (_, _, leaf) in enumerate(leaves) if _is_number(leaf)}
     return Traced(
         jaxpr,
         closure,
-        [*names, *(name for name, _ in leaves)],
-        [*positions, *(k for _, k in leaves)],
+        [name for name, _, _ in leaves],
+        [position for _, position, _ in leaves],
         jax.tree.structure(shapes),
+        Arithmetic.of(jaxpr, kinds),
+        outline,
+        identifying,
     )
+
+
+def _is_number(node: Any) -> bool:
+    return isinstance(node, Number)
+
+
+def traced_numbers(tree: Any) -> list[Any]:
+    return [x.value for x in jax.tree.leaves(tree, is_leaf=_is_number) if _is_number(x)]
+
+
+def _is_static_float(node: Any) -> bool:
+    return isinstance(node, Static) and _is_numeric(node.value)
+
+
+def _unmarked(node: Any) -> Any:
+    """A float as an array like any other."""
+    return node.value if _is_number(node) or _is_static_float(node) else node
 
 
 def _argument_names(f: Callable[..., Any], count: int) -> list[str]:

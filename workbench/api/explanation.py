@@ -9,15 +9,10 @@ from typing import Any
 import jax
 
 from workbench import devices
+from workbench.api.calls import traced_numbers
+from workbench.api.staging import Untraceable, fall_back, without_tracing
 from workbench.api.subject import Subject
-from workbench.api.transforms import (
-    Argnums,
-    Function,
-    Untraceable,
-    differentiate,
-    fall_back,
-    without_tracing,
-)
+from workbench.api.transforms import Argnums, Function, differentiate
 from workbench.config import Config, checked
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, observed
@@ -109,7 +104,7 @@ def explain(
 ) -> Explanation:
     """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
 
-    Only their shapes and dtypes count, and nothing is run.
+    Of arrays, only the shapes and dtypes count, and nothing is run.
     """
     return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
 
@@ -118,18 +113,24 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
     plain, argnums = subject.by_jax(subject.f), subject.argnums
     assert argnums is not None
 
-    def staged(args: Any) -> Any:
-        return differentiate(subject.by_jax, subject.f, args, {}, argnums, config)
+    checks = []
 
-    for numbers_too in (False, True):
+    def staged(args: Any) -> Any:
+        results, arithmetic = differentiate(subject.by_jax, subject.f, args, {}, argnums, config)
+        checks.append(arithmetic)
+        return results
+
+    for args in subject.choices:
         try:
             with observed(every_site=every_site) as found:
-                traced = jax.jit(staged).trace(subject.wrapped_arguments(numbers_too))
+                traced = jax.jit(staged).trace(args)
+        except Untraceable as error:
+            failure = error
+            continue
+        if checks[-1].is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
             return Explanation(found[0], traced)
-        except Untraceable as error:
-            failure = error
     without_tracing(lambda: plain(*subject.args), failure)
     compilation = Compilation.start(subject.name, config, is_recorded=True)
     fall_back(compilation, failure)

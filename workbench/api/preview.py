@@ -23,9 +23,9 @@ class Previewer:
     def __call__(self, config: Config) -> Trace | None:
         """None if there is more to show: the last passes, or why coarsening fails."""
         whole = Compilation.start(self._subject.name, config)
-        if whole.schedules or not whole.coarsens() or not self._subject.is_traceable:
-            return None
         with suppress(Exception):
+            if whole.schedules or not whole.coarsens(self._subject.traced.jaxpr):
+                return None
             (compilation := self._simplified(config).fork(config)).finish()
             return trace_of(compilation)
         return None
@@ -36,10 +36,10 @@ class Previewer:
         early = {k: x for k, x in config.decisions.items() if k.partition("@")[0] not in late}
         config = replace(config, decisions=early, segment_limit=Config().segment_limit)
         if (key := (config, target.current(), pipeline)) not in self._kept:
-            subject, (traced, _) = self._subject, self._subject.traced
+            subject, traced = self._subject, self._subject.traced
             assert subject.argnums is not None
             active = traced.active(differentiated_positions(subject.argnums, subject.args))
             compilation = Compilation.start(subject.name, config, is_recorded=True)
-            compilation.simplify(traced.jaxpr, traced.names, active, alone=True)
+            compilation.simplify(traced.jaxpr, traced.outline, traced.names, active, alone=True)
             self._kept = {key: compilation}
         return self._kept[key]

@@ -11,14 +11,13 @@ import jax
 import numpy as np
 
 from workbench import devices
-from workbench.api.calls import Traced, name_of, trace, unwrapped, wrapped
+from workbench.api.calls import Call, Traced, name_of, trace, traced_numbers, unwrapped, wrapped
 from workbench.api.transforms import (
     Argnums,
     Function,
     coarsen,
     differentiated_positions,
     value_and_grad,
-    wrapped_call,
 )
 from workbench.config import Config
 from workbench.pipeline import launch
@@ -64,21 +63,41 @@ class Subject:
         """What JAX alone makes of `f`, which is the subject's function or its equal."""
         return f if self.argnums is None else jax.value_and_grad(f, self.argnums, self.has_aux)
 
-    def wrapped_arguments(self, numbers_too: bool) -> Any:
-        positions = differentiated_positions(
-            () if self.argnums is None else self.argnums, self.args
-        )
-        return wrapped_call(self.args, {}, positions, numbers_too)[0]
+    @property
+    def positions(self) -> set[int]:
+        return differentiated_positions(() if self.argnums is None else self.argnums, self.args)
 
     @cached_property
-    def traced(self) -> tuple[Traced, bool]:
-        """The function, and whether its floats are static. They are only if it needs them so."""
-        with suppress(Exception):
-            return trace(self.f, self.wrapped_arguments(False), {}), False
-        return trace(self.f, self.wrapped_arguments(True), {}), True
+    def call(self) -> Call:
+        return Call(self.args, {}, self.positions)
+
+    @property
+    def choices(self) -> list[Any]:
+        """The arguments, wrapped: with the floats traced, and then with them static."""
+        return [self.call.wrapped(x)[0] for x in dict.fromkeys([self.call.floats, ()])]
+
+    @cached_property
+    def _tracing(self) -> tuple[Traced, int]:
+        """With the first of the `choices` that keeps the function's meaning."""
+        *others, last = self.choices
+        for args in others:
+            with suppress(Exception):
+                traced = trace(self.f, args, {}, self.positions)
+                if traced.arithmetic.is_exact(traced_numbers(args)):
+                    return traced, 0
+        return trace(self.f, last, {}, self.positions), -1
+
+    @property
+    def traced(self) -> Traced:
+        return self._tracing[0]
+
+    @property
+    def staged(self) -> Any:
+        """The arguments as `traced` has them."""
+        return self.choices[self._tracing[1]]
 
     def fingerprint(self) -> str:
-        return self.traced[0].fingerprint
+        return self.traced.fingerprint
 
     @cached_property
     def is_traceable(self) -> bool:
@@ -96,9 +115,9 @@ class Subject:
 
         return Subject(self.f, jax.tree.map(moved, self.args), self.argnums)
 
-    def _lowered(self, function: Function, numbers_too: bool) -> tuple[Any, list[Any]]:
+    def _lowered(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""
-        leaves, tree = jax.tree.flatten(self._on_device.wrapped_arguments(numbers_too))
+        leaves, tree = jax.tree.flatten(self._on_device.choices[choice])
         leaves = jax.device_put(leaves, devices.current())
 
         def measured(*leaves: Any) -> Any:
@@ -107,9 +126,9 @@ class Subject:
         return jax.jit(measured).lower(*leaves), leaves
 
     def compiled(self, config: Config, *, every_site: bool = False) -> Executable:
-        numbers_too, start = self.traced[1], time.perf_counter()
+        choice, start = self._tracing[1], time.perf_counter()
         with observed(every_site=every_site) as found:
-            lowered, leaves = self._lowered(self.function(config), numbers_too)
+            lowered, leaves = self._lowered(self.function(config), choice)
         compilation = found[0] if found else Compilation.start(self.name, config, is_recorded=True)
         options = launch.options_for(config, compilation.context, offers=every_site)
         compiled = launch.compiled_with(lowered, config, compilation.context, options)
@@ -118,11 +137,12 @@ class Subject:
 
     def jitted(self, function: Function) -> Executable | None:
         """`jax.jit(function)`, with floats static if it needs them so; None if JAX refuses it."""
-        for numbers_too in (False, True):
+        first = self._tracing[1] if self.is_traceable else 0
+        for choice in dict.fromkeys([first, -1] if self.call.floats else [first]):
             start = time.perf_counter()
             # JAX refuses Python's control flow with the one, and reversing a while with the other.
             with suppress(TypeError, ValueError, jax.errors.JAXIndexError):
-                lowered, leaves = self._lowered(function, numbers_too)
+                lowered, leaves = self._lowered(function, choice)
                 compiled = lowered.compile()
                 return Executable(partial(compiled, *leaves), time.perf_counter() - start, compiled)
         return None

@@ -6,18 +6,20 @@ done once for each signature, and composes with JAX's other transformations.
 
 import functools
 import operator
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
-from workbench.api.calls import Traced, name_of, trace, typed_like, unwrapped, wrapped
+from workbench.api import state
+from workbench.api.calls import Call, Traced, name_of, trace, typed_like, unwrapped, wrapped
+from workbench.api.numbers import Arithmetic
+from workbench.api.staging import Staged, Untraceable, fall_back
+from workbench.api.statics import Static
 from workbench.config import Config, ConfigMismatch, checked
 from workbench.frontend.primitives import strong
-from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, unobserved
 from workbench.runtime.tangents import Perturbed, is_real
@@ -26,34 +28,36 @@ Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 
-class CoarseningError(RuntimeError):
-    """Coarsening failed for a function that JAX accepts, and `Config.strict` is set."""
-
-
-class CoarseningWarning(UserWarning):
-    """Coarsening failed, so JAX's own result is used: it is right, but no faster."""
-
-
-class Untraceable(Exception):
-    """The function raised when its arguments were traced. The cause is what it raised."""
-
-
 def grad(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, config: Config | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    config: Config | None = None,
 ) -> Function:
     """The gradient of `f`, as `jax.grad` gives it, from a coarsened derivative.
 
     Like a jitted function, `f` is traced once for each signature, so what it reads from globals is
-    fixed at the first call. Python integers and strings among its arguments join the signature.
+    fixed at the first call. Arguments that are no arrays mean what they do under plain `jax.grad`.
     """
-    return _differentiated(jax.grad, f, argnums, has_aux, checked(config))
+    options = argnums, has_aux, holomorphic, allow_int
+    return _differentiated(lambda g: jax.grad(g, *options), f, argnums, checked(config))
 
 
 def value_and_grad(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, config: Config | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    config: Config | None = None,
 ) -> Function:
     """The value and gradient of `f`, as `jax.value_and_grad` gives them. See `grad`."""
-    return _differentiated(jax.value_and_grad, f, argnums, has_aux, checked(config))
+    options = argnums, has_aux, holomorphic, allow_int
+    return _differentiated(lambda g: jax.value_and_grad(g, *options), f, argnums, checked(config))
 
 
 def coarsen(f: Function, *, config: Config | None = None) -> Function:
@@ -64,7 +68,12 @@ def coarsen(f: Function, *, config: Config | None = None) -> Function:
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
     settings = checked(config)
-    return _staged(f, f, functools.partial(_coarsened, f, settings), settings, lambda args: set())
+    staged = Staged(f, f, functools.partial(_coarsened, f, settings), settings)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return staged(Call(args, kwargs), Static(state.handlers_in_use()))
+
+    return _in_place_of(f, function, settings)
 
 
 def differentiated_positions(argnums: Argnums, args: Sequence[Any]) -> set[int]:
@@ -73,94 +82,35 @@ def differentiated_positions(argnums: Argnums, args: Sequence[Any]) -> set[int]:
     return {k % len(args) for k in map(operator.index, numbers) if -len(args) <= k < len(args)}
 
 
-def _differentiated(
-    transform: Function, f: Function, argnums: Argnums, has_aux: bool, config: Config
-) -> Function:
-    plain = transform(f, argnums, has_aux)
+def _differentiated(transform: Function, f: Function, argnums: Argnums, config: Config) -> Function:
+    def traced(args: Any, kwargs: Any) -> Any:
+        return differentiate(transform, f, args, kwargs, argnums, config)
 
-    def staged(args: Any, kwargs: Any) -> Any:
-        return differentiate(
-            lambda g: transform(g, argnums, has_aux), f, args, kwargs, argnums, config
-        )
+    staged = Staged(f, transform(f), traced, config)
 
-    return _staged(f, plain, staged, config, functools.partial(differentiated_positions, argnums))
-
-
-def wrapped_call(args: Any, kwargs: Any, positions: set[int], numbers_too: bool) -> tuple[Any, Any]:
-    own = (
-        wrapped(arg, numbers_too=numbers_too and k not in positions) for k, arg in enumerate(args)
-    )
-    return tuple(own), wrapped(kwargs, numbers_too=numbers_too)
-
-
-def _staged(
-    f: Function, plain: Function, staged: Function, config: Config, positions: Function
-) -> Function:
-    """Call `staged` under `jit`. If `f` needs the values of its floats, they join the signature."""
-
-    def named(args: Any, kwargs: Any) -> Any:
-        return staged(args, kwargs)
-
-    named.__name__ = named.__qualname__ = name_of(f)
-    jitted = launch.jitted(named, config)
-    #: The signatures that could not be traced, so that no call tries them again.
-    untraceable: set[Any] = set()
-
-    @functools.wraps(f, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        failures: dict[Any, Untraceable] = {}
-        for numbers_too in (False, True):
-            call = wrapped_call(args, kwargs, positions(args), numbers_too)
-            if (untraceable or failures) and launch.signature(call) in {*untraceable, *failures}:
-                continue
-            try:
-                results = unwrapped(jitted(*call))
-                break
-            except Untraceable as error:
-                failures[launch.signature(call)] = error
-        else:
-            failure = failures.popitem()[1] if failures else None
-            results = without_tracing(functools.partial(plain, *args, **kwargs), failure)
-            if failure:
-                fall_back(Compilation.start(name_of(f), config), failure)
-                untraceable.add(launch.signature(call))
-        # Only now is it known that the fault was in the tracing, and not in `f` itself.
-        untraceable.update(failures)
-        return results
+        return staged(Call(args, kwargs, differentiated_positions(argnums, args)))
 
-    return function
+    return _in_place_of(f, function, config)
 
 
-def without_tracing(run: Callable[[], Any], failure: Untraceable | None) -> Any:
-    """`run()`, which is JAX with no `jit`, unless the failure to trace is the thing to report."""
-    cause = failure and failure.__cause__
-    if isinstance(cause, ConversionError) and not isinstance(cause, NeedsValue):
-        raise cause from cause.__cause__
-    try:
-        return run()
-    except Exception as error:
-        if isinstance(cause, NeedsValue) and type(error).__module__.startswith("jax"):
-            raise cause from cause.__cause__
-        raise
+def _in_place_of(f: Function, function: Any, config: Config) -> Function:
+    """`function`, with the name and help of `f`, and with `lower` as a jitted function has it."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        # `jit` would take over the attributes of `function`, and with them this very one.
+        jitted = launch.Jitted(functools.partial(function), config)
+        return jitted.whole.lower(*args, **kwargs)
+
+    function.lower = lower
+    return functools.update_wrapper(function, f, updated=())
 
 
-def fall_back(compilation: Compilation, error: BaseException) -> None:
-    """Note why JAX's own result is used, and warn of it; or raise, if the config is strict."""
-    stage = compilation.context.stage
-    if isinstance(error, Untraceable) and error.__cause__ is not None:
-        stage, error = "tracing", error.__cause__
-    reason = f"{stage} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-    compilation.failure, compilation.module = reason, None
-    if compilation.config.strict:
-        raise CoarseningError(f"cannot coarsen {compilation.name}: {reason}") from error
-    warnings.warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning, stacklevel=3)
-
-
-def _traced(f: Function, args: Any, kwargs: Any, config: Config) -> Traced:
+def _traced(f: Function, args: Any, kwargs: Any, varied: Collection[int], config: Config) -> Traced:
     try:
         # `f` may call `grad` itself, and that compilation is not the one being watched.
         with unobserved():
-            traced = trace(f, args, kwargs)
+            traced = trace(f, args, kwargs, varied)
     except Exception as error:
         raise Untraceable from error
     check_program(config, traced, f)
@@ -178,7 +128,7 @@ def check_program(config: Config, traced: Traced, f: Function) -> None:
 
 def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:
     """`run()`, laid out, fused and tiled as the config says."""
-    if not compilation.schedules:
+    if not compilation.schedules or compilation.obstacle:
         return run()
     closed, shapes = jax.make_jaxpr(run, return_shape=True)()
     jaxpr, tracers = compat.split_tracers(closed)
@@ -190,11 +140,17 @@ def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:
 
 
 def _loaded(
-    compilation: Compilation, traced: Traced, active: Sequence[bool], **options: bool
+    compilation: Compilation,
+    traced: Traced,
+    active: Sequence[bool],
+    *,
+    alone: bool,
+    derivative: bool,
 ) -> Function:
-    if not compilation.coarsens():
+    if not compilation.coarsens(traced.jaxpr):
         return _as_traced(traced)
-    run = compilation.run(traced.jaxpr, traced.names, active, **options).load()
+    compilation.simplify(traced.jaxpr, traced.outline, traced.names, active, alone=alone)
+    run = compilation.finish(derivative=derivative).load()
     compilation.context.stage = "running the generated code"
     return lambda *inputs: list(run(*map(strong, inputs)))
 
@@ -206,10 +162,10 @@ def _as_traced(traced: Traced) -> Function:
 
 def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
-) -> Any:
+) -> tuple[Any, Arithmetic]:
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
-    traced = _traced(f, args, kwargs, config)
     positions = differentiated_positions(argnums, args)
+    traced = _traced(f, args, kwargs, positions, config)
     active = traced.active(positions)
     compilation = Compilation.start(name_of(f), config)
 
@@ -224,24 +180,20 @@ def differentiate(
         return function
 
     def ours() -> Any:
-        function = standing_in(_loaded(compilation, traced, active, alone=True))
+        function = standing_in(_loaded(compilation, traced, active, alone=True, derivative=True))
         return _scheduled(compilation, lambda: applied(function))
 
     def theirs() -> Any:
-        try:
-            return applied(f)
-        except jax.errors.JAXTypeError:
-            # It has Python control flow, which only the conversion can trace.
-            return applied(standing_in(_as_traced(traced)))
+        return applied(standing_in(_as_traced(traced)))
 
-    return _or_jax(compilation, ours, theirs)
+    return wrapped(_or_jax(compilation, ours, theirs)), traced.arithmetic
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
     """If JAX fails too, the fault is in the user's code, and JAX's error is the one to raise."""
     try:
         # A trace of its own, so that a failure leaves no stray effect in the enclosing one.
-        return jax.jit(ours, inline=True)()
+        return unwrapped(jax.jit(lambda: wrapped(ours()), inline=True)())
     except Exception as error:
         failure = error
     results = theirs()
@@ -249,8 +201,8 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
     return results
 
 
-def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
-    traced = _traced(f, args, kwargs, config)
+def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> tuple[Any, Arithmetic]:
+    traced = _traced(f, args, kwargs, (), config)
     inputs = traced.inputs(args, kwargs)
     failed = False
 
@@ -261,7 +213,7 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
         compilation = Compilation.start(name_of(f), config)
 
         def ours() -> Any:
-            flat = _loaded(compilation, traced, active, derivative=derivative)
+            flat = _loaded(compilation, traced, active, alone=False, derivative=derivative)
             return use(flat) if derivative else _scheduled(compilation, lambda: use(flat))
 
         results = _or_jax(compilation, ours, lambda: use(_as_traced(traced)))
@@ -271,7 +223,7 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
     real = [hasattr(x, "dtype") and is_real(x) for x in inputs]
     if traced.jaxpr.effects:
         # A custom derivative may not have effects, so this one is derived for every argument.
-        return traced.outputs(run(lambda flat: flat(*inputs), real, True))
+        return traced.outputs(run(lambda flat: flat(*inputs), real, True)), traced.arithmetic
 
     @jax.custom_jvp
     def function(*inputs: Any) -> Any:
@@ -282,4 +234,4 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> Any:
         return run(lambda flat: moved.jvp(flat, primals, tangents), moved.flags, True)
 
     function.defjvp(jvp, symbolic_zeros=True)
-    return traced.outputs(function(*inputs))
+    return traced.outputs(function(*inputs)), traced.arithmetic

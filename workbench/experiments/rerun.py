@@ -61,7 +61,7 @@ def rerun(
 def _check_same(row: Any, subject: Subject) -> None:
     """Another JAX may trace the same function into other operations, so it is not held to that."""
     is_comparable = isinstance(row["fingerprint"], str) and row["jax"] == jax.__version__
-    if is_comparable and row["fingerprint"] not in subject.traced[0].fingerprints:
+    if is_comparable and row["fingerprint"] not in subject.traced.fingerprints:
         raise ConfigMismatch(
             f"the row is of {row['fingerprint']}, at the shapes {row['shapes']}, and "
             f"{subject.name} at these arguments is {subject.fingerprint()}. "

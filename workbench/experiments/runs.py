@@ -116,7 +116,7 @@ def config_columns(config: Config) -> Row:
 
 
 def _described(subject: Subject) -> Row:
-    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(subject.wrapped_arguments(False))]
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(subject.choices[0])]
     return {
         "program": subject.name,
         "fingerprint": subject.fingerprint() if subject.is_traceable else None,

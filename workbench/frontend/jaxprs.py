@@ -32,7 +32,9 @@ def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]
 
 def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Value]) -> list[Value]:
     """Append what the JAX function `fn` does to `args`. Passes use it to borrow JAX's rules."""
-    jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args))
+    # A product of vectors may become one of matrices, which an accelerator would round harder.
+    with jax.default_matmul_precision("highest"):
+        jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args))
     first = len(b.ops)
     results = _Reader(b, located=False).read(jaxpr, args)
     mark_activity(Region([], b.ops[first:], []))
@@ -99,11 +101,13 @@ class _Reader:
             located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
             return _Reader(self.b, located).read(params["jaxpr"], args)
         arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
-        if name == "scan" and arrays:
+        # Reverse mode needs the IR for a while loop. What is inside it has the context too.
+        is_bare = arrays and compat.own_context(eqn) is None
+        if name == "scan" and is_bare:
             return self.scan(args, params)
         if name == "while" and arrays:
             return self.while_loop(args, params)
-        if name == "cond" and arrays and params.get("branches_platforms") is None:
+        if name == "cond" and is_bare and params.get("branches_platforms") is None:
             return self.branch(eqn, args)
         return translate(self.b, eqn, args)
 

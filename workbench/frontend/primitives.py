@@ -1,7 +1,9 @@
 """A JAX equation as IR: the native operations that the table reads it as, or else an opaque one."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from jax import lax
@@ -12,8 +14,11 @@ from workbench.ir.builder import Builder
 from workbench.ir.nodes import Opaque, Type, Value
 from workbench.ir.table import READERS, TABLE, UNKNOWN
 
-#: Parameters that the IR does not model. An equation that sets one stays opaque.
-_UNMODELLED = ("accuracy", "out_dtype", "precision", "sharding", "out_sharding")
+#: These hold code, and mean no more than running it. Any other might hold a `custom_vjp`.
+_PLAIN_CALLS = frozenset(
+    """checkpoint closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call jit
+    linear_map reduce reduce_window remat2 scan while""".split()
+)
 
 
 def type_of(aval: Any) -> Type:
@@ -26,10 +31,10 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
     """Append the operations for an equation that holds no control flow."""
     types = [type_of(var.aval) for var in eqn.outvars]
     ordinary = all(t.is_plain and t.size for t in (*types, *(arg.type for arg in args)))
-    if ordinary and not eqn.effects and not any(map(eqn.params.get, _UNMODELLED)):
-        params = {key: value for key, value in eqn.params.items() if key not in _UNMODELLED}
+    if ordinary and not eqn.effects and compat.own_context(eqn) is None:
         for read in READERS.get(eqn.primitive.name, ()):
-            if (results := read(b, *args, **params)) is not None:
+            params = _modelled(read, eqn.params)
+            if params is not None and (results := read(b, *args, **params)) is not None:
                 return [results] if isinstance(results, Value) else list(results)
     fill = eqn.params.get("fill_value")
     return b.append(
@@ -41,14 +46,49 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             apply=_strongly_typed(eqn),
             identity=_identity(eqn),
             effects=bool(eqn.effects),
-            pinned=any(_is_pinned(inner.primitive.name) for inner in _within(eqn)),
+            pinned=any(map(_is_pinned, _within(eqn))),
+            draws=any(TABLE.get(x.primitive.name, UNKNOWN).is_pinned for x in _within(eqn)),
+            is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
         )
     )
 
 
-def _is_pinned(primitive: str) -> bool:
-    return primitive.startswith("custom_vjp") or TABLE.get(primitive, UNKNOWN).is_pinned
+@cache
+def _keywords(read: Callable[..., Any]) -> frozenset[str] | None:
+    parameters = inspect.signature(read).parameters.values()
+    takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
+    return None if takes_all else frozenset(x.name for x in parameters)
+
+
+def _modelled(read: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any] | None:
+    """The parameters that a reader names; or None if one is set that it knows nothing of."""
+    if (known := _keywords(read)) is None:
+        return params
+    if any(value is not None for key, value in params.items() if key not in known):
+        return None
+    return {key: value for key, value in params.items() if key in known}
+
+
+def _is_pinned(eqn: core.JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in TABLE or name.startswith("scatter"):
+        return TABLE.get(name, UNKNOWN).is_pinned
+    return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
+
+
+def _is_pointwise(eqn: core.JaxprEqn) -> bool:
+    name, ranks = (
+        eqn.primitive.name,
+        {len(type_of(x.aval).shape) for x in (*eqn.invars, *eqn.outvars)},
+    )
+    if len(ranks - {0}) > 1 or len(eqn.outvars) != 1:
+        return False
+    known = {x for entry in TABLE.values() if entry.elementwise for x in entry.primitives}
+    if name == "custom_jvp_call" and not compat.is_jax_own(eqn.params["jvp_jaxpr_fun"]):
+        return False
+    inside = (x.primitive.name for x in _within(eqn) if x is not eqn)
+    return name in known and all(x in known or x in ("jit", "broadcast_in_dim") for x in inside)
 
 
 def _within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
@@ -77,8 +117,8 @@ def strong(x: Any) -> Any:
 
 def _identity(eqn: core.JaxprEqn) -> Any:
     if eqn.primitive.name == "custom_jvp_call":
-        return compat.library_function(eqn.params) or object()
-    identity = eqn.primitive, tuple(sorted(eqn.params.items()))
+        return compat.library_function(eqn.params) or object(), eqn.ctx
+    identity = eqn.primitive, eqn.ctx, tuple(sorted(eqn.params.items()))
     try:
         hash(identity)
     except TypeError:

@@ -111,8 +111,9 @@ def _python_number(op: Op, arg: Value) -> Code | None:
 def _dot(op: Op, left: Code, right: Code) -> Code:
     a, b = op.args
     dims = op.params["dims"]
-    if op.params["exact"]:
-        return Code(f"lax.dot_general({left.text}, {right.text}, {dims}, 'highest')")
+    if exact := op.params["exact"]:
+        precision = "highest" if exact is True else exact
+        return Code(f"lax.dot_general({left.text}, {right.text}, {dims}, {precision!r})")
     if dims == (((len(a.shape) - 1,), (0,)), ((), ())) and len(b.shape) <= 2:
         level = _precedence("mul")
         return Code(f"{left.at_least(level)} @ {right.at_least(level + 1)}", level)

@@ -54,6 +54,9 @@ def _describe(ops: Sequence[Op], numbers: dict[Value, int]) -> Iterator[str]:
         what: Any = op.kind, sorted(op.params.items())
         if isinstance(op, Opaque) or op.kind in _ONCE_OPAQUE:
             what = getattr(op, "primitive", op.kind)
+        elif isinstance(op.params.get("exact"), str):
+            # That release kept a product opaque if the program set its precision.
+            what = "dot_general"
         trips = (op.length, op.reverse) if isinstance(op, Loop) else ""
         yield f"{what}{trips} {[name(value) for value in (*op.args, *op.results)]}"
         for region in op.regions:

@@ -164,8 +164,12 @@ class Opaque(Op):
     #: Equal for operations that do the same thing to their operands.
     identity: Any
     effects: bool = False
-    #: It has its own state, or holds a `custom_vjp`, whose backward function need not be linear.
+    #: It `draws`, or differs under `vmap`, or may hold a backward function that is not linear.
     pinned: bool = False
+    #: It gives other numbers each time that it runs.
+    draws: bool = False
+    #: It works on each element alone, and so does its derivative.
+    is_pointwise: bool = False
     #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
     is_filled: bool = False
 

@@ -49,6 +49,16 @@ def fingerprint(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
     return Site(f"{prefix}-{digest(own)}", partial(former_site, prefix, list(ops), size))
 
 
+def take_sites(region: Region, model: Region) -> None:
+    """Give loops and branches the former names of those in `model`, as far as they pair off."""
+    for op, like in zip(
+        *((x for x in r.walk() if x.regions) for r in (region, model)), strict=False
+    ):
+        if op.kind != like.kind:
+            break
+        op.site = like.site
+
+
 class Namer:
     """Gives each operation of one compilation its site, and each value with no name a number."""
 

@@ -115,6 +115,8 @@ class Definition:
     moves: bool = False
     #: Its result has the numbers of its last operand, in order, so a formula need not show it.
     is_transparent: bool = False
+    #: It picks one of its operands, or of its terms: not one that is so related to the result.
+    passes_over: str | None = None
     #: For a reduction, the operation that joins two of its terms.
     combines: str | None = None
     #: From a dtype, to the number that leaves the other operand as it is.
@@ -124,6 +126,8 @@ class Definition:
     #: From the operation, an operand's position and an axis of that, to the axis of the result, if
     #: it does the same to each slice along it.
     axis: Callable[[Op, int, int], int | None] | None = None
+    #: For linear algebra, how many last axes make a matrix. Those before them are independent.
+    core_axes: int | None = None
     #: From a builder, the operation, and its `Rows`, to the result for all rows. JAX's `vmap`
     #: serves where there is none.
     batch: Callable[..., Value] | None = None

@@ -170,6 +170,7 @@ for _kind, _name, _slopes in (("max", "maximum", _LARGER), ("min", "minimum", _L
         fold=getattr(np, _name),
         slopes=_slopes,
         is_piecewise_linear=True,
+        passes_over="lt" if _kind == "max" else "gt",
         identity=lambda dtype, kind=_kind: _limit(dtype, kind == "min"),
     )
 
@@ -208,6 +209,15 @@ elementwise(
     slopes=Derivative.ZERO,
 )
 
+
+def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
+    """In XLA, a float past an integer's range becomes the nearest that fits, and NaN becomes 0."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    low, high = (np.array(_limit(dtype, is_highest), dtype) for is_highest in (False, True))
+    return np.where(x >= high, high, np.where(x <= low, low, np.nan_to_num(x).astype(dtype)))
+
+
 elementwise(
     "convert",
     "lax.convert_element_type({0}, '{dtype}')",
@@ -218,7 +228,7 @@ elementwise(
         "copy": lambda b, x: x,
     },
     infer=lambda x, dtype: Type(x.shape, dtype),
-    fold=lambda x, dtype: x.astype(dtype),
+    fold=_converted,
     simplify=lambda b, x, dtype: x if x.dtype == dtype else None,
     slopes=Derivative.LINEAR,
     is_piecewise_linear=True,

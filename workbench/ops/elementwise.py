@@ -24,7 +24,7 @@ def _joint(*types: Type, **_: Any) -> Type:
 def read_as(kind: str) -> Callable[..., Value | None]:
     """The reader of a primitive that is this very operation."""
 
-    def read(b: Builder, *args: Value, **_: Any) -> Value | None:
+    def read(b: Builder, *args: Value) -> Value | None:
         return b.emit(kind, *args) if len({arg.dtype for arg in args}) == 1 else None
 
     return read

@@ -139,6 +139,20 @@ elementwise(
     slopes=Derivative.BY_JAX,
     cost=Cost.TRANSCENDENTAL,
 )
+for _kind, _slopes in (
+    ("sigmoid", ("times_sigmoid(1, x)", "times_sigmoid_slope(k, x)")),
+    ("sigmoid_slope", Derivative.BY_JAX),
+):
+    elementwise(
+        f"times_{_kind}",
+        f"rt.times_{_kind}({{0}}, {{1}})",
+        primitives={},
+        operands=("k", "x"),
+        meaning=f"k * {_kind}(x)",
+        slopes=_slopes,
+        scales=(0,),
+        cost=Cost.TRANSCENDENTAL,
+    )
 elementwise(
     "times_exp",
     "rt.times_exp({0}, {1})",

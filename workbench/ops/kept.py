@@ -26,6 +26,7 @@ _kept("cummin", axis=_unless_scanned)
 _kept("cumlogsumexp", axis=_unless_scanned, cost=Cost.TRANSCENDENTAL)
 _kept("argmax", slopes=Derivative.ZERO)
 _kept("argmin", slopes=Derivative.ZERO)
+_kept("in_double", slopes=Derivative.ZERO)
 _kept("tile", linear=(0,))
 _kept("reduce_window_sum", linear=(0,))
 _kept("gather", linear=(0,), units=lambda op: op.result.size)
@@ -81,9 +82,10 @@ def _cubic(op: Op) -> float:
     return op.results[0].size * op.args[0].shape[-1] / 2
 
 
-_kept("cholesky", domain=_is_positive_definite, cost=Cost.LIBRARY, units=_cubic)
-_kept("triangular_solve", scales=(1,), domain=_has_full_diagonal, cost=Cost.LIBRARY, units=_cubic)
-_kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY)
+_ON_MATRICES: dict[str, Any] = {"cost": Cost.LIBRARY, "units": _cubic, "core_axes": 2}
+_kept("cholesky", domain=_is_positive_definite, **_ON_MATRICES)
+_kept("triangular_solve", scales=(1,), domain=_has_full_diagonal, **_ON_MATRICES)
+_kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY, core_axes=2)
 _kept("sort", cost=Cost.LIBRARY, units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2))
 _kept(
     "conv_general_dilated",

@@ -87,15 +87,16 @@ elementwise(
     infer=_flag,
     slopes=Derivative.ZERO,
 )
-define(
-    "everywhere",
-    code="rt.everywhere({0})",
-    infer=lambda _: Type((), BOOL),
-    fold=np.all,
-    slopes=Derivative.ZERO,
-    domain=everywhere,
-    cost=Cost.CHEAP,
-)
+for _kind, _fold in (("everywhere", np.all), ("is_in_range", None), ("is_well_conditioned", None)):
+    define(
+        _kind,
+        code=f"rt.{_kind}({{all}})",
+        infer=lambda *_: Type((), BOOL),
+        fold=_fold,
+        slopes=Derivative.ZERO,
+        domain=everywhere,
+        cost=Cost.CHEAP,
+    )
 
 
 def _read_select(b: Builder, which: Value, *cases: Value) -> Value:

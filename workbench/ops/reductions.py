@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import BOOL, Op, Shape, Type, Value
 from workbench.ir.table import ALL, Cost, Derivative, Rows, define, everywhere
 from workbench.ops.shapes import along_later_axes, ints, shifted
+
+_FULL = {
+    "float32": lax.DotAlgorithmPreset.F32_F32_F32,
+    "float64": lax.DotAlgorithmPreset.F64_F64_F64,
+}
 
 
 def _without(shape: Shape, axes: Shape) -> list[int]:
@@ -75,21 +81,32 @@ def multiply_adds(dot: Op) -> int:
 
 
 def _read_dot(
-    b: Builder, x: Value, y: Value, dimension_numbers: Any, preferred_element_type: Any
+    b: Builder,
+    x: Value,
+    y: Value,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    precision: Any,
 ) -> Value | None:
+    """`exact` is the level of precision that it asks for, by name."""
     if x.dtype != y.dtype or preferred_element_type not in (None, x.dtype) or x.dtype == BOOL:
         return None
+    if precision and precision is _FULL.get(x.dtype.name):
+        precision = (lax.Precision.HIGHEST,)
+    if precision and not isinstance(precision, tuple):
+        return None
+    exact = max(precision, key=lambda level: level.value).name.lower() if precision else False
     dims = tuple(tuple(map(ints, pair)) for pair in dimension_numbers)
-    return b.emit("dot", x, y, dims=dims, exact=False)
+    return b.emit("dot", x, y, dims=dims, exact=exact)
 
 
-def _dot_type(a: Type, b: Type, dims: Any, exact: bool) -> Type:
+def _dot_type(a: Type, b: Type, dims: Any, exact: bool | str) -> Type:
     left, right, out = subscripts(len(a.shape), len(b.shape), dims)
     sizes = dict(zip((*left, *right), (*a.shape, *b.shape), strict=True))
     return a.with_shape([sizes[index] for index in out])
 
 
-def _folded_dot(a: Any, b: Any, dims: Any, exact: bool) -> Any:
+def _folded_dot(a: Any, b: Any, dims: Any, exact: bool | str) -> Any:
     left, right, out = subscripts(a.ndim, b.ndim, dims)
     return np.einsum(a, left, b, right, out)
 
@@ -99,7 +116,7 @@ def _is_identity(x: Value) -> bool:
     return matrix and np.array_equal(x.const, np.eye(x.shape[0]))
 
 
-def _dot(b: Builder, x: Value, y: Value, dims: Any, exact: bool) -> Value | None:
+def _dot(b: Builder, x: Value, y: Value, dims: Any, exact: bool | str) -> Value | None:
     if not b.fold_zeros:
         return None
     if uniform(x) == 0 or uniform(y) == 0:

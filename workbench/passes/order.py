@@ -11,6 +11,7 @@ from workbench.passes.derivative.one_kernel import KERNELS
 from workbench.passes.derivative.segments import SEGMENTS
 from workbench.passes.derivative.sines import SINES
 from workbench.passes.loops.choose import GENERAL_LOOPS, passes_after
+from workbench.passes.loops.guards import GUARDS
 from workbench.passes.loops.hoist import HOISTING
 from workbench.passes.loops.indexing import INDEXING
 from workbench.passes.loops.invariants import INVARIANTS
@@ -61,7 +62,7 @@ BUILT_IN = Pipeline(
         _phase(DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
-        _phase(SUMS, NEIGHBOURS, FORMS),
+        _phase(GUARDS, SUMS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES, KERNELS),),
     schedule=(_phase(LAYOUT, FUSION, TILING),),

@@ -13,10 +13,11 @@ from workbench.driver.passes import settled
 from workbench.driver.pipeline import Pipeline
 from workbench.driver.records import Listener, Record, Stage
 from workbench.frontend.jaxprs import capture
+from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit
 from workbench.ir.nodes import Loop, Program, Region
-from workbench.ir.sites import Namer
+from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
 from workbench.passes import order
 from workbench.passes.loops.dead import without_dead_state
@@ -72,6 +73,8 @@ class Compilation:
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
     failure: str | None = None
+    #: Why the program is of a kind that is left to JAX, with no failure.
+    obstacle: str | None = None
 
     @classmethod
     def start(cls, name: str, config: Config, *, is_recorded: bool = False) -> "Compilation":
@@ -89,29 +92,28 @@ class Compilation:
         assert isinstance(self.context.listener, Record)
         return self.context.listener
 
-    def coarsens(self) -> bool:
+    def coarsens(self, jaxpr: Any) -> bool:
+        """Whether the passes may run on this program, and the config has them run."""
+        if obstacle := obstacle_in(jaxpr):
+            self.obstacle = obstacle
+            self.context.listener.noted(f"it is left to JAX, since {obstacle}")
+            return False
         is_asked = self.every_site or self.config.decides(order.COARSEN.name)
         return not is_asked or self.context.decide(order.COARSEN, "program", True)
 
-    def run(
-        self,
-        jaxpr: Any,
-        names: Sequence[str],
-        active: Sequence[bool],
-        *,
-        derivative: bool = True,
-        alone: bool = False,
-    ) -> Module:
-        """The gradient is `alone` if it is likely to be all of an executable."""
-        self.simplify(jaxpr, names, active, alone=alone)
-        return self.finish(derivative=derivative)
-
     def simplify(
-        self, jaxpr: Any, names: Sequence[str], active: Sequence[bool], *, alone: bool
+        self, jaxpr: Any, outline: Any, names: Sequence[str], active: Sequence[bool], *, alone: bool
     ) -> None:
+        """The gradient is `alone` if it is likely to be all of an executable.
+
+        `outline` has the same loops and branches, as stored configs know them.
+        """
         context = self.context
         context.stage = "capture"
-        context.namer.name_all(captured := capture(self.name, jaxpr, names, active).body)
+        captured = capture(self.name, jaxpr, names, active).body
+        if outline is not jaxpr:
+            take_sites(captured, capture(self.name, outline, names, active).body)
+        context.namer.name_all(captured)
         self._captured("capture", without_dead_state(captured, context))
         size = estimate.elements(self.body.ops)
         context.is_inline = alone and size < context.target.inline_operations

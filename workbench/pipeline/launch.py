@@ -30,32 +30,28 @@ def compiled_with(lowered: Any, config: Config, context: Context, options: Optio
         return lowered.compile(compiler_options=options)
 
 
-def signature(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(map(jax.typeof, leaves))
-
-
-def jitted(function: Function, config: Config) -> Function:
+class Jitted:
     """XLA takes options only for a whole executable, so inside another they do not apply."""
-    nested = jax.jit(function)
-    names = (FUSE.name, DOT_FORM.name, PARTITIONS.name, *(flag.decision.name for flag in FLAGS))
-    if not config.decides(*names):
-        return nested
-    context = Context(config, target.current())
-    options = options_for(config, context)
-    executables: dict[Any, Function] = {}
 
-    def partitioned(*args: Any, **kwargs: Any) -> Any:
-        if (key := signature((args, kwargs))) not in executables:
-            executables[key] = compiled_with(
-                nested.lower(*args, **kwargs), config, context, options
+    def __init__(self, function: Function, config: Config) -> None:
+        self.nested = self.whole = jax.jit(function)
+        self._config, self._executables = config, dict[Any, Function]()
+        self._is_partitioned = config.decides(PARTITIONS.name)
+        names = (FUSE.name, DOT_FORM.name, PARTITIONS.name, *(x.decision.name for x in FLAGS))
+        if config.decides(*names):
+            self._context = Context(config, target.current())
+            self._options = options_for(config, self._context)
+            self.whole = jax.jit(function, compiler_options=self._options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.whole is self.nested or not compat.is_top_level():
+            return self.nested(*args, **kwargs)
+        if not self._is_partitioned:
+            return self.whole(*args, **kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if (key := (structure, *map(jax.typeof, leaves))) not in self._executables:
+            lowered = self.nested.lower(*args, **kwargs)
+            self._executables[key] = compiled_with(
+                lowered, self._config, self._context, self._options
             )
-        return executables[key](*args, **kwargs)
-
-    is_partitioned = config.decides(PARTITIONS.name)
-    whole = partitioned if is_partitioned else jax.jit(function, compiler_options=options)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (whole if compat.is_top_level() else nested)(*args, **kwargs)
-
-    return call
+        return self._executables[key](*args, **kwargs)

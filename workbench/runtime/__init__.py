@@ -7,6 +7,7 @@ import os
 
 from workbench import compat
 from workbench.runtime.checkpoints import checkpointed
+from workbench.runtime.conditioning import is_in_range, is_well_conditioned
 from workbench.runtime.powers import (
     affine_power,
     falling_powers,
@@ -23,6 +24,8 @@ from workbench.runtime.stable import (
     sigmoid_slope,
     softplus,
     times_exp,
+    times_sigmoid,
+    times_sigmoid_slope,
 )
 from workbench.runtime.steps import blocked_scan, kernel_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
@@ -36,7 +39,9 @@ __all__ = [
     "falling_powers",
     "forced_power",
     "gate",
+    "is_in_range",
     "is_sound",
+    "is_well_conditioned",
     "kernel_scan",
     "recomputing",
     "rescued_sum",
@@ -46,6 +51,8 @@ __all__ = [
     "softplus",
     "spliced",
     "times_exp",
+    "times_sigmoid",
+    "times_sigmoid_slope",
     "varying_power",
     "with_jacobian",
 ]

@@ -2,8 +2,8 @@
 
 None divides, so none has a singularity that the loop lacks. Each returns the final state and
 whether it can be trusted. It cannot when a power overflows, or when the state is what is left
-after large terms cancel: both happen if a mode grows that the loop never excites. The caller
-then runs the loop.
+after large terms cancel: both happen if a mode grows that the loop never excites. Nor can it when a
+power underflows beside a large state. The caller then runs the loop.
 """
 
 import math
@@ -24,6 +24,20 @@ LARGEST_SCALAR_MAP = 3
 def tolerated_cancellation(dtype: Any) -> float:
     """How much larger than the state its terms may be: a quarter of the digits."""
     return math.pow(jnp.finfo(dtype).eps, -0.25)
+
+
+def _keeps_its_range(old: Array, new: Array) -> Array:
+    """Whether `new` is not what a factor that has underflowed leaves of a large `old`."""
+    info = jnp.finfo(new.dtype)
+    return (jnp.abs(old) <= 1) | (jnp.abs(new) >= float(info.tiny / info.eps) * jnp.abs(old))
+
+
+def _outlasts(terms: Array, left: Array) -> Array:
+    """Whether what is `left` stands out from the rounding of its `terms`.
+
+    It does not if the state is all in a mode that decays, and the powers are ruled by another.
+    """
+    return terms <= tolerated_cancellation(left.dtype) ** 1.5 * left
 
 
 def _squared(step: Any, size: int, dtype: Any) -> tuple[Any, Array]:
@@ -77,7 +91,10 @@ def _affine_power(
     def applied(step: Any, x: Any, taken: Array) -> tuple[Any, Array]:
         new = step.apply(x)
         scale = jnp.maximum(step.norm(x), step.norm(new))
-        sound = (step.reach(x) <= tolerated_cancellation(dtype) * scale) & (scale < ceiling(dtype))
+        reach, left = step.reach(x), jnp.maximum(step.norm(new), step.norm(step.offset))
+        sound = (reach <= tolerated_cancellation(dtype) * scale) & (scale < ceiling(dtype))
+        sound &= _outlasts(reach, left) if size > 1 else True
+        sound &= _keeps_its_range(step.norm(x), step.norm(new))
         return step.chosen(taken, new, x), jnp.all(sound | ~taken)
 
     def square(state: Any, _: None) -> Any:
@@ -115,7 +132,7 @@ def is_sound(growth: Array, start: Array, first: Array, final: Array) -> Array:
     fed = jnp.maximum(jnp.abs(start), jnp.abs(first))
     scale = jnp.maximum(fed, jnp.abs(final))
     kept = jnp.abs(growth) * fed <= tolerated_cancellation(final.dtype) * scale
-    return kept & (scale < ceiling(final.dtype))
+    return kept & (scale < ceiling(final.dtype)) & _keeps_its_range(fed, final)
 
 
 def _tables(moved: Array, scaled: Array, count: int) -> tuple[Array, Array, Array]:
@@ -145,11 +162,16 @@ def forced_power(moved: Array, scaled: Array, forcing: Array, start: Array) -> t
     far, near, sound = _tables(moved, scaled, len(forcing) + 1)
     spare = jnp.zeros((len(far) * len(near) - len(forcing) - 1, *start.shape), start.dtype)
     grid = jnp.concatenate([spare, start[None], forcing]).reshape(len(far), len(near), *start.shape)
-    x = product("k...ij,k...j->...i", far, clamped(product("w...ij,kw...j->k...i", near, grid)))
+    parts = clamped(product("w...ij,kw...j->k...i", near, grid))
+    x = product("k...ij,k...j->...i", far, parts)
 
     growth = jnp.max(jnp.abs(far)) * jnp.max(jnp.abs(near))
     first = jnp.max(jnp.abs(forcing[: len(near)]), axis=0)
-    return x, everywhere(sound & is_sound(growth, *map(DenseMap.norm, (start, first, x))))
+    sound &= is_sound(growth, *map(DenseMap.norm, (start, first, x)))
+    terms = growth * DenseMap.norm(start)
+    fed = len(near) * DenseMap.norm(jnp.max(jnp.abs(parts[1:]), axis=0, initial=0))
+    is_forced = fed >= jnp.finfo(x.dtype).eps * terms
+    return x, everywhere(sound & (is_forced | _outlasts(terms, DenseMap.norm(x))))
 
 
 def _falling_powers(step: DenseMap, count: int) -> Array:
@@ -189,6 +211,7 @@ def varying_power(ratios: Array, forcing: Array, start: Array) -> tuple[Array, A
         new = ratio * x + offset
         scale = jnp.maximum(jnp.abs(x), jnp.abs(new))
         sound &= jnp.abs(offset) <= tolerated_cancellation(x.dtype) * scale
+        sound &= _keeps_its_range(x, new)
         return (clamped(new), sound & (jnp.maximum(scale, largest) < limit)), None
 
     ones = jnp.ones((blocks, *start.shape), start.dtype)

@@ -38,6 +38,26 @@ def sigmoid_slope(x: Array) -> Array:
     return decay / (1 + decay) ** 2
 
 
+def _decay_in_two(x: Array) -> tuple[Array, Array]:
+    """Two factors of `_decay(x)`, of which the first goes on where that underflows."""
+    power, lift = jnp.where(x > 0, -x, x), 32.0
+    is_far = power < math.log(jnp.finfo(x.dtype).tiny) + 1
+    rest = jnp.where(is_far, math.exp(-lift), jnp.ones_like(x))
+    return jnp.exp(jnp.where(is_far, power + lift, power)), rest
+
+
+def times_sigmoid(k: Array, x: Array) -> Array:
+    """k * sigmoid(x), which does not underflow before k / (1 + exp(-x)) does."""
+    most, rest = _decay_in_two(x)
+    return jnp.where(x > 0, k, k * most * rest) / (1 + most * rest)
+
+
+def times_sigmoid_slope(k: Array, x: Array) -> Array:
+    """k * sigmoid_slope(x)."""
+    most, rest = _decay_in_two(x)
+    return k * most * rest / (1 + most * rest) ** 2
+
+
 @jax.custom_jvp
 def exp_minus_one(x: Array) -> Array:
     """`expm1`, with exp(x) for its slope. JAX's own is expm1(x) + 1, which is 0 below -37."""

@@ -35,7 +35,7 @@ def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings
 def checked_program(problem: Problem) -> str:
     """Its fingerprint, if it may be tuned."""
     try:
-        traced, _ = problem.traced
+        traced = problem.traced
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             f"{problem.name} cannot be traced, so nothing is compiled that could be tuned: "

@@ -57,15 +57,18 @@ class Problem(Subject):
 
     def compiled_function(self, config: Config) -> Function:
         """Where every leaf is traced, a `jit` around it skips the sorting of them in each call."""
-        function, (traced, numbers_too) = self.function(config), self.traced
+        function, traced = self.function(config), self.traced
         results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
-        both = self.wrapped_arguments(numbers_too), results
-        if len(jax.tree.leaves(both)) != len(jax.tree.leaves(unwrapped(both))):
+        leaves = jax.tree.leaves((self.args, unwrapped(results)))
+        if self.call.numbers or len(jax.tree.leaves((self.staged, results))) != len(leaves):
             return function
-        quick, count = launch.jitted(function, config), len(self.args)
-        return lambda *args, **kwargs: (function if kwargs or len(args) != count else quick)(
-            *args, **kwargs
-        )
+        quick, count = launch.Jitted(function, config), len(self.args)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_alike = not kwargs and len(args) == count
+            return (quick if is_alike else function)(*args, **kwargs)
+
+        return call
 
     def build(self, settings: Settings) -> Built:
         config = replace(self.config(settings), strict=True)

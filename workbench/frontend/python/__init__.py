@@ -7,6 +7,6 @@ into the operands of a `lax.cond`, `lax.scan` or `lax.while_loop`.
 """
 
 from workbench.frontend.python.session import ConversionError
-from workbench.frontend.python.tracing import with_control_flow
+from workbench.frontend.python.tracing import as_argument, with_control_flow
 
-__all__ = ["ConversionError", "with_control_flow"]
+__all__ = ["ConversionError", "as_argument", "with_control_flow"]

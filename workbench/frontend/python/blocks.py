@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from workbench import compat
 from workbench.frontend.python.faults import diagnosed
+from workbench.frontend.python.floats import with_all_digits
 from workbench.frontend.python.heap import UNBOUND, Globals, Heap, Lost, Place, Variable
 from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
@@ -19,12 +20,12 @@ from workbench.frontend.python.templates import (
     Same,
     Slot,
     Template,
-    Tree,
     built,
     contents,
     joined,
     references,
     slots,
+    with_slots,
 )
 from workbench.frontend.variables import NAME_MARK
 
@@ -60,6 +61,7 @@ def traced(heap: Heap, run: Callable[..., Any], *examples: Any) -> Block:
         counts = Counter[int]()
         left = list(references([result, *changes.values()], counts))
         private = {key for key, n in counts.items() if n == 1 and key not in heap.holders}
+        left += [double for x in left if (double := with_all_digits(x)) is not x]
         outcome[:] = changes, result, list(filter(is_traced, left)), private
         return list(outcome[2])
 
@@ -122,13 +124,7 @@ class Forms(dict[Place, Template]):
 
     def by_the_data(self) -> "Forms":
         """The same, where traced data decide what the slots hold."""
-
-        def marked(template: Template) -> Template:
-            if isinstance(template, Tree):
-                return replace(template, children=tuple(map(marked, template.children)))
-            return replace(template, is_static=False) if isinstance(template, Slot) else template
-
-        return Forms({place: marked(template) for place, template in self.items()})
+        return Forms({place: with_slots(form, is_static=False) for place, form in self.items()})
 
     def contents(self, value_of: Callable[[Place], Any]) -> list[Any]:
         return [x for place, form in self.items() for x in contents(form, value_of(place))]
@@ -138,7 +134,7 @@ class Forms(dict[Place, Template]):
     ) -> list[Any]:
         """An array for each slot."""
         found = self.contents(value_of)
-        return [slot.filled(now(x)) for slot, x in zip(self.slots, found, strict=True)]
+        return [slot.filled(x, now) for slot, x in zip(self.slots, found, strict=True)]
 
     def named(self, arrays: Sequence[Any]) -> list[Any]:
         """The arrays in the slots, marked so that the IR has the user's names for them."""

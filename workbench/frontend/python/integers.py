@@ -14,11 +14,15 @@ import numpy as np
 from jax import lax
 
 from workbench import compat
-from workbench.frontend.python.session import current, refusal
+from workbench.frontend.python.floats import Origin, computed, origin_of
+from workbench.frontend.python.session import Need, current, refusal
+from workbench.runtime.predicates import everywhere
 from workbench.runtime.tangents import is_real
 
 #: A counter of no known bound is trusted to take steps up to this size.
 _LARGEST_STEP = 1024
+#: A larger integer is never traced as an argument. This one is still exact as a float.
+LARGEST_ARGUMENT = 2**24
 
 
 def is_traced(value: Any) -> bool:
@@ -94,7 +98,7 @@ def _result_bound(name: str, a: float, b: float, exponent: Any) -> float | None:
 
 def arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A binary operator, named as in `ast`, where at least one operand is traced."""
-    result = as_static(_arithmetic(name, operate, a, b), a, b)
+    result = as_static(computed(_arithmetic(name, operate, a, b), operate, a, b), a, b)
     if is_traced(result) and is_static(result) and bound_of(result) is None:
         is_promoted = name != "Div" and None not in (bound_of(a), bound_of(b))
         current().roundings += is_promoted or result.dtype != np.float64
@@ -131,8 +135,21 @@ def _with_promoted(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any
     return operate(as_index(a), as_index(b)) if on_bits else operate(a, b)
 
 
+def whole(rounding: Callable[[Any], Any], x: Any) -> Any:
+    """The Python integer that a traced scalar rounds to."""
+    bound, session = bound_of(x), current()
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return as_integer(weak(x.reshape(()), int), math.inf if bound is None else bound)
+    if origin_of(x) is not Origin.ARGUMENT:
+        session.needs |= Need.EXACTNESS
+        if session.is_exact:
+            fits = abs(x.reshape(())) < float(_largest())
+            session.overflowed.cell_contents = ~fits | session.overflowed.cell_contents
+    return as_integer(computed(weak(rounding(x).reshape(()), int), rounding, x))
+
+
 def unless_overflowed(results: Any) -> Any:
-    """`results`, whose computation raises if it took a remainder of what had lost digits."""
+    """`results`, whose computation raises if an integer was not the one that Python would have."""
     flag = current().overflowed.cell_contents
     if flag is False:
         return results
@@ -140,12 +157,14 @@ def unless_overflowed(results: Any) -> Any:
     def check(is_set: Any) -> Any:
         if is_set:
             raise OverflowError(
-                "a Python integer under a traced test grew too large to take its remainder. Turn "
-                "on jax_enable_x64, or hold it in a JAX array of a fixed integer type"
+                "a Python integer was made of NaN or of too large a float, or grew too large to "
+                "take its remainder. Turn on jax_enable_x64, round with jnp.floor, or hold it in "
+                "a JAX array of a fixed integer type"
             )
         return np.float32(1)
 
-    one = jnp.float32(1)
+    # Under vmap, a test of each lane would call the host whatever it found.
+    one, flag = jnp.float32(1), ~everywhere(~flag) if current().is_exact else flag
     one = lax.cond(
         flag, lambda: jax.pure_callback(check, one, flag, vmap_method="sequential"), lambda: one
     )
@@ -158,6 +177,6 @@ def comparison(operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """Its result is a Python bool if both operands stand for Python numbers."""
     if any(isinstance(x, int) and abs(x) > _largest() for x in (a, b)):
         a, b = (float(x) if isinstance(x, int) else x for x in (a, b))
-    result = as_static(operate(a, b), a, b)
+    result = as_static(computed(operate(a, b), operate, a, b), a, b)
     numbers = (not is_traced(x) or bound_of(x) is not None or x.weak_type for x in (a, b))
     return as_integer(result) if is_traced(result) and not result.shape and all(numbers) else result

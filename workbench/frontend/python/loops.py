@@ -117,13 +117,13 @@ def _tried(body: Any, attempt: Callable[[], bool]) -> bool | None:
     session, code = current(), getattr(body, "__code__", None) or _never.__code__
     if not session.rolls or session.failed_trials[code] >= _MOST_FAILED_TRIALS:
         return False
-    frozen, failure, made = list(session.frozen), session.failure, None
+    before, made = (list(session.frozen), session.failure, session.needs), None
     try:
         made = attempt()
     except ConversionError:
         session.failed_trials[code] += isinstance(body, FunctionType)
     if not made:
-        session.frozen, session.failure = frozen, failure
+        session.frozen, session.failure, session.needs = before
     session.has_rolled |= bool(made)
     return made
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from workbench.frontend.python.branches import both, either, negation
+from workbench.frontend.python.floats import Origin, computed, origin_of
 from workbench.frontend.python.integers import (
     arithmetic,
     as_integer,
@@ -17,7 +19,7 @@ from workbench.frontend.python.integers import (
     is_traced,
     weak,
 )
-from workbench.frontend.python.session import current, refusal
+from workbench.frontend.python.session import NeedsValue, current, here, refusal
 
 _BINARY = {
     "Add": "add",
@@ -52,6 +54,10 @@ def formatted(value: Any) -> Any:
     values = value if isinstance(value, tuple) else (value,)
     if current().is_trial and any(map(is_traced, values)):
         raise refusal("a traced value is turned into text")
+    origins = (origin_of(x) or Origin.NONE for x in values)
+    asked = Origin.ARGUMENT | (Origin.INTEGER if current().has_integer_arguments else Origin.NONE)
+    if any(origin & asked for origin in origins):
+        raise NeedsValue("a number among the arguments is turned into text", here())
     return value
 
 
@@ -77,7 +83,7 @@ def unary(name: str, a: Any) -> Any:
         return negation(a)
     bound = bound_of(a) if is_traced(a) else None
     result = _UNARY[name](a) if bound is None else as_integer(_UNARY[name](weak(a, int)), bound + 1)
-    return as_static(result, a)
+    return as_static(computed(result, _UNARY[name], a), a)
 
 
 def compare(names: Sequence[str], a: Any, b: Any, *rest: Callable[[], Any]) -> Any:
@@ -96,10 +102,25 @@ def _compared(name: str, a: Any, b: Any) -> Any:
     if name == "Is":
         flags = all(bound_of(x) == 1 and x.dtype == bool for x in (a, b) if is_traced(x))
         is_flag_test = flags and any(map(is_traced, (a, b))) and bool in (type(a), type(b))
-        return as_integer(a == b) if is_flag_test else a is b
+        return as_integer(a == b) if is_flag_test else _is_same(a, b)
     if is_traced(a) or is_traced(b):
         return comparison(_ORDER[name], a, b)
     return _ORDER[name](a, b)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Two tracers, or a copy and its like, may stand for one and the same object."""
+    is_array = [isinstance(x, jax.Array | np.ndarray | np.generic | float | int) for x in (a, b)]
+    may_be = any(map(is_traced, (a, b))) and all(is_array) and np.shape(a) == np.shape(b)
+    may_be &= bool not in (type(a), type(b))
+    is_copy = type(a) is type(b) and not current().joined.keys().isdisjoint((id(a), id(b)))
+    if a is not b and (may_be or is_copy):
+        raise NeedsValue(
+            "`is` cannot tell which object a traced value stands for. Keep the test that chose it "
+            "in a variable, and ask that",
+            here(),
+        )
+    return a is b
 
 
 def _is_among(item: Any, container: Any) -> Any:

@@ -15,7 +15,7 @@ from jax import lax
 from workbench.frontend.python.integers import as_index, as_integer, as_static, is_traced, weak
 from workbench.frontend.python.operators import binary
 from workbench.frontend.python.session import current, refusal
-from workbench.frontend.python.templates import Mismatch, built, contents, joined, slots
+from workbench.frontend.python.templates import Mismatch, built, contents, joined, slots, with_slots
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def picked(sequence: Sequence[Any] | np.ndarray | jax.Array, position: Any) -> A
             row = as_integer(weak(row, int), max(-int(sequence.min()), int(sequence.max())))
         return as_static(row, position)
     try:
-        template = joined(sequence)
+        template = with_slots(joined(sequence), origin=None)
     except Mismatch as problem:
         raise refusal(f"the item at a traced index {problem}") from None
     columns = zip(*(contents(template, item) for item in sequence), strict=True)

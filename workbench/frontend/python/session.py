@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -30,6 +31,16 @@ class NeedsValue(ConversionError):
     """An error that running without `jit` may avoid, as when NumPy is given an inactive array."""
 
 
+class Need(Flag):
+    """What a trace found that it lacks."""
+
+    NONE = 0
+    #: Python's floats in 64 bits, its order of NaN, and a check that its integers fit.
+    EXACTNESS = auto()
+    #: The values of the Python numbers among the arguments.
+    ARGUMENTS = auto()
+
+
 class Level(NamedTuple):
     """A traced block that is being run."""
 
@@ -43,6 +54,8 @@ class Level(NamedTuple):
 class Session:
     #: Whether loops of a static length may be kept as loops.
     rolls: bool = False
+    is_exact: bool = False
+    needs: Need = Need.NONE
     #: An installed package that counts as the user's, because the traced function is in it.
     package: str | None = None
     #: The identities of the objects that were there before the call, and so outlive its tracers.
@@ -52,19 +65,24 @@ class Session:
     integers: dict[int, tuple[Any, float]] = field(default_factory=dict)
     #: The identities of those among them that cannot be negative.
     naturals: set[int] = field(default_factory=set)
+    #: By identity, each tracer that stands for a Python float.
+    floats: dict[int, Any] = field(default_factory=dict)
+    #: By identity, the values that stand for one or another of Python's objects.
+    joined: dict[int, Any] = field(default_factory=dict)
     #: By identity, the tracers for numbers that Python would have known, had a loop been unrolled.
     statics: dict[int, Any] = field(default_factory=dict)
     #: By identity, the tracers that stand for one or another NumPy array.
     numpy_arrays: dict[int, Any] = field(default_factory=dict)
     #: How often the `statics` were computed with, less exactly than Python would have.
     roundings: int = 0
-    #: Holds whether a remainder was taken of an integer that had lost digits.
+    #: Holds whether an integer did not fit, or had lost digits when its remainder was taken.
     overflowed: CellType = field(default_factory=lambda: CellType(False))
     #: An error that the user's code may have swallowed.
     failure: ConversionError | None = None
     #: Whether an integer that might overflow has been made a float.
     has_promoted: bool = False
     has_rolled: bool = False
+    has_integer_arguments: bool = False
     #: By the identity of its cell, each variable that has no one value, and why.
     lost: dict[int, Any] = field(default_factory=dict)
     cells: list[CellType] = field(default_factory=list)
@@ -80,6 +98,7 @@ class Session:
     def forget_tracers(self) -> None:
         for known in (self.integers, self.naturals, self.statics, self.numpy_arrays):
             known.clear()
+        self.floats, self.joined = {}, {}
 
     def owns(self, thing: Any) -> bool:
         """Whether a function or class is the user's."""

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import CellType
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from workbench.frontend.python.branches import both, choose, either, truth
+from workbench.frontend.python.floats import computed, is_float
 from workbench.frontend.python.heap import holder_of
 from workbench.frontend.python.integers import (
     as_index,
@@ -21,11 +23,12 @@ from workbench.frontend.python.integers import (
     is_natural,
     is_traced,
     weak,
+    whole,
 )
 from workbench.frontend.python.loops import for_loop
-from workbench.frontend.python.operators import binary, compare
+from workbench.frontend.python.operators import binary, compare, formatted
 from workbench.frontend.python.rows import as_table, picked, range_of, rows_of
-from workbench.frontend.python.session import current, refusal
+from workbench.frontend.python.session import Need, current, refusal
 
 
 class _Indexed:
@@ -79,7 +82,7 @@ def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any)
     """As in Python, the first of equals wins, and alone gets the derivative."""
     key = options.get("key") or (lambda item: item)
     if len(args) == 1 and is_traced(args[0]) and args[0].ndim == 1 and args[0].size and not options:
-        return args[0][(jnp.argmax if name == "Gt" else jnp.argmin)(args[0])]
+        return _extreme_element(name, args[0])
     items = list(args[0]) if len(args) == 1 else args
     if not items or options.keys() - {"key", "default"}:
         return builtin(items, **options) if args else builtin()
@@ -89,6 +92,15 @@ def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any)
         wins = truth(compare([name], rival[0], best[0]))
         best = choose(wins, partial(tuple, rival), partial(tuple, best))
     return best[1]
+
+
+def _extreme_element(name: str, row: Any) -> Any:
+    """No comparison with NaN holds, so it wins only if it comes first."""
+    position = jnp.argmax if name == "Gt" else jnp.argmin
+    if not jnp.issubdtype(row.dtype, jnp.floating):
+        return row[position(row)]
+    current().needs |= Need.EXACTNESS
+    return row[position(jnp.where(jnp.isnan(row), row[0], row) if current().is_exact else row)]
 
 
 def summed(
@@ -141,21 +153,25 @@ def _of_traced(builtin: Callable[..., Any], traced: Callable[[Any], Any]) -> Cal
 
 def _abs(x: Any) -> Any:
     bound = bound_of(x)
-    return abs(x) if bound is None else as_integer(abs(weak(x, int)), bound)
+    return computed(abs(x), abs, x) if bound is None else as_integer(abs(weak(x, int)), bound)
 
 
-def _whole(rounding: Callable[[Any], Any], x: Any) -> Any:
-    bound = bound_of(x)
-    x = rounding(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-    return as_integer(weak(x.reshape(()), int), math.inf if bound is None else bound)
+def _python_type(value: Any) -> type | None:
+    """That of the Python number that a tracer stands for."""
+    if is_traced(value) and bound_of(value) is not None:
+        return bool if value.dtype == bool else int
+    if is_traced(value) and value.weak_type and current().is_trial:
+        raise refusal("the type of a Python number is asked for")
+    return float if is_float(value) else None
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    if is_traced(value) and bound_of(value) is not None:
-        return isinstance(False if value.dtype == bool else 0, kinds)
-    if is_traced(value) and value.weak_type and current().is_trial:
-        raise refusal("the type of a Python number is asked for")
-    return isinstance(value, kinds)
+    kind = _python_type(value)
+    return isinstance(kind() if kind else value, kinds)
+
+
+def _as_text(builtin: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    return builtin(*map(formatted, args), **kwargs)
 
 
 STANDINS: dict[Any, Callable[..., Any]] = {
@@ -163,17 +179,19 @@ STANDINS: dict[Any, Callable[..., Any]] = {
     all: partial(_gathered, both, True),
     any: partial(_gathered, either, False),
     bool: _of_traced(bool, lambda x: as_integer(truth(x))),
-    float: _of_traced(float, lambda x: weak(x.reshape(()), float)),
-    int: _of_traced(int, partial(_whole, jnp.trunc)),
+    float: _of_traced(float, lambda x: computed(weak(x.reshape(()), float), operator.pos, x)),
+    int: _of_traced(int, partial(whole, jnp.trunc)),
     isinstance: _isinstance,
-    math.ceil: _of_traced(math.ceil, partial(_whole, jnp.ceil)),
-    math.floor: _of_traced(math.floor, partial(_whole, jnp.floor)),
+    math.ceil: _of_traced(math.ceil, partial(whole, jnp.ceil)),
+    math.floor: _of_traced(math.floor, partial(whole, jnp.floor)),
     max: partial(_extreme, "Gt", max),
     min: partial(_extreme, "Lt", min),
     pow: lambda *args: binary("Pow", *args) if len(args) == 2 else pow(*args),
     range: range_of,
-    round: _of_traced(round, partial(_whole, jnp.round)),
+    round: _of_traced(round, partial(whole, jnp.round)),
     sum: _sum,
+    type: lambda *args, **kwargs: (len(args) == 1 and _python_type(*args)) or type(*args, **kwargs),
+    **{builtin: partial(_as_text, builtin) for builtin in (format, repr, str)},
 }
 
 

@@ -52,11 +52,11 @@ class Streams:
         elif isinstance(thing, Iterator):
             self.iterators.append((thing, _position(thing)))
 
-    def _drawn(self) -> list[tuple[Any, Any]]:
+    def drawn(self) -> list[tuple[Any, Any]]:
         return [x for x in self._generators if pickle.dumps(_state(x[0])) != pickle.dumps(x[1])]
 
     def check(self) -> None:
-        if self._drawn():
+        if self.drawn():
             raise refusal(
                 "this block would draw once, while tracing, and not each time that it runs. Draw "
                 "beforehand into an array, or use jax.random with a key"
@@ -69,5 +69,5 @@ class Streams:
 
     def restore(self) -> None:
         """An iterator cannot be put back."""
-        for generator, state in self._drawn():
+        for generator, state in self.drawn():
             _set_state(generator, state)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 
 from workbench import compat
+from workbench.frontend.python.doubles import WORDS, as_double
+from workbench.frontend.python.floats import Origin, as_float, narrowed, origin_of, with_all_digits
 from workbench.frontend.python.heap import UNBOUND, attributes_of, holder_of, is_record
 from workbench.frontend.python.integers import as_integer, as_static, bound_of, is_static, is_traced
 from workbench.frontend.python.session import current, here
@@ -45,14 +47,25 @@ class Slot:
     #: Python would know what it holds, were the loops around it unrolled.
     is_static: bool
     is_numpy: bool
+    #: If it holds Python floats, what they are computed from.
+    origin: Origin | None
+
+    @property
+    def is_doubled(self) -> bool:
+        return self.origin is not None and self.origin.is_doubled
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
+        if self.is_doubled:
+            return WORDS
         return jax.ShapeDtypeStruct(self.shape, self.dtype, weak_type=self.is_weak)
 
-    def filled(self, value: Any) -> Any:
-        """Python could not read a value that is not set, so any will do. NaN shows a misuse."""
-        if value is UNBOUND:
+    def filled(self, value: Any, now: Callable[[Any], Any] = lambda x: x) -> Any:
+        """`now` gives what a tracer of a block has become since."""
+        if self.is_doubled:
+            return as_double(math.nan if value is UNBOUND else now(with_all_digits(value)))
+        # Python could not read a value that is not set, so any will do. NaN shows a misuse.
+        if (value := now(value)) is UNBOUND:
             value = jnp.zeros(self.shape, self.dtype)
             value = value + math.nan if jnp.issubdtype(self.dtype, jnp.inexact) else value
         if jnp.issubdtype(self.dtype, jax.dtypes.extended):
@@ -159,6 +172,7 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
         dtype, is_weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
     bounds = [bound for value in values if (bound := bound_of(value)) is not None]
     bound = None if len(bounds) < len(values) else math.inf if repeats else max(bounds)
+    origin = origin_of(*values) if jnp.issubdtype(dtype, jnp.floating) else None
     return Slot(
         types[0].shape,
         jax.dtypes.canonicalize_dtype(dtype, True),
@@ -166,7 +180,15 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
         bound,
         all(map(is_static, values)),
         all(isinstance(value, np.ndarray) for value in values),
+        origin | Origin.RECURRENCE if repeats and origin is not None else origin,
     )
+
+
+def with_slots(template: Template, **changes: Any) -> Template:
+    if isinstance(template, Tree):
+        children = tuple(with_slots(child, **changes) for child in template.children)
+        return replace(template, children=children)
+    return replace(template, **changes) if isinstance(template, Slot) else template
 
 
 def freeze(containers: Sequence[Any]) -> None:
@@ -200,11 +222,17 @@ def built(template: Template, arrays: Iterator[Any]) -> Any:
         return template.value
     if isinstance(template, Slot):
         array = next(arrays)
-        array = compat.weakly_typed(array) if template.is_weak and not array.weak_type else array
+        if template.origin is not None and template.is_doubled:
+            array = narrowed(array, template.origin, is_weak=template.is_weak)
+        elif template.is_weak and not array.weak_type:
+            array = compat.weakly_typed(array)
+        if template.origin is not None and not template.is_doubled:
+            as_float(array, template.origin)
         array = as_static(array) if template.is_static else array
         current().numpy_arrays |= {id(array): array} if template.is_numpy else {}
         return array if template.bound is None else as_integer(array, template.bound)
     value = template.rebuild([built(child, arrays) for child in template.children])
+    current().joined[id(value)] = value
     freeze([value] if template.is_shared else [])
     return value
 

@@ -10,10 +10,18 @@ from workbench import compat
 from workbench.frontend.python.blocks import check_frozen
 from workbench.frontend.python.effects import home_of
 from workbench.frontend.python.faults import diagnosed
+from workbench.frontend.python.floats import Origin, as_float
 from workbench.frontend.python.functions import converted
 from workbench.frontend.python.heap import Heap
-from workbench.frontend.python.integers import unless_overflowed
-from workbench.frontend.python.session import ConversionError, Session, using
+from workbench.frontend.python.integers import LARGEST_ARGUMENT, as_integer, unless_overflowed
+from workbench.frontend.python.session import (
+    ConversionError,
+    Need,
+    NeedsValue,
+    Session,
+    current,
+    using,
+)
 from workbench.frontend.python.source import is_library_module
 
 T = TypeVar("T")
@@ -22,8 +30,20 @@ Function = Callable[..., Any]
 compat.hide_from_source_lines(os.path.dirname(__file__))
 
 
-def with_control_flow(trace: Callable[[Function], T], f: Function, static: Any) -> T:
-    """`trace(f)`, where `f` may branch and loop on traced values. It is also given `static`."""
+def as_argument(tracer: Any, kind: type) -> None:
+    """Note that the caller gave a number of this type, where the function has this tracer."""
+    if kind is int:
+        as_integer(tracer, LARGEST_ARGUMENT)
+        current().has_integer_arguments = True
+    elif issubclass(kind, float):
+        as_float(tracer, Origin.ARGUMENT)
+
+
+def with_control_flow(trace: Callable[[Function], T], f: Function, static: Any) -> tuple[T, T]:
+    """`trace(f)`, where `f` may branch and loop on traced values. It is also given `static`.
+
+    The second result is the same, unless Python's numbers had to be made exact: it is from before.
+    """
     inner = f
     while isinstance(inner, partial):
         inner = inner.func
@@ -31,24 +51,37 @@ def with_control_flow(trace: Callable[[Function], T], f: Function, static: Any) 
     if is_library_module(home):
         # An installed function is converted only if it has to be, and then with its package.
         with suppress(Exception):
-            return trace(f)
+            return (traced := trace(f)), traced
         package = None if home.startswith(("jax", "workbench")) else home.partition(".")[0]
     session = Session(rolls=True, package=package)
     try:
-        return _converted(trace, f, static, session)
+        return _exactly(trace, f, static, session)
     except Exception as error:
         failure = error
     if session.has_rolled:
         # The program may need, as a Python number, something that a kept loop computed.
         try:
-            return _converted(trace, f, static, Session(rolls=False, package=package))
+            return _exactly(trace, f, static, Session(rolls=False, package=package))
         except Exception as error:
             failure = error
     if isinstance(failure, ConversionError):
         raise failure
     with suppress(Exception):
-        return trace(f)
+        return (traced := trace(f)), traced
     raise failure
+
+
+def _exactly(
+    trace: Callable[[Function], T], f: Function, static: Any, session: Session
+) -> tuple[T, T]:
+    first = _converted(trace, f, static, session)
+    if Need.ARGUMENTS in session.needs or (session.has_integer_arguments and session.has_promoted):
+        session.has_rolled = False
+        raise NeedsValue("a number among the arguments is needed with all its digits")
+    if Need.EXACTNESS not in session.needs:
+        return first, first
+    exact = Session(rolls=session.rolls, is_exact=True, package=session.package)
+    return _converted(trace, f, static, exact), first
 
 
 def _converted(trace: Callable[[Function], T], f: Function, static: Any, session: Session) -> T:

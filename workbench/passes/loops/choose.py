@@ -56,7 +56,7 @@ def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | N
     def silenced(b: Builder, op: Op) -> list[Value] | None:
         return [] if op.has_effects and not op.results and not op.regions else None
 
-    if loop.length is not None:
+    if loop.length is not None or any(getattr(op, "draws", False) for op in loop.body.walk()):
         return None
     quiet = replace(
         loop, results=[x.fresh() for x in loop.results], regions=[rewritten(loop.body, silenced)]
@@ -72,7 +72,7 @@ def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None
     if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
         return None
     if not context.settings.phi_calculus or not is_open(op):
-        reason = "it has effects or a custom_vjp, so it runs as written"
+        reason = "it has effects, a custom_vjp or a generator with state, so it runs as written"
         context.listener.declined(
             op, "close", "phi-calculus is switched off" if is_open(op) else reason
         )

@@ -1,109 +1,76 @@
-"""Keeping the NaN of an untaken arm of `where` out of the gradient (rule C2).
+"""Keeping the NaN of what is not taken out of the gradient (rule C2).
 
-Reverse mode sends a zero into the arm that was not taken, and 0 * inf is NaN. This finds the
-operations that matter only under some condition, and gates their inputs on it.
+Reverse mode sends a zero into an arm that was not taken, and 0 * inf is NaN. This finds the
+operations that matter only under some condition, and gates their inputs on it. A product mixes
+what is taken with what is not, so there the rest of each factor is set to zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+
+import numpy as np
 
 from workbench.driver import Context, Pass
-from workbench.ir.analysis import free_values, operands
-from workbench.ir.builder import Builder, Env, each_region
-from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Shape, Value
+from workbench.ir.analysis import free_values, needs, operands, plain_flag
+from workbench.ir.builder import Builder, Env, each_region, if_rewritten
+from workbench.ir.constants import foldable
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Opaque, Region, Value
 from workbench.ir.table import (
+    Cost,
     definition,
     is_elementwise,
     is_native,
     is_singular,
-    linear_operands,
+    positions,
 )
+from workbench.passes.simplify.conditions import Condition
+from workbench.passes.simplify.limits import gated_at_limits
 
-
-class _Condition(NamedTuple):
-    """`test` is `wanted`. `views` are the shapes that it takes on the way back to a value."""
-
-    test: Value
-    wanted: bool
-    views: tuple[tuple[str, Shape], ...] = ()
-
-    @classmethod
-    def on(cls, test: Value, wanted: bool) -> "_Condition":
-        negation = test.made_by("not")
-        return cls(negation.args[0], not wanted) if negation else cls(test, wanted)
-
-    @property
-    def shape(self) -> Shape:
-        return self.views[-1][1] if self.views else self.test.shape
-
-    def narrowed(self, shape: Shape) -> "_Condition":
-        """For an operand that is broadcast: it matters if any element that it feeds does."""
-        narrow = tuple(map(min, self.shape, shape)) if shape else ()
-        return self if narrow == self.shape else self._replace(views=(*self.views, ("any", narrow)))
-
-    def reshaped(self, result: Shape, operand: Shape) -> "_Condition":
-        steps = (("broadcast", result), ("reshape", operand)) if self.shape else ()
-        return self._replace(views=(*self.views, *steps))
-
-    def built(self, b: Builder, env: Env) -> Value:
-        x = env.get(self.test, self.test)
-        x = x if self.wanted else b.emit("not", x)
-        for step, shape in self.views:
-            if step == "any":
-                axes = tuple(k for k, n in enumerate(x.shape) if not shape or shape[k] != n)
-                x = b.emit("any", x, axes=axes)
-            x = b.broadcast(x, shape) if step == "broadcast" else b.reshape(x, shape)
-        return x
-
-
-Conditions = dict[_Condition, bool]
+Conditions = dict[Condition, bool]
 """The conditions under which a value matters, and whether a risky operation lies on the way."""
+
+#: A gate on a larger array from outside a loop would put a copy of it on the tape in each trip.
+_LARGEST_GATED_INVARIANT = 64
 
 
 def _is_nonlinear(op: Op) -> bool:
     """Whether its slope is NaN when an operand is."""
+    if op.regions:
+        return any(_is_nonlinear(inner) for region in op.regions for inner in region.ops)
     entry = definition(op)
-    scales = bool(entry.scales) and any(arg.is_const for arg in op.args)
-    return not (scales or linear_operands(op) or entry.is_piecewise_linear)
+    scales = bool(entry.scales) and any(map(_is_finite, op.args)) and not is_singular(op)
+    is_linear = scales or entry.linear or entry.is_piecewise_linear
+    return not is_linear and any(x.active for x in op.results)
 
 
-def _handed_down(op: Op, position: int, conditions: Conditions, risky: bool) -> Conditions:
-    """The conditions on an operand, from those on the result."""
-    operand = op.args[position]
-    found = {condition: exposed or risky for condition, exposed in conditions.items()}
-    if definition(op).is_flagged and position:
-        own = _Condition.on(op.args[0], position == 1)
-        if op.kind == "gate":
-            found = {c: exposed and c[:2] != own[:2] for c, exposed in found.items()}
-        found.setdefault(own, False)
-    if op.kind == "reshape":
-        return {c.reshaped(op.result.shape, operand.shape): exposed for c, exposed in found.items()}
-    if is_elementwise(op) or op.kind == "broadcast":
-        return found
-    return {c: exposed for c, exposed in found.items() if not c.shape}
+def _is_finite(x: Value) -> bool:
+    return x.is_const and x.type.is_plain and bool(np.isfinite(x.const).all())
 
 
-def _followed(ops: Sequence[Op]) -> set[Op]:
-    """The operations that conditions are handed down through.
+def _is_singular(op: Op) -> bool:
+    return not op.regions and is_singular(op)
 
-    A gate on a large operand would be work, and in a loop a tape, that the program did not have.
-    So one that is not elementwise is followed only if an infinite slope may lie in or behind it.
-    """
-    followed, exposed = set[Op](), set[Value]()
-    for op in ops:
-        if op.regions or op.is_pinned or len(op.results) != 1 or not op.result.active:
-            continue
-        if not all(x.type.is_plain for x in op.args):
-            continue
-        if is_singular(op) or not exposed.isdisjoint(op.args):
-            exposed.add(op.result)
-        widens = is_native(op) and definition(op).moves
-        widens = widens and all(arg.size <= op.result.size for arg in op.args)
-        if is_elementwise(op) or widens or op.result in exposed:
-            followed.add(op)
-    return followed
+
+def _has_pole(op: Op) -> bool:
+    """Whether a slope is not finite at some small number, and not only where it overflows."""
+    domain, small = definition(op).domain, np.array([-1.0, 0.0, 1.0])
+    with np.errstate(all="ignore"):
+        known = (x.const[..., None] if foldable(x) else small for x in op.args)
+        return is_elementwise(op) and not np.all(domain(*known, **op.params))
+
+
+def _is_pointwise(op: Op) -> bool:
+    is_opaque = isinstance(op, Opaque) and op.is_pointwise
+    return is_opaque or is_elementwise(op) or op.kind == "broadcast"
+
+
+def _tests_for_nan(test: Value) -> bool:
+    op = plain_flag(test, True)[0].op
+    if op is not None and op.kind in ("any", "all", "and", "or"):
+        return any(map(_tests_for_nan, op.args))
+    is_own_test = op is not None and op.kind in ("eq", "ne") and op.args[0] is op.args[1]
+    return is_own_test or (op is not None and op.kind == "is_finite")
 
 
 def _on_operands(op: Op) -> dict[Value, Conditions]:
@@ -115,122 +82,209 @@ def _on_operands(op: Op) -> dict[Value, Conditions]:
         for value in free_values(region):
             is_private = (is_two_way or is_while) and value not in found
             found[value] = (
-                {_Condition.on(op.args[0], is_while or k == 1): False} if is_private else {}
+                {Condition.on(op.args[0], is_while or k == 1): False} if is_private else {}
             )
     return found | {arg: {} for arg in op.args}
 
 
-def _meet(known: dict[Value, Conditions], value: Value, own: Conditions) -> None:
-    """A value matters only under the conditions that all its uses share."""
-    known[value] = {c: own[c] or seen for c, seen in known.get(value, own).items() if c in own}
+class _Shield:
+    """The conditions on each use of each value of a region."""
+
+    def __init__(self, region: Region, is_risky: Callable[[Op], bool]) -> None:
+        self.region, self.is_risky = region, is_risky
+        self.inputs = {op: operands(op) for op in region.ops}
+        self.outside = set(free_values(region))
+        self.needs = cache(lambda test: needs(region.ops, [test]))
+        self.known: dict[Value, Conditions] = {result: {} for result in region.results}
+        #: For each operation that conditions are followed through, those on each of its inputs.
+        self.edges: dict[Op, dict[int, Conditions]] = {}
+        #: For each product, the conditions outside which a factor is set to zero.
+        self.blanks: dict[Op, dict[int, list[Condition]]] = {}
+        #: The conditions on a result that its operation passes on with their risk, ungated.
+        self.passed: dict[Value, Conditions] = {}
+        followed, self.poles = self._followed()
+        for op in reversed(region.ops):
+            if op in followed:
+                self._follow(op)
+            elif op.has_effects or any(result.active for result in op.results):
+                for value, own in _on_operands(op).items():
+                    self._meet(value, own)
+
+    def _followed(self) -> tuple[set[Op], set[Value]]:
+        """Where a gate is cheap or a risk lies behind; and the values just after a pole."""
+        followed, exposed, poles = set[Op](), set[Value](), set[Value]()
+        for op, inputs in self.inputs.items():
+            if op.is_pinned or not any(x.active for x in op.results):
+                continue
+            if not all(x.type.is_plain for x in inputs if x.active):
+                continue
+            if is_exposed := self.is_risky(op) or not exposed.isdisjoint(inputs):
+                exposed.update(op.results)
+            if is_elementwise(op) and self.is_risky is _is_singular:
+                is_after = any(x in poles and x.shape == op.result.shape for x in inputs)
+                varies = not self.outside.issuperset(x for x in inputs if not x.is_const)
+                poles.update(op.results if is_after or (varies and _has_pole(op)) else ())
+            widens = is_native(op) and definition(op).moves
+            widens = widens and all(arg.size <= op.result.size for arg in op.args)
+            # A loop is followed only when no more rules will look at its operands.
+            is_early = bool(op.regions) and self.is_risky is _is_singular
+            if is_elementwise(op) or widens or (is_exposed and not is_early):
+                followed.add(op)
+        return followed, poles
+
+    def _meet(self, value: Value, own: Conditions) -> None:
+        """A value matters only under the conditions that all its uses share."""
+        seen = self.known.get(value, own)
+        self.known[value] = {c: own[c] or exposed for c, exposed in seen.items() if c in own}
+
+    def _on_results(self, op: Op) -> Conditions:
+        if len(op.results) == 1 and not op.regions:
+            return self.known.get(op.result, {})
+        used = [self.known[x] for x in op.results if x.active and x in self.known]
+        whole = [{c.narrowed(()) for c in own if not c.is_picked} for own in used]
+        first = (c.narrowed(()) for own in used[:1] for c in own)
+        return {c: False for c in first if all(c in own for own in whole)}
+
+    def _is_blanked(self, op: Op) -> bool:
+        """Whether it is a product that is served by zeros in a factor, and not by gates."""
+        entry = definition(op)
+        if self.is_risky is _is_singular or not entry.scales or not self.is_risky(op):
+            return False
+        return entry.cost is Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
+
+    def _is_large_invariant(self, x: Value) -> bool:
+        is_large = x in self.outside and x.size > _LARGEST_GATED_INVARIANT
+        return is_large and self.is_risky is not _is_singular
+
+    def _follow(self, op: Op) -> None:
+        conditions, is_blanked = self._on_results(op), self._is_blanked(op)
+        is_pointwise = _is_pointwise(op)
+        if is_blanked:
+            # A test of the product itself would have it computed twice.
+            tests = {c.test for c in conditions if op.result not in self.needs(c.test)}
+            conditions = {c: False for c in conditions if c.test in tests or _tests_for_nan(c.test)}
+        elif len(op.results) == 1 and not op.regions and (is_pointwise or op.kind == "reshape"):
+            self.passed[op.result] = conditions
+        else:
+            conditions = dict.fromkeys(conditions, False)
+        self.edges[op], risky = {}, self.is_risky(op) and not is_blanked
+        private = _on_operands(op) if op.regions else {}
+        for position, arg in enumerate(self.inputs[op]):
+            is_factor = is_blanked and position in positions(definition(op).scales, len(op.args))
+            if not arg.active and not is_factor:
+                continue
+            edge = {
+                c if is_pointwise else c.through(op, position): exposed or risky
+                for c, exposed in conditions.items()
+                if is_pointwise or not c.is_picked
+            }
+            if is_factor and not self._is_large_invariant(arg) and not _is_finite(arg):
+                if any(x.active for k, x in enumerate(op.args) if k != position):
+                    self.blanks.setdefault(op, {})[position] = [c.narrowed(arg.shape) for c in edge]
+            if arg.active:
+                self._hand_down(op, position, private.get(arg, {}) | edge)
+
+    def _hand_down(self, op: Op, position: int, edge: Conditions) -> None:
+        arg = self.inputs[op][position]
+        if definition(op).is_flagged and position:
+            own = Condition.on(op.args[0], position == 1)
+            if op.kind == "gate":
+                edge = {c: exposed and c[:2] != own[:2] for c, exposed in edge.items()}
+            edge.setdefault(own, False)
+        elif arg in self.poles and (picked := Condition.picked_by(op, position)):
+            edge.setdefault(picked, False)
+        is_spared = self._is_large_invariant(arg) and (op.regions or not _is_pointwise(op))
+        self.edges[op][position] = {} if is_spared else edge
+        # A gate is needed where a condition is narrowed, so what lies beyond starts afresh.
+        narrowed = (
+            (c, c.narrowed(arg.shape)) for c in edge if arg in self.poles or not c.is_picked
+        )
+        self._meet(arg, {n: edge[c] and n is c for c, n in narrowed})
+
+    def gates(self, op: Op, position: int) -> list[Condition]:
+        beyond = self.passed.get(self.inputs[op][position], {})
+        edge = self.edges[op].get(position, {})
+        return [c for c, exposed in edge.items() if exposed and c not in beyond]
+
+    def changed(self) -> set[Op]:
+        """The operations in an arm that have a gate or a zero, or come after one."""
+        found = set[Op]()
+        for op, inputs in self.inputs.items():
+            if op in self.edges and any(self.known.get(x) for x in op.results):
+                is_gated = any(self.gates(op, k) or inputs[k].op in found for k in self.edges[op])
+                found.update([op] if is_gated or any(self.blanks.get(op, {}).values()) else [])
+        return found
+
+    def rebuilt(self, changed: set[Op]) -> Region:
+        """A condition may come from its own arm, so gated copies are made just before their use."""
+        b = Builder()
+        env: Env = {}
+        gated: Env = {}
+
+        def with_gates(op: Op) -> Env:
+            b.source = op.source
+            args = [gated.get(x) or env.get(x, x) for x in self.inputs[op]]
+            for k in self.edges.get(op, ()):
+                for condition in self.gates(op, k):
+                    args[k] = b.emit("gate", condition.built(b, env), args[k])
+            for k, conditions in self.blanks.get(op, {}).items():
+                for condition in conditions:
+                    args[k] = b.emit("select", condition.built(b, env), args[k], 0)
+            if op.regions:
+                copied = b.copy([op], dict(zip(self.inputs[op], args, strict=True)))
+                return {x: copied[x] for x in op.results}
+            results = b.append(replace(op, args=args, results=[x.fresh() for x in op.results]))
+            for old, new in zip(op.results, results, strict=True):
+                new.name = new.name if new.is_const else new.name or old.name
+            return dict(zip(op.results, results, strict=True))
+
+        def catch_up(op: Op) -> None:
+            stack = [x for x in self.inputs[op] if x.op in changed]
+            while stack:
+                assert (own := stack[-1].op) is not None
+                waiting = [x for x in self.inputs[own] if x.op in changed and x not in gated]
+                if waiting:
+                    stack += waiting
+                elif stack.pop() not in gated:
+                    gated.update(with_gates(own))
+
+        for op, inputs in self.inputs.items():
+            is_user = op not in changed and any(x.active for x in op.results)
+            if is_user and any(x.op in changed for x in inputs):
+                catch_up(op)
+                env |= with_gates(op)
+            elif op in changed and op.regions:
+                # Only tests read this copy.
+                copied = b.copy([op], {x: b.emit("stop_gradient", env.get(x, x)) for x in inputs})
+                env |= {x: copied[x] for x in op.results}
+            else:
+                b.copy([op], env)
+        return b.finish(self.region.params, self.region.results, env)
 
 
 def _shielded(is_risky: Callable[[Op], bool], region: Region, _: str) -> Region | None:
-    followed = _followed(region.ops)
-    known: dict[Value, Conditions] = {result: {} for result in region.results}
-    edges: dict[Op, dict[int, Conditions]] = {}
-    for op in reversed(region.ops):
-        if op not in followed:
-            if op.has_effects or any(result.active for result in op.results):
-                for value, own in _on_operands(op).items():
-                    _meet(known, value, own)
-            continue
-        edges[op] = {}
-        for position, arg in enumerate(op.args):
-            if arg.active:
-                edge = edges[op][position] = _handed_down(
-                    op, position, known.get(op.result, {}), is_risky(op)
-                )
-                # A gate is needed where a condition is narrowed, so what lies beyond starts afresh.
-                own = {
-                    (n := c.narrowed(arg.shape)): exposed and n is c for c, exposed in edge.items()
-                }
-                _meet(known, arg, own)
-
-    def gates(op: Op, position: int) -> list[_Condition]:
-        arg = op.args[position]
-        beyond = known[arg] if arg.op in edges else {}
-        return [
-            c for c, exposed in edges[op].get(position, {}).items() if exposed and c not in beyond
-        ]
-
-    changed: set[Value] = set()
-    for op in region.ops:
-        in_an_arm = op in edges and known.get(op.result)
-        if in_an_arm and any(gates(op, k) or op.args[k] in changed for k in edges[op]):
-            changed.add(op.result)
-    return _rebuilt(region, changed, edges, gates) if changed else None
+    shield = _Shield(region, is_risky)
+    return shield.rebuilt(changed) if (changed := shield.changed()) else None
 
 
-def _rebuilt(
-    region: Region,
-    changed: set[Value],
-    edges: dict[Op, dict[int, Conditions]],
-    gates: Callable[[Op, int], list[_Condition]],
-) -> Region:
-    """A condition may come from its own arm, so gated copies are made just before their use."""
-    b = Builder()
-    env: Env = {}
-    gated: Env = {}
-
-    def with_gates(op: Op) -> Value:
-        b.source = op.source
-        args = [gated.get(arg) or env.get(arg, arg) for arg in op.args]
-        for position in edges[op]:
-            for condition in gates(op, position):
-                args[position] = b.emit("gate", condition.built(b, env), args[position])
-        (result,) = b.append(replace(op, args=args, results=[op.result.fresh()]))
-        if not result.is_const:
-            result.name = result.name or op.result.name
-        return result
-
-    def catch_up(op: Op) -> None:
-        stack = [arg for arg in operands(op) if arg in changed]
-        while stack:
-            value = stack[-1]
-            assert value.op is not None
-            waiting = [arg for arg in value.op.args if arg in changed and arg not in gated]
-            if waiting:
-                stack += waiting
-            elif stack.pop() not in gated:
-                gated[value] = with_gates(value.op)
-
-    for op in region.ops:
-        if op in edges and op.result not in changed and not changed.isdisjoint(op.args):
-            catch_up(op)
-            env[op.result] = with_gates(op)
-        elif (
-            op.regions
-            and not changed.isdisjoint(operands(op))
-            and any(x.active for x in op.results)
-        ):
-            catch_up(op)
-            copied = b.copy([op], {x: gated.get(x) or env.get(x, x) for x in operands(op)})
-            env |= {result: copied[result] for result in op.results}
-        else:
-            b.copy([op], env)
-    return b.finish(region.params, region.results, env)
+def _singularities(region: Region, context: Context) -> Region | None:
+    shielded = each_region(region, partial(_shielded, _is_singular))
+    return if_rewritten(shielded or region, gated_at_limits) or shielded
 
 
-def _run(is_risky: Callable[[Op], bool], region: Region, context: Context) -> Region | None:
+def _products(region: Region, context: Context) -> Region | None:
     def is_conditional(op: Op) -> bool:
         is_while = isinstance(op, Loop) and op.length is None
         return (op.kind in ("select", "branch") or is_while) and any(x.active for x in op.results)
 
     if not any(map(is_conditional, region.walk())):
         return None
-    return each_region(region, partial(_shielded, is_risky))
+    return each_region(region, partial(_shielded, _is_nonlinear))
 
 
 # The first runs before anything is hoisted out of a loop, and so out of its arm. The second runs
 # after loops are closed, since its many gates would hide their structure.
 SHIELD_SINGULARITIES = Pass(
-    "shield",
-    "Gates the arms of `where` that may have an infinite slope.",
-    partial(_run, is_singular),
+    "shield", "Gates what is not taken and may have an infinite slope.", _singularities
 )
-SHIELD_PRODUCTS = Pass(
-    "shield products",
-    "Gates the arms of `where` that may hold NaN data.",
-    partial(_run, _is_nonlinear),
-)
+SHIELD_PRODUCTS = Pass("shield products", "Gates what is not taken and may hold NaN.", _products)

@@ -91,7 +91,9 @@ def _sigmoid(op: Op) -> Callable[[Builder], Value] | None:
         return None
     if top is power:
         return lambda b: b.emit("sigmoid", x)
-    return lambda b: b.emit("mul", top, b.emit("sigmoid", b.emit("neg", x)))
+    if uniform(top) is not None and abs(uniform(top)) <= 1:
+        return lambda b: b.emit("mul", top, b.emit("sigmoid", b.emit("neg", x)))
+    return lambda b: b.emit("times_sigmoid", top, b.emit("neg", x))
 
 
 @stable_form("logsumexp", "log(Σ exp(x)) = m + log(Σ exp(x - m)), with m = max(x)", "log")
@@ -99,7 +101,7 @@ def _logsumexp(op: Op) -> Callable[[Builder], Value] | None:
     kept = op.args[0]
     total = (_operand(kept, "reshape") or kept).made_by("sum")
     x = _operand(total.args[0], "exp") if total else None
-    if total is None or x is None or _is_shifted(x):
+    if total is None or x is None or is_shifted(x):
         return None
     axes = total.params["axes"]
 
@@ -120,7 +122,7 @@ def _logsumexp(op: Op) -> Callable[[Builder], Value] | None:
 def _logaddexp(op: Op) -> Callable[[Builder], Value] | None:
     total = op.args[0].made_by("add")
     x, y = (_operand(arg, "exp") for arg in total.args) if total else (None, None)
-    if x is None or y is None or _is_shifted(x):
+    if x is None or y is None or is_shifted(x):
         return None
 
     def build(b: Builder) -> Value:
@@ -135,11 +137,11 @@ def _finite_shift(b: Builder, top: Value) -> Value:
     return b.emit("select", b.emit("is_finite", top), top, 0)
 
 
-def _is_shifted(x: Value) -> bool:
+def is_shifted(x: Value) -> bool:
     """Whether x is already some y minus a maximum."""
     op = x.made_by("sub")
     level = [op.args[1]] if op else []
-    for _ in range(6):
+    for _ in range(8):
         if any(value.made_by("amax", "max") for value in level):
             return True
         level = [arg for value in level if value.op is not None for arg in value.op.args]

@@ -10,15 +10,14 @@ from workbench.calculus.sides import Values
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
-from workbench.ir.analysis import mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
-from workbench.ir.nodes import INDEX, Branch, Loop, Region, Shape, Value
+from workbench.ir.nodes import INDEX, Loop, Shape, Value
 from workbench.loops.building import copy_of
 from workbench.loops.classify import State
 from workbench.loops.closed_forms import closed_form, closed_seconds
 from workbench.loops.exits import Stepping, counted, stepping_of
-from workbench.loops.fallback import recomputed
+from workbench.loops.fallback import guarded
 from workbench.loops.recurrences import Kind, Recurrence, recurrences
 from workbench.passes.strategies.base import Replacement
 
@@ -146,8 +145,8 @@ class Closed(Replacement):
         for each in closing:
             positions = self._analysis.positions(each)
             closed = closed_form(b, state, each, trips)
-            guarded = _guarded(b, loop, positions, closed.exits, closed.trusted)
-            for k, value in zip(positions, guarded, strict=True):
+            checked = guarded(b, loop, positions, closed.exits, closed.trusted)
+            for k, value in zip(positions, checked, strict=True):
                 results[k] = value
             step = Steps(state.loop, each.carries, trips=trips if stepping.is_counted else None)
             form = Values(closed.exits, each.entries)
@@ -161,15 +160,3 @@ class Closed(Replacement):
             did = f"{', '.join(names)} closed by {closed.rule.name}"
             context.did(loop, did, closed=is_all)
         return results
-
-
-def _guarded(
-    b: Builder, loop: Loop, positions: list[int], exits: list[Value], trusted: Value
-) -> list[Value]:
-    slow = b.nested()
-    by_loop = recomputed(slow, loop)
-    arms = [slow.finish([], [by_loop[k] for k in positions]), Region([], [], exits)]
-    results = [loop.results[k].fresh() for k in positions]
-    guard = Branch(args=[trusted], regions=arms, results=results, is_guard=True, is_settled=True)
-    mark_activity(Region([], [guard], []))
-    return b.append(guard)

@@ -1,0 +1,129 @@
+"""Calling a function under `jit`, with each Python number traced where that keeps its meaning."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+
+from workbench.api.calls import Call, name_of, unwrapped
+from workbench.api.numbers import Arithmetic
+from workbench.api.statics import Static
+from workbench.config import Config
+from workbench.frontend.python.session import ConversionError, NeedsValue
+from workbench.pipeline import launch
+from workbench.pipeline.compilation import Compilation
+
+Function = Callable[..., Any]
+
+#: A number that has had this many values is likely to have more, and is worth tracing.
+_MANY_VALUES = 3
+_MOST_SIGNATURES = 1024
+
+
+class CoarseningError(RuntimeError):
+    """Coarsening failed for a function that JAX accepts, and `Config.strict` is set."""
+
+
+class CoarseningWarning(UserWarning):
+    """Coarsening failed, so JAX's own result is used: it is right, but no faster."""
+
+
+class Untraceable(Exception):
+    """The function raised when its arguments were traced. The cause is what it raised."""
+
+
+@jax.tree_util.register_static
+class _Beside:
+    """What a trace found out. `jit` keeps it among the results."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self.arithmetic = arithmetic
+
+
+class Staged:
+    """`staged` takes wrapped arguments, and gives wrapped results and their `Arithmetic`.
+
+    `plain` is JAX's own equal of it, with no `jit`, for a call that cannot be traced.
+    """
+
+    def __init__(self, f: Function, plain: Function, staged: Function, config: Config) -> None:
+        def named(args: Any, kwargs: Any, _: Static | None) -> Any:
+            results, arithmetic = staged(args, kwargs)
+            return results, _Beside(arithmetic)
+
+        self._name = named.__name__ = named.__qualname__ = name_of(f)
+        self._plain, self._config, self._jitted = plain, config, launch.Jitted(named, config)
+        #: By signature, what its numbers must pass; or None, if it cannot be traced.
+        self._checks: dict[Any, Arithmetic | None] = {}
+        self._values: dict[int, set[Any]] = {}
+
+    def __call__(self, call: Call, setting: Static | None = None) -> Any:
+        """`setting` is whatever else a trace may depend on."""
+        failures: dict[Any, Untraceable] = {}
+        for traced in self._choices(call):
+            arguments = *call.wrapped(traced), setting
+            key = call.signature(arguments) if traced or self._checks else None
+            try:
+                if self._admits(key, arguments, [call.leaves[k] for k in traced]):
+                    results = unwrapped(self._jitted(*arguments)[0])
+                    break
+            except Untraceable as error:
+                failures[call.signature(arguments)] = error
+        else:
+            failure = failures.get(call.signature(arguments))
+            results = without_tracing(partial(self._plain, *call.args, **call.kwargs), failure)
+            if failure:
+                fall_back(Compilation.start(self._name, self._config), failure)
+        # Only now is it known that the fault was in the tracing, and not in `f` itself.
+        self._checks.update(dict.fromkeys(failures))
+        return results
+
+    def _choices(self, call: Call) -> Iterator[Collection[int]]:
+        """Sets of numbers to trace, the largest first. Floats are traced unless they cannot be."""
+        restless = []
+        # A tuned config is for one program, and an integer is part of that.
+        for k in call.numbers if self._config.program is None else ():
+            if len(values := self._values.setdefault(k, set())) < _MANY_VALUES:
+                values.add(call.leaves[k])
+            if len(values) == _MANY_VALUES:
+                restless.append(k)
+        both = tuple(sorted({*call.floats, *restless}))
+        return iter(dict.fromkeys([both, tuple(restless), call.floats, ()]))
+
+    def _admits(self, key: Any, arguments: Any, numbers: list[Any]) -> bool:
+        if numbers and key not in self._checks:
+            if len(self._checks) > _MOST_SIGNATURES:
+                self._checks.clear()
+            _, beside = self._jitted.nested.eval_shape(*arguments)
+            self._checks[key] = None if beside.arithmetic.wants_integers else beside.arithmetic
+        if key not in self._checks:
+            return True
+        check = self._checks[key]
+        return check is not None and check.is_exact(numbers)
+
+
+def without_tracing(run: Callable[[], Any], failure: Untraceable | None) -> Any:
+    """`run()`, which is JAX with no `jit`, unless the failure to trace is the thing to report."""
+    cause = failure and failure.__cause__
+    if isinstance(cause, ConversionError) and not isinstance(cause, NeedsValue):
+        raise cause from cause.__cause__
+    try:
+        return run()
+    except Exception as error:
+        if isinstance(cause, NeedsValue) and type(error).__module__.startswith("jax"):
+            raise cause from cause.__cause__
+        raise
+
+
+def fall_back(compilation: Compilation, error: BaseException) -> None:
+    """Note why JAX's own result is used, and warn of it; or raise, if the config is strict."""
+    stage = compilation.context.stage
+    if isinstance(error, Untraceable) and error.__cause__ is not None:
+        stage, error = "tracing", error.__cause__
+    reason = f"{stage} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    compilation.failure, compilation.module = reason, None
+    if compilation.config.strict:
+        raise CoarseningError(f"cannot coarsen {compilation.name}: {reason}") from error
+    warnings.warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning, stacklevel=4)

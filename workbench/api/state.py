@@ -1,0 +1,144 @@
+"""State that a function keeps in Python. Compiled, it would read and change that only once."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from workbench.frontend.python.heap import Heap
+from workbench.frontend.python.integers import is_traced
+from workbench.frontend.python.session import NeedsValue, current, here
+from workbench.frontend.python.source import is_library_module
+
+
+class KeepsState(NeedsValue):
+    """The function has an effect in Python that each call must have again."""
+
+
+class _Found(BaseException):
+    """It passes the handlers of libraries, and the tries at tracing in other ways."""
+
+
+@contextmanager
+def refusing_state() -> Iterator[None]:
+    """Turns what the watchers below find into `KeepsState`."""
+    try:
+        yield
+    except _Found as found:
+        raise KeepsState(*found.args) from None
+
+
+def _changed(place: object) -> _Found:
+    return _Found(
+        f"the call changes {place}, and compiled code would do so only once. Pass that state in "
+        "and return its new value, or coarsen a pure function inside this one"
+    )
+
+
+@contextmanager
+def watching_objects(*roots: Any) -> Iterator[None]:
+    """For the user's own objects that `roots` reach: none may be given an array, or draw."""
+    heap = Heap(*roots)
+    try:
+        yield
+    finally:
+        changes = heap.changes().items()
+        users = (x for x in changes if x[0].holder.thing is not current().overflowed)
+        kept = [place for place, x in users if any(map(is_traced, _leaves(x).values()))]
+        if kept or heap.streams.drawn():
+            heap.restore()
+            heap.streams.restore()
+            raise _changed(kept[0] if kept else "a random generator")
+
+
+def _leaves(tree: Any) -> dict[Any, Any]:
+    try:
+        return dict(jax.tree.leaves_with_path(tree))
+    except (TypeError, ValueError):
+        # Such as a dict whose keys cannot be sorted.
+        return {}
+
+
+@contextmanager
+def watching_arguments(arguments: dict[str, Any]) -> Iterator[None]:
+    """For pytrees by their names. The function has copies, so the caller would see no change."""
+    before, again = _leaves(arguments), _leaves(arguments)
+    yield
+    after = _leaves(arguments)
+    for path in before | after:
+        old, new = before.get(path), after.get(path)
+        if new is not old and old is again.get(path) and (path in before or is_traced(new)):
+            raise _changed(path[0].key + jax.tree_util.keystr(path[1:]))
+
+
+class _Stack(NamedTuple):
+    """A global of a library that can hold its handlers or scopes: a list, or a thread's lists."""
+
+    package: str
+    name: str
+    holder: Any
+
+    @property
+    def is_in_use(self) -> bool:
+        holder = self.holder
+        lists = vars(holder).values() if isinstance(holder, threading.local) else [holder]
+        tops = (each[-1] for each in lists if isinstance(each, list | deque) and each)
+        return any(map(self._is_handler, tops))
+
+    def _is_handler(self, item: Any) -> bool:
+        is_own = type(item).__module__.partition(".")[0] == self.package
+        return is_own and not isinstance(item, type)
+
+
+@lru_cache(maxsize=1)
+def _stacks(module_count: int) -> list[_Stack]:
+    """Those of the installed packages that are built on JAX."""
+    modules = {name: getattr(x, "__dict__", {}) for name, x in list(sys.modules.items())}
+    packages = {name.partition(".")[0] for name, own in modules.items() if own.get("jax") is jax}
+    packages = set(filter(is_library_module, packages - {"jax", "jaxlib", "workbench"}))
+    found = (
+        _Stack(package, name, value)
+        for module, own in modules.items()
+        if (package := module.partition(".")[0]) in packages
+        for name, value in list(own.items())
+        if issubclass(type(value), list | deque | threading.local) and not name.startswith("__")
+    )
+    return list({(id(each.holder), each.name): each for each in found}.values())
+
+
+def handlers_in_use() -> frozenset[tuple[str, str]]:
+    """The package and name of each stack that a caller has put something on."""
+    return frozenset(each[:2] for each in _stacks(len(sys.modules)) if each.is_in_use)
+
+
+@contextmanager
+def watching_handlers() -> Iterator[None]:
+    """For the handlers that a caller has set up. It stops the code that is about to use them."""
+    in_use, profiler = handlers_in_use(), sys.getprofile()
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        for package, name in in_use if event == "call" else ():
+            module = frame.f_globals.get("__name__", "")
+            if name in frame.f_code.co_names and module.partition(".")[0] == package:
+                raise _Found(
+                    f"this uses the handlers or scopes of {package} that its caller set up, and "
+                    "compiled code would do so only once. Keep such calls outside, and coarsen the "
+                    "pure function that does the arithmetic",
+                    here(),
+                )
+
+    # A profiler written in C could not be put back.
+    if not in_use or not (profiler is None or callable(profiler)):
+        yield
+        return
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)

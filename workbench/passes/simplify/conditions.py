@@ -1,0 +1,149 @@
+"""Conditions under which the elements of a value matter, followed from results back to operands."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from workbench.frontend.jaxprs import trace_into
+from workbench.ir.builder import Builder, Env
+from workbench.ir.constants import constant
+from workbench.ir.emit import as_function
+from workbench.ir.nodes import BOOL, Op, Shape, Value
+from workbench.ir.table import TABLE, definition, following_axis, positions
+
+_ALWAYS = constant(True, BOOL)
+
+
+class _View(NamedTuple):
+    """A step on the way back to a value, and the shape that the condition has after it."""
+
+    kind: str
+    shape: Shape
+    #: The axes of a transpose; or an operation and the position of its operand.
+    detail: Any = None
+
+
+class Condition(NamedTuple):
+    """`test` is `wanted`, as seen through `views`."""
+
+    test: Value
+    wanted: bool
+    views: tuple[_View, ...] = ()
+
+    @classmethod
+    def on(cls, test: Value, wanted: bool) -> "Condition":
+        negation = test.made_by("not")
+        return cls(negation.args[0], not wanted) if negation else cls(test, wanted)
+
+    @classmethod
+    def picked_by(cls, op: Op, position: int) -> "Condition | None":
+        """That an element is read by a gather or a slice, or is the extreme one."""
+        entry, operand = definition(op), op.args[position]
+        if TABLE[entry.combines].passes_over if entry.combines else entry.passes_over:
+            shape = operand.shape if entry.combines else op.result.shape
+            return cls(_ALWAYS, True, (_View("wins", shape, (op, position)),))
+        is_read = (entry.moves or entry.kind == "gather") and position == 0
+        if is_read and (entry.kind in ("gather", "take") or op.result.size < operand.size):
+            return cls(_ALWAYS, True, (_View("read", operand.shape, (op, 0)),))
+        return None
+
+    @property
+    def is_picked(self) -> bool:
+        return self.test is _ALWAYS
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[-1].shape if self.views else self.test.shape
+
+    def _seen(self, kind: str, shape: Shape, detail: Any = None) -> "Condition":
+        """Two ways to the same place should give equal conditions, so needless steps go."""
+        if kind == "reshape" and self.views and self.views[-1].kind == kind:
+            return self._replace(views=self.views[:-1])._seen(kind, shape)
+        if detail is None and shape == self.shape:
+            return self
+        return self._replace(views=(*self.views, _View(kind, shape, detail)))
+
+    def narrowed(self, shape: Shape) -> "Condition":
+        """For an operand that is broadcast: it matters if any element that it feeds does."""
+        return self._seen("any", tuple(map(min, self.shape, shape)) if shape else ())
+
+    def _axes(self, op: Op, position: int) -> dict[int, int]:
+        """For each axis of the result that `op` keeps apart, the operand's."""
+        shape, core = op.args[position].shape, definition(op).core_axes
+        if core is not None:
+            lanes = max(len(x.shape) for x in op.args) - core
+            return {k: k for k in range(lanes) if shape[:lanes] == op.result.shape[:lanes]}
+        found = {following_axis(op, position, k): k for k, n in enumerate(shape) if n > 1}
+        return {out: k for out, k in found.items() if out is not None}
+
+    def through(self, op: Op, position: int) -> "Condition":
+        """The condition on an operand of `op`, which is not elementwise, from that on its result."""
+        if not self.shape:
+            return self
+        shape, axes = op.args[position].shape, self._axes(op, position)
+        varying = [k for k, n in enumerate(self.shape) if n > 1]
+        if not axes.keys() >= set(varying):
+            if op.kind == "reshape":
+                return self._seen("broadcast", op.result.shape)._seen("reshape", shape)
+            if position in positions(definition(op).linear, len(op.args)):
+                return self._seen("read", shape, (op, position))
+        if not (kept := [k for k in varying if k in axes]):
+            return self._seen("any", ())
+        found = self.narrowed(tuple(n if k in kept else 1 for k, n in enumerate(self.shape)))
+        if (order := sorted(kept, key=axes.__getitem__)) != kept:
+            order += [k for k in range(len(self.shape)) if k not in kept]
+            found = found._seen("transpose", tuple(found.shape[k] for k in order), tuple(order))
+        own = {axes[k] for k in kept}
+        return found._seen("reshape", tuple(n if k in own else 1 for k, n in enumerate(shape)))
+
+    def built(self, b: Builder, env: Env) -> Value:
+        x = env.get(self.test, self.test)
+        x = x if self.wanted else b.emit("not", x)
+        for kind, shape, detail in self.views:
+            if kind == "any":
+                axes = tuple(k for k, n in enumerate(x.shape) if not shape or shape[k] != n)
+                x = b.reshape(b.emit("any", x, axes=axes), shape)
+            elif kind == "transpose":
+                x = b.emit("transpose", x, axes=detail)
+            elif kind in ("read", "wins"):
+                op, position = detail
+                args = [env.get(arg, arg) for arg in op.args]
+                x = (
+                    _read(b, x, op, args, position)
+                    if kind == "read"
+                    else _wins(b, op, args, position)
+                )
+            else:
+                x = b.broadcast(x, shape) if kind == "broadcast" else b.reshape(x, shape)
+        return x
+
+
+def _wins(b: Builder, op: Op, args: list[Value], position: int) -> Value:
+    result, entry = b.emit(op.kind, *args, **op.params), definition(op)
+    if entry.combines:
+        axes, entry = op.params["axes"], TABLE[entry.combines]
+        result = b.reshape(result, [1 if k in axes else n for k, n in enumerate(args[0].shape)])
+    assert entry.passes_over is not None
+    return b.emit("not", b.emit(entry.passes_over, args[position], result))
+
+
+def _read(b: Builder, taken: Value, op: Op, args: list[Value], position: int) -> Value:
+    """The elements of an operand that a linear operation sends to where `taken` holds."""
+    params, result = [Value(arg.type) for arg in op.args], Value(op.result.type)
+    run = as_function([replace(op, args=params, results=[result])], params, [result])
+    known = [k for k, arg in enumerate(args) if not arg.type.is_float]
+
+    def pulled(taken: jax.Array, *indices: jax.Array) -> list[jax.Array]:
+        given = [jnp.zeros(x.shape, x.dtype) for x in args]
+        for k, index in zip(known, indices, strict=True):
+            given[k] = index
+
+        def of_operand(x: jax.Array) -> Any:
+            return run(*given[:position], x, *given[position + 1 :])[0]
+
+        weights = jnp.broadcast_to(taken, result.shape).astype(result.dtype)
+        return [jax.vjp(of_operand, given[position])[1](weights)[0] != 0]
+
+    return trace_into(b, pulled, [taken, *(args[k] for k in known)])[0]
