@@ -11,7 +11,7 @@ import workbench as wb
 
 def no_worse(f, *args, needs, **decisions):
     args = [np.asarray(x, np.float32) for x in args]
-    settings = config(hoist_sums=True, close=True, **decisions)
+    settings = config(**{"hoist_sums": True, "close": True} | decisions)
     exact = jax.value_and_grad(f)(*(x.astype(float) for x in args))
     with jax.enable_x64(False):
         ours = wb.value_and_grad(f, config=settings)(*args)
@@ -44,9 +44,16 @@ T = np.linspace(1, 10, 400)
         (line, np.vander(T + 2000, 2), T + np.sin(T) / 99),
     ],
 )
-def test_a_gram_matrix_does_not_square_the_condition_number(f, x, y):
+@pytest.mark.parametrize("hoists", [False, True])
+def test_a_gram_matrix_does_not_square_the_condition_number(f, x, y, hoists):
     rate = len(y) / np.linalg.norm(x, 2) ** 2
-    no_worse(f, rate, x, y, np.linalg.lstsq(x, y)[0], needs={"hoist", "C6"})
+    start = np.linalg.lstsq(x, y)[0]
+
+    def misfit(scale, *data):
+        """At the optimum the slope is all rounding, so it is judged beside the value."""
+        return scale * f(scale * float(rate), *data)
+
+    no_worse(misfit, 1.0, x, y, start, needs={"C6"}, hoist_sums=hoists)
 
 
 @pytest.mark.parametrize("scale", [1e20, 1e-24])

@@ -69,7 +69,7 @@ SAMPLES = {
     "scatter": (lambda x, y, k: x.at[k].set(y), A, ROW, AT),
     "scatter-add": (lambda x, y, k: x.at[k].add(y), A, ROW, AT),
     "scatter-sub": (lambda x, y, k: x.at[k].subtract(y), A, ROW, AT),
-    "cholesky": (jnp.linalg.cholesky, SQUARE),
+    "cholesky": (jnp.linalg.cholesky, np.stack([SQUARE, 2 * SQUARE])),
     "triangular_solve": (lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True), SQUARE, A),
     "custom_linear_solve": (jnp.linalg.solve, SQUARE, A),
     "sort": (jnp.sort, A),

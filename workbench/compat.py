@@ -79,7 +79,7 @@ def holds_code(eqn: core.JaxprEqn) -> bool:
 def is_unbatchable_draw(eqn: core.JaxprEqn) -> bool:
     """Whether it uses a generator that gives other numbers under `vmap`. Only threefry does not."""
     dtypes = (getattr(var.aval, "dtype", None) for var in eqn.invars)
-    keys = (x for x in dtypes if x is not None and jax.dtypes.issubdtype(x, jax.dtypes.prng_key))
+    keys = (x for x in dtypes if x is not None and jax.numpy.issubdtype(x, jax.dtypes.prng_key))
     is_other = eqn.primitive.name.startswith("random_") and any(x.name != "key<fry>" for x in keys)
     return is_other or eqn.primitive.name == "rng_bit_generator"
 

@@ -45,6 +45,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def free_bytes(device: Any) -> int | None:
+    """What is left of an accelerator's own memory. None for a device that uses the host's."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
 def name_of(device: Any) -> str:
     return next((name for name, each in present().items() if each == device), str(device.platform))
 

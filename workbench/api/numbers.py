@@ -42,6 +42,7 @@ _FOLDS: dict[str, Any] = {
     "convert_element_type": _same,
     "div": _divided,
     "name": _same,
+    "reshape": _same,
     "round": np.rint,
     "select_n": lambda which, *cases: cases[min(max(int(which), 0), len(cases) - 1)],
     "shift_left": np.left_shift,

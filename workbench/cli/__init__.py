@@ -1,5 +1,6 @@
 """The `workbench` command."""
 
+import io
 import shlex
 import sys
 import sysconfig
@@ -23,6 +24,9 @@ _LIBRARIES = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib")
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, output that goes to a file would be in a code page that has no φ.
+        sys.stdout.reconfigure(encoding="utf-8")
     options = parser().parse_args(words)
     try:
         with devices.using(options.device), labelled(command=shlex.join(["workbench", *words])):

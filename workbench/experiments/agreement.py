@@ -1,11 +1,14 @@
 """Whether two results are the same."""
 
 import math
+from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from workbench import compat, devices
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -29,12 +32,27 @@ def as_numbers(results: Any) -> list[np.ndarray]:
     return list(map(numbers, jax.tree.leaves(results)))
 
 
+@cache
+def product_error(device: Any, precision: Any) -> float:
+    """The relative error of a float32 matrix product there. A GPU or TPU keeps 10 or 7 bits."""
+    a = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    with compat.outside_any_trace():
+        got = jnp.matmul(own := jax.device_put(a, device), own, precision=precision)
+    return relative_error(got, a.astype(float) @ a)
+
+
+def _allowed(dtype: Any) -> float:
+    """Half the digits; or a few times a product's error, since XLA may do one in several ways."""
+    rough = product_error(devices.current(), jax.default_matmul_precision.value)
+    return max(math.sqrt(jnp.finfo(dtype).eps), 16 * rough * (jnp.finfo(dtype).bits <= 32))
+
+
 def excess_error(got: Any, want: list[np.ndarray]) -> tuple[float, float]:
-    """The largest relative error, and the largest as a multiple of half its leaf's digits."""
+    """The largest relative error, and the largest as a multiple of what its leaf is allowed."""
     worst = excess = 0.0
     for a, b in zip(as_numbers(got), want, strict=True):
         if jnp.issubdtype(b.dtype, jnp.inexact):
-            error, allowed = relative_error(a, b), math.sqrt(jnp.finfo(b.dtype).eps)
+            error, allowed = relative_error(a, b), _allowed(b.dtype)
         else:
             error, allowed = 0.0 if np.array_equal(a, b) else math.inf, 1.0
         if not np.array_equal(a[odd := ~np.isfinite(b)], b[odd], equal_nan=True):

@@ -3,13 +3,19 @@
 import os
 import sqlite3
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 FilePath = str | os.PathLike[str]
 
 #: What SQLite's `application_id` says of each kind of file.
 _KINDS = {"log": 0x7068694C, "store": 0x70686953}
 _WAIT_SECONDS = 60
+
+
+def address_of(path: PurePath) -> str:
+    """SQLite takes no host in a URI, so the server of a UNC path stays part of the path."""
+    return f"file:///{quote(os.fsencode(path.as_posix().removeprefix('/')), '/:')}"
 
 
 def opened(
@@ -19,7 +25,7 @@ def opened(
 
     With a `schema`, a missing or empty file is made into one.
     """
-    address = f"{Path(path).absolute().as_uri()}?mode={'rwc' if schema else 'rw'}"
+    address = f"{address_of(Path(path).absolute())}?mode={'rwc' if schema else 'rw'}"
     connection = sqlite3.connect(address, timeout=_WAIT_SECONDS, uri=True)
     try:
         # One transaction, since another process may be making the file at this moment.

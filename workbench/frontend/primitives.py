@@ -48,6 +48,10 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             effects=bool(eqn.effects),
             pinned=any(map(_is_pinned, _within(eqn))),
             draws=any(TABLE.get(x.primitive.name, UNKNOWN).is_pinned for x in _within(eqn)),
+            largest=max(
+                (type_of(x.aval).nbytes for e in _within(eqn) for x in e.outvars), default=0
+            ),
+            body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
         )
@@ -77,6 +81,14 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
 
 
+def _body(eqn: core.JaxprEqn) -> Any:
+    """JAX's own rules change how a derivative is rounded, and not what it depends on."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "custom_jvp_call" and compat.is_jax_own(params["jvp_jaxpr_fun"]):
+        return params["call_jaxpr"]
+    return params["jaxpr"] if name in ("checkpoint", "remat2", "jit") else None
+
+
 def _is_pointwise(eqn: core.JaxprEqn) -> bool:
     name, ranks = (
         eqn.primitive.name,
@@ -85,7 +97,7 @@ def _is_pointwise(eqn: core.JaxprEqn) -> bool:
     if len(ranks - {0}) > 1 or len(eqn.outvars) != 1:
         return False
     known = {x for entry in TABLE.values() if entry.elementwise for x in entry.primitives}
-    if name == "custom_jvp_call" and not compat.is_jax_own(eqn.params["jvp_jaxpr_fun"]):
+    if name == "custom_jvp_call" and _body(eqn) is None:
         return False
     inside = (x.primitive.name for x in _within(eqn) if x is not eqn)
     return name in known and all(x in known or x in ("jit", "broadcast_in_dim") for x in inside)

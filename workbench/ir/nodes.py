@@ -168,6 +168,10 @@ class Opaque(Op):
     pinned: bool = False
     #: It gives other numbers each time that it runs.
     draws: bool = False
+    #: For a call whose derivative is that of its code, the jaxpr.
+    body: Any = None
+    #: The bytes of the largest array inside it.
+    largest: int = 0
     #: It works on each element alone, and so does its derivative.
     is_pointwise: bool = False
     #: It gives a number other than zero for an index that is out of bounds, and so is not linear.

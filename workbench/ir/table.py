@@ -126,8 +126,6 @@ class Definition:
     #: From the operation, an operand's position and an axis of that, to the axis of the result, if
     #: it does the same to each slice along it.
     axis: Callable[[Op, int, int], int | None] | None = None
-    #: For linear algebra, how many last axes make a matrix. Those before them are independent.
-    core_axes: int | None = None
     #: From a builder, the operation, and its `Rows`, to the result for all rows. JAX's `vmap`
     #: serves where there is none.
     batch: Callable[..., Value] | None = None

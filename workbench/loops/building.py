@@ -8,6 +8,9 @@ from workbench.ir.analysis import cone, mark_activity
 from workbench.ir.builder import Builder, Env, if_rewritten
 from workbench.ir.nodes import Carry, Loop, Op, Region, Value
 
+#: The analysis of a loop takes time and memory for each pair of its variables.
+_MOST_CARRIES = 256
+
 
 class LoopBuilder:
     """A new loop with the trips of `model`. `env` maps the model's values to its own."""
@@ -84,9 +87,16 @@ def copy_of(b: Builder, loop: Loop, **changes: Any) -> list[Value]:
 LoopRule = Callable[[Builder, Loop], Sequence[Value] | None]
 
 
+def why_shut(loop: Loop) -> str | None:
+    """Why no rule may take a loop apart, or None."""
+    if loop.carried > _MOST_CARRIES:
+        return f"it has {loop.carried:,} variables, and the rules take up to {_MOST_CARRIES}"
+    return "it has effects, a custom_vjp or a generator with state" if loop.is_pinned else None
+
+
 def is_open(op: Op) -> bool:
     """Whether `op` is a loop that rules may take apart."""
-    return isinstance(op, Loop) and not op.is_settled and not op.is_pinned
+    return isinstance(op, Loop) and not op.is_settled and why_shut(op) is None
 
 
 def each_loop(region: Region, rule: LoopRule, *, outermost_first: bool = False) -> Region | None:

@@ -19,16 +19,20 @@ def levels_for(loop: Loop) -> int:
     return max(1, math.ceil(math.log(max(loop.length, 1), _RADIX)))
 
 
+def recomputed(b: Builder, loop: Loop) -> list[Value]:
+    """Append the loop as the user wrote it, with checkpoints in place of a tape."""
+    return copy_of(b, loop, levels=levels_for(loop), is_settled=True)
+
+
 def guarded(
     b: Builder, loop: Loop, positions: Sequence[int], fast: Sequence[Value], trusted: Value
 ) -> list[Value]:
     """`fast`, if it is `trusted`; or else the results of `loop` at these positions.
 
-    The loop is as the user wrote it, with checkpoints in place of a tape. `fast` is computed either
-    way, so its slopes must be finite even where it is wrong.
+    `fast` is computed either way, so its slopes must be finite even where it is wrong.
     """
     slow = b.nested()
-    by_loop = copy_of(slow, loop, levels=levels_for(loop), is_settled=True)
+    by_loop = recomputed(slow, loop)
     arms = [slow.finish([], [by_loop[k] for k in positions]), Region([], [], list(fast))]
     results = [loop.results[k].fresh() for k in positions]
     guard = Branch(args=[trusted], regions=arms, results=results, is_guard=True, is_settled=True)

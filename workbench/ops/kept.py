@@ -82,10 +82,17 @@ def _cubic(op: Op) -> float:
     return op.results[0].size * op.args[0].shape[-1] / 2
 
 
-_ON_MATRICES: dict[str, Any] = {"cost": Cost.LIBRARY, "units": _cubic, "core_axes": 2}
+def _matrix_axis(op: Op, position: int, axis: int) -> int | None:
+    """One along which matrices are stacked, or along which a solve has its right-hand sides."""
+    rank = len(op.result.shape)
+    is_side = position == 1 and axis == rank - (1 if op.params["left_side"] else 2)
+    return axis if is_side or axis < rank - 2 else None
+
+
+_ON_MATRICES: dict[str, Any] = {"cost": Cost.LIBRARY, "units": _cubic, "axis": _matrix_axis}
 _kept("cholesky", domain=_is_positive_definite, **_ON_MATRICES)
 _kept("triangular_solve", scales=(1,), domain=_has_full_diagonal, **_ON_MATRICES)
-_kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY, core_axes=2)
+_kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY)
 _kept("sort", cost=Cost.LIBRARY, units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2))
 _kept(
     "conv_general_dilated",

@@ -173,3 +173,13 @@ elementwise(
     is_piecewise_linear=True,
     is_transparent=True,
 )
+
+elementwise(
+    "fence",
+    "rt.fence({0})",
+    primitives={},
+    slopes=Derivative.BY_JAX,
+    is_piecewise_linear=True,
+    is_transparent=True,
+    cost=Cost.DIVISION,
+)

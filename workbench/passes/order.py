@@ -7,6 +7,7 @@ from workbench.driver.decisions import UNATTACHED
 from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
+from workbench.passes.derivative.fences import FENCES
 from workbench.passes.derivative.one_kernel import KERNELS
 from workbench.passes.derivative.segments import SEGMENTS
 from workbench.passes.derivative.sines import SINES
@@ -64,7 +65,9 @@ BUILT_IN = Pipeline(
         _phase(INVARIANTS, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(GUARDS, SUMS, NEIGHBOURS, FORMS),
     ),
-    derivative=(_phase(SHIELD_PRODUCTS, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES, KERNELS),),
+    derivative=(
+        _phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES, KERNELS),
+    ),
     schedule=(_phase(LAYOUT, FUSION, TILING),),
     first=(PROGRAM,),
     last=(

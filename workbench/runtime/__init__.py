@@ -16,7 +16,7 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
-from workbench.runtime.predicates import everywhere, gate
+from workbench.runtime.predicates import everywhere, fence, gate
 from workbench.runtime.stable import (
     exp_minus_one,
     rescued_sum,
@@ -37,6 +37,7 @@ __all__ = [
     "everywhere",
     "exp_minus_one",
     "falling_powers",
+    "fence",
     "forced_power",
     "gate",
     "is_in_range",

@@ -180,7 +180,10 @@ class _Loop:
 
         def undo_trip(state: State, trip: Array, total: Any) -> Any:
             ct_shared, ct_state, ct_xs = total
-            x = rows(xs, trip)
+            # A lane that has ended undoes its first trip with no cotangent. A choice between the
+            # totals would copy all of a shared array, of which a trip may read one element.
+            x, state = rows(xs, trip), if_taken(trip, state, init)
+            given = if_taken(trip, ct_state, zeros(ct_state))
 
             def step(a: State, b: State, c: State) -> Any:
                 new, ys = self.step(
@@ -189,15 +192,16 @@ class _Loop:
                 return in_state.take(new), in_ys.take(ys)
 
             _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
-            more, ct_state, ct_x = pull((ct_state, rows(ct_ys, trip)))
+            more, earlier, ct_x = pull((given, rows(ct_ys, trip)))
             added = jax.tree.map(jnp.add, ct_shared, more)
-            return if_taken(trip, (added, ct_state, _stored(ct_xs, ct_x, position(trip))), total)
+            return added, if_taken(trip, earlier, ct_state), _stored(ct_xs, ct_x, position(trip))
 
         zeros = partial(jax.tree.map, jnp.zeros_like)
         total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
         ct_shared, ct_state, ct_xs = _backwards(
             advance, undo_trip, init, total, largest(trips), radix, self.levels
         )
+        ct_shared = if_taken(jnp.int32(0), ct_shared, zeros(ct_shared))
         return (*ct_shared, *in_init.take(in_state.put(ct_state, zeros(init))), *ct_xs)
 
 

@@ -14,7 +14,8 @@ def is_in_range(matrix: Array, offset: Array) -> Array:
     """Whether nothing has overflowed, and no lane's matrix has underflowed."""
     info, size = jnp.finfo(matrix.dtype), jnp.abs(matrix)
     is_normal = jnp.max(size, (-2, -1)) > float(info.tiny / info.eps)
-    return everywhere(jnp.all(is_normal) & jnp.isfinite(size).all() & jnp.isfinite(offset).all())
+    is_finite = jnp.isfinite(size).all() & jnp.isfinite(offset).all()
+    return jnp.asarray(everywhere(is_finite & jnp.all(is_normal)))
 
 
 def is_well_conditioned(matrix: Array) -> Array:
@@ -33,4 +34,4 @@ def is_well_conditioned(matrix: Array) -> Array:
     largest = jnp.max(jnp.sum(jnp.abs(square), -1, keepdims=True), -2, keepdims=True)
     floor = largest * float(jnp.finfo(a.dtype).eps) ** 0.8
     eye = jnp.broadcast_to(jnp.eye(square.shape[-1], dtype=a.dtype), square.shape)
-    return everywhere(jnp.isfinite(jnp.linalg.cholesky(square - floor * eye)))
+    return jnp.asarray(everywhere(jnp.isfinite(jnp.linalg.cholesky(square - floor * eye))))

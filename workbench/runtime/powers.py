@@ -37,7 +37,7 @@ def _outlasts(terms: Array, left: Array) -> Array:
 
     It does not if the state is all in a mode that decays, and the powers are ruled by another.
     """
-    return terms <= tolerated_cancellation(left.dtype) ** 1.5 * left
+    return terms <= math.pow(tolerated_cancellation(left.dtype), 1.5) * left
 
 
 def _squared(step: Any, size: int, dtype: Any) -> tuple[Any, Array]:

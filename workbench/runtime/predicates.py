@@ -38,6 +38,11 @@ def gate(taken: Array, x: Array) -> Array:
     return jnp.where(taken, x, lax.stop_gradient(x))
 
 
+def fence(x: Array) -> Array:
+    """`x`, which XLA then stores, as it does its cotangent, and does not compute again."""
+    return jnp.divide(x, lax.optimization_barrier(jnp.ones((), x.dtype)))
+
+
 def all_finite(tree: Any) -> Array:
     """Whether every number in `tree` is finite, in the sense of `everywhere`."""
     flags = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]

@@ -32,6 +32,8 @@ class Request(NamedTuple):
     timeout: float
     #: First choose the partitions of each kernel, by its own time.
     by_kernel: bool = False
+    #: The bytes that its temporaries may take, if the device has memory of its own.
+    device_memory: int | None = None
 
 
 def _trial_of(built: Built) -> Trial:
@@ -86,7 +88,7 @@ class Evaluator:
         trial = _trial_of(built)
         if built.code in request.known:
             return replace(trial, status="same code", speedup=request.known[built.code])
-        if (trial.temp_bytes or 0) > request.memory:
+        if (trial.temp_bytes or 0) > (request.device_memory or request.memory):
             return replace(trial, status="memory", message=f"it needs {trial.temp_bytes:,} bytes")
         trial.error, excess = excess_error(built.call(), self.expected)
         if not excess <= self.allowed:

@@ -52,6 +52,13 @@ class Local:
         self._thread.shutdown(cancel_futures=True)
 
 
+#: A program would be slower under these than it will be for its user.
+_SET_BY_DASK = (
+    "MALLOC_TRIM_THRESHOLD_",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+)
 #: In a process of the cluster, the worker of each search. A crash then spares that process too.
 _workers: dict[str, Worker] = {}
 _workers_lock = threading.Lock()
@@ -59,7 +66,7 @@ _workers_lock = threading.Lock()
 
 def _evaluate_there(search: str, parcel: bytes, start_timeout: float, request: Request) -> Trial:
     with _workers_lock:
-        worker = _workers[search] = _workers.get(search) or Worker()
+        worker = _workers[search] = _workers.get(search) or Worker(_SET_BY_DASK)
     return worker.evaluate(parcel, start_timeout, request)
 
 

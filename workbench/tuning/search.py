@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     #: For one trial, in seconds and in bytes.
     timeout: float
     memory: int
+    device_memory: int
 
 
 class Step(NamedTuple):
@@ -125,6 +126,7 @@ class Search:
             self.limits.memory,
             self.limits.timeout * (4 if by_kernel else 1),
             by_kernel,
+            self.limits.device_memory,
         )
 
     def _fixed_up(self, settings: Settings, parent: Trial) -> Settings:

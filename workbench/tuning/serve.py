@@ -5,14 +5,19 @@ import pickle
 import sys
 import threading
 import time
+from contextlib import suppress
+
+import psutil
 
 from workbench.tuning.parcel import evaluator_from
 
 
 def _end_with(parent: int) -> None:
     """A candidate may never return to read that the parent has gone."""
-    while os.getppid() == parent:
-        time.sleep(1)
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
     os._exit(1)
 
 
@@ -20,7 +25,7 @@ def main() -> None:
     # What the user's function prints must not get into the replies.
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
 
     def reply(message: object) -> None:
         pickle.dump(message, replies)

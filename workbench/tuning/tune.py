@@ -130,7 +130,7 @@ def tune(
         store: An SQLite file of confirmed choices, which the search starts from and adds to.
         fast_math: Whether LLVM may be let reorder arithmetic, and assume that it is finite.
         trial_timeout_s: By default, several times what the default takes to compile and run.
-        trial_memory: In bytes. By default, half of what is free.
+        trial_memory: In bytes. By default, half of what is free on the host, and on the device.
         progress: Whether to show a line on stderr; or a function that gets each trial's row.
         device: "cpu", "gpu" or "tpu". By default, JAX's.
         tags: Your own labels for the rows.
@@ -186,6 +186,7 @@ def tune(
             max_trials or math.inf,
             trial_timeout_s or 5 + 5 * (default.compile_s or 0) + 100 * default.samples[0],
             trial_memory or psutil.virtual_memory().available // 2,
+            trial_memory or (devices.free_bytes(devices.current()) or 0) // 2,
         )
         search = Search(
             space,

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,18 +31,18 @@ class _Failed(Exception):
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, unset: Collection[str]) -> None:
         root = str(Path(__file__).parents[2])
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
         # On a GPU, each process would otherwise take most of the memory.
         env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": paths}
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the process
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "workbench.tuning.serve"],
+            [sys.executable, "-P", "-m", "workbench.tuning.serve", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=env,
+            env={name: value for name, value in env.items() if name not in unset},
             # An interrupt is the parent's to handle.
             start_new_session=True,
         )
@@ -72,7 +73,9 @@ class _Process:
 
     def _resident(self) -> int:
         with suppress(psutil.Error):
-            return int(psutil.Process(self.popen.pid).memory_info().rss)
+            # On Windows, a virtual environment's Python only launches the real one.
+            own = psutil.Process(self.popen.pid)
+            return sum(each.memory_info().rss for each in (own, *own.children()))
         return 0
 
     def _last_words(self) -> str:
@@ -91,10 +94,14 @@ class _Process:
 
 
 class Worker:
-    """Its process starts at once, so that its imports overlap with the caller's own work."""
+    """Its process starts at once, so that its imports overlap with the caller's own work.
 
-    def __init__(self) -> None:
-        self._process: _Process | None = _Process()
+    It does not inherit the environment variables that are `unset`.
+    """
+
+    def __init__(self, unset: Collection[str] = ()) -> None:
+        self._unset = unset
+        self._process: _Process | None = _Process(unset)
         self._is_closed = False
         self._lock = threading.Lock()
 
@@ -102,7 +109,7 @@ class Worker:
         with self._lock:
             if self._is_closed:
                 raise CannotStart("the worker is closed")
-            process = self._process = self._process or _Process()
+            process = self._process = self._process or _Process(self._unset)
             try:
                 if not process.is_ready:
                     if (problem := process.ask(parcel, start_timeout, float("inf"))) is not None:

@@ -10,7 +10,7 @@ from workbench.driver import Context, Decision, Pass
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, if_rewritten, rewritten
 from workbench.ir.nodes import Loop, Op, Region, Value
-from workbench.loops.building import each_loop, is_open
+from workbench.loops.building import each_loop, why_shut
 from workbench.passes.strategies import MODES, REPLACEMENTS
 from workbench.passes.strategies.base import Replacement, legal_modes
 from workbench.passes.strategies.checkpointed import Checkpointed
@@ -71,11 +71,9 @@ def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | N
 def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
         return None
-    if not context.settings.phi_calculus or not is_open(op):
-        reason = "it has effects, a custom_vjp or a generator with state, so it runs as written"
-        context.listener.declined(
-            op, "close", "phi-calculus is switched off" if is_open(op) else reason
-        )
+    if (shut := why_shut(op)) or not context.settings.phi_calculus:
+        reason = f"{shut}, so it runs as written" if shut else "phi-calculus is switched off"
+        context.listener.declined(op, "close", reason)
         return _as_written(context, b, op)
     legal = legal_modes(op, context, b.ops)
     estimates = {name: mode.estimate() for name, mode in legal.items()}

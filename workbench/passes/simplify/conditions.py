@@ -1,16 +1,18 @@
 """Conditions under which the elements of a value matter, followed from results back to operands."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from workbench.frontend.jaxprs import trace_into
+from workbench.frontend.jaxprs import capture, trace_into
+from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
 from workbench.ir.emit import as_function
-from workbench.ir.nodes import BOOL, Op, Shape, Value
+from workbench.ir.nodes import BOOL, Op, Opaque, Region, Shape, Value
 from workbench.ir.table import TABLE, definition, following_axis, positions
 
 _ALWAYS = constant(True, BOOL)
@@ -69,20 +71,11 @@ class Condition(NamedTuple):
         """For an operand that is broadcast: it matters if any element that it feeds does."""
         return self._seen("any", tuple(map(min, self.shape, shape)) if shape else ())
 
-    def _axes(self, op: Op, position: int) -> dict[int, int]:
-        """For each axis of the result that `op` keeps apart, the operand's."""
-        shape, core = op.args[position].shape, definition(op).core_axes
-        if core is not None:
-            lanes = max(len(x.shape) for x in op.args) - core
-            return {k: k for k in range(lanes) if shape[:lanes] == op.result.shape[:lanes]}
-        found = {following_axis(op, position, k): k for k, n in enumerate(shape) if n > 1}
-        return {out: k for out, k in found.items() if out is not None}
-
     def through(self, op: Op, position: int) -> "Condition":
-        """The condition on an operand of `op`, which is not elementwise, from that on its result."""
+        """The condition on an operand, from that on the result. `op` is not elementwise."""
         if not self.shape:
             return self
-        shape, axes = op.args[position].shape, self._axes(op, position)
+        shape, axes = op.args[position].shape, _axes(op, position)
         varying = [k for k, n in enumerate(self.shape) if n > 1]
         if not axes.keys() >= set(varying):
             if op.kind == "reshape":
@@ -118,6 +111,42 @@ class Condition(NamedTuple):
             else:
                 x = b.broadcast(x, shape) if kind == "broadcast" else b.reshape(x, shape)
         return x
+
+
+def _axes(op: Op, position: int) -> dict[int, int]:
+    """For each axis of the result that `op` keeps apart, the operand's."""
+    long = [k for k, n in enumerate(op.args[position].shape) if n > 1]
+    if definition(op).kind != "custom_linear_solve":
+        follow = partial(following_axis, op)
+        if isinstance(op, Opaque) and op.body is not None:
+            follow = partial(_followed, _captured(op.body, len(op.args)))
+        found = {follow(position, k): k for k in long}
+        return {out: k for out, k in found.items() if out is not None}
+    # A solve keeps apart what the product with its matrix does. That takes the first operands.
+    jaxpr, count = op.params["jaxprs"].matvec, op.params["const_lengths"].matvec + 1
+    is_side = position == len(op.args) - 1
+    if len(op.results) > 1 or (position >= count - 1 and not is_side):
+        return {}
+    product = _captured(jaxpr, count)
+    apart = [k for k in range(len(op.result.shape)) if _followed(product, -1, k) == k]
+    found = {_followed(product, -1 if is_side else position, k): k for k in long}
+    return {out: found[out] for out in apart if out in found}
+
+
+def _captured(jaxpr: Any, count: int) -> Region:
+    return capture("f", jaxpr, [None] * count, [False] * count).body
+
+
+def _followed(region: Region, position: int, axis: int) -> int | None:
+    """Where an axis of a parameter goes in the result, if no operation mixes along it."""
+    axes: dict[Value, int] = {region.params[position]: axis}
+    for op in region.ops:
+        if not axes.keys().isdisjoint(operands(op)):
+            found = {following_axis(op, k, axes[x]) for k, x in enumerate(op.args) if x in axes}
+            if len(found) != 1 or (out := found.pop()) is None:
+                return None
+            axes[op.result] = out
+    return axes.get(region.results[0])
 
 
 def _wins(b: Builder, op: Op, args: list[Value], position: int) -> Value:

@@ -10,16 +10,24 @@ from workbench.ir.constants import foldable, uniform
 from workbench.ir.nodes import Op, Opaque, Value
 from workbench.passes.simplify.stable import is_shifted
 
-_IN_LOG_SPACE = ("custom_jvp:logaddexp", "custom_jvp:logaddexp2", "cumlogsumexp")
+_IN_LOG_SPACE = ("logaddexp", "logaddexp2", "_logsumexp_impl")
 
 
 def _is_shifted_sum(x: Value, depth: int = 6) -> bool:
-    """A sum that is zero only if all its terms are impossible, since the largest is shifted to 1."""
+    """A sum whose largest term is shifted to 1, and so is zero only if all are impossible."""
     if power := x.made_by("exp"):
         return is_shifted(power.args[0])
     op = x.made_by("sum", "add", "abs", "reshape", "select") if depth else None
     terms = [y for y in op.args[op.kind == "select" :] if uniform(y) != 0] if op else []
     return bool(terms) and all(_is_shifted_sum(term, depth - 1) for term in terms)
+
+
+def _log_terms(op: Opaque) -> list[Value]:
+    """The first operands, if they are the terms of one of JAX's sums in log space."""
+    name = op.primitive.partition(":")[2]
+    is_sum = op.primitive == "cumlogsumexp" or (name in _IN_LOG_SPACE and op.body is not None)
+    terms = op.args[: 2 if name.startswith("logaddexp") else 1]
+    return terms if is_sum and all(x.type.is_float for x in terms) else []
 
 
 def _has_no_zero(x: Value) -> bool:
@@ -33,8 +41,7 @@ def gated_at_limits(b: Builder, op: Op) -> Sequence[Value] | None:
     if op.kind == "pow" and op.args[0].active and not _has_no_zero(op.args[1]):
         has_slope = b.emit("or", *(b.emit("ne", x, 0) for x in op.args))
         return [b.emit("pow", b.emit("gate", has_slope, op.args[0]), op.args[1])]
-    is_plain = all(x.type.is_float for x in op.args) and any(x.active for x in op.args)
-    if isinstance(op, Opaque) and op.primitive in _IN_LOG_SPACE and is_plain:
-        args = [b.emit("gate", b.emit("ne", x, -np.inf), x) if x.active else x for x in op.args]
-        return b.append(replace(op, args=args))
+    if isinstance(op, Opaque) and any(x.active for x in op.results) and (terms := _log_terms(op)):
+        args = [b.emit("gate", b.emit("ne", x, -np.inf), x) if x.active else x for x in terms]
+        return b.append(replace(op, args=[*args, *op.args[len(args) :]]))
     return None

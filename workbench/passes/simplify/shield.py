@@ -146,11 +146,15 @@ class _Shield:
         return {c: False for c in first if all(c in own for own in whole)}
 
     def _is_blanked(self, op: Op) -> bool:
-        """Whether it is a product that is served by zeros in a factor, and not by gates."""
+        """Whether it is a product or a solve that needs zeros in a factor."""
         entry = definition(op)
         if self.is_risky is _is_singular or not entry.scales or not self.is_risky(op):
             return False
-        return entry.cost is Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
+        return entry.cost >= Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
+
+    def _may_blank(self, op: Op, condition: Condition) -> bool:
+        """A test of the product itself would have it computed twice, which only a NaN is worth."""
+        return _tests_for_nan(condition.test) or self.needs(condition.test).isdisjoint(op.results)
 
     def _is_large_invariant(self, x: Value) -> bool:
         is_large = x in self.outside and x.size > _LARGEST_GATED_INVARIANT
@@ -159,15 +163,13 @@ class _Shield:
     def _follow(self, op: Op) -> None:
         conditions, is_blanked = self._on_results(op), self._is_blanked(op)
         is_pointwise = _is_pointwise(op)
-        if is_blanked:
-            # A test of the product itself would have it computed twice.
-            tests = {c.test for c in conditions if op.result not in self.needs(c.test)}
-            conditions = {c: False for c in conditions if c.test in tests or _tests_for_nan(c.test)}
-        elif len(op.results) == 1 and not op.regions and (is_pointwise or op.kind == "reshape"):
+        if is_blanked and not is_singular(op):
+            conditions = {c: False for c in conditions if self._may_blank(op, c)}
+        elif is_pointwise or op.kind == "reshape":
             self.passed[op.result] = conditions
         else:
             conditions = dict.fromkeys(conditions, False)
-        self.edges[op], risky = {}, self.is_risky(op) and not is_blanked
+        self.edges[op], risky = {}, self.is_risky(op) and (not is_blanked or is_singular(op))
         private = _on_operands(op) if op.regions else {}
         for position, arg in enumerate(self.inputs[op]):
             is_factor = is_blanked and position in positions(definition(op).scales, len(op.args))
@@ -178,9 +180,10 @@ class _Shield:
                 for c, exposed in conditions.items()
                 if is_pointwise or not c.is_picked
             }
-            if is_factor and not self._is_large_invariant(arg) and not _is_finite(arg):
-                if any(x.active for k, x in enumerate(op.args) if k != position):
-                    self.blanks.setdefault(op, {})[position] = [c.narrowed(arg.shape) for c in edge]
+            is_slope = is_factor and any(x.active for k, x in enumerate(op.args) if k != position)
+            if is_slope and not self._is_large_invariant(arg) and not _is_finite(arg):
+                own = (c for c in edge if self._may_blank(op, c))
+                self.blanks.setdefault(op, {})[position] = [c.narrowed(arg.shape) for c in own]
             if arg.active:
                 self._hand_down(op, position, private.get(arg, {}) | edge)
 
@@ -241,7 +244,8 @@ class _Shield:
         def catch_up(op: Op) -> None:
             stack = [x for x in self.inputs[op] if x.op in changed]
             while stack:
-                assert (own := stack[-1].op) is not None
+                own = stack[-1].op
+                assert own is not None
                 waiting = [x for x in self.inputs[own] if x.op in changed and x not in gated]
                 if waiting:
                     stack += waiting

@@ -19,6 +19,7 @@ from workbench.loops.closed_forms import closed_form, closed_seconds
 from workbench.loops.exits import Stepping, counted, stepping_of
 from workbench.loops.fallback import guarded
 from workbench.loops.recurrences import Kind, Recurrence, recurrences
+from workbench.loops.sums import keep_their_digits
 from workbench.passes.strategies.base import Replacement
 
 EARLY_EXIT = rule(
@@ -145,7 +146,8 @@ class Closed(Replacement):
         for each in closing:
             positions = self._analysis.positions(each)
             closed = closed_form(b, state, each, trips)
-            checked = guarded(b, loop, positions, closed.exits, closed.trusted)
+            trusted = b.emit("and", closed.trusted, keep_their_digits(b, loop))
+            checked = guarded(b, loop, positions, closed.exits, trusted)
             for k, value in zip(positions, checked, strict=True):
                 results[k] = value
             step = Steps(state.loop, each.carries, trips=trips if stepping.is_counted else None)

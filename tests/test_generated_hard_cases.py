@@ -1,0 +1,28 @@
+"""Random programs under random decisions, at hard values, are no further off than JAX is."""
+
+import os
+
+import jax
+import pytest
+from wild import assert_as_good_as_jax, generate
+
+import workbench as wb
+
+#: For a longer search, set WORKBENCH_SEEDS to a range such as 0:5000.
+SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:24").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_is_as_good_as_jax(seed):
+    wild, source, program, arrays, objects, config = generate(seed)
+    argnums = wild.pick(0, 1, (0, 1), (0, 2), (0, 1, 2, 3))
+    print(source, wild.dtype, wild.values, argnums, *arrays[:3], config, sep="\n")
+    with jax.enable_x64(wild.dtype == "float64"):
+        if seed % 4:
+            got = wb.value_and_grad(program, argnums, config=config)(*arrays, *objects)
+        else:
+            coarse = wb.coarsen(program, config=config)
+            got = jax.jit(jax.value_and_grad(lambda *xs: coarse(*xs, *objects), argnums))(*arrays)
+    assert_as_good_as_jax(got, wild, program, arrays, objects, argnums)
+    if seed % 32 == 0:
+        jax.clear_caches()
