@@ -212,7 +212,9 @@ def unrolled(step, state, rows):
 
 
 def over_lanes(run, init):
-    lanes = jax.vmap(lambda k: run(tuple(k * x for x in init)))(jnp.array([1.0, -0.6]))
+    lanes = jax.vmap(lambda k: run(tuple(k * x for x in init)))(
+        jnp.array([1.0, -0.6], init[0].dtype)
+    )
     return jax.tree.map(lambda x: x[0] + 0.5 * x[1], lanes)
 
 

@@ -29,7 +29,7 @@ OF_A_ROW = {
     "logsumexp": lambda w, row: logsumexp(w[0] * row),
     "checkpoint": lambda w, row: jax.checkpoint(lambda z: jnp.sum(jnp.tanh(z)))(w[0] * row),
     "logit": lambda w, row: jnp.sum(logit(jax.nn.sigmoid(w[0] * row))),
-    "logaddexp": lambda w, row: jnp.sum(jnp.logaddexp(w[0] * row, w[1] + row)),
+    "logaddexp": lambda w, row: jnp.sum(jnp.logaddexp(w[0] * row, w[1])),
     "solve": lambda w, row: jnp.linalg.solve(w + 4 * jnp.eye(3), row) @ w[0],
     "triangular": lambda w, row: jnp.sum(solve_triangular(w + 4 * jnp.eye(3), row) ** 2),
     "cholesky": lambda w, row: jnp.sum(

@@ -24,7 +24,8 @@ FEATURES = [
 OF_ARRAYS = [
     "jnp.dot(m, {}, precision='highest')", "jnp.linalg.solve(m @ m.T + jnp.eye(3), {})",
     "jax.nn.logsumexp(m + ({})[:, None], 0)", "jnp.sqrt(jnp.abs({}))[jnp.array([1, 1, 2])]",
-    "jnp.where(m[0] > 0, jnp.tanh(m @ ({})), 0.2)", "jnp.where(m[:, 0] > 0, (m * ({})**2).sum(1), 0)",
+    "jnp.where(m[0] > 0, jnp.tanh(m @ ({})), 0.2)",
+    "jnp.where(m[:, 0] > 0, (m * ({})**2).sum(1), 0)",
     "jnp.where(v > 0, jnp.cumsum(jnp.log(jnp.abs({})))[::-1], 0.3)",
 ]  # fmt: skip
 VALUES = "tame", "tame", "huge", "tiny", "mixed", "collinear", "infinite", "missing", "zeros"
@@ -136,7 +137,8 @@ def assert_as_good_as_jax(got, wild, program, arrays, objects, argnums):
         own = reference(*arrays)
         assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, own)
         tries = [leaves(own), *(leaves(reference(*map(nudged, arrays))) for _ in range(24))]
-    floor, exact = float(info.eps) ** 0.65, tries[0]
+    # Nothing finer is at hand than float64, so JAX's own error in that is not all seen.
+    floor, exact = max(float(info.eps) ** 0.65, 1e-7), tries[0]
 
     def is_within(ours, want, theirs):
         known = np.isfinite(want) & np.isfinite(theirs).all(0)

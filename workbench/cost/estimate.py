@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from workbench.cost.target import Target
-from workbench.ir.analysis import users
+from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
 from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
 from workbench.ops.kept import SCATTERS
@@ -26,6 +26,8 @@ _VALUES_PER_KERNEL = 3
 _BYTES_PER_ROW = 48
 #: Before and after a loop, XLA copies its state and clears its outputs.
 _LAUNCHES_PER_LOOP = 10
+#: Past these bytes, an array may be only so many times as large as a loop's own tape.
+_LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
 
 
 class Estimate(NamedTuple):
@@ -133,6 +135,21 @@ def residuals(ops: Iterable[Op]) -> list[Value]:
         elif active and not linear_operands(op) and entry.cost is not Cost.FREE:
             found += op.results
     return list(dict.fromkeys(x for x in found if not x.is_const))
+
+
+def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
+    """The memory for doing these operations of a loop for all its trips at once."""
+    inside = list(Region([], list(ops), []).walk())
+    varying = [x for op in inside if op.kind != "broadcast" for x in op.results]
+    # Under vmap, a branch gives each row its own copy of all that its arms read.
+    varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
+    hidden = (op.largest for op in inside if isinstance(op, Opaque))
+    largest = max((*hidden, *(x.type.nbytes for x in varying)), default=0)
+    nbytes, rows = (2 + DERIVATIVE) * trips(loop) * largest, (*loop.reads, *loop.writes)
+    taped = sum(x.type.nbytes for x in (*residuals(ops), *(row for _, row in rows)))
+    grows = nbytes > _LITTLE_MEMORY and largest > _MOST_GROWTH * taped
+    doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
+    return Estimate(0, nbytes, doubt if grows else None)
 
 
 class Sweep(NamedTuple):

@@ -90,11 +90,8 @@ def _body(eqn: core.JaxprEqn) -> Any:
 
 
 def _is_pointwise(eqn: core.JaxprEqn) -> bool:
-    name, ranks = (
-        eqn.primitive.name,
-        {len(type_of(x.aval).shape) for x in (*eqn.invars, *eqn.outvars)},
-    )
-    if len(ranks - {0}) > 1 or len(eqn.outvars) != 1:
+    name = eqn.primitive.name
+    if len(eqn.outvars) != 1:
         return False
     known = {x for entry in TABLE.values() if entry.elementwise for x in entry.primitives}
     if name == "custom_jvp_call" and _body(eqn) is None:

@@ -13,7 +13,7 @@ from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import BOOL, Op, Opaque, Region, Shape, Value
-from workbench.ir.table import TABLE, definition, following_axis, positions
+from workbench.ir.table import TABLE, definition, following_axis, is_elementwise, positions
 
 _ALWAYS = constant(True, BOOL)
 
@@ -72,10 +72,14 @@ class Condition(NamedTuple):
         return self._seen("any", tuple(map(min, self.shape, shape)) if shape else ())
 
     def through(self, op: Op, position: int) -> "Condition":
-        """The condition on an operand, from that on the result. `op` is not elementwise."""
-        if not self.shape:
+        """The condition on an operand, from that on the result. It may still need narrowing."""
+        if not self.shape or is_elementwise(op) or op.kind == "broadcast":
             return self
-        shape, axes = op.args[position].shape, _axes(op, position)
+        shape = op.args[position].shape
+        if isinstance(op, Opaque) and op.is_pointwise:
+            own = self.narrowed(shape if len(shape) == len(self.shape) else ())
+            return self if shape == op.result.shape else own
+        axes = _axes(op, position)
         varying = [k for k, n in enumerate(self.shape) if n > 1]
         if not axes.keys() >= set(varying):
             if op.kind == "reshape":

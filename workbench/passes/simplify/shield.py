@@ -2,7 +2,7 @@
 
 Reverse mode sends a zero into an arm that was not taken, and 0 * inf is NaN. This finds the
 operations that matter only under some condition, and gates their inputs on it. A product mixes
-what is taken with what is not, so there the rest of each factor is set to zero.
+what is taken with what is not, so there the rest of each factor is replaced.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,8 @@ Conditions = dict[Condition, bool]
 
 #: A gate on a larger array from outside a loop would put a copy of it on the tape in each trip.
 _LARGEST_GATED_INVARIANT = 64
+#: What stands for an element that is not taken. Few functions have a pole there.
+_HARMLESS = 0.5
 
 
 def _is_nonlinear(op: Op) -> bool:
@@ -98,7 +100,7 @@ class _Shield:
         self.known: dict[Value, Conditions] = {result: {} for result in region.results}
         #: For each operation that conditions are followed through, those on each of its inputs.
         self.edges: dict[Op, dict[int, Conditions]] = {}
-        #: For each product, the conditions outside which a factor is set to zero.
+        #: For each product, the conditions outside which a factor is replaced.
         self.blanks: dict[Op, dict[int, list[Condition]]] = {}
         #: The conditions on a result that its operation passes on with their risk, ungated.
         self.passed: dict[Value, Conditions] = {}
@@ -145,12 +147,16 @@ class _Shield:
         first = (c.narrowed(()) for own in used[:1] for c in own)
         return {c: False for c in first if all(c in own for own in whole)}
 
-    def _is_blanked(self, op: Op) -> bool:
-        """Whether it is a product or a solve that needs zeros in a factor."""
+    def _factors(self, op: Op) -> tuple[int, ...]:
+        """The operands that a slope is summed over, where no gate can get between the terms."""
         entry = definition(op)
-        if self.is_risky is _is_singular or not entry.scales or not self.is_risky(op):
-            return False
-        return entry.cost >= Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
+        if self.is_risky is _is_singular or not self.is_risky(op):
+            return ()
+        if isinstance(op, Opaque) and op.is_pointwise:
+            whole = tuple(k for k, x in enumerate(op.args) if x.shape == op.result.shape)
+            return whole if any(x.active and x.shape != op.result.shape for x in op.args) else ()
+        is_sum = entry.cost >= Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
+        return positions(entry.scales, len(op.args)) if is_sum else ()
 
     def _may_blank(self, op: Op, condition: Condition) -> bool:
         """A test of the product itself would have it computed twice, which only a NaN is worth."""
@@ -161,27 +167,25 @@ class _Shield:
         return is_large and self.is_risky is not _is_singular
 
     def _follow(self, op: Op) -> None:
-        conditions, is_blanked = self._on_results(op), self._is_blanked(op)
-        is_pointwise = _is_pointwise(op)
-        if is_blanked and not is_singular(op):
-            conditions = {c: False for c in conditions if self._may_blank(op, c)}
-        elif is_pointwise or op.kind == "reshape":
+        conditions, factors, risky = self._on_results(op), self._factors(op), self.is_risky(op)
+        if factors and not is_singular(op):
+            conditions, risky = {c: False for c in conditions if self._may_blank(op, c)}, False
+        elif _is_pointwise(op) or op.kind == "reshape":
             self.passed[op.result] = conditions
         else:
             conditions = dict.fromkeys(conditions, False)
-        self.edges[op], risky = {}, self.is_risky(op) and (not is_blanked or is_singular(op))
-        private = _on_operands(op) if op.regions else {}
+        self.edges[op], private = {}, _on_operands(op) if op.regions else {}
         for position, arg in enumerate(self.inputs[op]):
-            is_factor = is_blanked and position in positions(definition(op).scales, len(op.args))
-            if not arg.active and not is_factor:
+            if not arg.active and position not in factors:
                 continue
             edge = {
-                c if is_pointwise else c.through(op, position): exposed or risky
+                c.through(op, position): exposed or risky
                 for c, exposed in conditions.items()
-                if is_pointwise or not c.is_picked
+                if _is_pointwise(op) or not c.is_picked
             }
-            is_slope = is_factor and any(x.active for k, x in enumerate(op.args) if k != position)
-            if is_slope and not self._is_large_invariant(arg) and not _is_finite(arg):
+            has_rival = any(x.active for k, x in enumerate(op.args) if k != position)
+            is_exempt = self._is_large_invariant(arg) or _is_finite(arg)
+            if position in factors and has_rival and not is_exempt:
                 own = (c for c in edge if self._may_blank(op, c))
                 self.blanks.setdefault(op, {})[position] = [c.narrowed(arg.shape) for c in own]
             if arg.active:
@@ -210,7 +214,7 @@ class _Shield:
         return [c for c, exposed in edge.items() if exposed and c not in beyond]
 
     def changed(self) -> set[Op]:
-        """The operations in an arm that have a gate or a zero, or come after one."""
+        """The operations in an arm that have a gate or a blank, or come after one."""
         found = set[Op]()
         for op, inputs in self.inputs.items():
             if op in self.edges and any(self.known.get(x) for x in op.results):
@@ -232,7 +236,7 @@ class _Shield:
                     args[k] = b.emit("gate", condition.built(b, env), args[k])
             for k, conditions in self.blanks.get(op, {}).items():
                 for condition in conditions:
-                    args[k] = b.emit("select", condition.built(b, env), args[k], 0)
+                    args[k] = b.emit("select", condition.built(b, env), args[k], _HARMLESS)
             if op.regions:
                 copied = b.copy([op], dict(zip(self.inputs[op], args, strict=True)))
                 return {x: copied[x] for x in op.results}

@@ -130,7 +130,9 @@ class Closed(Replacement):
         return Estimate(sum(old for _, old, _ in self._seconds))
 
     def estimate(self) -> Estimate:
-        return Estimate(sum(new for _, _, new in self._seconds))
+        by_rows = (x for x, _, _ in self._seconds if x.kind in (Kind.FORCED, Kind.VARYING))
+        held = estimate.at_once([op for x in by_rows for op in x.ops], self.loop)
+        return held._replace(seconds=sum(new for _, _, new in self._seconds))
 
     def build(self, b: Builder) -> Sequence[Value]:
         loop, context, closing = self.loop, self.context, [x for x, _, _ in self._seconds]

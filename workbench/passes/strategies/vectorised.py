@@ -7,16 +7,13 @@ from functools import cached_property
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
-from workbench.ir.analysis import cone, inputs_of, may_not_end, operands
+from workbench.ir.analysis import cone, inputs_of, may_not_end
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Branch, Op, Opaque, Value
+from workbench.ir.nodes import Branch, Op, Value
 from workbench.ir.table import is_slow
 from workbench.loops.classify import REDUCTIONS, Role, State
 from workbench.loops.fission import Fission
 from workbench.passes.strategies.base import Replacement
-
-#: Past these bytes, an array may be only so many times as large as the loop's own tape.
-_LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
 
 
 class _Batched(Replacement):
@@ -81,22 +78,12 @@ class _Batched(Replacement):
         ]
         untaken = sum(seconds for own in arms for seconds in own[:-1])
         seconds = estimate.gradient(ops, on, trips) + untaken + trips * passing
-
-        nested = [inner for op in ops for region in op.regions for inner in region.walk()]
-        varying = [x for op in (*ops, *nested) if op.kind != "broadcast" for x in op.results]
-        # Under vmap, a branch gives each row its own copy of all that its arms read.
-        varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
-        inside = [op.largest for op in (*ops, *nested) if isinstance(op, Opaque)]
-        largest = max((*inside, *(x.type.nbytes for x in varying)), default=0)
-        nbytes = (2 + estimate.DERIVATIVE) * trips * largest
-        rows = (row for _, row in (*self.loop.reads, *self.loop.writes))
-        taped = sum(x.type.nbytes for x in (*estimate.residuals(ops), *rows))
-        doubt = None
-        if may_not_end(ops):
-            doubt = "it holds a while loop, and every trip would wait for the slowest"
-        elif nbytes > _LITTLE_MEMORY and largest > _MOST_GROWTH * taped:
-            doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
-        return Estimate(seconds + self.context.hand_over(ops, trips), nbytes, doubt)
+        held = estimate.at_once(ops, self.loop)
+        doubt = "it holds a while loop, and every trip would wait for the slowest"
+        return held._replace(
+            seconds=seconds + self.context.hand_over(ops, trips),
+            doubt=doubt if may_not_end(ops) else held.doubt,
+        )
 
     def build(self, b: Builder) -> Sequence[Value]:
         return self.split[0].build(b, self.context)
