@@ -7,6 +7,7 @@ done once for each signature, and composes with JAX's other transformations.
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -184,6 +185,10 @@ def differentiate(
         return _scheduled(compilation, lambda: applied(function))
 
     def theirs() -> Any:
+        # Only the conversion can trace Python's control flow, or keep the meaning of its numbers.
+        if not traced.arithmetic.dtypes:
+            with suppress(jax.errors.JAXTypeError):
+                return applied(f)
         return applied(standing_in(_as_traced(traced)))
 
     return wrapped(_or_jax(compilation, ours, theirs)), traced.arithmetic

@@ -9,10 +9,11 @@ from typing import Any
 from jax import lax
 from jax.extend import core
 
-from workbench import compat, ops  # noqa: F401 - importing the operations fills the table
+from workbench import compat
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Opaque, Type, Value
 from workbench.ir.table import READERS, TABLE, UNKNOWN
+from workbench.ops.kept import CHECKPOINTS
 
 #: These hold code, and mean no more than running it. Any other might hold a `custom_vjp`.
 _PLAIN_CALLS = frozenset(
@@ -86,7 +87,7 @@ def _body(eqn: core.JaxprEqn) -> Any:
     name, params = eqn.primitive.name, eqn.params
     if name == "custom_jvp_call" and compat.is_jax_own(params["jvp_jaxpr_fun"]):
         return params["call_jaxpr"]
-    return params["jaxpr"] if name in ("checkpoint", "remat2", "jit") else None
+    return params["jaxpr"] if name in (*CHECKPOINTS, "jit") else None
 
 
 def _is_pointwise(eqn: core.JaxprEqn) -> bool:

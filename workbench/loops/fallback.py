@@ -29,7 +29,7 @@ def guarded(
 ) -> list[Value]:
     """`fast`, if it is `trusted`; or else the results of `loop` at these positions.
 
-    `fast` is computed either way, so its slopes must be finite even where it is wrong.
+    `fast` is computed either way, so it must send back no NaN where it is wrong.
     """
     slow = b.nested()
     by_loop = recomputed(slow, loop)

@@ -50,6 +50,8 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
     return None
 
 
+#: The names that `jax.checkpoint` has had.
+CHECKPOINTS = ("checkpoint", "remat2")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
 for _primitive in SCATTERS:
     _kept(_primitive, linear=(0, 2), axis=_scattered_axis)

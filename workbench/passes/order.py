@@ -63,7 +63,7 @@ BUILT_IN = Pipeline(
         _phase(DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
-        _phase(GUARDS, SUMS, NEIGHBOURS, FORMS),
+        _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(
         _phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES, KERNELS),

@@ -13,6 +13,7 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.cost.target import Target
 from workbench.driver import Context, Pass, switch
+from workbench.ir.analysis import free_values
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Region, Value
 from workbench.loops.building import LoopBuilder, each_loop
@@ -47,11 +48,16 @@ def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     forms = [(found, *slope_and_offset(b, found)) for found in reversed(sums)]
     trusted = are_sound(b, forms)
     new_loop = LoopBuilder(b, loop)
-    # Where they are not, the loop that stands in must meet no NaN, and must end.
+    # If they are not sound, the new loop's results are dropped. It must send back no NaN, and end.
     first = loop.carries[0].init if loop.length is None else None
-    new_loop.keep(loop.carries, lambda x: b.emit("and", trusted, x) if x is first else x)
+
+    def gated(x: Value) -> Value:
+        return b.emit("and" if x is first else "gate", trusted, x) if x.active or x is first else x
+
+    new_loop.keep(loop.carries, gated)
+    new_loop.env |= {x: gated(x) for x in free_values(loop.body)}
     for (target, sources, _, lanes, _), *form in forms:
-        slope, offset = (b.emit("select", trusted, x, 0) for x in form)
+        slope, offset = map(gated, form)
         inner = new_loop.body
         vector = times_vector(inner, slope, packed(inner, new_loop.compute(sources), lanes))
         new = new_loop.env[target] = inner.emit(

@@ -276,8 +276,7 @@ def _shielded(is_risky: Callable[[Op], bool], region: Region, _: str) -> Region 
 
 
 def _singularities(region: Region, context: Context) -> Region | None:
-    shielded = each_region(region, partial(_shielded, _is_singular))
-    return if_rewritten(shielded or region, gated_at_limits) or shielded
+    return each_region(region, partial(_shielded, _is_singular))
 
 
 def _products(region: Region, context: Context) -> Region | None:
@@ -285,9 +284,9 @@ def _products(region: Region, context: Context) -> Region | None:
         is_while = isinstance(op, Loop) and op.length is None
         return (op.kind in ("select", "branch") or is_while) and any(x.active for x in op.results)
 
-    if not any(map(is_conditional, region.walk())):
-        return None
-    return each_region(region, partial(_shielded, _is_nonlinear))
+    has_arms = any(map(is_conditional, region.walk()))
+    shielded = each_region(region, partial(_shielded, _is_nonlinear)) if has_arms else None
+    return if_rewritten(shielded or region, gated_at_limits) or shielded
 
 
 # The first runs before anything is hoisted out of a loop, and so out of its arm. The second runs

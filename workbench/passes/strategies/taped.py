@@ -11,6 +11,7 @@ from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Op, Opaque, Value
 from workbench.ir.table import definition, linear_operands
 from workbench.loops.building import copy_of
+from workbench.ops.kept import CHECKPOINTS
 from workbench.passes.strategies.base import Mode
 
 STORE: Decision[str] = Decision(
@@ -81,8 +82,11 @@ class Taped(Mode):
             forward, backward = sweeps(self.loop, on, stores)
             seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
             found[stores] = Estimate(seconds, forward.trips * forward.streamed)
+        if any(getattr(op, "primitive", "") in CHECKPOINTS for op in self.loop.body.walk()):
+            # That would store what the program has asked to have computed again.
+            del found["costly"]
         # Where they are about as quick, a smaller tape is worth some cheap operations.
-        plain = ["all"] if _indexed(self.loop) else ["all", "costly"]
+        plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state"]
         first = min(plain, key=lambda stores: found[stores].nbytes)
         return {first: found[first], **found}
 
