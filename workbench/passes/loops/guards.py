@@ -1,4 +1,4 @@
-"""Joining the run-time checks of two rewrites of one loop, so that it has one fallback."""
+"""Making run-time checks cheap: a loop has one fallback, and nothing is done ahead for that."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ from workbench.driver import Context, Pass
 from workbench.ir.analysis import users
 from workbench.ir.builder import Builder, each_region, if_rewritten
 from workbench.ir.nodes import Branch, Op, Region, Value
+from workbench.ir.prune import pruned
+from workbench.ir.table import is_native
 
 
 def _is_guard(op: Op | None) -> bool:
@@ -37,8 +39,29 @@ def _joined(region: Region, _: str) -> Region | None:
     return if_rewritten(region, join, deep=False) if private else None
 
 
+def _sunk(region: Region, _: str) -> Region | None:
+    """What only a fallback needs is computed in it."""
+    used_by, home = users(region.ops), dict[Op, Op]()
+    for op in reversed(region.ops):
+        if is_native(op) and op.result not in region.results:
+            guards = {home.get(user, user) for user in used_by[op.result]}
+            if len(guards) == 1 and _is_guard(guard := guards.pop()):
+                is_private = op.result not in (*guard.args, *guard.regions[1].results)
+                home |= {op: guard} if is_private else {}
+    if not home:
+        return None
+    for guard in set(home.values()):
+        guard.regions[0].ops[:0] = [op for op in region.ops if home.get(op) is guard]
+    return Region(region.params, [op for op in region.ops if op not in home], region.results)
+
+
 def _run(region: Region, context: Context) -> Region | None:
-    return each_region(region, _joined) if sum(map(_is_guard, region.walk())) > 1 else None
+    if not (count := sum(map(_is_guard, region.walk()))):
+        return None
+    joined = each_region(region, _joined) if count > 1 else None
+    return each_region(pruned(joined) if joined else region, _sunk) or joined
 
 
-GUARDS = Pass("guards", "Gives a loop that is rewritten twice one check at run time.", _run)
+GUARDS = Pass(
+    "guards", "Gives a loop one check at run time, and keeps work for its fallback there.", _run
+)

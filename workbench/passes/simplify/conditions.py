@@ -77,8 +77,8 @@ class Condition(NamedTuple):
             return self
         shape = op.args[position].shape
         if isinstance(op, Opaque) and op.is_pointwise:
-            own = self.narrowed(shape if len(shape) == len(self.shape) else ())
-            return self if shape == op.result.shape else own
+            narrow = self.narrowed(shape if len(shape) == len(self.shape) else ())
+            return self if shape == op.result.shape else narrow
         axes = _axes(op, position)
         varying = [k for k, n in enumerate(self.shape) if n > 1]
         if not axes.keys() >= set(varying):
