@@ -75,6 +75,7 @@ class Arithmetic:
     steps: list[_Step] = field(default_factory=list)
     #: An integer bounds a loop or is returned, and so serves better as a Python integer.
     wants_integers: bool = False
+    _passed: list[Any] | None = None
 
     @classmethod
     def of(cls, jaxpr: Any, kinds: Mapping[int, type]) -> "Arithmetic":
@@ -90,6 +91,13 @@ class Arithmetic:
     def is_exact(self, numbers: Sequence[Any]) -> bool:
         """Whether JAX's widths give what Python's would, for these values of the numbers."""
         numbers = [x for x in numbers if is_wide(type(x))]
+        if numbers != self._passed:
+            if not self._agrees_at(numbers):
+                return False
+            self._passed = numbers
+        return True
+
+    def _agrees_at(self, numbers: Sequence[Any]) -> bool:
         with np.errstate(all="ignore"):
             wide = [_WIDER[dtype.kind](x) for x, dtype in zip(numbers, self.dtypes, strict=True)]
             narrow = list(map(_narrowed, wide, self.dtypes))

@@ -93,14 +93,15 @@ class Staged:
         return iter(dict.fromkeys([both, tuple(restless), call.floats, ()]))
 
     def _admits(self, key: Any, arguments: Any, numbers: list[Any]) -> bool:
-        if numbers and key not in self._checks:
+        try:
+            check = self._checks[key]
+        except KeyError:
+            if not numbers:
+                return True
             if len(self._checks) > _MOST_SIGNATURES:
                 self._checks.clear()
-            _, beside = self._jitted.nested.eval_shape(*arguments)
-            self._checks[key] = None if beside.arithmetic.wants_integers else beside.arithmetic
-        if key not in self._checks:
-            return True
-        check = self._checks[key]
+            found = self._jitted.nested.eval_shape(*arguments)[1].arithmetic
+            check = self._checks[key] = None if found.wants_integers else found
         return check is not None and check.is_exact(numbers)
 
 

@@ -30,6 +30,8 @@ class Static:
 
 def _key_of(value: Any) -> tuple[Any, Any]:
     """A key, and what must stay alive for it. What may have changed unseen equals nothing."""
+    if type(value) in (int, bool, str, frozenset):
+        return (type(value), value), None
     if isinstance(value, float | complex | np.generic):
         return (type(value), repr(value)), None
     if isinstance(getattr(value, "__self__", None), ModuleType) or _is_fixed(value):

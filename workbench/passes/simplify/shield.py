@@ -32,6 +32,8 @@ Conditions = dict[Condition, bool]
 
 #: A gate on a larger array from outside a loop would put a copy of it on the tape in each trip.
 _LARGEST_GATED_INVARIANT = 64
+#: A copy of a larger matrix of data takes as long as its product with a vector.
+_LARGEST_COPY = 2**16
 #: What stands for an element that is not taken. Few functions have a pole there.
 _HARMLESS = 0.5
 
@@ -144,7 +146,8 @@ class _Shield:
             return self.known.get(op.result, {})
         used = [self.known[x] for x in op.results if x.active and x in self.known]
         whole = [{c.narrowed(()) for c in own if not c.is_picked} for own in used]
-        first = (c.narrowed(()) for own in used[:1] for c in own)
+        tested = (c for own in used[:1] for c in own if not op.regions or self._may_blank(op, c))
+        first = (c.narrowed(()) for c in tested)
         return {c: False for c in first if all(c in own for own in whole)}
 
     def _factors(self, op: Op) -> tuple[int, ...]:
@@ -158,9 +161,10 @@ class _Shield:
         is_sum = entry.cost >= Cost.MULTIPLY_ADD or any(map(self._is_large_invariant, op.args))
         return positions(entry.scales, len(op.args)) if is_sum else ()
 
-    def _may_blank(self, op: Op, condition: Condition) -> bool:
-        """A test of the product itself would have it computed twice, which only a NaN is worth."""
-        return _tests_for_nan(condition.test) or self.needs(condition.test).isdisjoint(op.results)
+    def _may_blank(self, op: Op, condition: Condition, is_dear: bool = False) -> bool:
+        """Only a test for NaN is worth doubling the work, as a test of the product itself would."""
+        is_cheap = not is_dear and self.needs(condition.test).isdisjoint(op.results)
+        return is_cheap or _tests_for_nan(condition.test)
 
     def _is_large_invariant(self, x: Value) -> bool:
         is_large = x in self.outside and x.size > _LARGEST_GATED_INVARIANT
@@ -186,7 +190,10 @@ class _Shield:
             has_rival = any(x.active for k, x in enumerate(op.args) if k != position)
             is_exempt = self._is_large_invariant(arg) or _is_finite(arg)
             if position in factors and has_rival and not is_exempt:
-                own = (c for c in edge if self._may_blank(op, c))
+                is_dear = not arg.active and arg.size > max(
+                    _LARGEST_COPY, definition(op).units(op) / 8
+                )
+                own = (c for c in edge if self._may_blank(op, c, is_dear))
                 self.blanks.setdefault(op, {})[position] = [c.narrowed(arg.shape) for c in own]
             if arg.active:
                 self._hand_down(op, position, private.get(arg, {}) | edge)
