@@ -146,6 +146,13 @@ def tangent(f, arrays, k, seed=None):
     return jax.jvp(lambda x: f(*arrays[:k], x, *arrays[k + 1 :]), (arrays[k],), (seed,))[1]
 
 
+def slope_of(op, k, is_coarsened):
+    """A segment's own derivative runs only if just its active operands move."""
+    args = [Value(x.type, active=n == k) for n, x in enumerate(op.args)]
+    f = function_of(Builder(verbatim=True).emit(op.kind, *args, **op.params).op, is_coarsened)
+    return jax.jit(lambda *xs: tangent(f, xs, k))
+
+
 def floats(arrays):
     return [k for k, x in enumerate(arrays) if x.dtype.kind == "f"]
 
@@ -195,13 +202,24 @@ def test_the_slopes_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
     inside = in_domain(op, arrays)
     assert inside.any()
     for k in floats(arrays)[kind == "polygamma" :]:
-        got, want = (
-            jax.jit(lambda *xs, f=f, k=k: tangent(f, xs, k))(*arrays)
-            for f in (function_of(op, True), function_of(op))
-        )
+        got, want = (slope_of(op, k, x)(*arrays) for x in (True, False))
         assert np.isfinite(got[inside]).all()
         known = np.isfinite(want) & inside
         np.testing.assert_allclose(got[known], want[known], rtol=10 * rtol, atol=rtol / 100)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"), [x for x in SLOPED if TABLE[x.values[0]].slopes is not Derivative.BY_JAX]
+)
+def test_the_slopes_keep_their_range_where_jaxs_do(kind, params):
+    def slopes(dtype, is_coarsened):
+        points = np.float32([-1e30, -1e-30, 1e-30, 1e-15, 0.7, 1e15, 1e30]).astype(dtype)
+        op, arrays = on_a_grid(kind, params, points)
+        return np.array([slope_of(op, k, is_coarsened)(*arrays) for k in floats(arrays)])
+
+    exact, theirs, ours = slopes(float, False), *(slopes("f", x) for x in (False, True))
+    is_right = np.isfinite(theirs) & np.isclose(theirs, exact, rtol=1e-5, atol=0)
+    np.testing.assert_allclose(ours[is_right], exact[is_right], rtol=1e-4)
 
 
 @pytest.mark.parametrize(

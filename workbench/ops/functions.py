@@ -46,8 +46,8 @@ function(
 function("exp2", "log(2) * out", lambda x: np.isfinite(np.exp2(x)))
 function("asin", "rsqrt((1 - x) * (1 + x))", lambda x: abs(x) < 1)
 function("acos", "-1 * rsqrt((1 - x) * (1 + x))", lambda x: abs(x) < 1)
-function("asinh", "rsqrt(1 + x ** 2)", everywhere)
-function("acosh", "rsqrt((x - 1) * (x + 1))", lambda x: x > 1)
+function("asinh", "rsqrt(1 + x ** 2) if abs(x) < 1e9 else 1 / abs(x)", everywhere)
+function("acosh", "rsqrt(x - 1) * rsqrt(x + 1)", lambda x: x > 1)
 function("atanh", "1 / ((1 - x) * (1 + x))", lambda x: abs(x) < 1)
 function("logistic", "out * (1 - out)", everywhere)
 function("erf", "(2 / pi ** 0.5) * exp(-x ** 2)", everywhere)
@@ -56,11 +56,13 @@ function("erf_inv", "(pi ** 0.5 / 2) * exp(out ** 2)", lambda x: abs(x) < 1)
 function("lgamma", "digamma(x)", _off_the_poles)
 function("digamma", "polygamma(1, x)", _off_the_poles)
 
+# The squares are of a and b over the larger of them, so that none leaves the range.
+_OVER_SQUARES = "{0} / {m} / (((a / {m}) ** 2 + (b / {m}) ** 2) * {m})"
 elementwise(
     "atan2",
     "lax.atan2({0}, {1})",
     operands=("a", "b"),
-    slopes=("b / (a ** 2 + b ** 2)", "-a / (a ** 2 + b ** 2)"),
+    slopes=tuple(_OVER_SQUARES.format(top, m="max(abs(a), abs(b))") for top in ("b", "-a")),
     domain=lambda a, b: (abs(a) > 0) | (abs(b) > 0),
     cost=Cost.TRANSCENDENTAL,
 )
