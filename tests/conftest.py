@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,8 @@ from workbench.passes import order
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many small objects, and a tenth of the time would go on looking through them.
+gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
