@@ -56,14 +56,20 @@ def test_a_gram_matrix_does_not_square_the_condition_number(f, x, y, hoists):
     no_worse(misfit, 1.0, x, y, start, needs={"C6"}, hoist_sums=hoists)
 
 
-@pytest.mark.parametrize("scale", [1e20, 1e-24])
+@pytest.mark.parametrize("scale", [1e19, 1e-20])
 def test_a_gram_matrix_may_leave_the_range_of_its_data(scale):
-    def f(w, x):
-        return (
-            jnp.sum(repeat(9, lambda w: w - x.T @ (x @ w) / scale / 900 / scale, w / scale)) * scale
-        )
+    def f(w, x, rates):
+        def step(w):
+            return w - x.T @ (x @ w * rates[0]) * rates[1]
 
-    no_worse(f, [1, 2], scale * noise(0, 400, 2), needs={"hoist"})
+        return jnp.sum(repeat(9, step, w))
+
+    def g(w, x, rates):
+        return jnp.sum(repeat(9, lambda w: w - jnp.tanh(x.T @ (x @ w) * rates[0]) * rates[1], w))
+
+    x = scale * noise(0, 400, 2)
+    no_worse(f, [1, 2], x, [1 / scale, 1 / scale / 900], needs={"hoist"})
+    no_worse(g, np.array([1, 2]) / scale, x, [1 / scale / 900, 0.1 / scale], needs={"hoist"})
 
 
 def test_the_check_of_a_gram_matrix_passes_ordinary_data_in_any_units():
@@ -110,3 +116,13 @@ def test_a_scaled_sigmoid_does_not_underflow_early(x):
     with jax.enable_x64(False):
         got = wb.value_and_grad(lambda x, k: k / (1 + jnp.exp(x)))(x + 0.0, jnp.float32(1e9))
     np.testing.assert_allclose(got, [1e9 / (1 + np.exp(x)), -1e9 * np.exp(-abs(x))], rtol=1e-5)
+
+
+def test_the_products_of_a_closed_form_ask_for_full_precision():
+    def f(rate, x, y):
+        return jnp.sum(repeat(500, lambda w: w - rate * x.T @ (x @ w - y), jnp.zeros(3)))
+
+    settings = config(hoist_sums=True, close=True)
+    code = wb.explain(f, 1e-4, noise(0, 400, 3), np.sin(T), config=settings).code
+    ahead = code[: code.index("def by_loop")]
+    assert ahead.count("dot_general") == ahead.count("'highest'") > 1 and " @ " not in ahead

@@ -25,5 +25,6 @@ def test_agrees_with_jax(seed):
     else:
         got = jax.jit(jax.value_and_grad(wb.coarsen(program, config=config), argnums))(*args)
     assert_close(got, want)
-    assert str(wb.explain(program, *args, argnums=argnums, config=config)).startswith("program: ")
+    text = str(wb.explain(program, *args, argnums=argnums, config=config))
+    assert text.startswith("program: ") and "ran out of budget" not in text
     jax.clear_caches()

@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from support import assert_close, config, noise, reasons, repeat, temp_bytes
+from support import (
+    assert_close,
+    check,
+    config,
+    forward_value_and_grad,
+    noise,
+    reasons,
+    repeat,
+    temp_bytes,
+)
 
 import workbench as wb
 
@@ -82,3 +91,11 @@ def test_a_table_in_a_list_compiles_to_code_in_proportion():
     compiled = wb.grad(warping, config=config()).lower(a, b).compile()
     assert compiled.as_text().count("\n") < 250 * a.size * b.size
     assert_close(compiled(a, b), jax.grad(warping)(a, b))
+
+
+def test_a_loop_whose_count_is_used_is_closed_once():
+    def f(k):
+        return sum(lax.while_loop(lambda s: s[0] < 9, lambda s: (k * s[0] + 1, s[1] + 1), (1.0, 0)))
+
+    trace = check(f, 0.9, reference=forward_value_and_grad)
+    assert [x["rule"] for x in trace["rewrites"]].count("C6") == 1 and not trace["notes"]

@@ -10,6 +10,7 @@ import jax
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import source_info_util as _source_info
+from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core, xla
 from jax.interpreters import ad, batching, mlir
@@ -199,10 +200,16 @@ def is_top_level() -> bool:
     return bool(_core.trace_state_clean())
 
 
-def compiling_afresh() -> AbstractContextManager[Any]:
+@contextmanager
+def compiling_afresh() -> Iterator[None]:
     """Within this, JAX's persistent cache is neither read nor written."""
-    manager: AbstractContextManager[Any] = _config.enable_compilation_cache(False)
-    return manager
+    # Some releases remember whether it was on at the first compilation.
+    compilation_cache.reset_cache()
+    try:
+        with _config.enable_compilation_cache(False):
+            yield
+    finally:
+        compilation_cache.reset_cache()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 #: A number that has had this many values is likely to have more, and is worth tracing.
 _MANY_VALUES = 3
 _MOST_SIGNATURES = 1024
+_UNSEEN = Arithmetic()
 
 
 class CoarseningError(RuntimeError):
@@ -93,9 +94,7 @@ class Staged:
         return iter(dict.fromkeys([both, tuple(restless), call.floats, ()]))
 
     def _admits(self, key: Any, arguments: Any, numbers: list[Any]) -> bool:
-        try:
-            check = self._checks[key]
-        except KeyError:
+        if (check := self._checks.get(key, _UNSEEN)) is _UNSEEN:
             if not numbers:
                 return True
             if len(self._checks) > _MOST_SIGNATURES:

@@ -89,7 +89,10 @@ class Builder:
     def append(self, op: Op) -> list[Value]:
         """Add an operation that is in no region yet, and return what stands for its results."""
         if is_native(op):
-            value = self.emit(op.kind, *op.args, **op.params)
+            # With zeros put in, a product is one of ours, which an accelerator is not to round.
+            is_ours = self.fold_zeros and op.params.get("exact") is False
+            params = {**op.params, "exact": True} if is_ours else op.params
+            value = self.emit(op.kind, *op.args, **params)
             if (same := value.made_by(op.kind)) and not self.fold_zeros:
                 same.site = same.site or op.site
             return [value]

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     #: For one trial, in seconds and in bytes.
     timeout: float
     memory: int
-    device_memory: int
+    device_memory: int | None = None
 
 
 class Step(NamedTuple):

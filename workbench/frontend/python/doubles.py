@@ -43,7 +43,7 @@ def _widened(x: Array) -> Array:
 
 
 def _apply(*operands: Array, operate: Callable[..., Any], dtype: Any) -> Array:
-    first, *others = map(_widened, operands)
+    first, *others = (_widened(jnp.asarray(x)) for x in operands)
     # These choices change nothing. They keep XLA from dividing by way of a reciprocal, and LLVM
     # from fusing a product into a sum, either of which would round otherwise than Python.
     result = operate(first, *(jnp.where(jnp.isnan(first), first, x) for x in others))

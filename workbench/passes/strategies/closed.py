@@ -10,10 +10,10 @@ from workbench.calculus.sides import Values
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
+from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Loop, Shape, Value
-from workbench.loops.building import copy_of
 from workbench.loops.classify import State
 from workbench.loops.closed_forms import closed_form, closed_seconds
 from workbench.loops.exits import Stepping, counted, stepping_of
@@ -143,8 +143,10 @@ class Closed(Replacement):
             context.did(loop, "its trips are counted without differentiating")
             stopping = [c for c in stepping.loop.carries if c.entry.active]
             context.rewrote(EARLY_EXIT, loop, Steps(stepping.loop, stopping), counting)
-        results = copy_of(b, loop)
         is_all = not self._leaves_some(closing) and not any(row.active for _, row in loop.writes)
+        # What is then left of the loop, such as a count of its trips, has no derivative.
+        env = {x: b.emit("stop_gradient", x) for x in operands(loop) if is_all and x.active}
+        results = list(map(b.copy([loop], env).__getitem__, loop.results))
         for each in closing:
             positions = self._analysis.positions(each)
             closed = closed_form(b, state, each, trips)
