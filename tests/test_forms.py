@@ -38,7 +38,8 @@ def test_switches(decision):
     if decision == "keep_sines" and not facts["keeps_barriers"]:
         pytest.skip("this JAX drops the barriers that it takes")
     args = noise(0, 2) / 2, noise(1, 200, 100)
-    on, off = (check(CASES[decision], *args, **{decision: choice}) for choice in (True, False))
+    mode = {"mode": "tangents"} if decision == "keep_sines" else {}
+    on, off = (check(CASES[decision], *args, **mode, **{decision: x}) for x in (True, False))
     assert on["code"] != off["code"]
 
 

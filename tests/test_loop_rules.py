@@ -273,7 +273,7 @@ def test_a_trip_that_reads_one_element_costs_one_element_backward():
         return fold(lambda s, k: jnp.sqrt(1 + (s - x[k]) ** 2 + jnp.sin(s)), 0.0, order)
 
     args = noise(0, 5000), np.arange(5000)[::-1]
-    compiled = jax.jit(wb.grad(f, config=config())).lower(*args).compile()
+    compiled = jax.jit(wb.grad(f, config=config(block=False))).lower(*args).compile()
     # XLA counts a loop's body once.
     assert compiled.cost_analysis()["flops"] < 500
     check(f, *args)

@@ -119,6 +119,11 @@ def hide_from_source_lines(folder: str) -> None:
     _source_info.register_exclusion(folder + os.sep)
 
 
+def show_in_source_lines(folder: str) -> None:
+    """Code in `folder` has lines of its own, though JAX may take it for the standard library's."""
+    _source_info.register_inclusion(folder + os.sep)
+
+
 def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
     """A function that applies the equation's primitive, with its parameters, to new operands."""
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx

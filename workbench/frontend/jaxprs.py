@@ -45,7 +45,8 @@ def _constant(data: Any, aval: Any) -> Value:
     type = type_of(aval)
     if not type.is_plain:
         return Value(type, const=data)
-    return constant(data if isinstance(data, jax.Array) else np.asarray(data, type.dtype))
+    with np.errstate(over="ignore"):
+        return constant(data if isinstance(data, jax.Array) else np.asarray(data, type.dtype))
 
 
 def _name(values: Sequence[Value], names: Sequence[Name]) -> None:

@@ -1,5 +1,6 @@
 """Example programs, each with seeded arguments at a few sizes."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.random import Generator
 
+from workbench import compat
 from workbench.gallery import common, lessons, paper, plain
 
 __all__ = ["EXAMPLES", "Example"]
+
+compat.show_in_source_lines(os.path.dirname(__file__))
 
 #: A function's arrays, and its static keywords.
 Arguments = tuple[tuple[Any, ...], dict[str, int]]
