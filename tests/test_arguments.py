@@ -109,6 +109,25 @@ def test_time_stamps_keep_their_digits(f, kind):
     as_jax(f, (1.0, kind(2.0), kind(5.0)), (1.0, kind(1.7e9), kind(1.7e9 + 30)))
 
 
+@pytest.mark.parametrize("series", [list, np.array, lambda xs: np.array(xs, int) * 1000])
+def test_a_series_of_time_stamps_keeps_its_steps(series):
+    def f(x, times):
+        return sum(x * (b - a) for a, b in zip(times, times[1:], strict=False))  # noqa: RUF007
+
+    as_jax(f, *((1.0, series([1.7e9 + step * k for k in range(130)])) for step in (1, 3)))
+
+
+def test_a_hashable_object_is_compiled_again_when_it_changes():
+    class Keyed(Gain):
+        def __hash__(self):
+            return 0
+
+    gain, slope = Keyed(), wb.grad(lambda x, gain: gain.apply(x))
+    assert slope(1.0, gain) == 2
+    gain.k = 7.0
+    assert slope(1.0, gain) == 14
+
+
 def test_a_new_float_compiles_nothing(compilations):
     slope = wb.grad(lambda x, rate, n: x * (0.5 * rate if rate > 0.2 else 1 - rate) / n)
     for rate in np.linspace(0.01, 0.9, 9).tolist():

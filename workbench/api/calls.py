@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench import compat
 from workbench.api import state
-from workbench.api.numbers import Arithmetic
+from workbench.api.numbers import Arithmetic, is_too_fine
 from workbench.api.statics import Static
 from workbench.frontend.jaxprs import capture
 from workbench.frontend.primitives import strong
@@ -75,7 +75,7 @@ class Call:
             elif is_small or (isinstance(leaf, _SCALARS) and _is_numeric(leaf)):
                 self.numbers.append(k)
             else:
-                self._inputs[k] = _wrapped(leaf)
+                self._inputs[k] = Static(leaf) if is_too_fine(leaf) else _wrapped(leaf)
         self.floats = tuple(k for k in self.numbers if type(self.leaves[k]) is not int)
 
     def _varied(self, positions: Collection[int]) -> set[int]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -23,6 +24,17 @@ _WIDER: dict[str, Any] = {"f": np.float64, "i": np.int64, "b": np.bool_}
 def is_wide(kind: type) -> bool:
     """Whether Python or NumPy computes with such a number in 64 bits or more."""
     return issubclass(kind, float | int | np.int64)
+
+
+def is_too_fine(leaf: Any) -> bool:
+    """Whether it is a NumPy series, as of time stamps, that JAX's type could not tell apart."""
+    if type(leaf) is not np.ndarray or leaf.ndim != 1 or leaf.dtype.char not in "dlq":
+        return False
+    if (narrow := jax.dtypes.canonicalize_dtype(leaf.dtype)) == leaf.dtype or leaf.size < 2:
+        return False
+    sample = leaf[:: max(1, leaf.size // 16)]
+    with np.errstate(all="ignore"):
+        return bool(np.abs(sample.astype(narrow) - sample).max() > 1e-3 * np.ptp(sample) > 0)
 
 
 def _divided(a: Any, b: Any) -> Any:

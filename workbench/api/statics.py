@@ -36,12 +36,16 @@ def _key_of(value: Any) -> tuple[Any, Any]:
         return (type(value), repr(value)), None
     if isinstance(getattr(value, "__self__", None), ModuleType) or _is_fixed(value):
         return id(value), value
-    if isinstance(value, FunctionType | MethodType | partial) or hasattr(value, "__self__"):
+    if isinstance(value, FunctionType | partial | np.ndarray) or hasattr(value, "__self__"):
         with suppress(Exception):
             return _Snapshot().of(value)
     elif any("__hash__" in vars(base) for base in type(value).__mro__[:-1]):
         with suppress(TypeError):
             hash(value)
+            # It equals itself even after a change.
+            with suppress(Exception):
+                digest, held = _Snapshot().of(value)
+                return (type(value), value, digest), held
             return (type(value), value), None
     return object(), None
 
@@ -56,14 +60,14 @@ def _is_fixed(thing: Any) -> bool:
 
 
 class _Snapshot(pickle.Pickler):
-    """A digest of all that a callable holds: its object, bound arguments, closure and defaults."""
+    """A digest of all that an object holds. A callable holds its object, closure and defaults."""
 
     def __init__(self) -> None:
         self._digest, self._held = hashlib.blake2b(), list[Any]()
         super().__init__(SimpleNamespace(write=self._digest.update), protocol=5)
 
-    def of(self, function: Any) -> tuple[bytes, list[Any]]:
-        self.dump(function)
+    def of(self, thing: Any) -> tuple[bytes, list[Any]]:
+        self.dump(thing)
         return self._digest.digest(), self._held
 
     def reducer_override(self, thing: Any) -> Any:

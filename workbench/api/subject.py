@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench import devices
 from workbench.api.calls import Call, Traced, name_of, trace, traced_numbers, unwrapped, wrapped
+from workbench.api.numbers import is_too_fine
 from workbench.api.transforms import (
     Argnums,
     Function,
@@ -110,7 +111,7 @@ class Subject:
         """With its arrays on the device, so that every executable shares them."""
 
         def moved(leaf: Any) -> Any:
-            is_array = isinstance(wrapped(leaf), jax.Array | np.ndarray)
+            is_array = isinstance(wrapped(leaf), jax.Array | np.ndarray) and not is_too_fine(leaf)
             return jax.device_put(leaf, devices.current()) if is_array else leaf
 
         return Subject(self.f, jax.tree.map(moved, self.args), self.argnums)

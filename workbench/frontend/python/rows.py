@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from workbench.frontend.python.floats import Origin
 from workbench.frontend.python.integers import as_index, as_integer, as_static, is_traced, weak
 from workbench.frontend.python.operators import binary
 from workbench.frontend.python.session import current, refusal
@@ -74,9 +75,13 @@ def picked(sequence: Sequence[Any] | np.ndarray | jax.Array, position: Any) -> A
             row = as_integer(weak(row, int), max(-int(sequence.min()), int(sequence.max())))
         return as_static(row, position)
     try:
-        template = with_slots(joined(sequence), origin=None)
+        template = joined(sequence)
     except Mismatch as problem:
         raise refusal(f"the item at a traced index {problem}") from None
+    # The table has JAX's digits. Of constants, `as_table` checks that those are enough.
+    is_given = any(x.origin and x.origin & Origin.ARGUMENT for x in slots(template))
+    is_given = is_given and all(x.origin is not None for x in slots(template))
+    template = with_slots(template, origin=Origin.ARGUMENT | Origin.INTEGER if is_given else None)
     columns = zip(*(contents(template, item) for item in sequence), strict=True)
     found = []
     for slot, column in zip(slots(template), columns, strict=True):
