@@ -128,3 +128,11 @@ def test_a_state_that_cannot_be_reached_adds_nothing(name, rtol):
     got = wb.grad(partial(likelihood, -jnp.inf, total), config=config())(emit)
     reference = SUMS_OF_LOGS["max" if name == "max" else "logsumexp"]
     assert_close(got, jax.grad(partial(likelihood, -1e4, reference))(emit), rtol)
+
+
+def test_a_missing_element_does_not_spoil_the_slope_of_another_by_tangents():
+    def f(k):
+        state = repeat(9, lambda s: jnp.tanh(s).at[0].add(k), np.array([0.5, 0.2]))
+        return jnp.sum(jnp.array([1, np.nan]) * state)
+
+    assert_close(wb.grad(f, config=config(mode="tangents"))(0.3), jax.grad(f)(0.3))

@@ -168,8 +168,10 @@ def with_jacobian(
                     p.reshape(x.shape).astype(x.dtype) for p, x in zip(parts, seeds, strict=True)
                 )
 
+            # A cotangent of NaN would spoil, through a zero, a slope that it has no bearing on.
+            is_finite = all_finite((stacks, given.take(cts)))
             return lax.cond(
-                all_finite(stacks), contract, lambda: pulled_back(differentiable(args), seeds, cts)
+                is_finite, contract, lambda: pulled_back(differentiable(args), seeds, cts)
             )
 
         stacks = [jnp.stack(rows, axis=-1) for rows in zip(*columns, strict=True)]
