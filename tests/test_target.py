@@ -17,7 +17,7 @@ from workbench.gallery import EXAMPLES
 FUSES_ALL = {
     "kernel_bytes": math.inf,
     "stream_bytes": math.inf,
-    "inlines_scatters": True,
+    "forced_work": 0,
     "keeps_barriers": True,
 }
 FUSES_SHORT = FUSES_ALL | {"stream_bytes": 2**15}

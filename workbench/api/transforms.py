@@ -21,8 +21,9 @@ from workbench.api.staging import Staged, Untraceable, fall_back
 from workbench.api.statics import Static
 from workbench.config import Config, ConfigMismatch, checked
 from workbench.frontend.primitives import strong
-from workbench.pipeline import launch
+from workbench.pipeline import launch, lowering
 from workbench.pipeline.compilation import Compilation, unobserved
+from workbench.runtime.late import late_call
 from workbench.runtime.tangents import Perturbed, is_real
 
 Function = Callable[..., Any]
@@ -140,6 +141,22 @@ def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
 
+def _lowered(compilation: Compilation, run: Callable[[], Any], *, is_final: bool) -> Any:
+    """`run()`, with its loops rewritten when it is lowered. That is likely now if it `is_final`."""
+    if not lowering.has_work(compilation):
+        return run()
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
+    jaxpr, tracers = compat.split_tracers(closed)
+    if compat.is_lowered_as_it_is(jaxpr):
+        rewrite = lowering.Lowering(compilation, fall_back)
+        if is_final:
+            rewrite.first(jaxpr)
+        flat = late_call(jaxpr, rewrite, *tracers)
+    else:
+        flat = jaxpr_as_fun(jaxpr)(*tracers)
+    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+
 def _loaded(
     compilation: Compilation,
     traced: Traced,
@@ -182,7 +199,8 @@ def differentiate(
 
     def ours() -> Any:
         function = standing_in(_loaded(compilation, traced, active, alone=True, derivative=True))
-        return _scheduled(compilation, lambda: applied(function))
+        run = functools.partial(_scheduled, compilation, lambda: applied(function))
+        return _lowered(compilation, run, is_final=True)
 
     def theirs() -> Any:
         # Only the conversion can trace Python's control flow, or keep the meaning of its numbers.
@@ -219,7 +237,10 @@ def _coarsened(f: Function, config: Config, args: Any, kwargs: Any) -> tuple[Any
 
         def ours() -> Any:
             flat = _loaded(compilation, traced, active, alone=False, derivative=derivative)
-            return use(flat) if derivative else _scheduled(compilation, lambda: use(flat))
+            if derivative:
+                return _lowered(compilation, lambda: use(flat), is_final=False)
+            scheduled = functools.partial(_scheduled, compilation, lambda: use(flat))
+            return _lowered(compilation, scheduled, is_final=False)
 
         results = _or_jax(compilation, ours, lambda: use(_as_traced(traced)))
         failed = compilation.failure is not None

@@ -6,20 +6,26 @@ arithmetic and the rows that it moves, and its launches too unless XLA makes one
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
-from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
+from workbench.ir.table import UNKNOWN, Cost, definition, is_native, largest_size, linear_operands
 from workbench.ops.kept import SCATTERS
+from workbench.ops.small import LARGEST_ORDER
 
 #: The trips assumed of a loop that ends when its data say so.
 ASSUMED_TRIPS = 2000
 #: A derivative does about this many cheap operations for each of the value's, and as many kernels.
 DERIVATIVE = 2
-#: XLA writes out a smaller product of two matrices, and calls a library for a larger one.
-_SMALLEST_LIBRARY_PRODUCT = 64
+#: XLA calls a library for a sum of this many terms.
+_SMALLEST_LIBRARY_SUM = 4096
+_LITTLE_WORK = 8000
+#: Primitives with no entry that XLA compiles together with their neighbours.
+_PLAIN_PRIMITIVES = ("platform_index", "shift_", "bitcast", "random_", "threefry")
 #: What a kernel reads and writes, in values like its result.
 _VALUES_PER_KERNEL = 3
 #: What XLA counts for a row beside the row: its index, its place in the state, and its operands.
@@ -42,17 +48,62 @@ def trips(loop: Loop) -> int:
     return ASSUMED_TRIPS if loop.length is None else loop.length
 
 
-def is_library_call(op: Op) -> bool:
-    entry = definition(op)
-    if entry.cost is not Cost.MULTIPLY_ADD:
-        return entry.cost is Cost.LIBRARY and not op.regions and not _holds_code(op)
+def near_divisor(trips: int, most: int) -> int:
+    """A size of block: one that leaves no remainder if one is near, since that is compiled apart."""
+    return next((n for n in range(most, most // 3, -1) if trips % n == 0), most)
+
+
+def is_library_product(op: Op) -> bool:
+    """XLA has code of its own for a product with a vector, and for the smallest others."""
     matrices = all(sum(n > 1 for n in x.shape) > 1 for x in op.args)
-    return matrices and entry.units(op) >= _SMALLEST_LIBRARY_PRODUCT
+    return matrices or definition(op).units(op) >= _SMALLEST_LIBRARY_SUM
 
 
-def _holds_code(op: Op) -> bool:
-    """Whether it is a function with a derivative of its own, which XLA sees through."""
-    return isinstance(op, Opaque) and op.primitive.startswith(("custom_jvp", "custom_vjp"))
+def is_large_reduction(op: Op) -> bool:
+    return bool(definition(op).combines) and op.args[0].size >= _SMALLEST_LIBRARY_SUM
+
+
+def can_spell_out(op: Op) -> bool:
+    spelt_out = definition(op).spelt_out
+    return spelt_out is not None and spelt_out(op) is not None
+
+
+def ends_kernel(op: Op) -> bool:
+    """Whether, as it stands, it keeps a loop from being one kernel."""
+    cost = definition(op).cost
+    if cost is Cost.MULTIPLY_ADD:
+        return is_library_product(op)
+    is_scatter = isinstance(op, Opaque) and op.primitive in SCATTERS
+    return is_scatter or is_large_reduction(op) or (cost is Cost.LIBRARY and not op.regions)
+
+
+def is_library_call(op: Op) -> bool:
+    """Whether it still does so once calls are opened, and small algebra is written out."""
+    if not ends_kernel(op) or can_spell_out(op):
+        return False
+    if isinstance(op, Opaque):
+        is_plain = definition(op) is UNKNOWN and op.primitive.startswith(_PLAIN_PRIMITIVES)
+        return not op.holds_small_code and not is_plain
+    return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
+
+
+def widest_kernel(ops: Sequence[Op]) -> float:
+    """The most operations on elements that XLA could fuse into a kernel with several results."""
+    cones: dict[Value, int] = {}
+    sizes, widest = list[float](), 0.0
+    for op in ops:
+        widest = max([widest, *(widest_kernel(region.ops) for region in op.regions)])
+        entry = definition(op)
+        if op.regions:
+            continue
+        weight = {Cost.FREE: 0, Cost.TRANSCENDENTAL: 4}.get(entry.cost, 1)
+        sizes.append(weight * entry.units(op))
+        cone = reduce(or_, (cones.get(x, 0) for x in op.args), 1 << len(sizes) - 1)
+        cones |= dict.fromkeys(op.results, cone)
+    if sum(sizes) < _LITTLE_WORK:
+        return max(widest, sum(sizes))
+    wide = {cone for x, cone in cones.items() if x.size > 1}
+    return max([widest, *(sum(n for k, n in enumerate(sizes) if cone >> k & 1) for cone in wide)])
 
 
 def _arms(op: Op) -> list[Region]:
@@ -126,7 +177,7 @@ def residuals(ops: Iterable[Op]) -> list[Value]:
     for op in ops:
         entry, active = definition(op), [x for x in op.args if x.active]
         if isinstance(op, Loop):
-            rows = residuals(op.body.ops) if not op.levels else []
+            rows = [] if op.levels or op.retaped else residuals(op.body.ops)
             found += [Value(x.type.with_shape((trips(op), *x.shape))) for x in rows]
         elif op.regions:
             found += residuals(inner for arm in _arms(op) for inner in arm.ops)
@@ -174,25 +225,23 @@ class Sweep(NamedTuple):
             return False
         touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
         touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
-        if touched >= on.facts["kernel_bytes"]:
-            return False
-        scatters = any(isinstance(op, Opaque) and op.primitive in SCATTERS for op in inside)
-        return not scatters or on.facts["inlines_scatters"]
+        is_small = touched < on.facts["kernel_bytes"]
+        return is_small or widest_kernel(self.body) < on.facts["forced_work"]
 
     def block(self, on: Target) -> int | None:
         """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""
         if not self.may_be_one_kernel(on):
             return None
-        # The tape is only estimated, so there is room to spare. No known limit is under 16 KiB.
-        total = 2 * self.trips * self.streamed
-        if total < 2**14 or total < on.facts["stream_bytes"]:
+        # No known limit is under 16 KiB.
+        widest = max((x.type.nbytes for x in self.rows), default=0)
+        if self.trips * widest < 2**14 or self.trips * widest < on.facts["stream_bytes"]:
             return 0
-        return int(on.facts["stream_bytes"] / (2 * self.streamed)) or None
+        # A block's rows stay in the cache while they are copied.
+        return int(on.facts["stream_bytes"] / max(2 * widest, self.streamed / 2)) or None
 
     def seconds(self, on: Target, block: int | None) -> float:
         """As one kernel, in blocks if `block` is not 0; or with None, a kernel at a time."""
-        is_pooled = self.trips * self.streamed <= on.pooled_bytes
-        trip = self.work + self.streamed * (on.byte if is_pooled else on.fresh_byte) / 2
+        trip = self.work + self.streamed * on.taping(self.trips * self.streamed) / 2
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
         launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
         if block is None:

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,14 +61,20 @@ def stream_bytes() -> float:
     return 0
 
 
-def inlines_scatters() -> bool:
-    """Whether a loop that adds at an index can be one kernel."""
+def forced_work() -> int:
+    """The operations that a kernel of a trip may have, if XLA makes one of a loop when asked."""
 
-    def step(state: tuple[Array, Array], _: None) -> Any:
-        x, k = state
-        return (x.at[k].add(1.0), (k * k + 1) % 4), None
+    def step(x: Array, _: None) -> Any:
+        for _round in range(7):
+            x = x * x + 0.1
+        return x - jnp.sum(x[:, None] * x[:3]), None
 
-    return _is_one_kernel(step, (_floats(4), jax.ShapeDtypeStruct((2,), jnp.int32)))
+    def loop(x: Array) -> Any:
+        return compat.in_one_kernel(lambda x: lax.scan(step, x, length=100), x)
+
+    with suppress(jax.errors.JaxRuntimeError):
+        return 16_000 * ("xla_cpu_small_call" in _compiled(loop, _floats(1200)))
+    return 0
 
 
 def keeps_barriers() -> bool:
@@ -77,6 +84,5 @@ def keeps_barriers() -> bool:
 
 
 PROBES: dict[str, Callable[[], Any]] = {
-    probe.__name__: probe
-    for probe in (kernel_bytes, stream_bytes, inlines_scatters, keeps_barriers)
+    probe.__name__: probe for probe in (kernel_bytes, stream_bytes, forced_work, keeps_barriers)
 }

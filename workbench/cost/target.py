@@ -23,7 +23,7 @@ from workbench import devices
 from workbench.cost.probes import PROBES
 
 #: It is part of a cache file's name, and changes whenever a probe does.
-_PROBES_VERSION = 1
+_PROBES_VERSION = 2
 NANOSECOND = 1e-9
 
 
@@ -62,11 +62,16 @@ class Target:
     #: Starting a kernel; and a small array's kernel inside a loop that is one kernel.
     launch: float
     inlined_launch: float
+    #: What a product or a factorisation costs on top if a library does it.
+    library_call: float
     #: What a call costs on top if XLA hands it to other threads, which then halve its time.
     hand_over: float
     #: A byte that goes to memory and comes back, as one of a tape does.
     byte: float
-    #: The same in a tape of over `pooled_bytes`, which the system maps afresh for each call.
+    #: The same in a tape of over `cached_bytes`; and in one of over `pooled_bytes`, which the system
+    #: maps afresh for each call.
+    far_byte: float
+    cached_bytes: float
     fresh_byte: float
     pooled_bytes: float
     #: For one element of a long array.
@@ -85,6 +90,14 @@ class Target:
     inline_operations: int
     facts: Mapping[str, Any] = field(repr=False)
 
+    def taping(self, nbytes: float) -> float:
+        """For a byte of a tape of this size."""
+        if nbytes > self.pooled_bytes:
+            return self.fresh_byte
+        return self.byte + (self.far_byte - self.byte) * (
+            1 - min(1, 2 * self.cached_bytes / max(nbytes, 1))
+        )
+
     def described(self) -> dict[str, Any]:
         own = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         return {name: "any" if x == math.inf else x for name, x in {**own, **self.facts}.items()}
@@ -95,9 +108,12 @@ def cpu(facts: Mapping[str, Any]) -> Target:
         "cpu",
         launch=100 * NANOSECOND,
         inlined_launch=2.5 * NANOSECOND,
+        library_call=400 * NANOSECOND,
         hand_over=80_000 * NANOSECOND,
         byte=0.1 * NANOSECOND,
-        fresh_byte=0.4 * NANOSECOND,
+        far_byte=0.35 * NANOSECOND,
+        cached_bytes=2**20,
+        fresh_byte=0.5 * NANOSECOND,
         pooled_bytes=2**25,
         flop=0.07 * NANOSECOND,
         division=0.35 * NANOSECOND,
@@ -119,8 +135,11 @@ def accelerator(platform: str) -> Target:
         platform,
         launch=5000 * NANOSECOND,
         inlined_launch=0,
+        library_call=0,
         hand_over=0,
         byte=0.002 * NANOSECOND,
+        far_byte=0.002 * NANOSECOND,
+        cached_bytes=2**25,
         fresh_byte=0.002 * NANOSECOND,
         pooled_bytes=math.inf,
         flop=0.001 * NANOSECOND,

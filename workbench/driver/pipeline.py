@@ -34,6 +34,8 @@ class Pipeline:
     value: tuple[Phase, ...]
     derivative: tuple[Phase, ...]
     schedule: tuple[Phase, ...]
+    #: On the sweeps that really run, when they are lowered.
+    lowering: tuple[Phase, ...]
     #: Decisions that no pass makes: those before the first, and those after the last.
     first: tuple[Declared, ...]
     last: tuple[Declared, ...]
@@ -54,7 +56,7 @@ class Pipeline:
 
     @cached_property
     def declared(self) -> list[Declared]:
-        passes = self.passes((*self.value, *self.derivative, *self.schedule))
+        passes = self.passes((*self.value, *self.derivative, *self.schedule, *self.lowering))
         return [*self.first, *(Declared(x.name, x.help, x.decisions) for x in passes), *self.last]
 
     @cached_property

@@ -1,6 +1,7 @@
 """Capturing a jaxpr as SSA, with its control flow as regions."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
 from workbench.ir.sites import Site
+from workbench.ops.kept import CHECKPOINTS
+from workbench.runtime.late import LATE_CALL
 
 
 def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]) -> Program:
@@ -28,6 +31,13 @@ def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]
     body = builder.finish(params, _Reader(builder, located=True).read(jaxpr, params))
     mark_activity(body)
     return Program(name, body)
+
+
+def capture_values(jaxpr: Any, platform: str) -> Region:
+    """The same for code that is only run: every call is opened, whatever its derivative is."""
+    params = [Value(type_of(aval)) for aval in jaxpr.in_avals]
+    builder = Builder()
+    return builder.finish(params, _ValueReader(builder, platform).read(jaxpr, params))
 
 
 def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Value]) -> list[Value]:
@@ -100,7 +110,9 @@ class _Reader:
         if name == "jit" and compat.is_plain_jit(eqn):
             # JAX caches the traces of its own functions, with the lines of their first caller.
             located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
-            return _Reader(self.b, located).read(params["jaxpr"], args)
+            return self.with_(self.b, located).read(params["jaxpr"], args)
+        if name == LATE_CALL:
+            return self.read(params["jaxpr"], args)
         arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
         # Reverse mode needs the IR for a while loop. What is inside it has the context too.
         is_bare = arrays and compat.own_context(eqn) is None
@@ -112,8 +124,13 @@ class _Reader:
             return self.branch(eqn, args)
         return translate(self.b, eqn, args)
 
+    def with_(self, builder: Builder, located: bool) -> "_Reader":
+        other = copy(self)
+        other.b, other.located = builder, located
+        return other
+
     def inner(self) -> "_Reader":
-        return _Reader(self.b.nested(), self.located)
+        return self.with_(self.b.nested(), self.located)
 
     def body_params(self, closed: Any, skipped: int) -> list[Value]:
         jaxpr, _ = compat.open_jaxpr(closed)
@@ -208,3 +225,34 @@ class _Reader:
                 carry.exit.name = carry.entry.name
         op.site = Site.unnamed(op)
         return self.b.append(op)
+
+
+class _ValueReader(_Reader):
+    def __init__(self, builder: Builder, platform: str) -> None:
+        super().__init__(builder, located=True)
+        self.platform, self.is_nested = platform, False
+
+    def inner(self) -> _Reader:
+        inner = copy(self)
+        inner.b, inner.is_nested = self.b.nested(), True
+        return inner
+
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value], names: list[Name]) -> None:
+        """A line of the value's code also makes the operations of its derivative."""
+
+    def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if compat.own_context(eqn) is not None or eqn.effects:
+            return super().equation(eqn, args)
+        if name in ("stop_gradient", "name") or (name == "select_n" and len({*args[1:]}) == 1):
+            return args[-1:]
+        if name == "reduce_precision" and args[0].type.is_float:
+            info = np.finfo(args[0].dtype)
+            if (params["exponent_bits"], params["mantissa_bits"]) == (info.nexp, info.nmant):
+                return args
+        # Outside loops, what is to be computed again would be merged with what it repeats.
+        if name in CHECKPOINTS and (self.is_nested or not params["differentiated"]):
+            return self.read(params["jaxpr"], args)
+        if code := compat.plain_code(eqn, self.platform):
+            return self.read(code[0], [args[k] for k in code[1]])
+        return super().equation(eqn, args)

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
 from workbench import compat
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Opaque, Type, Value
-from workbench.ir.table import READERS, TABLE, UNKNOWN
+from workbench.ir.table import READERS, TABLE, UNKNOWN, Cost
 from workbench.ops.kept import CHECKPOINTS
+from workbench.ops.small import LARGEST_ORDER
 
 #: These hold code, and mean no more than running it. Any other might hold a `custom_vjp`.
 _PLAIN_CALLS = frozenset(
@@ -55,6 +57,8 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
+            holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
+            holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
     )
 
@@ -80,6 +84,14 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     if name in TABLE or name.startswith("scatter"):
         return TABLE.get(name, UNKNOWN).is_pinned
     return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
+
+
+def _is_large(eqn: core.JaxprEqn) -> bool:
+    entry = TABLE.get(eqn.primitive.name.removesuffix("_general"))
+    if entry is None or entry.cost < Cost.MULTIPLY_ADD or compat.holds_code(eqn):
+        return False
+    lengths = (n for var in eqn.invars for n in type_of(var.aval).shape[-2:])
+    return entry.spelt_out is None or max(lengths, default=0) > LARGEST_ORDER
 
 
 def _body(eqn: core.JaxprEqn) -> Any:
@@ -116,8 +128,10 @@ def _label(eqn: core.JaxprEqn) -> str:
 
 
 def _strongly_typed(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
-    """Generated code relies on no value being weakly typed."""
+    """Generated code relies on no value being weakly typed. A user's rule takes no NumPy arrays."""
     apply = compat.rebind(eqn)
+    if compat.holds_code(eqn):
+        return lambda *args: list(map(strong, apply(*map(jnp.asarray, args))))
     return lambda *args: list(map(strong, apply(*args)))
 
 

@@ -31,7 +31,7 @@ from jax import lax
 
 from workbench import runtime as rt
 """
-#: While the code is written, it parts a line from the number of its source.
+#: While the code is written, it parts a line from the number of its operation.
 _MARK = "\0"
 _LONGEST_INLINE = 48
 _LARGEST_WRITTEN_CONSTANT = 1024
@@ -47,17 +47,22 @@ class Module:
     source: str
     entry: str
     namespace: dict[str, Any]
-    #: By the number of a line of `source`, the line of the user's that it comes from.
-    origins: dict[int, Source]
+    #: By the number of a line of `source`, the operation that it comes from.
+    ops: dict[int, Op]
 
     @cached_property
     def file(self) -> str:
         digest = hashlib.blake2b(self.source.encode(), digest_size=4).hexdigest()
         return f"<coarsened {self.entry} {digest}>"
 
+    def op_at(self, source: Source | None) -> Op | None:
+        return self.ops.get(source.line) if source and source.file == self.file else None
+
     def origin_of(self, source: Source | None) -> Source | None:
         """The user's line for a line of this module. Any other stays as it is."""
-        return self.origins.get(source.line) if source and source.file == self.file else source
+        if source is None or source.file != self.file:
+            return source
+        return op.source if (op := self.op_at(source)) else None
 
     def load(self, *, keep_source: bool = True) -> Callable[..., tuple[Any, ...]]:
         """Run the source. With `keep_source`, tracebacks can quote it."""
@@ -81,8 +86,8 @@ def emit(program: Program) -> Module:
         *map("\n".join, [*writer.closed, main]),
     ]
     lines = [line.split(_MARK) for line in "\n\n\n".join(filter(None, blocks)).split("\n")]
-    origins = {k: writer.sources[int(line[1])] for k, line in enumerate(lines, 1) if line[1:]}
-    return Module("".join(f"{line[0]}\n" for line in lines), entry, writer.namespace, origins)
+    ops = {k: writer.ops[int(line[1])] for k, line in enumerate(lines, 1) if line[1:]}
+    return Module("".join(f"{line[0]}\n" for line in lines), entry, writer.namespace, ops)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -94,7 +99,7 @@ class _Writer:
         self.names = Names()
         self.namespace: dict[str, Any] = {}
         self.constants: list[str] = []
-        self.sources: list[Source] = []
+        self.ops: list[Op] = []
         self.closed: list[list[str]] = []
         self._code: dict[Value, Code] = {}
         self._uses: Counter[Value] = Counter()
@@ -152,10 +157,10 @@ class _Writer:
         return [f"def {name}({header}):", *_indented([*unpacking, *body])]
 
     def _marked(self, line: str, op: Op) -> str:
-        if not line or op.source is None:
+        if not line:
             return line
-        self.sources.append(op.source)
-        return f"{line}{_MARK}{len(self.sources) - 1}"
+        self.ops.append(op)
+        return f"{line}{_MARK}{len(self.ops) - 1}"
 
     def statement(self, op: Op) -> Iterator[str]:
         if is_native(op):
@@ -207,15 +212,17 @@ class _Writer:
             options = f", length={loop.length}, levels={loop.levels}"
         elif loop.length is None:
             yield from self._nested(self.function(name, body, dict(state)))
-            yield self._assigned(loop, f"lax.while_loop(lambda state: state[0], {name}, {init})")
+            run = "rt.kernel_while" if loop.one_kernel else "lax.while_loop"
+            yield self._assigned(loop, f"{run}(lambda state: state[0], {name}, {init})")
             return
         else:
             lines = self.function(name, body, {**state, "rows": body.params[count:]}, paired)
             step = name if loop.stores == "all" else f"rt.recomputing({name}, {loop.stores!r})"
             scan = "rt.kernel_scan" if loop.one_kernel else "lax.scan"
-            call = f"{'rt.blocked_scan' if loop.block else scan}({step}, {init}, {rows}"
+            call = f"{'rt.blocked_scan' if loop.block or loop.retaped else scan}({step}, {init}, {rows}"
             options = f", length={loop.length}" + f", unroll={loop.unroll}" * (loop.unroll != 1)
             options += f", block={loop.block}" * bool(loop.block)
+            options += f", block={loop.retaped}, retaped=True" * bool(loop.retaped)
         yield from self._nested(lines)
         yield f"{paired(loop.results)} = {call}{options}{', reverse=True' * loop.reverse})"
 

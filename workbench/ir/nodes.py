@@ -176,6 +176,9 @@ class Opaque(Op):
     is_pointwise: bool = False
     #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
     is_filled: bool = False
+    holds_loop: bool = False
+    #: It holds code, in which no product, factorisation or solve is large.
+    holds_small_code: bool = False
 
     @property
     def has_effects(self) -> bool:
@@ -218,8 +221,15 @@ class Loop(Op):
     stores: str = "all"
     #: Its trips are run this many at a time, by an inner loop; 0 runs them in one loop.
     block: int = 0
+    #: Reverse mode runs each block of this many trips again, and tapes only that; or 0.
+    retaped: int = 0
     #: XLA is asked to compile it into one kernel.
     one_kernel: bool = False
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether it runs only if a faster form of it cannot be trusted."""
+        return self.is_settled and self.levels > 0
 
     @property
     def body(self) -> Region:

@@ -62,7 +62,9 @@ def take_sites(region: Region, model: Region) -> None:
 class Namer:
     """Gives each operation of one compilation its site, and each value with no name a number."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shares_sites: bool = False) -> None:
+        #: Copies of an operation keep its site, as the sweeps of one loop do.
+        self._shares_sites = shares_sites
         self._issued, self._values = Counter[str](), 0
         self._lengths: dict[int, str] = {}
 
@@ -109,7 +111,7 @@ class Namer:
                 fixed.update(op.results)
             if not op.site or (not is_closed and op.site in seen):
                 self.name(op, fixed)
-            if not is_closed:
+            if not is_closed and not self._shares_sites:
                 seen.add(op.site)
 
 

@@ -129,6 +129,10 @@ class Definition:
     #: From a builder, the operation, and its `Rows`, to the result for all rows. JAX's `vmap`
     #: serves where there is none.
     batch: Callable[..., Value] | None = None
+    #: From the operation, to a JAX function with its values that calls no library; or to None.
+    spelt_out: Callable[[Op], Callable[..., Any] | None] | None = None
+    #: JAX's derivative is that of its spelling only if its operand is a symmetric matrix.
+    is_for_symmetric: bool = False
 
     @property
     def is_worth_storing(self) -> bool:

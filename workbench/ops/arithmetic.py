@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.ir.builder import Builder
 from workbench.ir.constants import uniform
-from workbench.ir.nodes import Type, Value
+from workbench.ir.nodes import Op, Type, Value
 from workbench.ir.table import ALL, Cost, Derivative
 from workbench.ops.elementwise import elementwise, read_as
 
@@ -127,6 +127,14 @@ elementwise(
     cost=Cost.DIVISION,
 )
 
+
+def halves_of(power: Op) -> int | None:
+    """Twice its exponent, if that is a small whole number and known."""
+    exponent = uniform(power.args[1])
+    is_small = exponent is not None and abs(exponent) <= 4 and 2 * exponent % 1 == 0
+    return int(2 * exponent) if is_small else None
+
+
 elementwise(
     "pow",
     "{0} ** {1}",
@@ -135,6 +143,7 @@ elementwise(
     fold=np.power,
     slopes=("b * a ** (b - 1)", "log(1 if a == 0 else a) * out"),
     domain=lambda a, b: (a > 0) & np.isfinite(a**b),
+    units=lambda op: op.result.size * (3 if halves_of(op) is None else 0.5),
     cost=Cost.TRANSCENDENTAL,
 )
 

@@ -202,4 +202,5 @@ movement(
     primitives={"dynamic_update_slice": lambda b, *args: b.emit("update", *args)},
     fold=_updated,
     linear=(0, 1),
+    units=lambda op: op.args[1].size,
 )

@@ -8,6 +8,7 @@ from jax import lax
 
 from workbench.ir.nodes import Op, Opaque
 from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
+from workbench.ops import small
 
 
 def _kept(primitive: str, **facts: Any) -> None:
@@ -29,7 +30,7 @@ _kept("argmin", slopes=Derivative.ZERO)
 _kept("in_double", slopes=Derivative.ZERO)
 _kept("tile", linear=(0,))
 _kept("reduce_window_sum", linear=(0,))
-_kept("gather", linear=(0,), units=lambda op: op.result.size)
+_kept("gather", linear=(0,), units=lambda op: op.result.size, spelt_out=small.gather)
 _kept(
     "pad",
     linear=(0, 1),
@@ -53,8 +54,14 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
-for _primitive in SCATTERS:
-    _kept(_primitive, linear=(0, 2), axis=_scattered_axis)
+for _primitive, _combine in zip(SCATTERS, (lambda _, new: new, lax.add, lax.sub), strict=True):
+    _kept(
+        _primitive,
+        linear=(0, 2),
+        axis=_scattered_axis,
+        units=lambda op: op.args[2].size,
+        spelt_out=small.scatter(_combine),
+    )
 
 
 def row_update(op: Op) -> str | None:
@@ -92,10 +99,28 @@ def _matrix_axis(op: Op, position: int, axis: int) -> int | None:
 
 
 _ON_MATRICES: dict[str, Any] = {"cost": Cost.LIBRARY, "units": _cubic, "axis": _matrix_axis}
-_kept("cholesky", domain=_is_positive_definite, **_ON_MATRICES)
-_kept("triangular_solve", scales=(1,), domain=_has_full_diagonal, **_ON_MATRICES)
+_kept(
+    "cholesky",
+    domain=_is_positive_definite,
+    spelt_out=small.cholesky,
+    is_for_symmetric=True,
+    **_ON_MATRICES,
+)
+_kept(
+    "triangular_solve",
+    scales=(1,),
+    domain=_has_full_diagonal,
+    spelt_out=small.triangular_solve,
+    **_ON_MATRICES,
+)
+_kept("lu", domain=nowhere_known, cost=Cost.LIBRARY, units=_cubic, spelt_out=small.lu)
 _kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY)
-_kept("sort", cost=Cost.LIBRARY, units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2))
+_kept(
+    "sort",
+    cost=Cost.LIBRARY,
+    units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2),
+    spelt_out=small.sort,
+)
 _kept(
     "conv_general_dilated",
     scales=(0, 1),

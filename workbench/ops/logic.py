@@ -183,3 +183,13 @@ elementwise(
     is_transparent=True,
     cost=Cost.DIVISION,
 )
+
+elementwise(
+    "after",
+    "rt.after({0}, {1})",
+    primitives={},
+    operands=("flag", "index"),
+    is_flagged=True,
+    slopes=Derivative.ZERO,
+    is_transparent=True,
+)

@@ -11,6 +11,7 @@ from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import BOOL, Op, Shape, Type, Value
 from workbench.ir.table import ALL, Cost, Derivative, Rows, define, everywhere
+from workbench.ops import small
 from workbench.ops.shapes import along_later_axes, ints, shifted
 
 _FULL = {
@@ -163,4 +164,5 @@ define(
     units=multiply_adds,
     axis=_dot_axis,
     batch=_batched_dot,
+    spelt_out=lambda op: small.product(op, *subscripts_of(op)),
 )

@@ -8,7 +8,6 @@ from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
 from workbench.passes.derivative.fences import FENCES
-from workbench.passes.derivative.one_kernel import KERNELS
 from workbench.passes.derivative.segments import SEGMENTS
 from workbench.passes.derivative.sines import SINES
 from workbench.passes.loops.choose import GENERAL_LOOPS, passes_after
@@ -18,6 +17,12 @@ from workbench.passes.loops.indexing import INDEXING
 from workbench.passes.loops.invariants import INVARIANTS
 from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
+from workbench.passes.lowering.halos import HALOS
+from workbench.passes.lowering.late_products import PRODUCTS_AFTER
+from workbench.passes.lowering.one_kernel import KERNELS
+from workbench.passes.lowering.powers import SPELT_POWERS
+from workbench.passes.lowering.sparse import SPARSE_UPDATES, UPDATES_IN_PLACE
+from workbench.passes.lowering.write_out import SMALL_ALGEBRA
 from workbench.passes.schedule.fusion import FUSION
 from workbench.passes.schedule.layout import LAYOUT
 from workbench.passes.schedule.tiling import TILING
@@ -65,10 +70,19 @@ BUILT_IN = Pipeline(
         _phase(INVARIANTS, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
-    derivative=(
-        _phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES, KERNELS),
-    ),
+    derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
     schedule=(_phase(LAYOUT, FUSION, TILING),),
+    lowering=(
+        _phase(
+            PRODUCTS_AFTER,
+            HALOS,
+            SPARSE_UPDATES,
+            SMALL_ALGEBRA,
+            SPELT_POWERS,
+            UPDATES_IN_PLACE,
+            KERNELS,
+        ),
+    ),
     first=(PROGRAM,),
     last=(
         Declared("partitions", "Splits XLA's kernels over threads.", (PARTITIONS,)),

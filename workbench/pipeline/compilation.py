@@ -12,7 +12,7 @@ from workbench.driver import Context, Phase, drive
 from workbench.driver.passes import settled
 from workbench.driver.pipeline import Pipeline
 from workbench.driver.records import Listener, Record, Stage
-from workbench.frontend.jaxprs import capture
+from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit
@@ -24,6 +24,8 @@ from workbench.passes.loops.dead import without_dead_state
 
 #: The stage at which the differentiated computation is captured.
 WHOLE = "whole computation"
+#: And that at which it is captured with its calls opened, to be run.
+SWEEPS = "sweeps"
 
 
 class _Observer(NamedTuple):
@@ -72,6 +74,8 @@ class Compilation:
     module: Module | None = None
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
+    #: The same, if the last passes changed its loops.
+    lowered: Module | None = None
     failure: str | None = None
     #: Why the program is of a kind that is left to JAX, with no failure.
     obstacle: str | None = None
@@ -160,6 +164,23 @@ class Compilation:
         if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
         return self.scheduled
+
+    def lower(self, jaxpr: Any) -> Module | None:
+        """Rewrite code that comes of this compilation's, and is only run. None if it stays."""
+        context = self.context
+        context.stage, context.namer = "capture", Namer(shares_sites=True)
+        captured = capture_values(jaxpr, context.backend)
+        # The sweeps of a loop are decided on, and shown, as that loop.
+        for op in captured.walk():
+            for module in filter(None, (self.scheduled, self.module)):
+                if isinstance(op, Loop) and isinstance(own := module.op_at(op.source), Loop):
+                    op.site, op.is_settled = own.site, own.is_fallback
+                op.source = module.origin_of(op.source)
+        self._captured(SWEEPS, captured)
+        if not self.apply(self.pipeline.lowering):
+            return None
+        self.lowered = self._emitted()
+        return self.lowered
 
     def _captured(self, stage: str, body: Region) -> None:
         self.body = settled(body, self.context)

@@ -16,7 +16,7 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
-from workbench.runtime.predicates import everywhere, fence, gate
+from workbench.runtime.predicates import after, everywhere, fence, gate
 from workbench.runtime.stable import (
     exp_minus_one,
     rescued_sum,
@@ -27,11 +27,12 @@ from workbench.runtime.stable import (
     times_sigmoid,
     times_sigmoid_slope,
 )
-from workbench.runtime.steps import blocked_scan, kernel_scan, recomputing
+from workbench.runtime.steps import blocked_scan, kernel_scan, kernel_while, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
 
 __all__ = [
     "affine_power",
+    "after",
     "blocked_scan",
     "checkpointed",
     "everywhere",
@@ -44,6 +45,7 @@ __all__ = [
     "is_sound",
     "is_well_conditioned",
     "kernel_scan",
+    "kernel_while",
     "recomputing",
     "rescued_sum",
     "scalar_power",

@@ -43,6 +43,11 @@ def fence(x: Array) -> Array:
     return jnp.divide(x, lax.optimization_barrier(jnp.ones((), x.dtype)))
 
 
+def after(flag: Array, index: Array) -> Array:
+    """`index`, which XLA then cannot have before `flag`."""
+    return index + jnp.where(flag, lax.optimization_barrier(jnp.zeros((), index.dtype)), 0)
+
+
 def all_finite(tree: Any) -> Array:
     """Whether every number in `tree` is finite, in the sense of `everywhere`."""
     flags = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]

@@ -32,9 +32,13 @@ def blocked_scan(
     length: int,
     block: int,
     reverse: bool = False,
+    retaped: bool = False,
     **options: Any,
 ) -> Any:
-    """`lax.scan`, as a scan over blocks of `block` trips, and another over those that are left."""
+    """`lax.scan`, as a scan over blocks of `block` trips, and another over those that are left.
+
+    If it is `retaped`, reverse mode runs each block again, and keeps no tape of the others.
+    """
     count, rest = divmod(length, block)
     whole, last = slice(0, count * block), slice(count * block, length)
     if reverse:
@@ -44,7 +48,8 @@ def blocked_scan(
         return lax.scan(step, state, rows, length=trips, reverse=reverse, **options)
 
     blocks = jax.tree.map(lambda x: x[whole].reshape(count, block, *x.shape[1:]), xs)
-    state, ys = lax.scan(run, init, blocks, length=count, reverse=reverse)
+    each = jax.checkpoint(run, prevent_cse=False) if retaped else run
+    state, ys = lax.scan(each, init, blocks, length=count, reverse=reverse)
     ys = jax.tree.map(lambda y: y.reshape(count * block, *y.shape[2:]), ys)
     if not rest:
         return state, ys
@@ -53,5 +58,10 @@ def blocked_scan(
 
 
 def kernel_scan(step: Callable[..., Any], init: Any, xs: Any = None, **options: Any) -> Any:
-    """`lax.scan`, compiled into one CPU kernel. The step may hold only elementwise operations."""
+    """`lax.scan`, compiled into one CPU kernel. The step may call no library."""
     return compat.in_one_kernel(lambda init, xs: lax.scan(step, init, xs, **options), init, xs)
+
+
+def kernel_while(test: Callable[..., Any], step: Callable[..., Any], init: Any) -> Any:
+    """The same for `lax.while_loop`."""
+    return compat.in_one_kernel(lambda init: lax.while_loop(test, step, init), init)

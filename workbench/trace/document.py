@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from workbench.driver.records import Chosen, LoopRecord, Rewrite, SegmentRecord,
 from workbench.ir.analysis import active_positions
 from workbench.ir.nodes import Op, Program, Region, Value
 from workbench.ir.printer import annotated, listing
-from workbench.pipeline.compilation import WHOLE, Compilation
+from workbench.pipeline.compilation import SWEEPS, WHOLE, Compilation
 from workbench.trace.sources import Sources
 
 FORMAT = "phi-workbench trace"
@@ -65,7 +64,9 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
         "segmented": _lines(segmented, sources, numbers),
         "decisions": [_decision(chosen, sources) for chosen in record.decisions.values()],
         "code": _code(compilation, is_gradient),
-        "scheduled_code": compilation.scheduled.source if compilation.scheduled else None,
+        "scheduled_code": whole.source
+        if (whole := compilation.lowered or compilation.scheduled)
+        else None,
         "xla": None,
         "limits": None,
     }
@@ -113,8 +114,12 @@ def _decision(chosen: Chosen, sources: Sources) -> dict[str, Any]:
 
 def stages_of(compilation: Compilation) -> list[Stage]:
     """Those of the whole computation count only if its passes changed it."""
-    stages = compilation.record.stages
-    return list(takewhile(lambda x: compilation.scheduled or x.name != WHOLE, stages))
+    is_shown, shown = {WHOLE: compilation.scheduled, SWEEPS: compilation.lowered}, []
+    is_in = True
+    for stage in compilation.record.stages:
+        is_in = bool(is_shown.get(stage.name, is_in))
+        shown += [stage] * is_in
+    return shown
 
 
 def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, Any]]:
@@ -122,6 +127,7 @@ def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, An
     helps = {each.name: each.help for each in compilation.pipeline.declared} | {
         "capture": "The function as JAX traced it, in SSA form.",
         WHOLE: "The value and gradient, captured again after differentiation.",
+        SWEEPS: "The value and gradient as they run, with every call opened.",
     }
     last: Region | None = None
     before: list[str] = []

@@ -1,33 +1,20 @@
-"""Holding a loop's small arrays as scalars, so that their zeros and ones fold away."""
+"""Holding a loop's small arrays as scalars, so that their zeros, ones and repeats fold away."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial, reduce
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-import jax
 import numpy as np
 
-from workbench import compat
 from workbench.calculus.rules import rule
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import Context, Pass, switch
-from workbench.ir.analysis import inputs_of
-from workbench.ir.builder import Builder, Env
-from workbench.ir.constants import constant, foldable, uniform
-from workbench.ir.names import is_users
-from workbench.ir.nodes import Carry, Loop, Op, Opaque, Region, Value
-from workbench.ir.table import (
-    TABLE,
-    Derivative,
-    definition,
-    is_elementwise,
-    is_native,
-    linear_operands,
-)
+from workbench.ir.builder import Builder
+from workbench.ir.nodes import Carry, Loop, Region, Value
+from workbench.ir.table import definition, is_elementwise
 from workbench.loops.building import LoopBuilder, each_loop
-from workbench.ops.reductions import subscripts_of
+from workbench.loops.elements import Splitter, filled
 from workbench.passes.loops.dead import without_dead_state
 from workbench.passes.strategies.base import looped
 
@@ -36,239 +23,156 @@ SCALARISED = rule(
     "scalars", "small arrays as scalars", "a small array is its elements, with 0·x = 0 and 1·x = x"
 )
 
-#: No larger array is taken apart, whatever the config says.
-_LARGEST = 64
-#: XLA would take over a few seconds to compile more scalar operations.
-_MOST_OPERATIONS = 1500
+#: XLA would take over a few seconds to compile more operations: before zeros fold, and after.
+_MOST_TRIED, _MOST_OPERATIONS = 3000, 400
+_FEWEST_LANES = 16
+_MOST_GUESSES = 8
 
-Elements = np.ndarray
-"""An array of scalar values."""
-
-
-def _filled(shape: Sequence[int], values: Any) -> Elements:
-    elements = np.empty(math.prod(shape), object)
-    elements[:] = list(values)
-    return elements.reshape(shape)
+#: An element of a variable.
+Place = tuple[Carry, int]
+#: For each, the constant that it is in every trip, or else the first element that it is equal to.
+Guess = Mapping[Place, Value | Place]
 
 
-def _adds_up(op: Op) -> str | None:
-    """What joins the terms of a reduction whose derivative is the same in any order."""
-    entry = definition(op)
-    return None if entry.slopes is Derivative.BY_JAX else entry.combines
+def _lanes(loop: Loop) -> int:
+    """The length of an axis that is to stay whole, as a batch is; or 0."""
+    longest = max((n for carry in loop.carries for n in carry.entry.shape), default=0)
+    return longest if longest >= _FEWEST_LANES else 0
 
 
-def _can_split(op: Op) -> bool:
-    if op.regions or not all(
-        0 < x.size <= _LARGEST and x.type.is_plain for x in (*op.args, *op.results)
-    ):
-        return False
-    if is_elementwise(op) or op.kind == "dot" or _adds_up(op):
-        return True
-    linear = linear_operands(op)
-    fixed = all(foldable(arg) for k, arg in enumerate(op.args) if k not in linear)
-    return bool(linear) and fixed and (is_native(op) or op.result.type.is_float)
-
-
-@lru_cache(maxsize=256)
-def _jacobian_function(identity: Any, linear: tuple[int, ...], apply: "_Ignored") -> Any:
-    def both(*args: Any) -> Any:
-        def run(*own: Any) -> Any:
-            return apply.function(*own)[0]
-
-        return run(*args), jax.jacfwd(run, linear)(*args)
-
-    return jax.jit(both)
-
-
-class _Ignored:
-    """An argument that is no part of a cache's key."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-    def __hash__(self) -> int:
-        return 0
-
-
-class _Splitter:
-    """Appends scalar operations to a builder. Values from elsewhere are split by `outer`."""
-
-    def __init__(self, b: Builder, outer: "_Splitter | None" = None, own: Any = ()) -> None:
-        self.b, self.outer, self.own = b, outer, own
-        self.split: dict[Value, Elements] = {}
-        self.whole: Env = {}
-
-    def elements(self, value: Value, depth: int = 6) -> Elements:
-        if value not in self.split:
-            if self.outer is not None and value not in self.own:
-                return self.outer.elements(value)
-            op = value.op
-            # A matrix assembled before the loop has zeros and ones worth finding too.
-            assembled = (
-                op is not None and value.shape and (op.kind == "select" or linear_operands(op))
-            )
-            if self.outer is None and op is not None and assembled and depth and _can_split(op):
-                self.apply(op, depth - 1)
-            else:
-                self.split[value] = self.taken_apart(self.whole.get(value, value))
-        return self.split[value]
-
-    def taken_apart(self, array: Value) -> Elements:
-        def element(index: tuple[int, ...]) -> Value:
-            return self.b.reshape(self.b.sliced(array, [range(k, k + 1) for k in index]), ())
-
-        return _filled(array.shape, map(element, np.ndindex(array.shape)))
-
-    def joined(self, value: Value) -> Value:
-        if value not in self.whole and value in self.split:
-            self.whole[value] = self.put_together(self.split[value])
-        return self.whole.get(value, value)
-
-    def put_together(self, elements: Elements) -> Value:
-        return self.b.reshape(self.b.stack(list(elements.flat)), elements.shape)
-
-    def apply(self, op: Op, depth: int = 6) -> None:
-        self.b.source = op.source or self.b.source
-        if not _can_split(op):
-            self.whole |= self.b.copy([op], {x: self.joined(x) for x in inputs_of([op])})
-            return
-        result = self._computed(op, [self.elements(arg, depth) for arg in op.args])
-        self.split[op.result] = result = np.asarray(result, object).reshape(op.result.shape)
-        for index, element in zip(np.ndindex(result.shape), result.flat, strict=True):
-            if element.name is None and is_users(op.result.name) and not element.is_const:
-                element.name = "_".join(map(str, [op.result.name, *index]))
-
-    def _computed(self, op: Op, args: list[Elements]) -> Any:
-        b = self.b
-        if is_elementwise(op):
-            # Only a zero that was an element of an array is structural.
-            with b.folding_zeros(not any(uniform(arg) == 0 for arg in op.args)):
-                return np.frompyfunc(lambda *xs: b.emit(op.kind, *xs, **op.params), len(args), 1)(
-                    *args
-                )
-        if kind := _adds_up(op):
-            return self._reduced(kind, args[0], op.params["axes"])
-        if op.kind == "dot":
-            return self._dot(op, *args)
-        if isinstance(op, Opaque):
-            return self._linear(op, args)
-        fold, linear = TABLE[op.kind].fold, linear_operands(op)
-        assert fold is not None
-        return fold(
-            *(x if k in linear else op.args[k].const for k, x in enumerate(args)), **op.params
-        )
-
-    def _reduced(self, kind: str, x: Elements, axes: Sequence[int]) -> Elements:
-        x = np.moveaxis(x, axes, range(len(axes)))
-        columns = x.reshape(math.prod(x.shape[: len(axes)]), -1).T
-        return _filled(
-            x.shape[len(axes) :], (reduce(partial(self.b.emit, kind), column) for column in columns)
-        )
-
-    def _dot(self, op: Op, x: Elements, y: Elements) -> Elements:
-        left, right, out = subscripts_of(op)
-        order = [*(index for index in left if index not in out), *out]
-
-        def aligned(side: Elements, own: list[int]) -> Elements:
-            side = side.transpose([own.index(index) for index in order if index in own])
-            return side[tuple(slice(None) if index in own else None for index in order)]
-
-        with self.b.folding_zeros():
-            products = np.frompyfunc(partial(self.b.emit, "mul"), 2, 1)(
-                aligned(x, left), aligned(y, right)
-            )
-        return self._reduced("add", np.asarray(products, object), range(len(order) - len(out)))
-
-    def _linear(self, op: Opaque, args: list[Elements]) -> Elements:
-        """JAX gives the matrix of a linear primitive, which is mostly zeros."""
-        linear = linear_operands(op)
-        at = [
-            np.zeros(arg.shape, arg.dtype) if k in linear else arg.const
-            for k, arg in enumerate(op.args)
-        ]
-        with compat.outside_any_trace():
-            offset, blocks = jax.device_get(
-                _jacobian_function(op.identity, linear, _Ignored(op.apply))(*at)
-            )
-        matrix = np.concatenate([block.reshape(offset.size, -1) for block in blocks], axis=1)
-        inputs = np.concatenate([args[k].ravel() for k in linear])
-
-        def element(start: Any, row: np.ndarray) -> Value:
-            terms = (self.b.emit("mul", constant(row[k]), inputs[k]) for k in np.flatnonzero(row))
-            return reduce(partial(self.b.emit, "add"), terms, constant(start))
-
-        return _filled(offset.shape, map(element, offset.flat, matrix))
-
-
-def _operations(loop: Loop) -> float:
+def _operations(loop: Loop, splitter: Splitter) -> float:
     """How many the body would have, if no zero folded."""
     arithmetic = (op for op in loop.body.ops if op.kind == "dot" or is_elementwise(op))
-    return sum(definition(op).units(op) for op in arithmetic if _can_split(op))
+    return sum(
+        definition(op).units(op) / max(n if n == splitter.lanes else 1 for n in (1, *shapes))
+        for op in arithmetic
+        if splitter.can_split(op) and (shapes := [n for x in op.args for n in (1, *x.shape)])
+    )
+
+
+def _has_arrays(loop: Loop, splitter: Splitter) -> bool:
+    def is_array(x: Value) -> bool:
+        return bool(x.shape) and (not splitter.lanes or math.prod(splitter.outline(x.shape)) > 1)
+
+    sums = (op for op in loop.body.ops if op.kind in ("dot", "sum") and splitter.can_split(op))
+    held = [
+        *(c.entry for c in loop.carries if splitter.is_small(c.entry)),
+        *(x.args[0] for x in sums),
+    ]
+    return any(map(is_array, held))
 
 
 def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    small = [c for c in loop.carries if 0 < c.entry.size <= _LARGEST and c.entry.type.is_plain]
-    arrays = any(c.entry.shape for c in small) or any(
-        op.kind in ("dot", "sum") and _can_split(op) for op in loop.body.ops
-    )
-    if not arrays or not loop.body.ops or not any(result.active for result in loop.results):
+    if not loop.body.ops or not any(result.active for result in loop.results):
         return None
-    if (SCALARS.name, loop.site) in context.applied:
+    splitters = (Splitter(b, lanes) for lanes in (_lanes(loop), 0))
+    splitter = next((x for x in splitters if _has_arrays(loop, x)), None)
+    if splitter is None or (SCALARS.name, loop.site) in context.applied:
         return None
     # How many zeros fold away is known only by trying. What is not used is pruned.
     old, built = looped(loop, context, b.ops), None
-    if (count := _operations(loop)) > _MOST_OPERATIONS:
-        doubt = f"it would take up to {count:,} operations on scalars"
-        new = Estimate(count * context.target.flop * estimate.trips(loop), doubt=doubt)
+    if (count := _operations(loop, splitter)) > _MOST_TRIED:
+        new = Estimate(count * context.target.flop * estimate.trips(loop))
     elif count * context.target.compiling > old.seconds:
         new = Estimate(count * context.target.compiling)
     else:
-        built = _split(b, loop, small)
-        new = looped(built[0], context, b.ops)
+        built = _split(splitter, loop)
+        new, count = looped(built[0], context, b.ops), estimate.operations(built[0].body.ops)
+    if count > max(_MOST_OPERATIONS, 2 * estimate.operations(loop.body.ops)):
+        new = new._replace(doubt=f"it would take up to {count:,.0f} operations on scalars")
     if not context.weigh(SCALARS, loop, old, new):
         return None
-    split, results = built or _split(b, loop, small)
-    context.did(loop, "its small arrays are held as scalars")
-    after = f"{len(split.body.ops)} operations on {split.carried} scalars"
+    split, results = built or _split(splitter, loop)
+    held = f"vectors along its axis of {splitter.lanes}" if splitter.lanes else "scalars"
+    context.did(loop, f"its small arrays are held as {held}")
+    after = f"{len(split.body.ops)} operations on {split.carried} {held}"
     context.rewrote(SCALARISED, loop, f"{len(loop.body.ops)} operations on arrays", after)
     return results
 
 
-def _split(b: Builder, loop: Loop, small: list[Carry]) -> tuple[Loop, list[Value]]:
-    """Append the loop with these carries as scalars. Returns it, and the old loop's results."""
-    new_loop, outer = LoopBuilder(b, loop), _Splitter(b)
-    own = {*loop.body.params, *(result for op in loop.body.ops for result in op.results)}
-    inner = _Splitter(new_loop.body, outer, own)
-    for carry in loop.carries:
-        if carry in small:
-            inits = outer.elements(carry.init)
-            names = (
-                "_".join([carry.entry.name or "state", *map(str, k)])
-                for k in np.ndindex(inits.shape)
-            )
-            inner.split[carry.entry] = _filled(inits.shape, map(new_loop.carry, inits.flat, names))
-        else:
-            inner.whole[carry.entry] = new_loop.carry(carry.init, carry.entry.name)
-    inner.whole |= {row: new_loop.read(array, row.name) for array, row in loop.reads}
-    for op in loop.body.ops:
-        inner.apply(op)
-    nexts = [
-        x
-        for c in loop.carries
-        for x in (inner.elements(c.next).flat if c in small else [inner.joined(c.next)])
-    ]
-    exits, stacked = new_loop.finish(nexts, [inner.joined(row) for _, row in loop.writes])
-    remaining, split = iter(exits), new_loop.built()
-    results = [
-        outer.put_together(_filled(c.exit.shape, (next(remaining) for _ in range(c.exit.size))))
-        if c in small
-        else next(remaining)
-        for c in loop.carries
-    ]
-    return split, [*results, *stacked]
+def _refined(guess: Guess, values: Mapping[Place, Value]) -> Guess:
+    """The part of a guess that these values bear out."""
+    firsts: dict[object, Place] = {}
+    return {
+        place: own
+        if own is values[place]
+        else firsts.setdefault((own, values[place], place[0]), place)
+        for place, own in guess.items()
+    }
+
+
+def _split(outer: Splitter, loop: Loop) -> tuple[Loop, list[Value]]:
+    """Append the loop on elements. Returns it, and the old loop's results.
+
+    Elements that start as one constant, or equal, are taken to stay so until a trip shows otherwise.
+    That finds the zeros of a covariance, and the halves of one that is kept symmetric.
+    """
+    small = [c for c in loop.carries if outer.is_small(c.entry)]
+    inits = {(c, k): x for c in small for k, x in enumerate(outer.elements(c.init).flat)}
+    apart: Guess = {place: place for place in inits}
+    is_array = {place: place[0].entry.size > 1 and x.type.is_float for place, x in inits.items()}
+    hopes = {
+        p: (x if x.is_const and not x.shape else (p[0], 0)) if is_array[p] else p
+        for p, x in inits.items()
+    }
+    guess = _refined(hopes, inits)
+    for _ in range(_MOST_GUESSES):
+        trial = _Trial(outer, loop, inits, guess)
+        if (better := _refined(guess, trial.nexts)) == guess:
+            return trial.finished()
+        guess = better
+    return _Trial(outer, loop, inits, apart).finished()
+
+
+class _Trial:
+    """The body of a loop on elements, under a guess."""
+
+    def __init__(self, outer: Splitter, loop: Loop, inits: Mapping[Place, Value], guess: Guess):
+        self.outer, self.loop, self.guess = outer, loop, guess
+        self.new_loop = new_loop = LoopBuilder(outer.b, loop)
+        own = (*loop.body.params, *(result for op in loop.body.ops for result in op.results))
+        self.inner = inner = Splitter(new_loop.body, outer.lanes, outer, own)
+        #: What the new loop carries: elements, and the variables that are too large to have any.
+        self.carried: list[Place | Carry] = []
+        entries: dict[Place | Carry, Value] = {}
+        for carry in loop.carries:
+            if (carry, 0) not in inits:
+                self.carried.append(carry)
+                inner.whole[carry.entry] = new_loop.carry(carry.init, carry.entry.name)
+                continue
+            for k, index in enumerate(np.ndindex(outer.outline(carry.entry.shape))):
+                if guess[carry, k] == (carry, k):
+                    self.carried.append((carry, k))
+                    name = "_".join([carry.entry.name or "state", *map(str, index)])
+                    start = outer.in_every_lane(inits[carry, k], carry.entry)
+                    entries[carry, k] = new_loop.carry(start, name)
+            inner.split[carry.entry] = self._elements(carry, entries)
+        inner.whole |= {row: new_loop.read(array, row.name) for array, row in loop.reads}
+        for op in loop.body.ops:
+            inner.apply(op)
+        self.nexts = {(c, k): inner.elements(c.next).flat[k] for c, k in inits}
+
+    def _elements(self, carry: Carry, values: Mapping[Place | Carry, Value]) -> np.ndarray:
+        outline = self.outer.outline(carry.entry.shape)
+        own = (self.guess[carry, k] for k in range(math.prod(outline)))
+        return filled(outline, (x if isinstance(x, Value) else values[x] for x in own))
+
+    def finished(self) -> tuple[Loop, list[Value]]:
+        inner = self.inner
+        nexts = [
+            inner.joined(x.next)
+            if isinstance(x, Carry)
+            else inner.in_every_lane(self.nexts[x], x[0].entry)
+            for x in self.carried
+        ]
+        rows: Sequence[Value] = [inner.joined(row) for _, row in self.loop.writes]
+        exits, stacked = self.new_loop.finish(nexts, rows)
+        found, split = dict(zip(self.carried, exits, strict=True)), self.new_loop.built()
+        results = [
+            found.get(c) or self.outer.put_together(self._elements(c, found), c.exit)
+            for c in self.loop.carries
+        ]
+        return split, [*results, *stacked]
 
 
 def _run(region: Region, context: Context) -> Region | None:

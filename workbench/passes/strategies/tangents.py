@@ -25,7 +25,6 @@ from workbench.loops.building import LoopBuilder
 from workbench.loops.fallback import recomputed
 from workbench.passes.derivative.segments import with_segments
 from workbench.passes.strategies.base import Mode
-from workbench.passes.strategies.blocked import Blocked
 from workbench.runtime.tangents import Perturbed, instantiated
 
 #: How far back from a loop the search for fewer active inputs goes.
@@ -202,8 +201,6 @@ def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -
     exits, arrays = new_loop.finish(
         [*results[:count], *nexts], [*results[count:], *rows], is_settled=True
     )
-    if blocked := Blocked(new_loop.built(), context, ()).if_chosen(b):
-        exits, arrays = list(blocked[: len(exits)]), list(blocked[len(exits) :])
     columns = zip(
         np.split(np.array(exits[count:], object), len(directions)),
         np.split(np.array(arrays[stacked:], object), len(directions)),

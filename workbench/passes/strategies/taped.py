@@ -75,7 +75,7 @@ class Taped(Mode):
     def obstacle(self) -> str | None:
         return "its trips are not known in advance" if self.loop.length is None else None
 
-    def _by_store(self) -> dict[str, Estimate]:
+    def by_store(self) -> dict[str, Estimate]:
         on, compiling = self.on, self.on.compiling * estimate.operations(self.loop.body.ops)
         found = {}
         for stores in STORE.choices:
@@ -91,10 +91,10 @@ class Taped(Mode):
         return {first: found[first], **found}
 
     def estimate(self) -> Estimate:
-        by_store = self._by_store()
+        by_store = self.by_store()
         return by_store[self.context.quickest(by_store)]
 
     def build(self, b: Builder) -> Sequence[Value]:
-        stores = self.context.choose(STORE, self.loop.site, self._by_store(), self.loop)
+        stores = self.context.choose(STORE, self.loop.site, self.by_store(), self.loop)
         self.context.did(self.loop, "reverse mode keeps a tape of its coarsened body", closed=False)
         return copy_of(b, self.loop, stores=stores)

@@ -1,24 +1,14 @@
-"""All that differs between supported JAX versions, and every private import of JAX."""
+"""Reading jaxprs, their source lines, and the state of JAX's tracing."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import source_info_util as _source_info
-from jax.experimental.compilation_cache import compilation_cache
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import core, xla
-from jax.interpreters import ad, batching, mlir
-from jaxlib import _hlo  # type: ignore[attr-defined]
-
-from workbench import devices
-
-_hook_lock = threading.Lock()
+from jax.extend import core
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -137,39 +127,6 @@ def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
     return apply
 
 
-def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
-    return _called(fn, args, inlineable="false", xla_cpu_small_call="true")
-
-
-def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, for work on small arrays, in a call that XLA's CPU back end runs in order.
-
-    Among large arrays, it would hand each tiny kernel to another thread.
-    """
-    return _called(fn, args, inlineable="false")
-
-
-def _called(fn: Callable[..., Any], args: Sequence[Any], **attributes: str) -> Any:
-    if devices.backend() != "cpu":
-        return fn(*args)
-    # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
-    closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
-    jaxpr, consts = open_jaxpr(closed)
-    (call,) = jaxpr.eqns
-    env = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *jax.tree.leaves(args)), strict=True)
-    )
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else env[atom]
-
-    with set_xla_metadata(**attributes):
-        results = call.primitive.bind(*map(read, call.invars), **call.params)
-    env.update(zip(call.outvars, results, strict=True))
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))
-
-
 def weakly_typed(x: Any) -> Any:
     """`x` with the weak type that a Python number has."""
     return core.primitives.convert_element_type_p.bind(
@@ -205,100 +162,26 @@ def is_top_level() -> bool:
     return bool(_core.trace_state_clean())
 
 
-@contextmanager
-def compiling_afresh() -> Iterator[None]:
-    """Within this, JAX's persistent cache is neither read nor written."""
-    # Some releases remember whether it was on at the first compilation.
-    compilation_cache.reset_cache()
-    try:
-        with _config.enable_compilation_cache(False):
-            yield
-    finally:
-        compilation_cache.reset_cache()
+def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | None:
+    """The jaxpr that gives the values of a call, and the positions of the operands that it takes.
 
-
-@contextmanager
-def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
-    """Within this, the text of each optimised CPU module goes through `edit`.
-
-    The hook is global to the process, and JAX's persistent cache would skip it.
+    What the call says of derivatives, batching or other platforms is left out.
     """
-
-    def transform(serialised: bytes) -> bytes | None:
-        options = _hlo.HloPrintOptions()
-        options.print_large_constants = True
-        text = _hlo.HloModule.from_serialized_hlo_module_proto(serialised).to_string(options)
-        edited = edit(text)
-        if edited == text:
-            return None
-        return bytes(_hlo.hlo_module_from_text(edited).as_serialized_hlo_module_proto())
-
-    with _hook_lock, compiling_afresh():
-        xla.register_hlo_module_transformation(transform, name=__name__, platforms="cpu")
-        try:
-            yield
-        finally:
-            xla.clear_hlo_module_transformation(__name__, platforms="cpu")
+    name, params, every = eqn.primitive.name, eqn.params, list(range(len(eqn.invars)))
+    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
+        return params["call_jaxpr"], every
+    if name == "custom_vmap_call":
+        return params["call"], every
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        return params["jaxprs"].solve, every[first : first + lengths.solve] + every[sum(lengths) :]
+    if name == "cond" and (platforms := params.get("branches_platforms")):
+        arms = zip(params["branches"], platforms, strict=True)
+        return next(((x, every[1:]) for x, own in arms if own is None or platform in own), None)
+    return None
 
 
-def linear_primitive(
-    name: str,
-    *,
-    apply: Callable[..., Any],
-    result_types: Callable[..., Any],
-    transpose: Callable[..., Any],
-    batch: Callable[..., Any],
-) -> core.Primitive:
-    """A primitive with its own transpose, which gets None for a cotangent known to be zero.
-
-    Its lowering and its derivative are those of `apply`.
-    """
-
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        tangents = tuple(map(ad.instantiate_zeros, tangents))
-        return jax.jvp(lambda *args: apply(*args, **params), tuple(primals), tangents)
-
-    def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
-        known = [None if ad.is_undefined_primal(arg) else arg for arg in args]
-        given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
-        if all(ct is None for ct in given):
-            return [None] * len(args)
-        results = transpose(given, *known, **params)
-        return [ct if arg is None else None for arg, ct in zip(known, results, strict=True)]
-
-    primitive = core.Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(apply)
-    primitive.def_abstract_eval(result_types)
-    mlir.register_lowering(primitive, mlir.lower_fun(apply, multiple_results=True))
-    ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transposed
-    batching.fancy_primitive_batchers[primitive] = lambda axis, args, dims, **params: batch(
-        axis.size, args, dims, **params
-    )
-    return primitive
-
-
-def wide_primitive(
-    name: str, *, apply: Callable[..., Any], result_type: Callable[..., Any]
-) -> core.Primitive:
-    """A primitive that has 64-bit types inside and no derivative. Leading axes are lanes."""
-    lowering = mlir.lower_fun(apply, multiple_results=False)
-
-    def widely(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **params: Any) -> Any:
-            with jax.enable_x64(True):
-                return function(*args, **params)
-
-        return call
-
-    def batched(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
-        rows = (batching.bdim_at_front(x, d, axis.size) for x, d in zip(args, dims, strict=True))
-        return primitive.bind(*rows, **params), 0
-
-    primitive = core.Primitive(name)
-    primitive.def_impl(widely(apply))
-    primitive.def_abstract_eval(result_type)
-    mlir.register_lowering(primitive, widely(lowering))
-    batching.fancy_primitive_batchers[primitive] = batched
-    return primitive
+def is_lowered_as_it_is(jaxpr: Any) -> bool:
+    """Whether it has no effects, and no primitive that JAX expands only when it lowers a `jit`."""
+    return not jaxpr.effects and not open_jaxpr(jaxpr)[0].is_high

@@ -1,0 +1,71 @@
+"""Primitives of our own, with their rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+
+def linear_primitive(
+    name: str,
+    *,
+    apply: Callable[..., Any],
+    result_types: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+) -> core.Primitive:
+    """A primitive with its own transpose, which gets None for a cotangent known to be zero.
+
+    Its lowering and its derivative are those of `apply`.
+    """
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        tangents = tuple(map(ad.instantiate_zeros, tangents))
+        return jax.jvp(lambda *args: apply(*args, **params), tuple(primals), tangents)
+
+    def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
+        known = [None if ad.is_undefined_primal(arg) else arg for arg in args]
+        given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+        if all(ct is None for ct in given):
+            return [None] * len(args)
+        results = transpose(given, *known, **params)
+        return [ct if arg is None else None for arg, ct in zip(known, results, strict=True)]
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(apply)
+    primitive.def_abstract_eval(result_types)
+    mlir.register_lowering(primitive, mlir.lower_fun(apply, multiple_results=True))
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transposed
+    batching.fancy_primitive_batchers[primitive] = lambda axis, args, dims, **params: batch(
+        axis.size, args, dims, **params
+    )
+    return primitive
+
+
+def wide_primitive(
+    name: str, *, apply: Callable[..., Any], result_type: Callable[..., Any]
+) -> core.Primitive:
+    """A primitive that has 64-bit types inside and no derivative. Leading axes are lanes."""
+    lowering = mlir.lower_fun(apply, multiple_results=False)
+
+    def widely(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **params: Any) -> Any:
+            with jax.enable_x64(True):
+                return function(*args, **params)
+
+        return call
+
+    def batched(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+        rows = (batching.bdim_at_front(x, d, axis.size) for x, d in zip(args, dims, strict=True))
+        return primitive.bind(*rows, **params), 0
+
+    primitive = core.Primitive(name)
+    primitive.def_impl(widely(apply))
+    primitive.def_abstract_eval(result_type)
+    mlir.register_lowering(primitive, widely(lowering))
+    batching.fancy_primitive_batchers[primitive] = batched
+    return primitive

@@ -1,0 +1,1 @@
+"""Passes over the sweeps that really run, after every derivative. They keep only values."""

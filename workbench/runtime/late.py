@@ -1,0 +1,23 @@
+"""A call whose code is rewritten only when it is lowered, after every transformation of JAX's.
+
+Differentiating or batching it gives more such calls. So a rewrite sees the sweeps that really run,
+and has only to keep their values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from workbench import compat
+
+#: From a closed jaxpr and the platforms that it is lowered for, to a function with its values.
+Rewrite = Callable[[Any, Sequence[str]], Callable[..., Sequence[Any]]]
+
+LATE_CALL = "late_call"
+_primitive = compat.call_primitive(
+    LATE_CALL, lambda platforms, jaxpr, rewrite: rewrite(jaxpr, platforms)
+)
+
+
+def late_call(jaxpr: Any, rewrite: Rewrite, *args: Any) -> list[Any]:
+    """The results of a closed jaxpr that has no effects, and closes over nothing traced."""
+    return list(_primitive.bind(*args, jaxpr=jaxpr, rewrite=rewrite))
