@@ -168,8 +168,8 @@ def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | Non
     What the call says of derivatives, batching or other platforms is left out.
     """
     name, params, every = eqn.primitive.name, eqn.params, list(range(len(eqn.invars)))
-    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
-        return params["call_jaxpr"], every
+    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"):
+        return params.get("call_jaxpr") or params["jaxpr"], every
     if name == "custom_vmap_call":
         return params["call"], every
     if name == "custom_linear_solve":

@@ -24,6 +24,8 @@ DERIVATIVE = 2
 #: XLA calls a library for a sum of this many terms.
 _SMALLEST_LIBRARY_SUM = 4096
 _LITTLE_WORK = 8000
+#: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
+_SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
 #: Primitives with no entry that XLA compiles together with their neighbours.
 _PLAIN_PRIMITIVES = ("platform_index", "shift_", "bitcast", "random_", "threefry")
 #: What a kernel reads and writes, in values like its result.
@@ -60,7 +62,7 @@ def is_library_product(op: Op) -> bool:
 
 
 def is_large_reduction(op: Op) -> bool:
-    return bool(definition(op).combines) and op.args[0].size >= _SMALLEST_LIBRARY_SUM
+    return bool(definition(op).combines) and op.result.type.is_float and op.args[0].size >= _SMALLEST_LIBRARY_SUM
 
 
 def can_spell_out(op: Op) -> bool:
@@ -127,12 +129,21 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         return trips(op) * inside if isinstance(op, Loop) else inside
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
+    waste = _SHORT_ROWS if _has_short_rows(op, on, rows) else 1
     if cost is Cost.MULTIPLY_ADD:
-        return max(units * on.multiply_add, largest_size(op) * on.vector_product)
+        return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
     if up_to is not None and cost <= Cost.TRANSCENDENTAL:
         cost = min(cost, up_to)
     rates = {Cost.FREE: 0, Cost.CHEAP: on.flop, Cost.TRANSCENDENTAL: on.transcendental}
-    return rates.get(cost, on.division) * (units + on.vector_length - 1)
+    return rates.get(cost, on.division) * (waste * units + on.vector_length - 1)
+
+
+def _has_short_rows(op: Op, on: Target, rows: int) -> bool:
+    """Whether a CPU's vector instructions, which work along the last axis, are wasted on it."""
+    widest = max((*op.args, *op.results), key=lambda x: x.size, default=None)
+    if on.platform != "cpu" or widest is None or rows * widest.size <= _MOST_UNROLLED:
+        return False
+    return next((n for n in widest.shape[::-1] if n > 1), on.vector_length) < on.vector_length
 
 
 def linear_work(ops: Iterable[Op], on: Target, rows: int = 1) -> float:

@@ -134,8 +134,7 @@ class Splitter:
 
     def _is_assembled(self, op: Op) -> bool:
         """A matrix that is put together before the loop has zeros and ones worth finding too."""
-        is_scaled = op.kind == "mul" and any(x.is_const for x in op.args)
-        is_built = op.kind == "select" or is_scaled or bool(linear_operands(op))
+        is_built = op.kind in ("select", "mul") or bool(linear_operands(op))
         return is_built and self.can_split(op) and bool(op.result.shape)
 
     def _taken_apart(self, array: Value) -> Elements:

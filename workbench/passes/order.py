@@ -74,8 +74,7 @@ BUILT_IN = Pipeline(
     schedule=(_phase(LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
-            PRODUCTS_AFTER,
-            HALOS,
+            PRODUCTS_AFTER, HALOS,
             SPARSE_UPDATES,
             SMALL_ALGEBRA,
             SPELT_POWERS,

@@ -21,6 +21,7 @@ HALO = switch("halo", "loop", "Read shifted arrays from one buffer with a border
 BORDERED = rule("halo", "stencil", "each shift of x is a slice of one copy of x with a border")
 
 _SMALLEST = 128
+_VECTOR_BYTES = 32
 
 
 class _Shift(NamedTuple):
@@ -79,10 +80,20 @@ def _concatenated(op: Op) -> _Shift | None:
     return _rolled(op.result, parts) if len(parts) == 2 else None
 
 
+def _overwritten(large: Sequence[Op]) -> Iterator[_Shift]:
+    """XLA would store each slice of an array whose interior is then set. One copy serves them all."""
+    updated = {op.args[0] for op in large if op.kind == "update" and 2 * op.args[1].size > op.result.size}
+    for op in large:
+        if op.kind == "slice" and op.args[0] in updated and set(op.params["strides"]) == {1}:
+            offsets = tuple(-start for start in op.params["starts"])
+            yield _Shift(op.result, op.args[0], offsets, constant(0, op.result.dtype))
+
+
 def _shifts(body: Region) -> Iterator[_Shift]:
     large = [op for op in body.ops if len(op.results) == 1 and op.result.size >= _SMALLEST]
     pads, used_by = {op: at for op in large if (at := _padding(op))}, users(body.ops)
     yield from filter(None, (_concatenated(op) for op in large if op.kind == "concat"))
+    yield from _overwritten(large)
     while pads:
         at = pads.pop(op := next(iter(pads)))
         total = _total(op.result, used_by, body.results)
@@ -114,16 +125,24 @@ def _read_from_one(new_loop: LoopBuilder, x: Value, shifts: Sequence[_Shift]) ->
     b, axes, fill = new_loop.body, range(len(x.shape)), shifts[0].fill
     before = [max(0, *(s.offsets[k] for s in shifts)) for k in axes]
     after = [max(0, *(s.result.shape[k] - s.offsets[k] - x.shape[k] for s in shifts)) for k in axes]
-    shape = [sum(each) for each in zip(before, x.shape, after, strict=True)]
+    # A store that straddles two lines of the cache can take twice as long.
+    unit = _VECTOR_BYTES // x.dtype.itemsize
+    inner = [*before[:-1], before[-1] + -before[-1] % unit]
+    shape = [sum(each) for each in zip(inner, x.shape, after, strict=True)]
+    shape[-1] += -shape[-1] % unit
     start = new_loop.outer.broadcast(fill or constant(0, x.dtype), shape)
-    buffer = _written(b, new_loop.carry(start, "bordered"), x, before)
+    buffer = _written(b, new_loop.carry(start, "bordered"), x, inner)
     for k, n in enumerate(x.shape if fill is None else ()):
-        for first, width, at in ((n - before[k], before[k], 0), (0, after[k], before[k] + n)):
+        for first, width, move in ((n - before[k], before[k], -before[k]), (0, after[k], n)):
             if width:
                 edge = b.rows(x, first, first + width, axis=k)
-                buffer = _written(b, buffer, edge, [at if j == k else before[j] for j in axes])
-    for shift in shifts:
-        firsts = (low - at for low, at in zip(before, shift.offsets, strict=True))
+                buffer = _written(b, buffer, edge, [inner[j] + move * (j == k) for j in axes])
+    # A variable that is read only from its copy can be overwritten in place.
+    is_variable = any(shifts[0].source is carry.entry for carry in new_loop.model.carries)
+    is_whole = not any(shift.result.made_by("slice") for shift in shifts)
+    itself = _Shift(shifts[0].source, shifts[0].source, (0,) * len(x.shape), fill)
+    for shift in [*shifts, *[itself] * (is_variable and is_whole)]:
+        firsts = (low - at for low, at in zip(inner, shift.offsets, strict=True))
         spans = [range(k, k + n) for k, n in zip(firsts, shift.result.shape, strict=True)]
         new_loop.env[shift.result] = b.sliced(buffer, spans)
     return buffer

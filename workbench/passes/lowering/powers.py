@@ -22,7 +22,8 @@ POWERS = switch("spell_powers", "loop", "Take powers by square roots, or by exp 
 SPELT = rule("power", "power", "x^(n + 1/2) = xⁿ·sqrt(x), and x^y = exp(y·log(x))")
 
 #: Vector instructions are what makes exp and log the quicker.
-_FEWEST_ELEMENTS = 16
+_FEWEST_ELEMENTS = 64
+_LARGEST_EXPONENT = 10
 
 
 def _by_root(b: Builder, x: Value, halves: int) -> Value:
@@ -37,50 +38,15 @@ def _by_root(b: Builder, x: Value, halves: int) -> Value:
 
 
 def _by_logarithm(x: Array, y: Array) -> list[Array]:
-    """With |x| = m·2^e and m near 1, the power is 2^(y·e)·m^y, and y·e is split without rounding.
-
-    So the error is about 1 + |y| / 2 units in the last place, however large the power is.
-    """
-    info, integer = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
-    shift, bias = np.array(info.nmant, integer), info.maxexp - 1
-
-    def bits(z: Any) -> Array:
-        return lax.bitcast_convert_type(z, integer)
-
-    def number(z: Array) -> Array:
-        return lax.bitcast_convert_type(z, x.dtype)
-
-    # A whole number plus this has that number in its last bits. AVX2 has no wide conversions.
-    magic = np.array(1.5 * 2.0**info.nmant, x.dtype)
-
-    def two_to(n: Array) -> Array:
-        return number(lax.shift_left(bits(n + (magic + bias)), shift))
-
-    size, root = abs(x), np.array(0.5**0.5, x.dtype).view(integer)
-    raised = lax.shift_right_logical(
-        bits(size) + (np.array(1, x.dtype).view(integer) - root), shift
-    )
-    m = number(bits(size) - lax.shift_left(raised - bias, shift))
-    e = number(raised + magic.view(integer)) - (magic + bias)
-    bounded = jnp.clip(y, -info.max / 2**12, info.max / 2**12)
-    high = number(bits(bounded) & np.array(-(2**12), integer))
-    whole, rest = high * e, (bounded - high) * e + bounded * (jnp.log(m) / np.log(2).item())
-    n = jnp.clip(jnp.floor(whole + rest), -2 * bias + 2, 2 * bias)
-    half = jnp.floor(n / 2)
-    power = jnp.exp((whole - n + rest) * np.log(2).item()) * two_to(half) * two_to(n - half)
-
-    is_extreme = (size < info.tiny) | (size == np.inf)
-    power = jnp.where(is_extreme, jnp.where((size > 1) == (y > 0), np.inf, 0), power)
-    is_whole = jnp.floor(y) == y
-    is_negated = (bits(x) < 0) & is_whole & (jnp.floor(y / 2) != y / 2)
-    is_nan = (x != x) | (y != y) | ((x < 0) & ~is_whole & ~is_extreme)
-    power = jnp.where(is_nan, np.nan, jnp.where(is_negated, -power, power))
-    return [jnp.where((y == 0) | (x == 1), 1, power)]
+    """The rounding of the logarithm grows with its size, so a large one is left to `pow`."""
+    exponent = y * jnp.log(x)
+    is_moderate = jnp.all(abs(exponent) <= _LARGEST_EXPONENT)
+    return [lax.cond(is_moderate, lambda: jnp.exp(exponent), lambda: lax.pow(*jnp.broadcast_arrays(x, y)))]
 
 
 def _is_wanted(op: Op) -> bool:
     is_power = op.kind == "pow" and op.result.type.is_float
-    return is_power and (halves_of(op) is not None or op.args[0].size >= _FEWEST_ELEMENTS)
+    return is_power and (halves_of(op) is not None or op.result.size >= _FEWEST_ELEMENTS)
 
 
 def _spelt(b: Builder, op: Op) -> Sequence[Value] | None:
@@ -88,7 +54,7 @@ def _spelt(b: Builder, op: Op) -> Sequence[Value] | None:
         return None
     if (halves := halves_of(op)) is not None:
         return [b.broadcast(_by_root(b, op.args[0], halves), op.result.shape)]
-    return [b.emit("fence", *trace_into(b, _by_logarithm, op.args))]
+    return trace_into(b, _by_logarithm, op.args)
 
 
 def _in_loop(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
