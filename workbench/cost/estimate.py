@@ -24,6 +24,14 @@ DERIVATIVE = 2
 #: XLA calls a library for a sum of this many terms.
 _SMALLEST_LIBRARY_SUM = 4096
 _LITTLE_WORK = 8000
+#: The additions in a row that take as long as an operation does before its result can be used.
+_STEPS = {
+    Cost.FREE: 0,
+    Cost.CHEAP: 1,
+    Cost.DIVISION: 5,
+    Cost.MULTIPLY_ADD: 4,
+    Cost.TRANSCENDENTAL: 20,
+}
 #: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
 _SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
 #: Primitives with no entry that XLA compiles together with their neighbours.
@@ -51,7 +59,7 @@ def trips(loop: Loop) -> int:
 
 
 def near_divisor(trips: int, most: int) -> int:
-    """A size of block: one that leaves no remainder if one is near, since that is compiled apart."""
+    """A size of block that leaves no remainder if one is near, since that is compiled apart."""
     return next((n for n in range(most, most // 3, -1) if trips % n == 0), most)
 
 
@@ -62,7 +70,11 @@ def is_library_product(op: Op) -> bool:
 
 
 def is_large_reduction(op: Op) -> bool:
-    return bool(definition(op).combines) and op.result.type.is_float and op.args[0].size >= _SMALLEST_LIBRARY_SUM
+    return (
+        bool(definition(op).combines)
+        and op.result.type.is_float
+        and op.args[0].size >= _SMALLEST_LIBRARY_SUM
+    )
 
 
 def can_spell_out(op: Op) -> bool:
@@ -132,10 +144,13 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
     waste = _SHORT_ROWS if _has_short_rows(op, on, rows) else 1
     if cost is Cost.MULTIPLY_ADD:
         return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
-    if up_to is not None and cost <= Cost.TRANSCENDENTAL:
-        cost = min(cost, up_to)
     rates = {Cost.FREE: 0, Cost.CHEAP: on.flop, Cost.TRANSCENDENTAL: on.transcendental}
-    return rates.get(cost, on.division) * (waste * units + on.vector_length - 1)
+    parts = op.inner_work if isinstance(op, Opaque) and op.inner_work else {cost: entry.units(op)}
+    return sum(
+        rates.get(min(own, up_to) if up_to and own <= Cost.TRANSCENDENTAL else own, on.division)
+        * (waste * rows * size + on.vector_length - 1)
+        for own, size in parts.items()
+    )
 
 
 def _has_short_rows(op: Op, on: Target, rows: int) -> bool:
@@ -272,6 +287,16 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
     return Sweep(trips(loop), work(ops, on), kernels, rows, ops)
+
+
+def latency(loop: Loop, on: Target) -> float:
+    """How long a trip must wait for the last one's results, however little work it does."""
+    ready = {carry.entry: 0.0 for carry in loop.carries}
+    for op in loop.body.ops:
+        if waits := [ready[x] for x in operands(op) if x in ready]:
+            steps = _STEPS.get(definition(op).cost, _STEPS[Cost.TRANSCENDENTAL])
+            ready |= dict.fromkeys(op.results, max(waits) + steps * on.latency)
+    return max((ready.get(carry.next, 0) for carry in loop.carries), default=0)
 
 
 def elements(ops: Iterable[Op]) -> int:

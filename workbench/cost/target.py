@@ -68,8 +68,8 @@ class Target:
     hand_over: float
     #: A byte that goes to memory and comes back, as one of a tape does.
     byte: float
-    #: The same in a tape of over `cached_bytes`; and in one of over `pooled_bytes`, which the system
-    #: maps afresh for each call.
+    #: The same in a tape far over `cached_bytes`; and in one of over `pooled_bytes`, which the
+    #: system maps afresh for each call.
     far_byte: float
     cached_bytes: float
     fresh_byte: float
@@ -79,6 +79,8 @@ class Target:
     division: float
     transcendental: float
     multiply_add: float
+    #: From an addition's operands to its result.
+    latency: float
     #: An element that is read and added, by a product with a vector and by a sum down the rows.
     vector_product: float
     column_sum: float
@@ -119,6 +121,7 @@ def cpu(facts: Mapping[str, Any]) -> Target:
         division=0.35 * NANOSECOND,
         transcendental=2 * NANOSECOND,
         multiply_add=0.05 * NANOSECOND,
+        latency=1 * NANOSECOND,
         vector_product=0.2 * NANOSECOND,
         column_sum=0.4 * NANOSECOND,
         compiling=50 * NANOSECOND,
@@ -146,6 +149,7 @@ def accelerator(platform: str) -> Target:
         division=0.002 * NANOSECOND,
         transcendental=0.004 * NANOSECOND,
         multiply_add=0.0001 * NANOSECOND,
+        latency=0,
         vector_product=0.005 * NANOSECOND,
         column_sum=0.005 * NANOSECOND,
         compiling=50 * NANOSECOND,

@@ -57,6 +57,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
+            inner_work=_inner_work(eqn),
             holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
             holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
@@ -84,6 +85,17 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     if name in TABLE or name.startswith("scatter"):
         return TABLE.get(name, UNKNOWN).is_pinned
     return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
+
+
+def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:
+    if eqn.primitive.name != "custom_jvp_call":
+        return {}
+    found = dict[Cost, float]()
+    for inner in _within(eqn):
+        cost = TABLE.get(inner.primitive.name, TABLE["add"]).cost
+        size = max((type_of(x.aval).size for x in (*inner.invars, *inner.outvars)), default=1)
+        found[cost] = found.get(cost, 0) + size
+    return found
 
 
 def _is_large(eqn: core.JaxprEqn) -> bool:

@@ -219,7 +219,8 @@ class _Writer:
             lines = self.function(name, body, {**state, "rows": body.params[count:]}, paired)
             step = name if loop.stores == "all" else f"rt.recomputing({name}, {loop.stores!r})"
             scan = "rt.kernel_scan" if loop.one_kernel else "lax.scan"
-            call = f"{'rt.blocked_scan' if loop.block or loop.retaped else scan}({step}, {init}, {rows}"
+            scan = "rt.blocked_scan" if loop.block or loop.retaped else scan
+            call = f"{scan}({step}, {init}, {rows}"
             options = f", length={loop.length}" + f", unroll={loop.unroll}" * (loop.unroll != 1)
             options += f", block={loop.block}" * bool(loop.block)
             options += f", block={loop.retaped}, retaped=True" * bool(loop.retaped)

@@ -27,6 +27,10 @@ class LoopBuilder:
         self._carried.append((init, Value(init.type, name=name, active=init.active)))
         return self._carried[-1][1]
 
+    @property
+    def entries(self) -> list[Value]:
+        return [entry for _, entry in self._carried]
+
     def read(self, array: Value, name: str | None = None) -> Value:
         """Scan an array, and return its row."""
         row = Value(array.type.with_shape(array.shape[1:]), name=name, active=array.active)

@@ -1,7 +1,7 @@
 """Small arrays as their elements, so that zeros, ones and repeats fold away.
 
 One long axis, the lanes, may stay whole. An element is then a vector along it, or a scalar if it is
-the same in every lane. That puts a batch from `vmap` last, where XLA has vector instructions for it.
+the same in every lane. That puts a batch from `vmap` last, where XLA has vector instructions.
 """
 
 import math

@@ -17,6 +17,7 @@ from workbench.passes.loops.indexing import INDEXING
 from workbench.passes.loops.invariants import INVARIANTS
 from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
+from workbench.passes.loops.tables import TABLES
 from workbench.passes.lowering.halos import HALOS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
 from workbench.passes.lowering.one_kernel import KERNELS
@@ -67,14 +68,15 @@ BUILT_IN = Pipeline(
     value=(
         _phase(DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
-        _phase(INVARIANTS, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
+        _phase(INVARIANTS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
     schedule=(_phase(LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
-            PRODUCTS_AFTER, HALOS,
+            PRODUCTS_AFTER,
+            HALOS,
             SPARSE_UPDATES,
             SMALL_ALGEBRA,
             SPELT_POWERS,

@@ -12,48 +12,19 @@ import numpy as np
 from workbench.calculus.rules import rule
 from workbench.driver import Context, Pass
 from workbench.ir.builder import Builder
-from workbench.ir.constants import constant, foldable
+from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Carry, Loop, Op, Region, Value
-from workbench.ir.table import TABLE, is_elementwise, is_native
 from workbench.loops.building import LoopBuilder, each_loop
 from workbench.loops.classify import State
+from workbench.loops.known import Tables, known_integers
 from workbench.ops.kept import row_update
 from workbench.passes.strategies.base import looped
 
 SCANNED = rule("scanned", "index as a scan", "x[k(i)] is row i of x[k], when k is known in advance")
 
-Tables = dict[Value, np.ndarray]
-
 _MOST_TRIPS = 2**24
 #: Rows that are read more than once are copied out only up to this many elements.
 _LARGEST_COPY = 2**18
-
-
-def _tables(state: State) -> Tables:
-    """For each single integer or flag that can be worked out now, its value at each position."""
-    loop, tables = state.loop, {}
-    trips = np.arange(loop.length or 0)[:: -1 if loop.reverse else 1]
-    for carry in state.parallel:
-        step = state.step_of(carry)
-        if step is not None and foldable(step) and foldable(carry.init) and carry.init.size == 1:
-            sign = -1 if carry.next.made_by("sub") else 1
-            table = carry.init.const.item() + sign * step.const.item() * trips
-            tables[carry.entry] = table.astype(carry.init.dtype)
-    for array, row in loop.reads:
-        if isinstance(array.const, np.ndarray) and row.size == 1 and not row.type.is_float:
-            tables[row] = array.const.ravel()
-    for op in loop.body.ops:
-        known = all(arg in tables or (foldable(arg) and arg.size == 1) for arg in op.args)
-        if not is_native(op) or not known or op.result.size != 1 or op.result.type.is_float:
-            continue
-        args = [tables[arg] if arg in tables else arg.const.reshape(()) for arg in op.args]
-        fold = TABLE[op.kind].fold
-        if op.kind == "reshape":
-            tables[op.result] = args[0]
-        elif is_elementwise(op) and fold is not None:
-            with np.errstate(all="ignore"):
-                tables[op.result] = fold(*args, **op.params).astype(op.result.dtype)
-    return tables
 
 
 def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None:
@@ -120,7 +91,7 @@ def _scanned(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if is_brief and context.settings.choice("vectorise", loop.site) is not True:
         return None
     state = State(loop)
-    tables = _tables(state)
+    tables = known_integers(state)
     windows = [op for op in loop.body.ops if op.kind == "window" and not state.varies(op.args[0])]
     read = {op.result: rows for op in windows if (rows := _rows_read(b, state, op, tables))}
     written = {

@@ -104,7 +104,7 @@ def _refined(guess: Guess, values: Mapping[Place, Value]) -> Guess:
 def _split(outer: Splitter, loop: Loop) -> tuple[Loop, list[Value]]:
     """Append the loop on elements. Returns it, and the old loop's results.
 
-    Elements that start as one constant, or equal, are taken to stay so until a trip shows otherwise.
+    Elements that start as one constant, or equal, are taken to stay so unless a trip shows not.
     That finds the zeros of a covariance, and the halves of one that is kept symmetric.
     """
     small = [c for c in loop.carries if outer.is_small(c.entry)]

@@ -81,8 +81,10 @@ def _concatenated(op: Op) -> _Shift | None:
 
 
 def _overwritten(large: Sequence[Op]) -> Iterator[_Shift]:
-    """XLA would store each slice of an array whose interior is then set. One copy serves them all."""
-    updated = {op.args[0] for op in large if op.kind == "update" and 2 * op.args[1].size > op.result.size}
+    """XLA would store each slice of an array whose interior is then set. One copy will do."""
+    updated = {
+        op.args[0] for op in large if op.kind == "update" and 2 * op.args[1].size > op.result.size
+    }
     for op in large:
         if op.kind == "slice" and op.args[0] in updated and set(op.params["strides"]) == {1}:
             offsets = tuple(-start for start in op.params["starts"])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +40,11 @@ def _by_logarithm(x: Array, y: Array) -> list[Array]:
     """The rounding of the logarithm grows with its size, so a large one is left to `pow`."""
     exponent = y * jnp.log(x)
     is_moderate = jnp.all(abs(exponent) <= _LARGEST_EXPONENT)
-    return [lax.cond(is_moderate, lambda: jnp.exp(exponent), lambda: lax.pow(*jnp.broadcast_arrays(x, y)))]
+    return [
+        lax.cond(
+            is_moderate, lambda: jnp.exp(exponent), lambda: lax.pow(*jnp.broadcast_arrays(x, y))
+        )
+    ]
 
 
 def _is_wanted(op: Op) -> bool:

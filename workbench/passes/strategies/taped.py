@@ -85,6 +85,10 @@ class Taped(Mode):
         if any(getattr(op, "primitive", "") in CHECKPOINTS for op in self.loop.body.walk()):
             # That would store what the program has asked to have computed again.
             del found["costly"]
+        if self.loop.stores != "all":
+            return {self.loop.stores: found.pop(self.loop.stores)} | {
+                x: own._replace(doubt="it is seldom run") for x, own in found.items()
+            }
         # Where they are about as quick, a smaller tape is worth some cheap operations.
         plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state"]
         first = min(plain, key=lambda stores: found[stores].nbytes)

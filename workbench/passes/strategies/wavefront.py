@@ -1,0 +1,247 @@
+"""Wavefront: a nest over a table as one loop over its antidiagonals, each a vector operation.
+
+Each row is a lane. At front k, row i is at column k - skew·i, so the cells that it needs of the row
+above are in the last few fronts. Lanes outside the table hold its border, or are ignored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from workbench.calculus.rules import rule
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.driver import switch
+from workbench.frontend.jaxprs import trace_into
+from workbench.ir.builder import Builder, Env
+from workbench.ir.constants import constant
+from workbench.ir.nodes import INDEX, Value
+from workbench.loops.batching import Batcher
+from workbench.loops.building import LoopBuilder
+from workbench.loops.nests import Nest, Row, for_each_row, nest_of
+from workbench.passes.strategies.base import Replacement
+
+SKEWED = rule("wavefront", "wavefront", "the cells T[i, k - i] depend only on those of smaller k")
+
+
+def _padded(x: Array, axis: int, before: int, after: int) -> Array:
+    return jnp.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)])
+
+
+class _Fronts:
+    """The loop over fronts. Its tables have their rows and columns in the order of the trips."""
+
+    def __init__(self, b: Builder, nest: Nest) -> None:
+        self.b, self.nest = b, nest
+        self.lanes, self.columns = nest.outer.length or 0, nest.inner.length or 0
+        self.skew = 1 + max(0, *map(self.ahead, nest.neighbours))
+        widths = (row.carry.entry.shape[0] - self.columns for row in nest.rows)
+        #: The fronts before the first cell's, in which a border is laid.
+        self.early = max(1, *widths) + self.skew
+        self.count = self.early + self.skew * (self.lanes - 1) + self.columns
+
+    def ahead(self, stream: Value) -> int:
+        return self.nest.neighbours[stream][1] * (-1 if self.nest.inner.reverse else 1)
+
+    def flipped(self, x: Value, *, rows: bool = True, columns: bool = True) -> Value:
+        """Between the order in which a table is stored and that of the trips."""
+        flags = [self.nest.outer.reverse] * rows + [self.nest.inner.reverse] * columns
+        axes = tuple(k for k, flag in enumerate(flags) if flag)
+        return self.b.emit("reverse", x, axes=axes) if axes else x
+
+    def _skewed(self, x: Array) -> list[Array]:
+        """Rows that are read back a little shorter than they were written start ever later."""
+        x = _padded(x, 1, self.early, self.count + self.skew - self.early - self.columns)
+        flat = x.reshape(-1, *x.shape[2:])[: self.lanes * self.count]
+        return [flat.reshape(self.lanes, self.count, *x.shape[2:]).swapaxes(0, 1)]
+
+    def _straightened(self, x: Array) -> list[Array]:
+        flat = _padded(x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), 0, 0, self.skew * self.lanes)
+        return [flat.reshape(self.lanes, -1, *x.shape[2:])[:, self.early :][:, : self.columns]]
+
+    def _first(self, row: Row) -> int:
+        extra = row.carry.entry.shape[0] - self.columns
+        return extra - row.first if self.nest.inner.reverse else row.first
+
+    def _top(self, row: Row, ahead: int) -> Value:
+        """What the first lane finds above it in each front."""
+        start = self.early - self._first(row) - ahead
+
+        def placed(x: Array) -> list[Array]:
+            return [_padded(x, 0, start, self.count)[: self.count]]
+
+        return trace_into(self.b, placed, [self.flipped(row.carry.init, rows=False)])[0]
+
+    def _borders(self, row: Row, stacked: Env) -> dict[int, Value]:
+        """By its column, each entry of the rows that is no cell."""
+        parts = [stacked[x] for x in (*row.before, *row.after)]
+        places = [*range(-row.first, 0), *range(self.columns, row.carry.entry.shape[0] - row.first)]
+        entries = (self.b.row(x, k, 1) for x in parts for k in range(x.shape[1]))
+        return {
+            self.columns - 1 - k if self.nest.inner.reverse else k: self.flipped(x, columns=False)
+            for k, x in zip(places, entries, strict=True)
+        }
+
+    def run(self, stacked: Env) -> list[Value]:
+        """The inner loop's results for every row. `stacked` has what the outer loop gives it."""
+        nest, b, inner = self.nest, self.b, self.nest.inner
+        new_loop = LoopBuilder(
+            b,
+            replace(
+                inner, results=[], length=self.count, reverse=False, unroll=1, site=nest.outer.site
+            ),
+        )
+        body = new_loop.body
+        starts = constant(-self.early - self.skew * np.arange(self.lanes), INDEX)
+        column = body.emit(
+            "add", starts, new_loop.read(b.emit("iota", size=self.count, dtype=INDEX), "front")
+        )
+        inside = body.emit("and", body.emit("ge", column, 0), body.emit("lt", column, self.columns))
+
+        def lanes_of(flag: Value, like: Value) -> Value:
+            return body.reshape(flag, (self.lanes, *(1 for _ in like.shape[1:])))
+
+        def gated(x: Value) -> Value:
+            return body.emit("gate", lanes_of(inside, x), x) if x.type.is_float else x
+
+        def front(like: Value) -> Value:
+            return new_loop.carry(
+                b.full(like.type.with_shape((self.lanes, *like.shape)), 0), like.name
+            )
+
+        lefts = [front(carry.entry) for carry in inner.carries]
+        given = {c.entry: x for c, x in zip(inner.carries, lefts, strict=True)}
+        streams, pasts = Env(), dict[Row, list[Value]]()
+        for stream, (row, _) in nest.neighbours.items():
+            past, age = pasts.setdefault(row, []), self.skew - self.ahead(stream)
+            past += [
+                front(Value(stream.type.with_shape(stream.shape[1:])))
+                for _ in range(age - len(past))
+            ]
+            top = body.stack([new_loop.read(self._top(row, self.ahead(stream)))])
+            streams[stream] = body.emit(
+                "concat", top, body.rows(past[age - 1], 0, self.lanes - 1), axis=0
+            )
+        for stream in nest.data:
+            (skewed,) = trace_into(b, self._skewed, [self.flipped(stacked[stream])])
+            streams[stream] = new_loop.read(skewed, stream.name)
+        streams = {x: gated(own) for x, own in streams.items()}
+        steady = {
+            x: gated(
+                self.flipped(stacked[x], columns=False)
+                if x in stacked
+                else body.broadcast(x, (self.lanes, *x.shape))
+            )
+            for x in nest.steady
+            if x in stacked or x.active
+        }
+        for op in nest.mapped:
+            args = (streams.get(x) or _in_lanes(body, steady.get(x), x, op.result) for x in op.args)
+            streams[op.result] = body.emit(op.kind, *args, **op.params)
+        given = {x: gated(own) for x, own in given.items()} | {
+            row: streams[array] for array, row in inner.reads
+        }
+        batcher = Batcher(body, inner.body.ops, self.lanes, steady | given)
+        found = list(map(batcher.rows, inner.body.results))
+
+        def bordered(x: Value, borders: dict[int, Value]) -> Value:
+            # A cell past the table may be anything, but must not grow without bound.
+            outside = body.full(x.type, 0)
+            for place, border in borders.items():
+                outside = body.emit(
+                    "select", lanes_of(body.emit("eq", column, place), x), border, outside
+                )
+            return body.emit("select", lanes_of(inside, x), x, outside)
+
+        inits = (self.flipped(stacked[carry.init], columns=False) for carry in inner.carries)
+        nexts = [bordered(x, {-1: init}) for x, init in zip(found, inits, strict=False)]
+        for row, past in pasts.items():
+            cells = found[inner.results.index(row.cells)]
+            nexts += [bordered(cells, self._borders(row, stacked)), *past[:-1]]
+        order = [*lefts, *(x for past in pasts.values() for x in past)]
+        by_entry = dict(zip(order, nexts, strict=True))
+        _, arrays = new_loop.finish([by_entry[x] for x in new_loop.entries], found)
+        tables = [trace_into(b, self._straightened, [x])[0] for x in arrays]
+        exits = (
+            self.flipped(b.row(x, self.columns - 1, 1), columns=False)
+            for x in tables[: inner.carried]
+        )
+        return [*exits, *map(self.flipped, tables[inner.carried :])]
+
+
+def _in_lanes(b: Builder, lanes: Value | None, x: Value, like: Value) -> Value:
+    """An operand that is the same along a row, for an operation on the cells of a front."""
+    cell = x.shape[1:] or (1,) * (len(like.shape) - 1)
+    return x if lanes is None else b.reshape(lanes, (lanes.shape[0], *cell))
+
+
+class Wavefront(Replacement):
+    switch = switch("wavefront", "loop", "Fill a table by antidiagonals, each of them at once.")
+    step = "wavefronts", "Fills a table by its antidiagonals."
+    after = "vectorise"
+
+    @cached_property
+    def _nest(self) -> Nest:
+        nest = nest_of(self.loop)
+        assert nest is not None
+        return nest
+
+    @cached_property
+    def _wanted(self) -> list[Value]:
+        """What the fronts need of each trip of the outer loop."""
+        nest, body = self._nest, self.loop.body
+        own = {*body.params, *(x for op in body.ops for x in op.results)}
+        borders = (x for row in nest.rows for x in (*row.before, *row.after))
+        inits = (carry.init for carry in nest.inner.carries)
+        return [
+            *dict.fromkeys([*inits, *borders, *nest.data, *(x for x in nest.steady if x in own)])
+        ]
+
+    def concerns(self) -> bool:
+        return nest_of(self.loop) is not None
+
+    def obstacle(self) -> str | None:
+        if for_each_row(Builder(), self._nest, self._wanted) is None:
+            return "a row needs more of the one above than the cells that are near"
+        return None
+
+    def baseline(self) -> Estimate:
+        """Each cell waits for the last, in both sweeps."""
+        inner, own = self._nest.inner, super().baseline()
+        cells = estimate.trips(self.loop) * estimate.trips(inner)
+        return own._replace(seconds=own.seconds + cells * estimate.latency(inner, self.on))
+
+    def estimate(self) -> Estimate:
+        nest, on = self._nest, self.on
+        fronts, ops = _Fronts(Builder(), nest), nest.inner.body.ops
+        is_one = estimate.value_sweep(nest.inner, on).may_be_one_kernel(on)
+        trip = estimate.gradient(ops, on, fronts.lanes) - is_one * estimate.launches(ops, on)
+        # Data and results are skewed or straightened, and so are their cotangents.
+        moved = [
+            x.type.nbytes // fronts.columns for x in (*nest.data, *(row.cells for row in nest.rows))
+        ]
+        taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+        nbytes = fronts.count * fronts.lanes * (min(taped, 4 * max(moved)) + 3 * sum(moved))
+        return Estimate(fronts.count * trip + nbytes * on.byte + on.hand_over, nbytes)
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        nest, outer = self._nest, self.loop
+        arrays = for_each_row(b, nest, self._wanted)
+        assert arrays is not None
+        fronts = _Fronts(b, nest)
+        tables = fronts.run(dict(zip(self._wanted, arrays, strict=True)))
+        # What is left of the outer loop reads its rows from the tables, and no longer recurs.
+        rest = LoopBuilder(b, outer)
+        rest.keep(outer.carries)
+        rest.env |= zip(nest.inner.results, map(rest.read, tables), strict=True)
+        results = rest.compute(outer.body.results)
+        exits, stacked = rest.finish(results[: outer.carried], results[outer.carried :])
+        for loop in (outer, nest.inner):
+            self.context.did(loop, "its table is filled by antidiagonals, each of them at once")
+        before = f"{fronts.lanes} rows of {fronts.columns} cells, one after another"
+        self.context.rewrote(SKEWED, outer, before, f"{fronts.count} fronts")
+        return [*exits, *stacked]
