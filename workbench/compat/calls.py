@@ -25,7 +25,9 @@ def call_primitive(name: str, lowered: Callable[..., Callable[..., Any]]) -> cor
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
     primitive.def_impl(lambda *args, jaxpr, **_: core.jaxpr_as_fun(jaxpr)(*args))
-    primitive.def_abstract_eval(lambda *_, jaxpr, **params: jaxpr.out_avals)
+    primitive.def_effectful_abstract_eval(
+        lambda *_, jaxpr, **params: (jaxpr.out_avals, jaxpr.effects)
+    )
     mlir.register_lowering(primitive, lowering)
     rules = _Rules(primitive)
     ad.primitive_jvps[primitive] = rules.jvp
@@ -79,7 +81,9 @@ class _Rules:
         operands = [*map(trace.new_instantiated_const, found[count:]), *compress(tracers, unknown)]
         rest = {"jaxpr": later, **params}
         waiting = (
-            trace.default_process_primitive(self.primitive, operands, rest) if any(waits) else ()
+            trace.default_process_primitive(self.primitive, operands, rest)
+            if any(waits) or later.effects
+            else ()
         )
         sources = iter(found), iter(waiting)
         return [next(sources[x]) for x in waits]
@@ -94,7 +98,7 @@ class _Rules:
 
     def pruned(self, used: Sequence[bool], *others: Any) -> Any:
         eqn = others[-1]
-        if not any(used):
+        if not any(used) and not eqn.effects:
             return [False] * len(eqn.invars), None
         if all(used):
             return [True] * len(eqn.invars), eqn

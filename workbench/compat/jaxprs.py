@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax._src import core as _core
+from jax._src import debugging as _debugging
 from jax._src import source_info_util as _source_info
 from jax.extend import core
 
@@ -183,5 +184,5 @@ def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | Non
 
 
 def is_lowered_as_it_is(jaxpr: Any) -> bool:
-    """Whether it has no effects, and no primitive that JAX expands only when it lowers a `jit`."""
-    return not jaxpr.effects and not open_jaxpr(jaxpr)[0].is_high
+    """Whether it only prints, if that, and has no primitive that JAX expands only under `jit`."""
+    return jaxpr.effects <= {_debugging.debug_effect} and not open_jaxpr(jaxpr)[0].is_high

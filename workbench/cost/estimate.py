@@ -6,6 +6,7 @@ arithmetic and the rows that it moves, and its launches too unless XLA makes one
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -24,6 +25,8 @@ DERIVATIVE = 2
 #: XLA calls a library for a sum of this many terms.
 _SMALLEST_LIBRARY_SUM = 4096
 _LITTLE_WORK = 8000
+#: Finding one of many windows takes as long as this many additions in a row.
+_INDEXED = 3
 #: The additions in a row that take as long as an operation does before its result can be used.
 _STEPS = {
     Cost.FREE: 0,
@@ -141,6 +144,9 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         return trips(op) * inside if isinstance(op, Loop) else inside
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
+    if rows > 1 and op.kind in ("window", "update"):
+        # For many rows at once, it is a gather or a scatter.
+        return rows * (_INDEXED * on.latency + entry.units(op) * on.division)
     waste = _SHORT_ROWS if _has_short_rows(op, on, rows) else 1
     if cost is Cost.MULTIPLY_ADD:
         return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
@@ -158,7 +164,7 @@ def _has_short_rows(op: Op, on: Target, rows: int) -> bool:
     widest = max((*op.args, *op.results), key=lambda x: x.size, default=None)
     if on.platform != "cpu" or widest is None or rows * widest.size <= _MOST_UNROLLED:
         return False
-    return next((n for n in widest.shape[::-1] if n > 1), on.vector_length) < on.vector_length
+    return next((n for n in widest.shape[::-1] if n > 1), math.inf) < 2 * on.vector_length
 
 
 def linear_work(ops: Iterable[Op], on: Target, rows: int = 1) -> float:
@@ -195,6 +201,12 @@ def launches(ops: Sequence[Op], on: Target) -> float:
 def gradient(ops: Sequence[Op], on: Target, rows: int = 1) -> float:
     """The value and gradient of straight-line code, for `rows` sets of operands at once."""
     return work(ops, on, rows) + DERIVATIVE * linear_work(ops, on, rows) + launches(ops, on)
+
+
+def across_lanes(ops: Sequence[Op], on: Target, lanes: int) -> float:
+    """The arithmetic of a value and gradient for many sets of operands along a last axis."""
+    long = replace(on, vector_length=1)
+    return work(ops, long, lanes) + DERIVATIVE * linear_work(ops, long, lanes)
 
 
 def residuals(ops: Iterable[Op]) -> list[Value]:

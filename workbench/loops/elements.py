@@ -5,7 +5,7 @@ the same in every lane. That puts a batch from `vmap` last, where XLA has vector
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
@@ -47,7 +47,13 @@ def filled(shape: Sequence[int], values: Iterable[Any]) -> Elements:
 def _adds_up(op: Op) -> str | None:
     """What joins the terms of a reduction whose derivative is the same in any order."""
     entry = definition(op)
-    return None if entry.slopes is Derivative.BY_JAX else entry.combines
+    return None if entry.slopes is Derivative.BY_JAX and op.result.active else entry.combines
+
+
+def _by_columns(x: Elements, axes: Sequence[int], total: Callable[[Elements], Value]) -> Elements:
+    x = np.moveaxis(x, axes, range(len(axes)))
+    columns = x.reshape(math.prod(x.shape[: len(axes)]), -1).T
+    return filled(x.shape[len(axes) :], map(total, columns))
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +102,7 @@ class Splitter:
         return x.shape.index(self.lanes) if self.lanes in x.shape else None
 
     def _keeps_lanes(self, op: Op) -> bool:
-        if op.kind in ("dot", "broadcast") or is_elementwise(op) or _adds_up(op):
+        if op.kind in ("dot", "broadcast") or is_elementwise(op) or definition(op).combines:
             indices = subscripts_of(op) if op.kind == "dot" else ()
             pairs = zip(indices, map(self._lane_axis, (*op.args, op.result)), strict=False)
             return len({own[axis] for own, axis in pairs if axis is not None}) < 2
@@ -119,6 +125,8 @@ class Splitter:
             return False
         if is_elementwise(op) or op.kind == "dot" or _adds_up(op):
             return True
+        if definition(op).combines:
+            return self.lanes in op.result.shape
         return bool(linear) and fixed and (is_native(op) or op.result.type.is_float)
 
     def elements(self, value: Value, depth: int = 6) -> Elements:
@@ -185,6 +193,8 @@ class Splitter:
         if kind := _adds_up(op):
             is_across = self._lane_axis(op.args[0]) in op.params["axes"]
             return self._reduced(kind, args[0], op.params["axes"], op.kind if is_across else None)
+        if entry.combines:
+            return self._stacked(op, args[0])
         if op.kind == "dot":
             return self._dot(op, *args)
         if entry.spelt_out and (entry.cost is Cost.LIBRARY or self.lanes):
@@ -226,9 +236,16 @@ class Splitter:
                 return joint
             return self.b.emit(across, self.b.broadcast(joint, [self.lanes]), axes=(0,))
 
-        x = np.moveaxis(x, axes, range(len(axes)))
-        columns = x.reshape(math.prod(x.shape[: len(axes)]), -1).T
-        return filled(x.shape[len(axes) :], map(total, columns))
+        return _by_columns(x, axes, total)
+
+    def _stacked(self, op: Op, x: Elements) -> Elements:
+        """A reduction that shares its slope among ties stays one, with the lanes last."""
+
+        def total(column: Elements) -> Value:
+            terms = self.b.stack([self.b.broadcast(term, [self.lanes]) for term in column])
+            return self.b.emit(op.kind, terms, axes=(0,))
+
+        return _by_columns(x, op.params["axes"], total)
 
     def _dot(self, op: Op, x: Elements, y: Elements) -> Elements:
         left, right, out = subscripts_of(op)

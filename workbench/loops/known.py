@@ -26,6 +26,8 @@ def known_integers(state: State, given: Tables | None = None) -> Tables:
     for array, row in loop.reads:
         if isinstance(array.const, np.ndarray) and row.size == 1 and not row.type.is_float:
             tables[row] = array.const.ravel()
+        elif array.made_by("iota") and not row.type.is_float:
+            tables[row] = np.arange(array.size, dtype=array.dtype)
     for op in loop.body.ops:
         known = all(arg in tables or (foldable(arg) and arg.size == 1) for arg in op.args)
         if not is_native(op) or not known or op.result.size != 1 or op.result.type.is_float:

@@ -8,11 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from workbench.frontend.jaxprs import trace_into
 from workbench.ir.builder import Builder, Env, unbroadcast
-from workbench.ir.nodes import Op, Opaque, Shape, Value
+from workbench.ir.nodes import Op, Shape, Value
 from workbench.ops.reductions import subscripts_of
 
 
@@ -32,18 +30,6 @@ class Form(NamedTuple):
     def map(self, change: "partial[Value]") -> "Form":
         terms = tuple(x._replace(value=change(x.value)) for x in self.terms)
         return Form(self.mantissa and change(self.mantissa), terms)
-
-
-def opened(b: Builder, op: Op) -> list[Value] | None:
-    """A rule for `rewritten` that inlines JAX's own `logsumexp`, which some releases wrap."""
-    if is_wrapped_log_sum(op):
-        assert isinstance(op, Opaque)
-        return trace_into(b, jaxpr_as_fun(op.body), op.args)
-    return None
-
-
-def is_wrapped_log_sum(op: Op) -> bool:
-    return isinstance(op, Opaque) and op.body is not None and "logsumexp" in op.primitive
 
 
 def total(b: Builder, terms: Sequence[Term], like: Value) -> Value:

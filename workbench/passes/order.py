@@ -28,6 +28,7 @@ from workbench.passes.schedule.fusion import FUSION
 from workbench.passes.schedule.layout import LAYOUT
 from workbench.passes.schedule.tiling import TILING
 from workbench.passes.simplify.branches import BRANCHES
+from workbench.passes.simplify.calls import OPENING
 from workbench.passes.simplify.detach import DETACHING
 from workbench.passes.simplify.neighbours import NEIGHBOURS
 from workbench.passes.simplify.products import FORMS
@@ -66,7 +67,9 @@ PROGRAM = Declared(
 
 BUILT_IN = Pipeline(
     value=(
-        _phase(DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES),
+        _phase(
+            OPENING, DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES
+        ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),

@@ -19,5 +19,5 @@ _primitive = compat.call_primitive(
 
 
 def late_call(jaxpr: Any, rewrite: Rewrite, *args: Any) -> list[Any]:
-    """The results of a closed jaxpr that has no effects, and closes over nothing traced."""
+    """The results of a closed jaxpr that closes over nothing traced, and at most prints."""
     return list(_primitive.bind(*args, jaxpr=jaxpr, rewrite=rewrite))

@@ -15,7 +15,7 @@ from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Carry, Loop, Op, Region, Value
 from workbench.loops.building import LoopBuilder, each_loop
-from workbench.loops.classify import State
+from workbench.loops.classify import Role, State
 from workbench.loops.known import Tables, known_integers
 from workbench.ops.kept import row_update
 from workbench.passes.strategies.base import looped
@@ -25,6 +25,8 @@ SCANNED = rule("scanned", "index as a scan", "x[k(i)] is row i of x[k], when k i
 _MOST_TRIPS = 2**24
 #: Rows that are read more than once are copied out only up to this many elements.
 _LARGEST_COPY = 2**18
+#: A recurrence reads wider ones where they lie.
+_WIDEST_COPY = 32
 
 
 def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None:
@@ -34,7 +36,8 @@ def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None
     moving = [axis for axis, start in enumerate(starts) if state.varies(start)]
     if not moving or any(starts[axis] not in tables for axis in moving):
         return None
-    if trips * op.result.size > max(array.size, _LARGEST_COPY):
+    is_worth_copying = op.result.size <= _WIDEST_COPY or Role.SEQUENTIAL not in state.roles.values()
+    if trips * op.result.size > max(array.size, _LARGEST_COPY * is_worth_copying):
         return None
     zero = constant(0, starts[0].dtype)
     fixed = [zero if axis in moving else start for axis, start in enumerate(starts)]

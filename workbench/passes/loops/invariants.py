@@ -30,7 +30,8 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
         loop.body.ops, [*(c.entry for c in moving), *(row for _, row in loop.reads)]
     )
     invariant = [op for op in loop.body.ops if varying.isdisjoint(op.results)]
-    if not steady and not invariant:
+    rows = [row for _, row in loop.writes if row in varying or not row.type.is_plain]
+    if not steady and not invariant and len(rows) == len(loop.writes):
         return None
     for carry in steady:
         context.rewrote(F1, loop, Recurrence(loop, [carry]), Values([carry.init], [carry.entry]))
@@ -55,9 +56,15 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
     new_loop.env |= outside
     new_loop.keep(moving)
     nexts = new_loop.compute([carry.next for carry in moving])
-    exits, arrays = new_loop.finish(nexts, new_loop.compute([row for _, row in loop.writes]))
-    found = dict(zip(moving, exits, strict=True))
-    return [*(found.get(carry, carry.init) for carry in loop.carries), *arrays]
+    exits, arrays = new_loop.finish(nexts, new_loop.compute(rows))
+    found, stacked = dict(zip(moving, exits, strict=True)), dict(zip(rows, arrays, strict=True))
+    return [
+        *(found.get(carry, carry.init) for carry in loop.carries),
+        *(
+            stacked.get(x) or b.broadcast(outside.get(x, x), array.shape)
+            for array, x in loop.writes
+        ),
+    ]
 
 
 def _skipped(context: Context, b: Builder, loop: Loop) -> list[Value]:

@@ -54,7 +54,11 @@ def _has_arrays(loop: Loop, splitter: Splitter) -> bool:
     def is_array(x: Value) -> bool:
         return bool(x.shape) and (not splitter.lanes or math.prod(splitter.outline(x.shape)) > 1)
 
-    sums = (op for op in loop.body.ops if op.kind in ("dot", "sum") and splitter.can_split(op))
+    sums = (
+        op
+        for op in loop.body.ops
+        if (op.kind == "dot" or definition(op).combines) and splitter.can_split(op)
+    )
     held = [
         *(c.entry for c in loop.carries if splitter.is_small(c.entry)),
         *(x.args[0] for x in sums),

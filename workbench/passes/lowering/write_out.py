@@ -24,6 +24,8 @@ WRITTEN_OUT = rule(
     "a small product, factorisation or solve is its arithmetic, with no call of a library",
 )
 
+_MANY, _FEWEST_TERMS = 4096, 4
+
 
 def _is_short_sum(op: Op) -> bool:
     """One over a short axis of an array so large that XLA would give it to a library."""
@@ -52,15 +54,18 @@ def _spelt(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def _is_stack(op: Op) -> bool:
-    """Whether a library would be called for each of many small matrices."""
+    """Whether a library would be called for each of many small matrices, or of many short rows."""
     if definition(op).cost is Cost.MULTIPLY_ADD:
-        return bool(op.params["dims"][1][0])
-    return definition(op).cost is Cost.LIBRARY and op.args[0].size > LARGEST_ORDER**2 * 2
+        is_thin = _MANY <= definition(op).units(op) <= _FEWEST_TERMS * op.result.size
+        return is_thin or bool(op.params["dims"][1][0])
+    return _is_short_sum(op) or (
+        definition(op).cost is Cost.LIBRARY and op.args[0].size > _MANY / 32
+    )
 
 
 def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     if not op.regions:
-        is_asked = _is_stack(op) and _is_wanted(op)
+        is_asked = _is_wanted(op) and _is_stack(op)
         site = fingerprint("stack", [op]) if is_asked else ""
         return _spelt(b, op) if is_asked and context.decide(WRITE_OUT, site, True, at=op) else None
     if not isinstance(op, Loop):

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from jax.extend.core import jaxpr_as_fun
-
 from workbench.calculus.rules import rule
 from workbench.calculus.sides import Values
 from workbench.cost import estimate
 from workbench.driver import Context, Pass, switch
-from workbench.frontend.jaxprs import trace_into
 from workbench.ir.analysis import operands, plain_flag
 from workbench.ir.builder import Builder, Env, each_region, if_rewritten
 from workbench.ir.flatten import can_flatten, flattened
-from workbench.ir.nodes import Branch, Op, Opaque, Region, Shape, Value
+from workbench.ir.nodes import Branch, Op, Region, Shape, Value
 from workbench.ir.table import following_axis, is_elementwise, is_native
 
 FLATTEN = switch(
@@ -76,15 +73,8 @@ def _with_gates(region: Region, _: str) -> Region | None:
     return b.finish(region.params, region.results, env)
 
 
-def _is_for_pallas(op: Op) -> bool:
-    """Some of JAX's own functions have other code for Pallas kernels, which we are never inside."""
-    return isinstance(op, Opaque) and op.params.get("branches_platforms") == (("mosaic",), None)
-
-
 def _run(region: Region, context: Context) -> Region | None:
     def flatten(b: Builder, op: Op) -> list[Value] | None:
-        if _is_for_pallas(op):
-            return trace_into(b, jaxpr_as_fun(op.params["branches"][1]), op.args[1:])
         if not isinstance(op, Branch) or not can_flatten(op):
             return None
         arms = [estimate.work(arm.ops, context.target) for arm in op.regions]
@@ -97,7 +87,7 @@ def _run(region: Region, context: Context) -> Region | None:
         return results
 
     gated = each_region(region, _with_gates) if any(map(_detaching_arm, region.walk())) else None
-    has_branches = any(isinstance(op, Branch) or _is_for_pallas(op) for op in region.walk())
+    has_branches = any(isinstance(op, Branch) for op in region.walk())
     return (if_rewritten(gated or region, flatten) if has_branches else None) or gated
 
 

@@ -23,7 +23,6 @@ from workbench.loops.building import LoopBuilder
 from workbench.loops.classify import Role, State
 from workbench.loops.fission import batched_over_trips
 from workbench.loops.linear import Linearity
-from workbench.loops.logarithms import is_wrapped_log_sum
 from workbench.loops.matrices import packed, unpacked
 from workbench.passes.strategies.base import Replacement
 from workbench.runtime.parallel import states_after
@@ -44,9 +43,7 @@ class _Found(NamedTuple):
 
 
 def _is_log_sum(op: Op) -> bool:
-    return is_wrapped_log_sum(op) or (
-        isinstance(op, Opaque) and op.body is not None and "logaddexp" in op.primitive
-    )
+    return isinstance(op, Opaque) and op.body is not None and "logaddexp" in op.primitive
 
 
 def _degree(op: Op, degrees: dict[Value, int | None]) -> int | None:

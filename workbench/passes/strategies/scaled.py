@@ -18,12 +18,12 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
 from workbench.ir.analysis import cone, mark_activity, needs
-from workbench.ir.builder import Builder, rewritten
+from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Carry, Loop, Region, Shape, Value
 from workbench.loops.building import LoopBuilder, copy_of
 from workbench.loops.classify import State
 from workbench.loops.fission import batched_over_trips
-from workbench.loops.logarithms import Form, Scaler, Term, is_wrapped_log_sum, opened, total
+from workbench.loops.logarithms import Form, Scaler, Term, total
 from workbench.passes.strategies.base import Replacement, looped
 
 SCALED = rule(
@@ -89,21 +89,15 @@ class Scaled(Replacement):
     after = "branches"
 
     @cached_property
-    def _opened(self) -> Loop:
-        results = [result.fresh() for result in self.loop.results]
-        return replace(self.loop, regions=[rewritten(self.loop.body, opened)], results=results)
-
-    @cached_property
     def _trial(self) -> _Built:
         """A first try shows which variables keep a mantissa, and the shapes of their scales."""
-        loop = self._opened
+        loop = self.loop
         floats = (c for c in loop.carries if c.entry.type.is_float and c.entry.size > 1)
         first = _scaled(Builder(), Builder(), loop, dict.fromkeys(floats, ()))
         return _scaled(Builder(), Builder(), loop, first.scales) if first.scales else first
 
     def concerns(self) -> bool:
-        kinds = {op.kind for op in self.loop.body.ops}
-        has_sum = {"exp", "log"} <= kinds or any(map(is_wrapped_log_sum, self.loop.body.ops))
+        has_sum = {"exp", "log"} <= {op.kind for op in self.loop.body.ops}
         is_long = (self.loop.length or 0) > 1 and any(x.active for x in self.loop.results)
         return has_sum and is_long and bool(self._trial.scales and self._trial.matrices)
 
@@ -111,9 +105,6 @@ class Scaled(Replacement):
         if all(map(State(self._trial.loop).is_parallel, self._trial.matrices)):
             return None
         return "its matrix depends on its state, so that its range is not known in advance"
-
-    def baseline(self) -> Estimate:
-        return looped(self._opened, self.context, self.earlier)
 
     def estimate(self) -> Estimate:
         """What does not depend on a mantissa is later done for all trips at once."""
@@ -136,7 +127,7 @@ class Scaled(Replacement):
 
     def build(self, b: Builder) -> Sequence[Value]:
         fast, slow = b.nested(), b.nested()
-        built = _scaled(b, fast, self._opened, self._trial.scales)
+        built = _scaled(b, fast, self.loop, self._trial.scales)
         batcher = batched_over_trips(b, State(built.loop))
         flags = []
         for matrix in built.matrices:

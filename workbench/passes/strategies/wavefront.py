@@ -17,19 +17,31 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
 from workbench.frontend.jaxprs import trace_into
-from workbench.ir.builder import Builder, Env
+from workbench.ir.builder import Builder, Env, unbroadcast
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Value
+from workbench.ir.table import is_elementwise, is_slow
 from workbench.loops.batching import Batcher
 from workbench.loops.building import LoopBuilder
+from workbench.loops.classify import State
+from workbench.loops.fission import batched_over_trips
 from workbench.loops.nests import Nest, Row, for_each_row, nest_of
 from workbench.passes.strategies.base import Replacement
 
 SKEWED = rule("wavefront", "wavefront", "the cells T[i, k - i] depend only on those of smaller k")
 
 
-def _padded(x: Array, axis: int, before: int, after: int) -> Array:
-    return jnp.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)])
+def _padded(x: Array, axis: int, before: int, after: int, mode: str = "constant") -> Array:
+    return jnp.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)], mode)
+
+
+def _is_outer_product(x: Value, depth: int = 4) -> bool:
+    """Whether a table is a few cheap operations on single rows and columns."""
+    if 1 in (x := unbroadcast(x)).shape[:2] or not x.shape:
+        return True
+    if x.op is None or not is_elementwise(x.op) or is_slow(x.op) or not depth:
+        return False
+    return all(_is_outer_product(arg, depth - 1) for arg in x.op.args)
 
 
 class _Fronts:
@@ -63,6 +75,33 @@ class _Fronts:
         flat = _padded(x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), 0, 0, self.skew * self.lanes)
         return [flat.reshape(self.lanes, -1, *x.shape[2:])[:, self.early :][:, : self.columns]]
 
+    def _diagonal(self, new_loop: LoopBuilder, number: Value, x: Value) -> Value:
+        """A front's entries of a table of data, which may have only one row or column."""
+        b, body, x = self.b, new_loop.body, unbroadcast(x)
+        if not x.shape:
+            return x
+        if x.shape[1] == 1:
+            return b.row(self.flipped(x), 0, 1)
+        if x.shape[0] == 1:
+            # Later lanes are at earlier columns, so they read a window of the row reversed.
+            span = self.skew * (self.lanes - 1) + 1
+            ends = self.count - self.early - self.columns, self.early + span - 1
+
+            def padded(row: Array) -> list[Array]:
+                return [_padded(row[0, ::-1], 0, *ends, mode="edge")]
+
+            (row,) = trace_into(b, padded, [self.flipped(x)])
+            starts = [
+                body.emit("sub", self.count - 1, number),
+                *[constant(0, INDEX)] * len(x.shape[2:]),
+            ]
+            window = body.emit("window", row, *starts, sizes=(span, *x.shape[2:]))
+            return body.rows(window, 0, span, self.skew)
+        if x.op is not None and _is_outer_product(x):
+            parts = (self._diagonal(new_loop, number, arg) for arg in x.op.args)
+            return body.emit(x.op.kind, *parts, **x.op.params)
+        return new_loop.read(trace_into(b, self._skewed, [self.flipped(x)])[0], x.name)
+
     def _first(self, row: Row) -> int:
         extra = row.carry.entry.shape[0] - self.columns
         return extra - row.first if self.nest.inner.reverse else row.first
@@ -86,8 +125,11 @@ class _Fronts:
             for k, x in zip(places, entries, strict=True)
         }
 
-    def run(self, stacked: Env) -> list[Value]:
-        """The inner loop's results for every row. `stacked` has what the outer loop gives it."""
+    def run(self, stacked: Env) -> tuple[list[Value], list[Value]]:
+        """The inner loop's results for every row, and its outputs in the last row alone.
+
+        `stacked` has what the outer loop gives it.
+        """
         nest, b, inner = self.nest, self.b, self.nest.inner
         new_loop = LoopBuilder(
             b,
@@ -97,9 +139,8 @@ class _Fronts:
         )
         body = new_loop.body
         starts = constant(-self.early - self.skew * np.arange(self.lanes), INDEX)
-        column = body.emit(
-            "add", starts, new_loop.read(b.emit("iota", size=self.count, dtype=INDEX), "front")
-        )
+        number = new_loop.read(b.emit("iota", size=self.count, dtype=INDEX), "front")
+        column = body.emit("add", starts, number)
         inside = body.emit("and", body.emit("ge", column, 0), body.emit("lt", column, self.columns))
 
         def lanes_of(flag: Value, like: Value) -> Value:
@@ -127,8 +168,8 @@ class _Fronts:
                 "concat", top, body.rows(past[age - 1], 0, self.lanes - 1), axis=0
             )
         for stream in nest.data:
-            (skewed,) = trace_into(b, self._skewed, [self.flipped(stacked[stream])])
-            streams[stream] = new_loop.read(skewed, stream.name)
+            own = self._diagonal(new_loop, number, stacked[stream])
+            streams[stream] = body.broadcast(own, (self.lanes, *stream.shape[1:]))
         streams = {x: gated(own) for x, own in streams.items()}
         steady = {
             x: gated(
@@ -164,13 +205,15 @@ class _Fronts:
             nexts += [bordered(cells, self._borders(row, stacked)), *past[:-1]]
         order = [*lefts, *(x for past in pasts.values() for x in past)]
         by_entry = dict(zip(order, nexts, strict=True))
-        _, arrays = new_loop.finish([by_entry[x] for x in new_loop.entries], found)
-        tables = [trace_into(b, self._straightened, [x])[0] for x in arrays]
-        exits = (
-            self.flipped(b.row(x, self.columns - 1, 1), columns=False)
-            for x in tables[: inner.carried]
-        )
-        return [*exits, *map(self.flipped, tables[inner.carried :])]
+        lasts = [body.row(x, self.lanes - 1) for x in found[inner.carried :]]
+        _, arrays = new_loop.finish([by_entry[x] for x in new_loop.entries], [*found, *lasts])
+        tables = [trace_into(b, self._straightened, [x])[0] for x in arrays[: len(found)]]
+        exits = [b.row(x, self.columns - 1, 1) for x in tables[: inner.carried]]
+        last_row = (b.rows(x, self.count - self.columns, self.count) for x in arrays[len(found) :])
+        return [
+            *(self.flipped(x, columns=False) for x in exits),
+            *map(self.flipped, tables[inner.carried :]),
+        ], [self.flipped(x, rows=False) for x in last_row]
 
 
 def _in_lanes(b: Builder, lanes: Value | None, x: Value, like: Value) -> Value:
@@ -219,7 +262,9 @@ class Wavefront(Replacement):
         nest, on = self._nest, self.on
         fronts, ops = _Fronts(Builder(), nest), nest.inner.body.ops
         is_one = estimate.value_sweep(nest.inner, on).may_be_one_kernel(on)
-        trip = estimate.gradient(ops, on, fronts.lanes) - is_one * estimate.launches(ops, on)
+        # A cell's small arrays are later held as vectors along the lanes.
+        trip = estimate.across_lanes(ops, on, fronts.lanes)
+        trip += 0 if is_one else estimate.launches(ops, on)
         # Data and results are skewed or straightened, and so are their cotangents.
         moved = [
             x.type.nbytes // fronts.columns for x in (*nest.data, *(row.cells for row in nest.rows))
@@ -233,15 +278,26 @@ class Wavefront(Replacement):
         arrays = for_each_row(b, nest, self._wanted)
         assert arrays is not None
         fronts = _Fronts(b, nest)
-        tables = fronts.run(dict(zip(self._wanted, arrays, strict=True)))
+        stacked, state = dict(zip(self._wanted, arrays, strict=True)), State(outer)
+        # Data that no row changes show along which axis they vary.
+        batcher = batched_over_trips(b, state)
+        stacked |= {x: batcher.rows(x) for x in nest.data if state.is_parallel(x)}
+        tables, last_cells = fronts.run(stacked)
         # What is left of the outer loop reads its rows from the tables, and no longer recurs.
         rest = LoopBuilder(b, outer)
         rest.keep(outer.carries)
         rest.env |= zip(nest.inner.results, map(rest.read, tables), strict=True)
         results = rest.compute(outer.body.results)
-        exits, stacked = rest.finish(results[: outer.carried], results[outer.carried :])
+        exits, outputs = rest.finish(results[: outer.carried], results[outer.carried :])
+        # Often only the last row is used, and then no table is stored.
+        cells = dict(zip(nest.inner.results[nest.inner.carried :], last_cells, strict=True))
+        last = 0 if outer.reverse else fronts.lanes - 1
+        for row in nest.rows:
+            parts = (*row.before, row.cells, *row.after)
+            own = (cells.get(x) or b.row(stacked[x], last) for x in parts)
+            exits[outer.carries.index(row.carry)] = b.emit("concat", *own, axis=0)
         for loop in (outer, nest.inner):
             self.context.did(loop, "its table is filled by antidiagonals, each of them at once")
         before = f"{fronts.lanes} rows of {fronts.columns} cells, one after another"
         self.context.rewrote(SKEWED, outer, before, f"{fronts.count} fronts")
-        return [*exits, *stacked]
+        return [*exits, *outputs]

@@ -1,0 +1,42 @@
+"""Opening what some releases of JAX wrap around their own functions, where a loop holds it."""
+
+from dataclasses import replace
+
+from jax.extend.core import jaxpr_as_fun
+
+from workbench.driver import Context, Pass
+from workbench.frontend.jaxprs import trace_into
+from workbench.ir.builder import Builder, if_rewritten
+from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
+
+
+def _is_for_pallas(op: Op) -> bool:
+    """It has other code for Pallas kernels, which we are never inside."""
+    return isinstance(op, Opaque) and op.params.get("branches_platforms") == (("mosaic",), None)
+
+
+def _is_log_sum(op: Op) -> bool:
+    """With no weights and no mask, its rule is the derivative of its code."""
+    is_wrapped = isinstance(op, Opaque) and op.body is not None and "logsumexp" in op.primitive
+    return is_wrapped and len(op.args) == len(op.results) == 1 and op.result.type.is_float
+
+
+def _opened(b: Builder, op: Op) -> list[Value] | None:
+    if _is_for_pallas(op):
+        return trace_into(b, jaxpr_as_fun(op.params["branches"][1]), op.args[1:])
+    if isinstance(op, Opaque) and _is_log_sum(op):
+        return trace_into(b, jaxpr_as_fun(op.body), op.args)
+    return None
+
+
+def _in_loop(b: Builder, op: Op) -> list[Value] | None:
+    body = if_rewritten(op.body, _opened) if isinstance(op, Loop) else None
+    return b.append(replace(op, regions=[body])) if body else None
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    is_any = any(_is_for_pallas(op) or _is_log_sum(op) for op in region.walk())
+    return if_rewritten(region, _in_loop) if is_any else None
+
+
+OPENING = Pass("open calls", "Inlines JAX's own wrappers inside loops.", _run)
