@@ -17,7 +17,7 @@ from workbench.passes.order import BUILT_IN
 
 WIDTH, ROWS = 3, 12
 
-UNFORCED = ("coarsen", "one_kernel", "partitions")
+UNFORCED = ("coarsen", "partitions")
 
 UNARY = [
     "jnp.sin({})", "jnp.tanh({})", "jnp.exp(-({})**2)", "jnp.sqrt(1 + ({})**2)", "jnp.abs({})",

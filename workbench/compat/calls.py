@@ -1,6 +1,6 @@
 """A primitive that calls a jaxpr. Each transformation of JAX's makes it into more of itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,20 +9,32 @@ from jax._src import core as _core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from workbench.compat.jaxprs import open_jaxpr
 
 
-def call_primitive(name: str, lowered: Callable[..., Callable[..., Any]]) -> core.Primitive:
+def call_primitive(
+    name: str,
+    lowered: Callable[..., Callable[..., Any]],
+    attributes: Mapping[str, str] | None = None,
+) -> core.Primitive:
     """Its parameter `jaxpr` is closed. From the platforms and the parameters, `lowered` gives the
-    function that is lowered in its place."""
+    function that is lowered in its place: inline, or else as a call that has these attributes."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
 
     def lowering(ctx: Any, *args: Any, **params: Any) -> Any:
         function = lowered(ctx.platforms or ctx.module_context.platforms, **params)
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+        if attributes is None:
+            return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+        results = mlir.lower_fun(jax.jit(function), multiple_results=True)(ctx, *args)
+        marks = ir.DictAttr.get({key: ir.StringAttr.get(x) for key, x in attributes.items()})
+        for owner in (x.owner for x in results if x not in args):
+            if not isinstance(owner, ir.Block) and owner.operation.name == "func.call":
+                owner.attributes["mhlo.frontend_attributes"] = marks
+        return results
 
     primitive.def_impl(lambda *args, jaxpr, **_: core.jaxpr_as_fun(jaxpr)(*args))
     primitive.def_effectful_abstract_eval(

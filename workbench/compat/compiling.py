@@ -1,7 +1,7 @@
 """What is asked of XLA in ways that JAX does not support."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,14 +13,30 @@ from jax.extend import core, xla
 from jaxlib import _hlo  # type: ignore[attr-defined]
 
 from workbench import devices
-from workbench.compat.jaxprs import open_jaxpr
+from workbench.compat.calls import call_primitive
+from workbench.compat.jaxprs import open_jaxpr, split_tracers
 
 _hook_lock = threading.Lock()
 
 
+_kernel = call_primitive(
+    "kernel_call",
+    lambda _, jaxpr: core.jaxpr_as_fun(jaxpr),
+    {"inlineable": "false", "xla_cpu_small_call": "true"},
+)
+
+
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked."""
-    return _called(fn, args, inlineable="false", xla_cpu_small_call="true")
+    """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked.
+
+    Only that call may have the request. `set_xla_metadata` would also put it on the calls that
+    JAX makes as it lowers the loops inside.
+    """
+    if devices.backend() != "cpu":
+        return fn(*args)
+    closed, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
+    jaxpr, tracers = split_tracers(closed)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _kernel.bind(*tracers, jaxpr=jaxpr))
 
 
 def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
@@ -28,10 +44,6 @@ def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
 
     Among large arrays, it would hand each tiny kernel to another thread.
     """
-    return _called(fn, args, inlineable="false")
-
-
-def _called(fn: Callable[..., Any], args: Sequence[Any], **attributes: str) -> Any:
     if devices.backend() != "cpu":
         return fn(*args)
     # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
@@ -45,7 +57,7 @@ def _called(fn: Callable[..., Any], args: Sequence[Any], **attributes: str) -> A
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else env[atom]
 
-    with set_xla_metadata(**attributes):
+    with set_xla_metadata(inlineable="false"):
         results = call.primitive.bind(*map(read, call.invars), **call.params)
     env.update(zip(call.outvars, results, strict=True))
     return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))

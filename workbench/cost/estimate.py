@@ -270,12 +270,11 @@ class Sweep(NamedTuple):
         """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""
         if not self.may_be_one_kernel(on):
             return None
-        # No known limit is under 16 KiB.
-        widest = max((x.type.nbytes for x in self.rows), default=0)
-        if self.trips * widest < 2**14 or self.trips * widest < on.facts["stream_bytes"]:
+        # A kernel may read every one of the arrays. No known limit is under 16 KiB.
+        total = self.trips * self.streamed
+        if total < 2**14 or total < on.facts["stream_bytes"]:
             return 0
-        # A block's rows stay in the cache while they are copied.
-        return int(on.facts["stream_bytes"] / max(2 * widest, self.streamed / 2)) or None
+        return int(0.75 * on.facts["stream_bytes"] / self.streamed) or None
 
     def seconds(self, on: Target, block: int | None) -> float:
         """As one kernel, in blocks if `block` is not 0; or with None, a kernel at a time."""

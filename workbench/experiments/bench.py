@@ -19,7 +19,7 @@ from workbench.experiments.runs import Tags, labelled, new_row
 from workbench.experiments.tables import Table, duration, memory, times
 from workbench.experiments.timing import seconds
 from workbench.frontend.jaxprs import capture
-from workbench.gallery import Example
+from workbench.gallery import FITTED, Example
 from workbench.ir.nodes import Loop, Region
 
 WITHOUT_PHI = "without phi"
@@ -89,6 +89,10 @@ def cases(rows: pd.DataFrame) -> list[dict[str, Row]]:
     return [case for case in found if case.keys() >= {BASELINE, WITHOUT_PHI, COARSENED}]
 
 
+def _group(row: Row) -> str:
+    return ("large" if row["size"] == "large" else "other") + " fitted" * (row["program"] in FITTED)
+
+
 def summary(rows: pd.DataFrame) -> Table:
     """A line for each program and size, and the geometric means."""
     found, cells, notes = cases(rows), [], []
@@ -107,8 +111,8 @@ def summary(rows: pd.DataFrame) -> Table:
                 f"{max(without['error'], ours['error']):.0e}",
             ]
         )
-    for label, is_large in (("large", True), ("other", False)):
-        if chosen := [x for x in found if (x[COARSENED]["size"] == "large") == is_large]:
+    for label in ("large", "large fitted", "other", "other fitted"):
+        if chosen := [case for case in found if _group(case[COARSENED]) == label]:
             without_phi, with_phi = (
                 times(statistics.geometric_mean(case[name]["speedup"] for case in chosen))
                 for name in (WITHOUT_PHI, COARSENED)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from workbench import compat
-from workbench.gallery import common, lessons, paper, plain
+from workbench.gallery import common, fitted, lessons, paper, plain
 
 __all__ = ["EXAMPLES", "Example"]
 
@@ -129,6 +129,38 @@ def _portfolio(days: int, rng: Generator) -> Arguments:
     return (rng.dirichlet(np.ones(5)), rng.normal(size=(days, 5)) / 100), {}
 
 
+def _regimes(days: int, rng: Generator) -> Arguments:
+    return ((rng.normal(size=(8, 8)), rng.normal(1, size=8)), rng.poisson(4, days) * 1.0), {}
+
+
+def _factors(months: int, rng: Generator) -> Arguments:
+    params = rng.normal(size=(3, 3)) / 3, rng.normal(size=(2, 3)), rng.normal(size=2)
+    return (params, rng.normal(size=(months, 2))), {}
+
+
+def _alignment(letters: int, rng: Generator) -> Arguments:
+    return (rng.normal(size=(letters, letters + 10)), np.array(1.0)), {}
+
+
+def _patterns(side: int, steps: int, rng: Generator) -> Arguments:
+    start = [rng.uniform(*span, (side, side)) for span in ((0.5, 1), (0, 0.3))]
+    return (np.stack(start),), {"steps": steps}
+
+
+def _dosing(patients: int, hours: int, rng: Generator) -> Arguments:
+    doses = (rng.random((patients, hours)) < 0.05) * 1.0
+    return (rng.normal(size=(patients, 3)) / 5, doses, rng.random((patients, hours))), {}
+
+
+def _mastery(attempts: int, rng: Generator) -> Arguments:
+    pupils, tasks, solved = (rng.integers(0, n, attempts) for n in (1000, 300, 2))
+    return (np.array([0.3, 0.1]), pupils, tasks, solved * 1.0), {}
+
+
+def _arm(steps: int, rng: Generator) -> Arguments:
+    return (rng.normal(size=(steps, 2)),), {}
+
+
 def _example(
     function: Callable[..., Any],
     make: Callable[..., Arguments],
@@ -172,6 +204,13 @@ EXAMPLES = {
         _example(common.garch, _garch, {"small": 5000, "large": 200_000}),
         _example(common.kalman, _kalman, {"small": 1000, "large": 20_000}),
         _example(common.epidemic, _epidemic, {"small": 1000, "large": 20_000}),
+        _example(fitted.regimes, _regimes, {"small": 200, "large": 10_000}),
+        _example(fitted.factors, _factors, {"small": 100, "large": 2000}),
+        _example(fitted.alignment, _alignment, {"small": 20, "large": 100}),
+        _example(fitted.patterns, _patterns, {"small": (16, 50), "large": (64, 400)}),
+        _example(fitted.dosing, _dosing, {"small": (16, 50), "large": (100, 1000)}),
+        _example(fitted.mastery, _mastery, {"small": 1000, "large": 30_000}),
+        _example(fitted.arm, _arm, {"small": 100, "large": 3000}),
         _example(plain.branches, _branches, {"large": ()}, plain.branches_in_jax),
         _example(
             plain.repeated_sum,
@@ -191,5 +230,7 @@ EXAMPLES = {
 BENCHMARKS = tuple(
     name
     for name, example in EXAMPLES.items()
-    if example.function.__module__ in (paper.__name__, common.__name__)
+    if example.function.__module__ in (paper.__name__, common.__name__, fitted.__name__)
 )
+#: Those of them whose mean is given apart.
+FITTED = tuple(x for x in BENCHMARKS if EXAMPLES[x].function.__module__ == fitted.__name__)
