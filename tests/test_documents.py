@@ -107,10 +107,11 @@ def test_the_manual_names_them_all(names):
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
-def test_each_rule_of_the_paper_fires_where_the_manual_says():
+def test_each_rule_fires_where_the_manual_says():
     page = (ROOT / "docs/calculus.md").read_text("utf-8")
     rows = re.findall(r"(?m)^\| `([FC]\d)` \|.*\| `(\w+)` \|$", page)
     assert [rule for rule, _ in rows] == [x for x in RULES if re.fullmatch(r"[FC]\d", x)]
+    rows += re.findall(r"(?m)^\| `([a-z-]+)` \|.*\| `(\w+)` \|$", page)
     for name in {name for _, name in rows}:
         f, args = EXAMPLES[name].at("large")
         assert {rule for rule, own in rows if own == name} <= rules(wb.explain(f, *args).trace), (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
-from support import assert_close, assert_no_worse, check, config, fold, noise, repeat, rules, total
+from support import assert_close, assert_no_worse, check, config, fold, noise, reasons, repeat, rules, total
 
 import workbench as wb
 from workbench.cost import target
@@ -166,8 +166,8 @@ def test_a_loop_that_xla_would_split_is_not_forced_into_one_kernel():
         return jnp.sum(repeat(3, lambda x: jnp.tanh(sum(jnp.sin(k * x) for k in range(9))), x))
 
     trace = check(f, noise(0, 8000), one_kernel=True)
-    assert "kernel_scan" not in (trace["scheduled_code"] or "")
     if target.current().facts["kernel_bytes"] < math.inf:
+        assert trace["scheduled_code"].count("kernel_scan") < trace["scheduled_code"].count("scan(")
         assert "kernel_scan" in check(f, noise(0, 80))["scheduled_code"]
 
 

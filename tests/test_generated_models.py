@@ -6,7 +6,7 @@ import random
 import jax
 import jax.numpy as jnp
 import pytest
-from models import MAKERS
+from random_models import MAKERS
 from support import assert_close, assert_no_worse, config, rules
 
 import workbench as wb

@@ -172,6 +172,7 @@ class Splitter:
         others = [n for n in like.shape if n != self.lanes]
         return self.b.move_axis(self.b.reshape(stacked, [*others, self.lanes]), len(others), axis)
 
+    @np.errstate(all="ignore")
     def apply(self, op: Op, depth: int = 6) -> None:
         self.b.source = op.source or self.b.source
         args = [self.elements(arg, depth) for arg in op.args] if self.can_split(op) else None

@@ -84,7 +84,7 @@ def rows(r):
             edge = above[0] + gap if before else own[0]
             last, cells = lax.scan(step, edge, (costs, *near), reverse=reverse[0])
             parts = [jnp.stack([edge] * before)] if before else []
-            return jnp.concatenate([*parts, cells, jnp.ones((after, *shape))]), (last, cells)
+            return jnp.concatenate([*parts, cells, *[jnp.ones((1, *shape))] * after]), (last, cells)
 
         costs = given if cost == "given" else (a[:, None] - b) ** 2
         found = lax.scan(row, first, (a, costs), reverse=reverse[1])
