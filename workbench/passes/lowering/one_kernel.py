@@ -26,7 +26,7 @@ _PLAIN = frozenset(
     """add and bitcast_convert broadcast_in_dim compare concatenate constant convert
     dynamic_slice dynamic_update_slice iota maximum minimum multiply not or popcnt reduce reshape
     return select shift_left shift_right_arithmetic shift_right_logical slice subtract while
-    xor""".split()
+    xor abs clamp divide floor gather negate next_after pad remainder sign""".split()
 )
 
 

@@ -1,6 +1,7 @@
 """Reverse mode from a tape: a forward sweep stores a row for each trip, and a second reads them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from workbench.cost import estimate
 from workbench.cost.estimate import DERIVATIVE, Estimate, Sweep
@@ -50,8 +51,9 @@ def _indexed(loop: Loop) -> set[Value]:
     return {op.args[0] for op in reads if op.args[0].active and op.result.size < op.args[0].size}
 
 
+@lru_cache(maxsize=len(STORE.choices))
 def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
-    """The forward sweep and the reverse one."""
+    """The forward sweep and the reverse one. Every mode asks for them in turn."""
     value, (tape, again) = estimate.value_sweep(loop, on), _tape(loop, stores)
     linear = estimate.linear_work(loop.body.ops, on)
     inner = sum(x.type.nbytes for x in estimate.residuals(op for op in again if op.regions))
