@@ -96,13 +96,17 @@ def rows(r):
 
 def table(r):
     """A table that is set cell by cell, by `fori_loop` or by Python."""
-    n, m, cell, is_python = r.randint(5, 8), r.randint(5, 8), _cell(r), r.random() < 0.3
-    others = [(-1, -1), (0, -1), (0, -2), (-1, 1), (0, 0), (1, 0), (0, 1)]
-    offsets = [(-1, 0), *r.sample(others, r.randint(1, 3))]
+    n, m, cell, is_python = r.randint(9, 11), r.randint(10, 12), _cell(r), r.random() < 0.3
+    is_looked_up = r.random() < 0.4
+    others = [(-1, -1), (0, -2), (-1, 1), (0, 0), (1, 0), (0, 1)]
+    offsets = [(-1, 0), (0, -1), *r.sample(others, r.randint(0, 2))]
 
     def f(p):
         def fill(i, j, t):
-            return t.at[i, j].set(p[1][i, j - 1] + cell(*(t[i + up, j + by] for up, by in offsets)))
+            return t.at[i, j].set(
+                p[1][i * j % n if is_looked_up else i, j - 1]
+                + cell(*(t[i + up, j + by] for up, by in offsets))
+            )
 
         if not is_python:
             return total(

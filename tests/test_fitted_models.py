@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
-from support import assert_close, assert_no_worse, check, config, fold, noise, reasons, repeat, rules, total
+from support import (
+    assert_close,
+    assert_no_worse,
+    check,
+    config,
+    fold,
+    noise,
+    repeat,
+    rules,
+    total,
+)
 
 import workbench as wb
 from workbench.cost import target

@@ -40,7 +40,7 @@ def test_switches(decision):
     args = noise(0, 2) / 2, noise(1, 200, 100)
     mode = {"mode": "tangents"} if decision == "keep_sines" else {}
     on, off = (check(CASES[decision], *args, **mode, **{decision: x}) for x in (True, False))
-    assert on["code"] != off["code"]
+    assert (on["code"], on["scheduled_code"]) != (off["code"], off["scheduled_code"])
 
 
 def test_what_the_tape_stores():

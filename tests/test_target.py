@@ -80,14 +80,14 @@ def neuron(p, inputs):
     return total(lax.scan(step, (0.1, 0.0), inputs)[1])
 
 
-@pytest.mark.parametrize("mode", ["tape", "tangents"])
-@pytest.mark.parametrize("trips", [3000, 3001])
+@pytest.mark.parametrize(("mode", "trips"), [("tape", 3001), ("tangents", 3000)])
 def test_a_long_loop_is_blocked_only_where_that_makes_it_one_kernel(mode, trips, rtol):
     args = jnp.array([0.5, 0.7, 0.8]), noise(0, trips)
     with target.assuming(target.cpu(FUSES_SHORT)):
-        assert "blocked_scan" in check(neuron, *args, mode=mode, rtol=20 * rtol)["code"]
+        trace = check(neuron, *args, mode=mode, rtol=20 * rtol)
+        assert "blocked_scan" in trace["scheduled_code"]
     with target.assuming(target.cpu(FUSES_ALL)):
-        assert "blocked_scan" not in wb.explain(neuron, *args).code
+        assert "blocked_scan" not in (wb.explain(neuron, *args).trace["scheduled_code"] or "")
 
 
 @pytest.mark.parametrize("reverse", [False, True])

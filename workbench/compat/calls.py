@@ -35,7 +35,9 @@ def call_primitive(
         def with_operands(*operands: Any) -> Any:
             return function(*operands), [jax.numpy.copy(x) for x in operands]
 
-        results = mlir.lower_fun(lambda *xs: with_operands(*xs)[0], multiple_results=True)(ctx, *args)
+        results = mlir.lower_fun(lambda *xs: with_operands(*xs)[0], multiple_results=True)(
+            ctx, *args
+        )
         marks = ir.DictAttr.get({key: ir.StringAttr.get(x) for key, x in attributes.items()})
         for owner in (x.owner for x in results if x not in args):
             if not isinstance(owner, ir.Block) and owner.operation.name == "func.call":

@@ -67,7 +67,7 @@ def forced_work() -> int:
     def step(x: Array, _: None) -> Any:
         for _round in range(7):
             x = x * x + 0.1
-        return x - jnp.sum(x[:, None] * x[:3]), None
+        return x.at[x[0].astype(int)].add(jnp.sum(x[:, None] * x[:3])), None
 
     def loop(x: Array) -> Any:
         return compat.in_one_kernel(lambda x: lax.scan(step, x, length=100), x)

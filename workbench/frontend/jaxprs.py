@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from workbench import compat
-from workbench.frontend.primitives import translate, type_of
+from workbench.frontend.primitives import largest_in, translate, type_of
 from workbench.frontend.variables import NAME_MARK, Name, assigned_names, parameter_names
 from workbench.ir.analysis import inputs_of, mark_activity
 from workbench.ir.builder import Builder
@@ -18,6 +18,8 @@ from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Valu
 from workbench.ir.sites import Site
 from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL
+
+_LARGEST_MERGED = 2**15
 
 
 def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]) -> Program:
@@ -230,12 +232,7 @@ class _Reader:
 class _ValueReader(_Reader):
     def __init__(self, builder: Builder, platform: str) -> None:
         super().__init__(builder, located=True)
-        self.platform, self.is_nested = platform, False
-
-    def inner(self) -> _Reader:
-        inner = copy(self)
-        inner.b, inner.is_nested = self.b.nested(), True
-        return inner
+        self.platform = platform
 
     def name_results(self, eqn: core.JaxprEqn, results: list[Value], names: list[Name]) -> None:
         """A line of the value's code also makes the operations of its derivative."""
@@ -250,8 +247,9 @@ class _ValueReader(_Reader):
             info = np.finfo(args[0].dtype)
             if (params["exponent_bits"], params["mantissa_bits"]) == (info.nexp, info.nmant):
                 return args
-        # Outside loops, what is to be computed again would be merged with what it repeats.
-        if name in CHECKPOINTS and (self.is_nested or not params["differentiated"]):
+        # What is to be computed again could be merged with what it repeats, and so be stored.
+        is_kept = name in CHECKPOINTS and params["differentiated"] and params["prevent_cse"]
+        if name in CHECKPOINTS and not (is_kept and largest_in(eqn) > _LARGEST_MERGED):
             return self.read(params["jaxpr"], args)
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])

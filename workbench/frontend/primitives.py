@@ -51,9 +51,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             effects=bool(eqn.effects),
             pinned=any(map(_is_pinned, _within(eqn))),
             draws=any(TABLE.get(x.primitive.name, UNKNOWN).is_pinned for x in _within(eqn)),
-            largest=max(
-                (type_of(x.aval).nbytes for e in _within(eqn) for x in e.outvars), default=0
-            ),
+            largest=largest_in(eqn),
             body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
@@ -85,6 +83,11 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     if name in TABLE or name.startswith("scatter"):
         return TABLE.get(name, UNKNOWN).is_pinned
     return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
+
+
+def largest_in(eqn: core.JaxprEqn) -> int:
+    """The bytes of the largest array that it makes, at any depth."""
+    return max((type_of(x.aval).nbytes for own in _within(eqn) for x in own.outvars), default=0)
 
 
 def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:

@@ -89,7 +89,7 @@ class Splitter:
         self.b, self.lanes, self.outer, self.own = b, lanes, outer, set(own)
         self.split: dict[Value, Elements] = {}
         self.whole: Env = {}
-        self._differences: dict[tuple[Value, Value], Value] = {}
+        self._differences: dict[frozenset[Value], Value] = {}
 
     def outline(self, shape: Sequence[int]) -> Shape:
         return tuple(1 if n == self.lanes else n for n in shape)
@@ -187,6 +187,8 @@ class Splitter:
 
     def _computed(self, op: Op, args: list[Elements]) -> Any:
         entry = definition(op)
+        if op.kind == "sub" and op.args[0].shape != op.args[1].shape:
+            return np.frompyfunc(self._apart, 2, 1)(*args)
         if is_elementwise(op):
             # Only a zero that was an element of an array is structural.
             with self.b.folding_zeros(not any(uniform(arg) == 0 for arg in op.args)):
@@ -212,21 +214,17 @@ class Splitter:
             params = {**op.params, **{key: self.outline(op.params[key]) for key in sizes}}
         return fold(*(x if k in linear else op.args[k].const for k, x in enumerate(args)), **params)
 
+    def _apart(self, x: Value, y: Value) -> Value:
+        """A body is at no distance from itself."""
+        return constant(0, x.dtype) if x is y and not x.is_const else self.b.emit("sub", x, y)
+
     def _emit(self, kind: str, *args: Value, **params: Any) -> Value:
-        """Signs are taken out, so that what two bodies do to each other is worked out once."""
-        b, plain = self.b, [op.args[0] if (op := x.made_by("neg")) else x for x in args]
-        signs = sum(x is not own for x, own in zip(plain, args, strict=True))
-        is_float = args[-1].type.is_float
-        if kind == "sub" and is_float and b.fold_zeros:
-            if args[0] is args[1]:
-                return constant(0, args[0].dtype)
-            if mirrored := self._differences.get((args[1], args[0])):
-                return b.emit("neg", mirrored)
-            return self._differences.setdefault((args[0], args[1]), b.emit(kind, *args))
-        if kind in ("mul", "div", "integer_pow") and is_float and signs:
-            result = b.emit(kind, *plain, **params)
-            return b.emit("neg", result) if signs * params.get("y", 1) % 2 else result
-        return b.emit(kind, *args, **params)
+        """The square of a - b is that of b - a, so that each pair of bodies is taken once."""
+        is_square = args == args[::-1] and (kind == "mul" or params.get("y") == 2)
+        if is_square and (op := args[0].made_by("sub")):
+            first = self._differences.setdefault(frozenset(op.args), op.result)
+            return self.b.emit(kind, *[first] * len(args), **params)
+        return self.b.emit(kind, *args, **params)
 
     def _reduced(self, kind: str, x: Elements, axes: Sequence[int], across: str | None) -> Elements:
         """`across` is the reduction over the lanes, if they are among the axes."""

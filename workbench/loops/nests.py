@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from workbench.ir.analysis import dependents, free_values, inputs_of, may_not_end
+from workbench.ir.analysis import dependents, free_values, inputs_of, may_not_end, users
 from workbench.ir.builder import Builder, spans_of
 from workbench.ir.nodes import Carry, Loop, Op, Value
 from workbench.ir.prune import pruned
-from workbench.ir.table import is_elementwise
+from workbench.ir.table import is_elementwise, linear_operands
 from workbench.loops.building import LoopBuilder, is_open
 
 #: A row may have this many entries that are not cells.
@@ -62,6 +62,12 @@ class Nest:
             return False
         self.mapped.append(op)
         return True
+
+    def looks_up(self, x: Value) -> bool:
+        """Whether the cells only take entries of an array, as of a matrix of scores."""
+        own = users([*self.inner.body.ops, *self.mapped])[x]
+        is_taken = all(linear_operands(op) == (0,) and op not in self.mapped for op in own)
+        return bool(x.shape) and is_taken and x not in self.inner.body.results
 
     @property
     def steady(self) -> list[Value]:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -54,7 +55,7 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
-for _primitive, _combine in zip(SCATTERS, (lambda _, new: new, lax.add, lax.sub), strict=True):
+for _primitive, _combine in zip(SCATTERS, (lambda _, new: new, jnp.add, lax.sub), strict=True):
     _kept(
         _primitive,
         linear=(0, 2),

@@ -217,6 +217,6 @@ def scatter(combine: Callable[[Array, Array], Array]) -> Callable[[Op], Spelling
                 x = lax.dynamic_update_slice(x, new, starts, allow_negative_indices=False)
             return [x]
 
-        return spelt if _indices(op) <= _MOST_INDICES and op.result.dtype != bool else None
+        return spelt if _indices(op) <= _MOST_INDICES else None
 
     return spelling

@@ -37,10 +37,10 @@ def _are_plain(ops: list[Opaque]) -> bool:
     if any(x.dtype is None for op in ops for x in op.args):
         return False
     shapes = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op.args] for op in ops]
-    return (
-        set(re.findall(r"\b(?:stablehlo|chlo)\.(\w+)", jax.jit(every).lower(shapes).as_text()))
-        <= _PLAIN
-    )
+    text = jax.jit(every).lower(shapes).as_text()
+    # XLA makes an update of a scatter that has one vector of indices.
+    allowed = _PLAIN if re.search("scatter<[^>]*index_vector_dim", text) else _PLAIN | {"scatter"}
+    return set(re.findall(r"\b(?:stablehlo|chlo)\.(\w+)", text)) <= allowed
 
 
 def _is_unknown(op: Op) -> bool:
