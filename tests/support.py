@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 import workbench as wb
+from workbench.pipeline.compilation import observed
+from workbench.trace.document import trace_of
 
 #: A file of each stored format, in a folder for each version.
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -50,9 +52,10 @@ def check(f, *args, argnums=0, settings=None, reference=jax.value_and_grad, rtol
     """Assert that the value and gradient are JAX's, and return the trace of how they were had."""
     settings = settings or config(**decisions)
     args = jax.tree.map(jnp.asarray, args)
-    got = wb.value_and_grad(f, argnums, config=settings)(*args)
+    with observed(every_site=False) as compilations:
+        got = wb.value_and_grad(f, argnums, config=settings)(*args)
     assert_close(got, jax.jit(reference(f, argnums))(*args), rtol)
-    return wb.explain(f, *args, argnums=argnums, config=settings).trace
+    return trace_of(compilations[-1])
 
 
 def rules(trace):

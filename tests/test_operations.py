@@ -71,6 +71,7 @@ SAMPLES = {
     "scatter-sub": (lambda x, y, k: x.at[k].subtract(y), A, ROW, AT),
     "cholesky": (jnp.linalg.cholesky, np.stack([SQUARE, 2 * SQUARE])),
     "triangular_solve": (lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True), SQUARE, A),
+    "lu": (lambda a: lax.linalg.lu(a)[0], SQUARE),
     "custom_linear_solve": (jnp.linalg.solve, SQUARE, A),
     "sort": (jnp.sort, A),
     "conv_general_dilated": (jnp.convolve, ROW, A[0, :2]),
@@ -267,12 +268,12 @@ def test_an_operation_on_arrays_has_jaxs_value_and_derivative(kind):
     entry, f = TABLE[kind], function_of(op)
     assert np.all(entry.domain(*arrays, **op.params)) or entry.domain is not everywhere
     assert entry.units(op) > 0
-    assert op.result.type == Type(f(*arrays).shape, f(*arrays).dtype)
+    assert op.results[0].type == Type(f(*arrays).shape, f(*arrays).dtype)
     if entry.fold:
         assert_close(entry.fold(*arrays, **op.params), f(*arrays))
     if entry.moves:
         assert np.isin(f(*arrays), np.concatenate([x.ravel() for x in arrays])).all()
-    for k in floats(arrays) if op.result.type.is_float and entry.infer else ():
+    for k in floats(arrays) if entry.infer and op.result.type.is_float else ():
         seed = noise(k, *arrays[k].shape)
         assert_close(tangent(function_of(op, True), arrays, k, seed), tangent(f, arrays, k, seed))
 

@@ -145,7 +145,7 @@ def _lowered(compilation: Compilation, run: Callable[[], Any], *, is_final: bool
     """`run()`, with its loops rewritten when it is lowered. That is likely now if it `is_final`."""
     if not lowering.has_work(compilation):
         return run()
-    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
+    closed, shapes = jax.make_jaxpr(lambda: wrapped(run()), return_shape=True)()
     jaxpr, tracers = compat.split_tracers(closed)
     if compat.is_lowered_as_it_is(jaxpr):
         rewrite = lowering.Lowering(compilation, fall_back)
@@ -154,7 +154,7 @@ def _lowered(compilation: Compilation, run: Callable[[], Any], *, is_final: bool
         flat = late_call(jaxpr, rewrite, *tracers)
     else:
         flat = jaxpr_as_fun(jaxpr)(*tracers)
-    return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+    return unwrapped(jax.tree.unflatten(jax.tree.structure(shapes), flat))
 
 
 def _loaded(

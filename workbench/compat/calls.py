@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import core as _core
+from jax._src.ad_util import Zero
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
@@ -64,11 +65,11 @@ class _Rules:
         self.primitive, self.bind = primitive, primitive.bind
 
     def jvp(self, primals: Any, tangents: Any, jaxpr: Any, **params: Any) -> Any:
-        moved = [not isinstance(x, ad.Zero) for x in tangents]
+        moved = [not isinstance(x, Zero) for x in tangents]
         both, moving = ad.jvp_jaxpr(jaxpr, moved, False)
         found = self.bind(*primals, *compress(tangents, moved), jaxpr=both, **params)
         results, pushed = found[: len(moving)], iter(found[len(moving) :])
-        zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
+        zeros = (Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
         return results, [next(pushed) if x else zero for x, zero in zip(moving, zeros, strict=True)]
 
     def transpose(self, cotangents: Any, *args: Any, jaxpr: Any, **params: Any) -> Any:
@@ -78,12 +79,12 @@ class _Rules:
             inner, consts = open_jaxpr(jaxpr)
             found = ad.backward_pass(inner, False, consts, operands, seeds)
             return [
-                ct if own is None and not isinstance(ct, ad.Zero) else None
+                ct if own is None and not isinstance(ct, Zero) else None
                 for ct, own in zip(found, known, strict=True)
             ]
 
         known = [None if ad.is_undefined_primal(x) else x for x in args]
-        given = [None if isinstance(x, ad.Zero) else x for x in cotangents]
+        given = [None if isinstance(x, Zero) else x for x in cotangents]
         closed, shapes = jax.make_jaxpr(transposed, return_shape=True)(known, given)
         found = self.bind(*jax.tree.leaves((known, given)), jaxpr=closed, **params)
         return jax.tree.unflatten(jax.tree.structure(shapes), found)

@@ -264,7 +264,7 @@ class Sweep(NamedTuple):
         touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
         touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
         is_small = touched < on.facts["kernel_bytes"]
-        return is_small or widest_kernel(self.body) < on.facts["forced_work"]
+        return bool(is_small or widest_kernel(self.body) < on.facts["forced_work"])
 
     def block(self, on: Target) -> int | None:
         """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""

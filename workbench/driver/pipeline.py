@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from workbench.driver.decisions import GROUPS, Decision
 from workbench.driver.passes import Pass, Phase
 
+#: A pass that has moved, and the one that now ends where it ran.
+_FORMER_PLACES = {"kernels": "sines"}
+
 
 class Declared(NamedTuple):
     """What the controls and the tuner know of a pass."""
@@ -65,6 +68,7 @@ class Pipeline:
 
     def with_pass(self, added: Pass, after: str) -> "Pipeline":
         """It replaces an added pass of the same name."""
+        after = _FORMER_PLACES.get(after, after)
         names = [each.name for phase in (*self.value, *self.derivative) for each in phase.passes]
         if after not in names:
             listed = ", ".join(names)

@@ -98,6 +98,7 @@ class Listener:
     def met(self, loop: Loop, state: Mapping[str, str] | None = None) -> None: ...
     def did(self, loop: Loop, step: str, *, closed: bool | None = None) -> None: ...
     def declined(self, loop: Loop, decision: str, reason: str | None) -> None: ...
+    def forgot(self, site: str) -> None: ...
 
 
 @dataclass
@@ -160,3 +161,6 @@ class Record(Listener):
         """With no reason, it is no longer declined."""
         self._loop(loop).reasons.pop(decision, None)
         self._loop(loop).reasons |= {decision: reason} if reason else {}
+
+    def forgot(self, site: str) -> None:
+        self.loops.pop(site, None)

@@ -143,7 +143,7 @@ def _alignment(letters: int, rng: Generator) -> Arguments:
 
 
 def _patterns(side: int, steps: int, rng: Generator) -> Arguments:
-    start = [rng.uniform(*span, (side, side)) for span in ((0.5, 1), (0, 0.3))]
+    start = [rng.uniform(0.5, 1, (side, side)), rng.uniform(0, 0.3, (side, side))]
     return (np.stack(start),), {"steps": steps}
 
 

@@ -55,7 +55,8 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
-for _primitive, _combine in zip(SCATTERS, (lambda _, new: new, jnp.add, lax.sub), strict=True):
+_COMBINING: list[Any] = [lambda _, new: new, jnp.add, lax.sub]
+for _primitive, _combine in zip(SCATTERS, _COMBINING, strict=True):
     _kept(
         _primitive,
         linear=(0, 2),

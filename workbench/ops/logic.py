@@ -190,6 +190,7 @@ elementwise(
     primitives={},
     operands=("flag", "index"),
     is_flagged=True,
-    slopes=Derivative.ZERO,
+    slopes=(None, "1"),
+    linear=(1,),
     is_transparent=True,
 )

@@ -26,6 +26,8 @@ from workbench.passes.loops.dead import without_dead_state
 WHOLE = "whole computation"
 #: And that at which it is captured with its calls opened, to be run.
 SWEEPS = "sweeps"
+#: The site of all the loops that stand for none of the program's, such as those of a long sum.
+_HELPERS = "loop-generated"
 
 
 class _Observer(NamedTuple):
@@ -76,6 +78,8 @@ class Compilation:
     scheduled: Module | None = None
     #: The same, if the last passes changed its loops.
     lowered: Module | None = None
+    #: The sites of the loops that are left once the value is simplified.
+    loops: frozenset[str] = frozenset()
     failure: str | None = None
     #: Why the program is of a kind that is left to JAX, with no failure.
     obstacle: str | None = None
@@ -125,6 +129,7 @@ class Compilation:
             if isinstance(op, Loop):
                 context.listener.met(op)
         self.apply(self.pipeline.value)
+        self.loops = frozenset(op.site for op in self.body.walk() if isinstance(op, Loop))
 
     def finish(self, *, derivative: bool = True) -> Module:
         if derivative:
@@ -168,18 +173,19 @@ class Compilation:
     def lower(self, jaxpr: Any) -> Module | None:
         """Rewrite code that comes of this compilation's, and is only run. None if it stays."""
         context = self.context
-        context.stage, context.namer = "capture", Namer(shares_sites=True)
+        self.lowered, context.stage, context.namer = None, "capture", Namer(shares_sites=True)
         captured = capture_values(jaxpr, context.backend)
-        # The sweeps of a loop are decided on, and shown, as that loop.
         for op in captured.walk():
             for module in filter(None, (self.scheduled, self.module)):
-                if isinstance(op, Loop) and isinstance(own := module.op_at(op.source), Loop):
-                    op.site, op.is_settled = own.site, own.is_fallback
+                if isinstance(op, Loop) and (own := module.op_at(op.source)):
+                    # The sweeps of a loop are decided on, and shown, as that loop.
+                    op.site = own.site if own.site in self.loops else _HELPERS
+                    op.is_settled = isinstance(own, Loop) and own.is_fallback
                 op.source = module.origin_of(op.source)
         self._captured(SWEEPS, captured)
-        if not self.apply(self.pipeline.lowering):
-            return None
-        self.lowered = self._emitted()
+        if self.apply(self.pipeline.lowering):
+            self.lowered = self._emitted()
+        context.listener.forgot(_HELPERS)
         return self.lowered
 
     def _captured(self, stage: str, body: Region) -> None:
