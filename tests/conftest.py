@@ -9,6 +9,8 @@ from workbench.passes import order
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)
+# The workers have the cores, so splitting a module to compile it in parallel only costs time.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # Tracing makes many small objects, and a tenth of the time would go on looking through them.
 gc.set_threshold(100_000, 20, 20)
 

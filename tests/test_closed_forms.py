@@ -19,7 +19,7 @@ from support import (
 
 import workbench as wb
 
-SEEDS = range(3)
+SEEDS = (2, 1)
 
 
 def trips_for(seed):

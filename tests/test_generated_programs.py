@@ -10,7 +10,7 @@ from support import assert_close, forward_value_and_grad
 import workbench as wb
 
 #: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "20:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "20:34").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -10,7 +10,7 @@ from workbench.driver import Decision
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Op, Opaque, Value
-from workbench.ir.table import definition, linear_operands
+from workbench.ir.table import definition, is_elementwise, is_slow, linear_operands
 from workbench.loops.building import copy_of
 from workbench.ops.kept import CHECKPOINTS
 from workbench.passes.strategies.base import Mode
@@ -30,7 +30,12 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
     shared = set(inputs_of(ops)) - set(loop.body.params)
     needed = [x for x in estimate.residuals(ops) if x not in shared and x not in rows]
     if stores == "all":
-        return needed, []
+        # A function that is a factor too takes a second row, unless it is its own slope.
+        factors = {x for op in ops if op.kind == "dot" for x in op.args}
+        twice = (
+            x for x in needed if x in factors and x.op and is_elementwise(x.op) and is_slow(x.op)
+        )
+        return [*needed, *(x for x in twice if not x.made_by("exp"))], []
     # What an inner loop or a call keeps is no value of this body, and comes of running it again.
     whole = [x for op in ops if op.regions or isinstance(op, Opaque) for x in op.results[:1]]
     needed += [x for x in whole if x.op and not linear_operands(x.op)]
@@ -92,7 +97,8 @@ class Taped(Mode):
                 x: own._replace(doubt="it is seldom run") for x, own in found.items()
             }
         # Where they are about as quick, a smaller tape is worth some cheap operations.
-        plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state"]
+        is_long = found["all"].nbytes > 2 * on.cached_bytes
+        plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state" or is_long]
         first = min(plain, key=lambda stores: found[stores].nbytes)
         return {first: found[first], **found}
 
