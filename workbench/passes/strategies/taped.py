@@ -99,7 +99,9 @@ class Taped(Mode):
         # Where they are about as quick, a smaller tape is worth some cheap operations.
         is_long = found["all"].nbytes > 2 * on.cached_bytes
         plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state" or is_long]
-        first = min(plain, key=lambda stores: found[stores].nbytes)
+        # "costly" would also store what is costly in an inner loop, which is not counted.
+        is_nest = is_long and any(isinstance(op, Loop) for op in self.loop.body.ops)
+        first = min(plain[::-1] if is_nest else plain, key=lambda stores: found[stores].nbytes)
         return {first: found[first], **found}
 
     def estimate(self) -> Estimate:
