@@ -65,7 +65,11 @@ def test_the_preview_is_the_code_that_runs(name):
         wb.Config(phi_calculus=False),
     )
     for config in (late, wb.Config(), early):
-        assert preview(config) == wb.explain(f, *args, config=config).trace
+        first, whole = preview(config), wb.explain(f, *args, config=config).trace
+        assert all(first[key] == whole[key] for key in ("code", "segments", "segmented"))
+        # The whole trace goes on to the sweeps.
+        assert first["stages"] == whole["stages"][: len(first["stages"])]
+        assert all(x in whole[key] for key in ("rewrites", "decisions") for x in first[key])
 
 
 def test_its_python_makes_the_same_workbench():

@@ -33,6 +33,7 @@ from workbench import runtime as rt
 """
 #: While the code is written, it parts a line from the number of its operation.
 _MARK = "\0"
+_FILE = "<coarsened"
 _LONGEST_INLINE = 48
 _LARGEST_WRITTEN_CONSTANT = 1024
 
@@ -53,7 +54,7 @@ class Module:
     @cached_property
     def file(self) -> str:
         digest = hashlib.blake2b(self.source.encode(), digest_size=4).hexdigest()
-        return f"<coarsened {self.entry} {digest}>"
+        return f"{_FILE} {self.entry} {digest}>"
 
     def op_at(self, source: Source | None) -> Op | None:
         return self.ops.get(source.line) if source and source.file == self.file else None
@@ -73,6 +74,11 @@ class Module:
         exec(compile(self.source, file, "exec"), scope)
         function: Callable[..., tuple[Any, ...]] = scope[self.entry]
         return function
+
+
+def is_generated(source: Source | None) -> bool:
+    """Whether it is no line of a user's."""
+    return source is None or source.file.startswith(_FILE)
 
 
 def emit(program: Program) -> Module:

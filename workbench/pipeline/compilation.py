@@ -15,7 +15,7 @@ from workbench.driver.records import Listener, Record, Stage
 from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
-from workbench.ir.emit import Module, emit
+from workbench.ir.emit import Module, emit, is_generated
 from workbench.ir.nodes import Loop, Program, Region
 from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
@@ -182,6 +182,9 @@ class Compilation:
                     op.site = own.site if own.site in self.loops else _HELPERS
                     op.is_settled = isinstance(own, Loop) and own.is_fallback
                 op.source = module.origin_of(op.source)
+            # JAX caches the traces of the runtime, with the lines of their first caller.
+            if isinstance(op, Loop) and not op.site and is_generated(op.source):
+                op.site = _HELPERS
         self._captured(SWEEPS, captured)
         if self.apply(self.pipeline.lowering):
             self.lowered = self._emitted()

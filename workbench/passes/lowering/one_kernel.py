@@ -65,7 +65,8 @@ def _forced(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if obstacle := _obstacle(loop, context):
         context.decline(ONE_KERNEL, loop, obstacle)
         return None
-    if not context.approve(ONE_KERNEL, loop, None):
+    fits = 2 * sum(c.init.type.nbytes for c in loop.carries) <= context.settings.memory_limit
+    if not context.approve(ONE_KERNEL, loop, None if fits else "it would copy too large a state"):
         return None
     context.did(loop, "XLA is asked to make one kernel of it")
     return b.append(replace(loop, one_kernel=True))

@@ -69,7 +69,7 @@ def _in_loop(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
 
 
 SPELT_POWERS = Pass(
-    "powers",
+    "spelt powers",
     "Takes powers by square roots, or by exp and log.",
     lambda region, context: each_loop(region, partial(_in_loop, context)),
     (POWERS,),

@@ -48,7 +48,8 @@ class Retaped(Mode):
             rows = sum(x.type.nbytes for x, _ in (*loop.reads, *loop.writes))
             stored = count * self._state
             seconds += value + code + (3 * stored + 2 * rows) * on.byte
-            found[stores, block] = Estimate(seconds, stored + block * both[0].streamed)
+            # XLA holds the zeros that each tape starts from, beside the tape.
+            found[stores, block] = Estimate(seconds, 2 * (stored + block * both[0].streamed))
         return found
 
     @cached_property
