@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from support import (
 )
 
 import workbench as wb
+from workbench import runtime
 from workbench.cost import target
 from workbench.frontend.jaxprs import trace_into
 from workbench.gallery import fitted
@@ -179,6 +181,17 @@ def test_a_loop_that_xla_would_split_is_not_forced_into_one_kernel():
     if target.current().facts["kernel_bytes"] < math.inf:
         assert trace["scheduled_code"].count("kernel_scan") < trace["scheduled_code"].count("scan(")
         assert "kernel_scan" in check(f, noise(0, 80))["scheduled_code"]
+
+
+def test_a_forced_kernel_may_scan_what_xla_folds_to_a_constant():
+    """XLA aborts if it copies a constant into the kernel, and then finds that it is an iota."""
+
+    def f(scan, x):
+        rows = jnp.asarray(np.arange(1, 51)) // 100, jnp.asarray(np.arange(50)[None]).sum(0)
+        return scan(lambda x, row: (jnp.sin(x + row[0] + row[1]), None), x, rows)[0]
+
+    x = noise(0, 500)
+    assert_close(jax.jit(partial(f, runtime.kernel_scan))(x), f(lax.scan, x))
 
 
 def test_a_lowered_loop_composes_with_every_transformation():

@@ -31,14 +31,16 @@ def call_primitive(
         if attributes is None:
             return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
-        # XLA aborts over a kernel with a parameter that it has found a way not to use.
+        # XLA aborts over a kernel with a parameter that it has found a way not to use. So each is
+        # returned, and a barrier hides those that are constant, which it would copy into the call.
         @jax.jit
         def with_operands(*operands: Any) -> Any:
             return function(*operands), [jax.numpy.copy(x) for x in operands]
 
-        results = mlir.lower_fun(lambda *xs: with_operands(*xs)[0], multiple_results=True)(
-            ctx, *args
-        )
+        def call(*operands: Any) -> Any:
+            return with_operands(*jax.lax.optimization_barrier(operands))[0]
+
+        results = mlir.lower_fun(call, multiple_results=True)(ctx, *args)
         marks = ir.DictAttr.get({key: ir.StringAttr.get(x) for key, x in attributes.items()})
         for owner in (x.owner for x in results if x not in args):
             if not isinstance(owner, ir.Block) and owner.operation.name == "func.call":
