@@ -29,6 +29,8 @@ _LANES = 32
 _MOST_BLOCKS = 1024
 _FEWEST = 128
 _MOST_OPERATIONS = 24
+#: XLA shares a kernel that reads this much among its threads.
+_SHARED_BYTES = 2**17
 
 
 @dataclass
@@ -62,8 +64,12 @@ def _estimates(total: Op, terms: list[Op], on: Target) -> dict[bool, Estimate]:
     block = Value(x.type.with_shape((lanes,)))
     sweep = Sweep(x.size // lanes, seconds * lanes / x.size, [block] * 2, [], terms)
     doubt = None if sweep.may_be_one_kernel(on) else "its loop would not be one kernel"
+    # A smaller one is handed over only with the whole call, as it still is if other kernels remain.
+    arrays = [v for v in inputs_of([*terms[::-1], total]) if v.shape]
+    is_alone = bool(arrays) and all(v.op is None for v in arrays)
+    hand_over = on.hand_over * (is_alone or x.type.nbytes >= _SHARED_BYTES)
     return {
-        False: Estimate(on.launch + on.hand_over + seconds / 2),
+        False: Estimate(on.launch + hand_over + seconds / 2),
         True: Estimate(sweep.least_seconds(on), doubt=doubt),
     }
 
