@@ -147,6 +147,8 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
     if rows > 1 and op.kind in ("window", "update"):
         # For many rows at once, it is a gather or a scatter.
         return rows * (_INDEXED * on.latency + entry.units(op) * on.division)
+    if rows == 1 and up_to is None and _is_serial(op, on):
+        return largest_size(op) * on.latency / 2
     waste = _SHORT_ROWS if _has_short_rows(op, on, rows) else 1
     if cost is Cost.MULTIPLY_ADD:
         return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
@@ -157,6 +159,12 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         * (waste * rows * size + on.vector_length - 1)
         for own, size in parts.items()
     )
+
+
+def _is_serial(op: Op, on: Target) -> bool:
+    """Whether it is a sum to one number that a CPU takes term by term, each after the last."""
+    is_sum = op.kind in ("sum", "dot") and op.result.size == 1
+    return on.platform == "cpu" and is_sum and 16 <= largest_size(op) < _SMALLEST_LIBRARY_SUM
 
 
 def _has_short_rows(op: Op, on: Target, rows: int) -> bool:

@@ -20,7 +20,7 @@ from workbench.loops.building import LoopBuilder, each_loop
 HALO = switch("halo", "loop", "Read shifted arrays from one buffer with a border.", "layout")
 BORDERED = rule("halo", "stencil", "each shift of x is a slice of one copy of x with a border")
 
-_SMALLEST = 128
+_SMALLEST = 8
 _VECTOR_BYTES = 32
 
 
