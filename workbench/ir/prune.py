@@ -32,29 +32,49 @@ def _live(ops: Sequence[Op], roots: Iterable[Value]) -> tuple[list[Op], set[Valu
     return kept[::-1], needed
 
 
-def live_carries(loop: Loop, needed: set[Value], *, with_test: bool = True) -> list[bool]:
-    """For each carry, whether it bears on a `needed` result, an effect, or the loop's end."""
+def _links(ops: Iterable[Op], *, deep: bool) -> dict[Value, Sequence[Value]]:
+    """What each value is made from. If `deep`, a loop's or a branch's results are told apart."""
+    links: dict[Value, Sequence[Value]] = {}
+    for op in ops:
+        if not deep or op.has_effects or not isinstance(op, Loop | Branch):
+            links |= dict.fromkeys(op.results, operands(op))
+            continue
+        links |= _links((inner for region in op.regions for inner in region.ops), deep=True)
+        if isinstance(op, Branch):
+            for k, result in enumerate(op.results):
+                links[result] = [*op.args, *(arm.results[k] for arm in op.regions)]
+            continue
+        test = [op.carries[0].entry] if op.length is None else []
+        for carry in op.carries:
+            links[carry.entry], links[carry.exit] = [carry.init, carry.next], [carry.entry, *test]
+        links |= {row: [array] for array, row in op.reads}
+        links |= {array: [row, *test] for array, row in op.writes}
+    return links
+
+
+def live_carries(
+    loop: Loop, needed: set[Value], *, with_test: bool = True, deep: bool = False
+) -> list[bool]:
+    """For each carry, whether it bears on a `needed` result, an effect, or the loop's end.
+
+    Unless `deep`, each result of an inner loop or branch counts as needing all of its operands.
+    """
     carries = loop.carries
-    following = {carry.entry: carry.next for carry in carries}
+    links = _links(loop.body.ops, deep=deep) | {carry.entry: [carry.next] for carry in carries}
     work = [carry.entry for carry in carries if carry.exit in needed]
     work += [row for array, row in loop.writes if array in needed]
     work += [value for op in loop.body.ops if op.has_effects for value in operands(op)]
     work += [carries[0].entry] if loop.length is None and with_test else []
-    inside, seen = set(loop.body.ops), set()
+    seen = set()
     while work:
-        value = work.pop()
-        if value not in seen:
+        if (value := work.pop()) not in seen:
             seen.add(value)
-            if value in following:
-                work.append(following[value])
-            elif value.op is not None and value.op in inside:
-                inside.remove(value.op)
-                work += operands(value.op)
+            work += links.get(value, ())
     return [carry.entry in seen for carry in carries]
 
 
 def _pruned_loop(loop: Loop, needed: set[Value]) -> Loop:
-    live = live_carries(loop, needed)
+    live = live_carries(loop, needed, deep=True)
     outputs = live + [array in needed for array, _ in loop.writes]
     results = list(compress(loop.body.results, outputs))
     ops, used = _live(loop.body.ops, results)
