@@ -48,7 +48,9 @@ def analysis_seconds(program: Program, operations: int) -> float:
     """From the jaxpr to the generated code."""
     jaxpr = jax.make_jaxpr(lambda x: program(x, operations))(jnp.ones(32))
     start = time.perf_counter()
-    Compilation.start("f", Config()).run(jaxpr, ["x"], [True])
+    compilation = Compilation.start("f", Config())
+    compilation.simplify(jaxpr, jaxpr, ["x"], [True], alone=True)
+    compilation.finish()
     return time.perf_counter() - start
 
 

@@ -52,6 +52,20 @@ def test_dead_state_is_dropped():
     assert "sin" not in trace["code"]
 
 
+@pytest.mark.parametrize("inner", ["loop", "branch"])
+def test_dead_state_is_dropped_though_inner_control_flow_passes_it_on(inner):
+    def both(s):
+        return jnp.sin(s[0]), jnp.tanh(s[0] * s[1])
+
+    def step(s):
+        if inner == "loop":
+            return repeat(9, both, s)
+        return lax.cond(s[0] > 0.2, both, lambda s: (2 * s[0], s[1]), s)
+
+    trace = check(lambda k: repeat(9, step, (k, k))[0], 0.3, flatten=False)
+    assert "tanh" not in trace["code"]
+
+
 def test_fission_closes_the_part_that_can_be_closed():
     def f(p, rows):
         def step(state, row):
