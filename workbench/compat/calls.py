@@ -5,7 +5,6 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax._src import core as _core
 from jax._src.ad_util import Zero
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
@@ -130,5 +129,5 @@ class _Rules:
         return needed, eqn.replace(
             invars=list(compress(eqn.invars, needed)),
             outvars=list(compress(eqn.outvars, used)),
-            params=eqn.params | {"jaxpr": _core.ClosedJaxpr(live, list(compress(consts, kept)))},
+            params=eqn.params | {"jaxpr": core.ClosedJaxpr(live, list(compress(consts, kept)))},
         )

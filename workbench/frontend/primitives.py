@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -146,8 +147,12 @@ def _strongly_typed(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
     """Generated code relies on no value being weakly typed. A user's rule takes no NumPy arrays."""
     apply = compat.rebind(eqn)
     if compat.holds_code(eqn):
-        return lambda *args: list(map(strong, apply(*map(jnp.asarray, args))))
+        return lambda *args: list(map(strong, apply(*map(_on_device, args))))
     return lambda *args: list(map(strong, apply(*args)))
+
+
+def _on_device(x: Any) -> Any:
+    return x if isinstance(x, jax.Ref) else jnp.asarray(x)
 
 
 def strong(x: Any) -> Any:
