@@ -41,7 +41,7 @@ def test_a_flax_linen_module():
 
 
 def test_a_flax_nnx_module():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Model(nnx.Module):
         def __init__(self, rngs):
