@@ -7,6 +7,8 @@ from itertools import compress
 from workbench.ir.analysis import operands
 from workbench.ir.nodes import Branch, Loop, Op, Region, Value
 
+_Links = dict[Value | Op, Sequence[Value | Op]]
+
 
 def pruned(region: Region) -> Region:
     """`region` without its dead code. It takes over the values of `region`, which is spent."""
@@ -32,12 +34,14 @@ def _live(ops: Sequence[Op], roots: Iterable[Value]) -> tuple[list[Op], set[Valu
     return kept[::-1], needed
 
 
-def _links(ops: Iterable[Op], *, deep: bool) -> dict[Value, Sequence[Value]]:
+def _links(ops: Iterable[Op], *, deep: bool) -> _Links:
     """What each value is made from. If `deep`, a loop's or a branch's results are told apart."""
-    links: dict[Value, Sequence[Value]] = {}
+    links: _Links = {}
     for op in ops:
         if not deep or op.has_effects or not isinstance(op, Loop | Branch):
-            links |= dict.fromkeys(op.results, operands(op))
+            # By way of the operation, so that its operands are visited once for all its results.
+            links[op] = operands(op)
+            links |= dict.fromkeys(op.results, (op,))
             continue
         links |= _links((inner for region in op.regions for inner in region.ops), deep=True)
         if isinstance(op, Branch):
@@ -60,8 +64,9 @@ def live_carries(
     Unless `deep`, each result of an inner loop or branch counts as needing all of its operands.
     """
     carries = loop.carries
-    links = _links(loop.body.ops, deep=deep) | {carry.entry: [carry.next] for carry in carries}
-    work = [carry.entry for carry in carries if carry.exit in needed]
+    links = _links(loop.body.ops, deep=deep)
+    links |= {carry.entry: [carry.next] for carry in carries}
+    work: list[Value | Op] = [carry.entry for carry in carries if carry.exit in needed]
     work += [row for array, row in loop.writes if array in needed]
     work += [value for op in loop.body.ops if op.has_effects for value in operands(op)]
     work += [carries[0].entry] if loop.length is None and with_test else []
