@@ -3,7 +3,6 @@ import os
 
 import jax
 import pytest
-from lab import Lab, chromium, chromium_path, server
 
 from workbench.passes import order
 
@@ -11,6 +10,8 @@ from workbench.passes import order
 jax.config.update("jax_disable_most_optimizations", True)
 # The workers have the cores, so splitting a module to compile it in parallel only costs time.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# The workers share a GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tracing makes many small objects, and a tenth of the time would go on looking through them.
 gc.set_threshold(100_000, 20, 20)
 
@@ -49,6 +50,9 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
+    # A GPU host that runs only the compiler's tests need not have Playwright.
+    from lab import chromium, chromium_path
+
     if chromium_path() is None:
         give_up = pytest.fail if os.environ.get("WORKBENCH_REQUIRE_BROWSER") else pytest.skip
         give_up("the browser tests need Chromium on the PATH, or its path in CHROMIUM")
@@ -59,6 +63,8 @@ def browser():
 @pytest.fixture(scope="module")
 def lab(browser, tmp_path_factory):
     """A JupyterLab that a module's tests share."""
+    from lab import Lab, server
+
     folder = tmp_path_factory.mktemp("lab")
     with server(folder) as (address, token):
         yield (opened := Lab(browser, folder, address, token))
