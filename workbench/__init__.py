@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from workbench import extend
+from workbench.api.binding import bind
 from workbench.api.explanation import Explanation, explain
 from workbench.api.staging import CoarseningError, CoarseningWarning
 from workbench.api.transforms import coarsen, grad, value_and_grad
@@ -29,6 +30,7 @@ __all__ = [
     "LogError",
     "Tuned",
     "Workbench",
+    "bind",
     "coarsen",
     "compare",
     "explain",

@@ -80,6 +80,12 @@ def row_update(op: Op) -> str | None:
     return None
 
 
+def is_log_sum(op: Op) -> bool:
+    """With no weights and no mask, the rule of `logsumexp` is the derivative of its code."""
+    is_wrapped = isinstance(op, Opaque) and op.body is not None and "logsumexp" in op.primitive
+    return is_wrapped and len(op.args) == len(op.results) == 1 and op.result.type.is_float
+
+
 def _is_positive_definite(a: Any, **_: Any) -> bool:
     return bool(np.all(np.isfinite(a)) and np.all(np.linalg.eigvalsh((a + a.mT) / 2) > 0))
 

@@ -6,6 +6,8 @@ from workbench.driver import Pass, Phase, switch
 from workbench.driver.decisions import UNATTACHED
 from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
+from workbench.passes.data.evaluate import EVALUATION
+from workbench.passes.data.summarise import SUMMARIES
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
 from workbench.passes.derivative.fences import FENCES
 from workbench.passes.derivative.segments import SEGMENTS
@@ -72,7 +74,7 @@ BUILT_IN = Pipeline(
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
-        _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
+        _phase(EVALUATION, SUMMARIES, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
     schedule=(_phase(LAYOUT, FUSION, TILING),),

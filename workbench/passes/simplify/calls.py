@@ -8,6 +8,7 @@ from workbench.driver import Context, Pass
 from workbench.frontend.jaxprs import trace_into
 from workbench.ir.builder import Builder, if_rewritten
 from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
+from workbench.ops.kept import is_log_sum
 
 
 def _is_for_pallas(op: Op) -> bool:
@@ -15,16 +16,10 @@ def _is_for_pallas(op: Op) -> bool:
     return isinstance(op, Opaque) and op.params.get("branches_platforms") == (("mosaic",), None)
 
 
-def _is_log_sum(op: Op) -> bool:
-    """With no weights and no mask, its rule is the derivative of its code."""
-    is_wrapped = isinstance(op, Opaque) and op.body is not None and "logsumexp" in op.primitive
-    return is_wrapped and len(op.args) == len(op.results) == 1 and op.result.type.is_float
-
-
 def _opened(b: Builder, op: Op) -> list[Value] | None:
     if _is_for_pallas(op):
         return trace_into(b, jaxpr_as_fun(op.params["branches"][1]), op.args[1:])
-    if isinstance(op, Opaque) and _is_log_sum(op):
+    if isinstance(op, Opaque) and is_log_sum(op):
         return trace_into(b, jaxpr_as_fun(op.body), op.args)
     return None
 
@@ -35,7 +30,7 @@ def _in_loop(b: Builder, op: Op) -> list[Value] | None:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    is_any = any(_is_for_pallas(op) or _is_log_sum(op) for op in region.walk())
+    is_any = any(_is_for_pallas(op) or is_log_sum(op) for op in region.walk())
     return if_rewritten(region, _in_loop) if is_any else None
 
 

@@ -1,0 +1,1 @@
+"""Passes that do once what the data alone decide."""

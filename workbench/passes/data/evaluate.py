@@ -1,0 +1,85 @@
+"""Doing at compile time the work that depends on constant data alone."""
+
+from collections.abc import Iterator
+
+from workbench.calculus.rules import rule
+from workbench.calculus.sides import spelled
+from workbench.cost import estimate
+from workbench.driver import Context, Pass, switch
+from workbench.ir.builder import Builder, Env
+from workbench.ir.constants import constant
+from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.sites import fingerprint
+from workbench.summaries.known import Known, ancestors, has_data
+
+EVALUATE = switch("evaluate_data", "value", "Compute once what depends on the data alone.")
+EVALUATED = rule("data", "work on the data alone", "g(data) is computed once, and kept")
+
+#: Evaluating costs a compilation, which a smaller gain in each call does not repay.
+_LEAST_GAIN = 1e-6
+
+
+def _frontier(region: Region, known: Known) -> Iterator[Value]:
+    """The values of data alone that other work reads."""
+    for op in region.ops:
+        if not op.results or not known.is_fixed(op.results[0]):
+            yield from filter(known.is_fixed, op.args)
+            for inner in () if op.is_settled else op.regions:
+                yield from _frontier(inner, known)
+    yield from filter(known.is_fixed, region.results)
+
+
+def _chosen(region: Region, known: Known, context: Context) -> list[Value]:
+    """An array that is quicker to compute than to read stays, and its operands are asked."""
+    on, due, seen, chosen = context.target, list(_frontier(region, known)), set[Value](), []
+    for x in due:
+        if (op := x.op) is None or x in seen or not known.has_data(x):
+            continue
+        seen.add(x)
+        ops = ancestors([x])
+        read = sum(y.type.nbytes for y in {y for own in ops for y in own.args if y.is_const})
+        old = estimate.work(ops, on) + min(read, x.type.nbytes) * on.byte
+        new = x.type.nbytes * on.byte
+        if op.kind == "broadcast" or old < new + _LEAST_GAIN or not known.can_evaluate(x):
+            due += op.args
+        elif context.pays(EVALUATE, _site(x, op), old, new, op):
+            chosen.append(x)
+    return chosen
+
+
+def _site(x: Value, op: Op) -> str:
+    return fingerprint(f"data{op.results.index(x) or ''}", [op])
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    known = Known(context.settings.memory_limit)
+    if not has_data(region) or not (chosen := _chosen(region, known, context)):
+        return None
+    known.evaluate(chosen)
+    constants = {x: constant(known[x]) for x in chosen}
+    for x, new in constants.items():
+        assert x.op is not None
+        context.rewrote(EVALUATED, x.op, spelled(x), spelled(new), site=_site(x, x.op))
+    params, b = [x.fresh() for x in region.params], Builder()
+    env = _Keeping(constants, zip(region.params, params, strict=True))
+    return b.finish(params, region.results, b.copy(region.ops, env))
+
+
+class _Keeping(Env):
+    """A renaming in which the copy of an operation does not displace its constant."""
+
+    def __init__(self, constants: Env, others: Iterator[tuple[Value, Value]]) -> None:
+        super().__init__([*constants.items(), *others])
+        self._kept = constants
+
+    def __setitem__(self, old: Value, new: Value) -> None:
+        super().__setitem__(old, self._kept.get(old, new))
+
+
+EVALUATION = Pass(
+    "evaluate data",
+    "Computes once what depends on constant data alone.",
+    _run,
+    (EVALUATE,),
+    is_phi_calculus=False,
+)

@@ -1,0 +1,80 @@
+"""Replacing a sum over rows of constant data by a summary of them."""
+
+from collections.abc import Sequence
+
+from workbench.calculus.rules import Rule, rule
+from workbench.calculus.sides import spelled
+from workbench.cost import estimate
+from workbench.driver import Context, Pass, switch
+from workbench.ir.builder import Builder, if_rewritten
+from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.sites import fingerprint
+from workbench.ir.table import definition
+from workbench.summaries.analysis import Analysis
+from workbench.summaries.elements import Elements
+from workbench.summaries.equal import Equality
+from workbench.summaries.known import Declined, Known, ancestors, has_data
+from workbench.summaries.parts import Counted, Paired, Part, parts_of
+from workbench.summaries.totals import total_of
+
+SUMMARISE = switch("summarise", "value", "Replace a sum over rows of data by a summary.", prior=2)
+STATISTICS = rule("statistics", "sufficient statistics", "Σ d[i]·g(θ) = (Σ d[i])·g(θ)")
+COUNTS = rule("counts", "equal rows", "Σ d[i]·g(θ, k[i]) = Σ[k] (Σ[i: k[i] = k] d[i])·g(θ, k)")
+TRIANGULAR = rule("triangular", "triangular factor", "‖X·v(θ)‖² = ‖R·v(θ)‖², where X = Q·R")
+
+#: A sum is looked at if it has this many terms in all, and for each of its results.
+_FEWEST_TERMS, _FEWEST_EACH = 256, 32
+
+
+def _rule_of(parts: Sequence[Part]) -> Rule:
+    if any(isinstance(x, Paired) for x in parts):
+        return TRIANGULAR
+    return COUNTS if any(isinstance(x, Counted) and x.size > 1 for x in parts) else STATISTICS
+
+
+def _terms(op: Op, known: Known) -> int | None:
+    """How many there are, if `op` is a long sum whose terms mix data with what varies."""
+    if op.kind not in ("sum", "dot") or not op.result.type.is_float:
+        return None
+    terms = int(definition(op).units(op))
+    is_long = terms >= max(_FEWEST_TERMS, _FEWEST_EACH * op.result.size)
+    # A product of matrices has far more terms than its operands have elements.
+    is_thin = terms <= max(x.size for x in op.args)
+    varying = [x for x in op.args if not known.is_fixed(x)] if is_long and is_thin else []
+    return terms if any(map(known.has_data, varying)) else None
+
+
+def _summarised(b: Builder, op: Op, known: Known, context: Context) -> Sequence[Value] | None:
+    if (terms := _terms(op, known)) is None:
+        return None
+    on, site, elements = context.target, fingerprint("summary", [op]), Elements(b, known)
+    analysis = Analysis(Equality(elements), elements, terms)
+    try:
+        parts = parts_of(analysis, op.result)
+        total = total_of(analysis, parts, op.result)
+    except (Declined, RecursionError) as error:
+        why = error if isinstance(error, Declined) else "its terms are too deeply nested"
+        place = f" in line {op.source.line}" if op.source else ""
+        context.listener.noted(f"the sum{place} keeps its {terms:,} terms, since {why}")
+        return None
+    old, new = (estimate.gradient(ancestors([x]), on) for x in (op.result, total))
+    if not context.pays(SUMMARISE, site, old, new, op):
+        return None
+    context.rewrote(_rule_of(parts), op, spelled(op.result), spelled(total), site=site)
+    return [total]
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    if not has_data(region):
+        return None
+    known = Known(context.settings.memory_limit)
+    return if_rewritten(region, lambda b, op: _summarised(b, op, known, context))
+
+
+SUMMARIES = Pass(
+    "summaries",
+    "Replaces sums over constant data by their statistics.",
+    _run,
+    (SUMMARISE,),
+    is_phi_calculus=False,
+)

@@ -1,0 +1,1 @@
+"""What the data alone decide: evaluating it, and summarising the rows of a sum."""

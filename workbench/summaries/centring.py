@@ -1,0 +1,67 @@
+"""Keeping the digits of a residual that is small beside the data.
+
+The program rounds each row apart, so its errors average out. A summary has few rows, and so has no
+such luck. It therefore measures each slope from an origin near the least-squares fit, and takes the
+residual there from the data.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from scipy.sparse.linalg import lsmr, norm
+
+from workbench.summaries.known import Array
+
+Matrix = scipy.sparse.csc_array
+
+#: A fit that leaves more of the offset than this gains too little to be the origin.
+_WORTHWHILE = 1 / 4
+#: At slopes of zero, an origin costs digits if its terms are far larger than the offset.
+_LARGEST_TERMS = 64
+_DAMPINGS = (1e-10, 1e-6, 1e-4, 1e-2)
+
+
+def _fit(matrices: Sequence[Matrix], offset: Array, damping: float) -> tuple[list[Array], Array]:
+    """Values of the slopes that nearly cancel `offset`, and what is left of it."""
+    if not matrices or not (size := abs(offset).max()):
+        return [np.zeros(x.shape[1]) for x in matrices], offset
+    whole = scipy.sparse.hstack(matrices, "csc")
+    largest = abs(whole).max(axis=0).toarray().ravel()
+    scales = 1 / np.where(largest > 0, largest, 1)
+    scales /= np.maximum(norm(whole * scales, axis=0), 1)
+    limits = {"atol": 1e-15, "btol": 1e-15, "conlim": 0, "maxiter": 200}
+    values = size * scales * lsmr((whole * scales).tocsr(), -offset / size, damping, **limits)[0]
+    edges = np.cumsum([x.shape[1] for x in matrices[:-1]], dtype=int)
+    return np.split(values, edges), offset + whole @ values
+
+
+def _length(x: Array) -> float:
+    return float(scipy.linalg.norm(x))
+
+
+def origins(matrices: Sequence[Matrix], offset: Array, dtype: Any) -> list[Array] | None:
+    """For each slope, its origin in each group; or None if zero will do.
+
+    The slopes that all rows share are fitted first, so that an intercept takes the mean.
+    """
+    shared = [k for k, x in enumerate(matrices) if x.shape[1] == 1]
+    for damping in _DAMPINGS:
+        first, rest = _fit([matrices[k] for k in shared], offset, damping)
+        values, rest = _fit(matrices, rest, damping)
+        for k, own in zip(shared, first, strict=True):
+            values[k] += own
+        if _length(rest) >= _WORTHWHILE * _length(offset):
+            return None
+        terms = (_length(x @ own) for x, own in zip(matrices, values, strict=True))
+        if max(terms) <= _LARGEST_TERMS * _length(offset):
+            return [own.astype(dtype) for own in values]
+    return None
+
+
+def cancellation(matrices: Sequence[Matrix], offset: Array, floor: float) -> float:
+    """How many times smaller the slopes can make `offset`, which is known to within `floor`."""
+    left = max(_length(_fit(matrices, offset, _DAMPINGS[0])[1]), floor)
+    return _length(offset) / left if left else 1.0
