@@ -1,5 +1,74 @@
-"""`bind`: a function with its data fixed."""
-from functools import partial
-from workbench.api.transforms import coarsen
-def bind(f, /, **data):
-    return partial(f, **data)
+"""`bind`: coarsening across calls."""
+
+import inspect
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from workbench.api import state
+from workbench.api.calls import Call, name_of, trace
+from workbench.api.data import WithData, snapshot, unstaged
+from workbench.api.transforms import Function, coarsen
+
+
+def bind(f: Function, /, **data: Any) -> Function:
+    """`f` with these arguments fixed, and with what they alone decide done once.
+
+    The result takes the other arguments. It is coarsened, for `jax.grad`, an optimiser or a sampler
+    to call, and `grad`, `explain`, `compare`, `tune` and `Workbench` take it as any function. If
+    `f` is a NumPyro model, so is the result.
+
+    The data are copied. Their summaries are made at the first call, which gives the shapes of the
+    other arguments.
+    """
+    if not callable(f):
+        raise TypeError(f"Expected a callable value, got {f}")
+    with suppress(ValueError):
+        signature = inspect.signature(f)
+        try:
+            signature.bind_partial(**data)
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise TypeError(f"cannot bind {name_of(f)}({names}): it {error}") from None
+    data = {name: snapshot(name, value) for name, value in data.items()}
+    return _Bound(f.func, **f.keywords | data) if isinstance(f, _Bound) else _Bound(f, **data)
+
+
+class _Bound(WithData):
+    def __init__(self, f: Function, /, **_: Any) -> None:
+        self.__name__, self.__doc__ = name_of(f), f.__doc__
+        self._is_model: bool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.func, self.keywords)
+
+    def __repr__(self) -> str:
+        return f"<{self.__name__}, with {', '.join(self.keywords) or 'no data'} bound>"
+
+    @cached_property
+    def _coarsened(self) -> Function:
+        return coarsen(self)
+
+    @cached_property
+    def _model(self) -> Function:
+        from workbench.api.numpyro_models import Model
+
+        return Model(unstaged(self))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_handled = any(package == "numpyro" for package, _ in state.handlers_in_use())
+        if is_handled and self._is_model is None:
+            self._is_model = self._uses_handlers(args, kwargs)
+        return (self._model if is_handled and self._is_model else self._coarsened)(*args, **kwargs)
+
+    def _uses_handlers(self, args: Any, kwargs: Any) -> bool:
+        """Any other fault will be met again in the call itself."""
+        try:
+            trace(unstaged(self), *Call(args, kwargs).wrapped(()), ())
+        except Exception as error:
+            return isinstance(error, state.KeepsState)
+        return False
+
+
+def _restored(f: Function, data: dict[str, Any]) -> _Bound:
+    return _Bound(f, **data)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -18,9 +18,11 @@ from workbench.frontend.jaxprs import capture
 from workbench.frontend.primitives import strong
 from workbench.frontend.python import as_argument, with_control_flow
 from workbench.frontend.python.integers import LARGEST_ARGUMENT
+from workbench.frontend.python.session import NeedsValue
 from workbench.ir.fingerprint import program_fingerprints
 from workbench.runtime.tangents import is_real
 
+_NEEDS_VALUES = (NeedsValue, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _SCALARS = (float, complex, np.generic)
 
 
@@ -170,21 +172,35 @@ def trace(
         *((key, None, kwargs[key]) for key in sorted(kwargs)),
     ]
 
+    computing: Callable[[], AbstractContextManager[Any]] = nullcontext
+
     def jaxpr_of(function: Callable[..., Any], arguments: Any = (args, kwargs)) -> Any:
         def call(args: Any, kwargs: Any) -> Any:
             for number in filter(_is_number, jax.tree.leaves((args, kwargs), is_leaf=_is_number)):
                 as_argument(number.value, number.kind)
             args, kwargs = unwrapped((args, kwargs))
             own = {name: args[k] for name, k, _ in labelled if k is not None and k not in varied}
-            with state.watching_arguments(own | kwargs), state.watching_handlers():
+            with state.watching_arguments(own | kwargs), state.watching_handlers(), computing():
                 return wrapped(function(*args, **kwargs))
 
         call.__name__ = call.__qualname__ = name_of(f)
         with state.watching_objects(f, unwrapped(arguments)):
             return jax.make_jaxpr(call, return_shape=True)(*arguments)
 
-    with state.refusing_state():
-        (closed, shapes), (first, _) = with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
+    def traces() -> Any:
+        with state.refusing_state():
+            return with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
+
+    try:
+        (closed, shapes), (first, _) = traces()
+    except _NEEDS_VALUES as error:
+        # The data may decide a shape, as in `y[y > 0]`. Then their work is done while tracing.
+        computing, again = jax.ensure_compile_time_eval, None
+        with suppress(Exception):
+            again = None if isinstance(error, state.KeepsState) else traces()
+        if again is None:
+            raise
+        (closed, shapes), (first, _) = again
     jaxpr, closure = compat.split_tracers(closed)
     outline = jaxpr if first is closed else compat.split_tracers(first)[0]
 

@@ -104,12 +104,14 @@ def explain(
 ) -> Explanation:
     """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
 
-    Of arrays, only the shapes and dtypes count, and nothing is run.
+    Of these arrays, only the shapes and dtypes count. Nothing is run but the work on data that are
+    bound or closed over.
     """
     return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
 
 
 def explained(subject: Subject, config: Config, *, every_site: bool = False) -> Explanation:
+    subject = subject.pure
     plain, argnums = subject.by_jax(subject.f), subject.argnums
     assert argnums is not None
 

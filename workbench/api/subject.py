@@ -11,12 +11,15 @@ import jax
 import numpy as np
 
 from workbench import devices
+from workbench.api import modules
 from workbench.api.calls import Call, Traced, name_of, trace, traced_numbers, unwrapped, wrapped
+from workbench.api.data import unstaged
 from workbench.api.numbers import is_too_fine
 from workbench.api.transforms import (
     Argnums,
     Function,
     coarsen,
+    counted_from_first,
     differentiated_positions,
     value_and_grad,
 )
@@ -60,9 +63,26 @@ class Subject:
             return coarsen(self.f, config=config)
         return value_and_grad(self.f, self.argnums, self.has_aux, config=config)
 
+    @cached_property
+    def pure(self) -> "Subject":
+        """What is compiled and timed. It changes no module, and JAX sees it with no summary."""
+        call = modules.opened(self.args, {}, self.positions, False)
+        if call is None:
+            return Subject(unstaged(self.f), self.args, self.argnums, has_aux=self.has_aux)
+        count, is_varied = len(self.args), self.argnums is not None
+        f = modules.Pure(unstaged(self.f), has_aux=self.has_aux if is_varied else None)
+        argnums = None if self.argnums is None else counted_from_first(self.argnums, count)
+        return Subject(f, call.args, argnums, has_aux=is_varied)
+
+    def on_pure_args(self, f: Function) -> Function:
+        """`f` takes the subject's own arguments."""
+        own = self.pure.f
+        return own.around(f) if isinstance(own, modules.Pure) else f
+
     def by_jax(self, f: Function) -> Function:
-        """What JAX alone makes of `f`, which is the subject's function or its equal."""
-        return f if self.argnums is None else jax.value_and_grad(f, self.argnums, self.has_aux)
+        """What JAX alone makes of `f`, which is the pure subject's function or its equal."""
+        pure = self.pure
+        return f if pure.argnums is None else jax.value_and_grad(f, pure.argnums, pure.has_aux)
 
     @property
     def positions(self) -> set[int]:
@@ -70,7 +90,7 @@ class Subject:
 
     @cached_property
     def call(self) -> Call:
-        return Call(self.args, {}, self.positions)
+        return Call(self.pure.args, {}, self.positions)
 
     @property
     def choices(self) -> list[Any]:
@@ -83,10 +103,10 @@ class Subject:
         *others, last = self.choices
         for args in others:
             with suppress(Exception):
-                traced = trace(self.f, args, {}, self.positions)
+                traced = trace(self.pure.f, args, {}, self.positions)
                 if traced.arithmetic.is_exact(traced_numbers(args)):
                     return traced, 0
-        return trace(self.f, last, {}, self.positions), -1
+        return trace(self.pure.f, last, {}, self.positions), -1
 
     @property
     def traced(self) -> Traced:
@@ -114,7 +134,7 @@ class Subject:
             is_array = isinstance(wrapped(leaf), jax.Array | np.ndarray) and not is_too_fine(leaf)
             return jax.device_put(leaf, devices.current()) if is_array else leaf
 
-        return Subject(self.f, jax.tree.map(moved, self.args), self.argnums)
+        return Subject(self.pure.f, jax.tree.map(moved, self.pure.args), self.pure.argnums)
 
     def _lowered(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""
@@ -129,7 +149,7 @@ class Subject:
     def compiled(self, config: Config, *, every_site: bool = False) -> Executable:
         choice, start = self._tracing[1], time.perf_counter()
         with observed(every_site=every_site) as found:
-            lowered, leaves = self._lowered(self.function(config), choice)
+            lowered, leaves = self._lowered(self.pure.function(config), choice)
         compilation = found[0] if found else Compilation.start(self.name, config, is_recorded=True)
         options = launch.options_for(config, compilation.context, offers=every_site)
         compiled = launch.compiled_with(lowered, config, compilation.context, options)

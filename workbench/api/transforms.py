@@ -8,14 +8,15 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
-from workbench.api import state
+from workbench.api import modules, state
 from workbench.api.calls import Call, Traced, name_of, trace, typed_like, unwrapped, wrapped
+from workbench.api.data import unstaged
 from workbench.api.numbers import Arithmetic
 from workbench.api.staging import Staged, Untraceable, fall_back
 from workbench.api.statics import Static
@@ -28,6 +29,15 @@ from workbench.runtime.tangents import Perturbed, is_real
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+
+
+class _Options(NamedTuple):
+    """Those of `jax.grad`."""
+
+    argnums: Argnums
+    has_aux: bool
+    holomorphic: bool
+    allow_int: bool
 
 
 def grad(
@@ -44,8 +54,7 @@ def grad(
     Like a jitted function, `f` is traced once for each signature, so what it reads from globals is
     fixed at the first call. Arguments that are no arrays mean what they do under plain `jax.grad`.
     """
-    options = argnums, has_aux, holomorphic, allow_int
-    return _differentiated(lambda g: jax.grad(g, *options), f, argnums, checked(config))
+    return _differentiated(jax.grad, f, _Options(argnums, has_aux, holomorphic, allow_int), config)
 
 
 def value_and_grad(
@@ -58,8 +67,8 @@ def value_and_grad(
     config: Config | None = None,
 ) -> Function:
     """The value and gradient of `f`, as `jax.value_and_grad` gives them. See `grad`."""
-    options = argnums, has_aux, holomorphic, allow_int
-    return _differentiated(lambda g: jax.value_and_grad(g, *options), f, argnums, checked(config))
+    options = _Options(argnums, has_aux, holomorphic, allow_int)
+    return _differentiated(jax.value_and_grad, f, options, config)
 
 
 def coarsen(f: Function, *, config: Config | None = None) -> Function:
@@ -69,13 +78,28 @@ def coarsen(f: Function, *, config: Config | None = None) -> Function:
     """
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
-    settings = checked(config)
-    staged = Staged(f, f, functools.partial(_coarsened, f, settings), settings)
+    settings, f = checked(config), unstaged(f)
+    plain, pure = (
+        Staged(g, g, functools.partial(_coarsened, g, settings), settings)
+        for g in (f, modules.Pure(f, has_aux=None))
+    )
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        return staged(Call(args, kwargs), Static(state.handlers_in_use()))
+        setting = Static(state.handlers_in_use())
+        if (call := modules.opened(args, kwargs, (), False)) is None:
+            return plain(Call(args, kwargs), setting)
+        results, changes = pure(Call(call.args, call.kwargs), setting)
+        call.update(changes)
+        return results
 
     return _in_place_of(f, function, settings)
+
+
+def counted_from_first(argnums: Argnums, count: int) -> Argnums:
+    """For a call with `count` arguments, to which one more is added."""
+    if isinstance(argnums, Sequence):
+        return tuple(k + count if -count <= k < 0 else k for k in argnums)
+    return argnums + count if -count <= argnums < 0 else argnums
 
 
 def differentiated_positions(argnums: Argnums, args: Sequence[Any]) -> set[int]:
@@ -84,14 +108,38 @@ def differentiated_positions(argnums: Argnums, args: Sequence[Any]) -> set[int]:
     return {k % len(args) for k in map(operator.index, numbers) if -len(args) <= k < len(args)}
 
 
-def _differentiated(transform: Function, f: Function, argnums: Argnums, config: Config) -> Function:
-    def traced(args: Any, kwargs: Any) -> Any:
-        return differentiate(transform, f, args, kwargs, argnums, config)
+def _staged(way: Function, f: Function, options: _Options, config: Config) -> Staged:
+    def transform(g: Function) -> Any:
+        return way(g, *options)
 
-    staged = Staged(f, transform(f), traced, config)
+    def traced(args: Any, kwargs: Any) -> Any:
+        return differentiate(transform, f, args, kwargs, options.argnums, config)
+
+    return Staged(f, transform(f), traced, config)
+
+
+def _differentiated(way: Function, f: Function, options: _Options, config: Any) -> Function:
+    config, f = checked(config), unstaged(f)
+    plain = _staged(way, f, options, config)
+
+    @functools.cache
+    def pure(count: int) -> Staged:
+        own = options._replace(argnums=counted_from_first(options.argnums, count), has_aux=True)
+        return _staged(way, modules.Pure(f, has_aux=options.has_aux), own, config)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        return staged(Call(args, kwargs, differentiated_positions(argnums, args)))
+        positions = differentiated_positions(options.argnums, args)
+        if (call := modules.opened(args, kwargs, positions, options.allow_int)) is None:
+            return plain(Call(args, kwargs, positions))
+        first, second = pure(len(args))(Call(call.args, call.kwargs, positions))
+        (value, (aux, changes)), gradient = (
+            ((None, second), first) if way is jax.grad else (first, second)
+        )
+        gradient = call.gradient(gradient, changes)
+        call.update(changes)
+        if way is jax.grad:
+            return (gradient, aux) if options.has_aux else gradient
+        return (value, aux) if options.has_aux else value, gradient
 
     return _in_place_of(f, function, config)
 

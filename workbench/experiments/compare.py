@@ -132,7 +132,7 @@ def _variants(
         say(f"compiling {name}")
         own[name] = _ours(subject, config)
     say("compiling JAX's own")
-    first = _by_jax(subject, twin or subject.f)
+    first = _by_jax(subject, subject.on_pure_args(twin) if twin else subject.pure.f)
     if twin is not None and unbound(twin) is not unbound(subject.f):
         first = first._replace(message=f"JAX is given {name_of(twin)}. {first.message}".strip())
     jitted = AS_IS if subject.argnums is None else BASELINE
@@ -141,7 +141,7 @@ def _variants(
     for name, rival in rivals.items():
         say(f"compiling {name}")
         try:
-            own[name] = _rival(subject, rival, expected)
+            own[name] = _rival(subject, subject.on_pure_args(rival), expected)
         except Exception as error:
             message = f"{type(error).__name__}: {error}".partition("\n")[0]
             row = {"variant": name, "baseline": baseline, "status": "error", "message": message}
@@ -151,7 +151,7 @@ def _variants(
 
 
 def _unjitted(subject: Subject, function: Function) -> Executable:
-    return Executable(lambda: wrapped(function(*subject.args)))
+    return Executable(lambda: wrapped(function(*subject.pure.args)))
 
 
 def _ours(subject: Subject, config: Config) -> Variant:
@@ -162,7 +162,7 @@ def _ours(subject: Subject, config: Config) -> Variant:
             executable, config, message=f"it is left to JAX: {failure}" if failure else ""
         )
     # If the fault is in the function itself, this raises it as the user would meet it.
-    (executable := _unjitted(subject, subject.function(config))).call()
+    (executable := _unjitted(subject, subject.pure.function(config))).call()
     return Variant(executable, config, message="it cannot be traced, so it is left to JAX")
 
 

@@ -92,7 +92,10 @@ def _in_case(form: Form, case: Case, at: Array) -> Form:
     rows[case.rows], is_own[case.rows] = np.arange(len(case.rows)), True
     return [
         Block(
-            [Addend(np.where(is_own, x.column[rows], 0), x.slope and x.slope.of(rows)) for x in own],
+            [
+                Addend(np.where(is_own, x.column[rows], 0), x.slope and x.slope.of(rows))
+                for x in own
+            ],
             tuple(step.of(rows) for step in steps),
         )
         for own, steps in form

@@ -6,7 +6,8 @@ residual there from the data.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -15,7 +16,7 @@ from scipy.sparse.linalg import lsmr, norm
 
 from workbench.summaries.known import Array
 
-Matrix = scipy.sparse.csc_array
+Matrix: TypeAlias = scipy.sparse.csc_array
 
 #: A fit that leaves more of the offset than this gains too little to be the origin.
 _WORTHWHILE = 1 / 4
@@ -34,7 +35,7 @@ def _fit(matrices: Sequence[Matrix], offset: Array, damping: float) -> tuple[lis
     scales /= np.maximum(norm(whole * scales, axis=0), 1)
     limits = {"atol": 1e-15, "btol": 1e-15, "conlim": 0, "maxiter": 200}
     values = size * scales * lsmr((whole * scales).tocsr(), -offset / size, damping, **limits)[0]
-    edges = np.cumsum([x.shape[1] for x in matrices[:-1]], dtype=int)
+    edges = list(accumulate(x.shape[1] for x in matrices[:-1]))
     return np.split(values, edges), offset + whole @ values
 
 

@@ -43,15 +43,16 @@ def _separated(elements: Elements, pick: Pick, depth: int) -> Separated | None:
         numbers = elements.numbers(pick).astype(float)
         if not numbers.any() or not np.isfinite(numbers).all():
             return None
-        power = round(float(np.log2(abs(numbers[numbers != 0])).mean()))
-        typical = 1.0 if abs(power) <= _NEAR_ONE else float(np.exp2(power))
+        bits = round(float(np.log2(abs(numbers[numbers != 0])).mean()))
+        typical = 1.0 if abs(bits) <= _NEAR_ONE else float(np.exp2(bits))
         return Separated(numbers / typical, number(typical, x.dtype, pick.at))
     if (op := x.op) is None or not elements.known.has_data(x):
         return None
     if op.kind == "exp":
         shift, inner = shifted(elements, elements.operands(pick)[0], depth)
-        is_near = shift is not None and abs(shift).max() <= _FARTHEST_SHIFT
-        return Separated(np.exp(shift), Applied(op, [inner])) if is_near else None
+        if shift is None or abs(shift).max() > _FARTHEST_SHIFT:
+            return None
+        return Separated(np.exp(shift), Applied(op, [inner]))
     if (powers := _powers_of(op)) is None:
         return None
     ratio, terms = None, []

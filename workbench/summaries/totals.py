@@ -1,6 +1,6 @@
 """The code for a whole sum, from its parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import jax
@@ -11,7 +11,7 @@ from workbench.ir.nodes import INDEX, Value
 from workbench.summaries import library
 from workbench.summaries.analysis import Analysis
 from workbench.summaries.known import Array
-from workbench.summaries.parts import Counted, Paired, Part
+from workbench.summaries.parts import Counted, Part
 from workbench.summaries.products import Products, as_constant
 
 

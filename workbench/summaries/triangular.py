@@ -38,6 +38,10 @@ class Layer(NamedTuple):
     is_spread: bool = False
 
 
+def _factor(matrices: Array) -> Array:
+    return np.asarray(np.linalg.qr(matrices, mode="r"))
+
+
 def factors(matrix: Array, groups: Array, count: int) -> Array:
     """For each of `count` groups, the square factor of its rows. None of them is empty."""
     width = matrix.shape[1]
@@ -50,7 +54,7 @@ def factors(matrix: Array, groups: Array, count: int) -> Array:
         gaps = np.cumsum(padding := blocks * height - sizes) - padding
         padded = np.zeros((blocks.sum() * height, width))
         padded[np.arange(len(matrix)) + np.repeat(gaps, sizes)] = matrix
-        found: Array = np.linalg.qr(padded.reshape(-1, height, width), mode="r")
+        found = _factor(padded.reshape(-1, height, width))
         if len(found) == count:
             return found
         matrix, sizes = found.reshape(-1, width), blocks * width
@@ -133,9 +137,7 @@ def as_matrices(columns: Sequence[Column], layers: Sequence[Layer]) -> list[scip
         entries = numbers.ravel(), (np.arange(numbers.size), codes)
         return scipy.sparse.csc_array(entries, (numbers.size, groups.number))
 
-    return [
-        scipy.sparse.vstack([matrix(x, k) for x in layers], "csc") for k in range(len(columns))
-    ]
+    return [scipy.sparse.vstack([matrix(x, k) for x in layers], "csc") for k in range(len(columns))]
 
 
 def _spread(columns: Sequence[Column], layers: Sequence[Layer]) -> Layer:
@@ -147,7 +149,7 @@ def _spread(columns: Sequence[Column], layers: Sequence[Layer]) -> Layer:
     factor = np.zeros((width, width))
     for start in range(0, length, height := max(16 * width, _BLOCK // width)):
         rows = whole[start : start + height].toarray()
-        factor = np.linalg.qr(np.concatenate([factor, rows]), mode="r")
+        factor = _factor(np.concatenate([factor, rows]))
     edges = np.cumsum([matrices[k].shape[1] for k in order[:-1]])
     own = dict(zip(order, np.split(factor, edges, axis=1), strict=True))
     return Layer(layers[0].rows[:1], [own[k] for k in range(len(columns))], is_spread=True)

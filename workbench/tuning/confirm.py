@@ -1,5 +1,6 @@
 """What the caller's own process compiles: the baseline before a search, and its winner after."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import jax
@@ -55,10 +56,10 @@ class Outcome(NamedTuple):
 
 def started(problem: Problem) -> Start:
     """A fault in the user's function shows here, as JAX or the conversion reports it."""
-    executable = problem.jitted(problem.by_jax(problem.f))
+    executable = problem.jitted(problem.by_jax(problem.pure.f))
     if executable is None:
-        default = problem.function(problem.config(problem.start))
-        evaluator = Evaluator(problem, as_numbers(wrapped(default(*problem.args))))
+        default = problem.pure.function(problem.config(problem.start))
+        evaluator = Evaluator(problem, as_numbers(wrapped(default(*problem.pure.args))))
         return Start(evaluator, DEFAULT, evaluator.default.executable)
     evaluator = Evaluator(problem, as_numbers(executable.call()))
     is_same = canonical(executable.compiled.as_text()) == canonical(evaluator.default.hlo)
@@ -91,7 +92,9 @@ def confirmed(start: Start, best: Trial, budget_s: float) -> Outcome:
         times[REJECTED] = times.pop(TUNED)
     settings = best.settings if is_new else default.settings
     function = problem.compiled_function(problem.config(settings))
-    jax.block_until_ready(function(*problem.args))
+    # The first call would otherwise move the state of the user's modules on.
+    args = problem.args if problem.pure.args is problem.args else deepcopy(problem.args)
+    jax.block_until_ready(function(*args))
     measured = paired_ratio(times[start.baseline], times[TUNED if is_new else DEFAULT])
     gain = found.median if is_new else 1.0
     return Outcome(settings, is_new, function, measured, gain, variants, times)

@@ -58,6 +58,8 @@ class Problem(Subject):
     def compiled_function(self, config: Config) -> Function:
         """Where every leaf is traced, a `jit` around it skips the sorting of them in each call."""
         function, traced = self.function(config), self.traced
+        if self.pure.args is not self.args:
+            return function
         results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
         leaves = jax.tree.leaves((self.args, unwrapped(results)))
         if self.call.numbers or len(jax.tree.leaves((self.staged, results))) != len(leaves):

@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench.frontend import syntax
 from workbench.frontend.python import branches, faults, loops, operators, rows, standins
+from workbench.frontend.python.adapters import Adapter
 from workbench.frontend.python.effects import check_call, home_of
 from workbench.frontend.python.expressions import parameters
 from workbench.frontend.python.heap import Variable
@@ -81,6 +82,8 @@ def converted(function: Any, *, objects_too: bool = True) -> Callable[..., Any] 
     if isinstance(function, MethodType):
         inner = converted(function.__func__)
         return inner and MethodType(inner, function.__self__)
+    if isinstance(function, Adapter):
+        return function.around(converted(function.func) or function.func)
     if type(function) is partial:
         inner = converted(function.func)
         return inner and partial(inner, *function.args, **function.keywords)
