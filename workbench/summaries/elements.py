@@ -5,15 +5,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from workbench.frontend.jaxprs import trace_into
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
-from workbench.ir.nodes import INDEX, Op, Opaque, Value
+from workbench.ir.nodes import INDEX, Op, Value
 from workbench.ir.table import definition, is_elementwise
-from workbench.ops.kept import is_log_sum
-from workbench.summaries import library, places
+from workbench.summaries import library, opening, places
 from workbench.summaries.known import Array, Known
 
 #: A value with no data and no more elements is computed whole, if any of them is needed.
@@ -85,9 +82,9 @@ class Elements:
         return is_elementwise(op) or self._function_of(op) is not None
 
     def opened(self, x: Value) -> Value:
-        """`x`, or its equal from the code of the call that makes it."""
-        if isinstance(op := x.op, Opaque) and is_log_sum(op) and x not in self._opened:
-            (self._opened[x],) = trace_into(self.b, jaxpr_as_fun(op.body), op.args)
+        """`x`, or its equal from the code of the call or short loop that makes it."""
+        if (op := x.op) is not None and x not in self._opened:
+            self._opened |= zip(op.results, opening.opened(self.b, op) or op.results, strict=True)
         return self._opened.get(x, x)
 
     def operands(self, pick: Pick) -> list[Pick]:

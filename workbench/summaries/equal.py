@@ -78,7 +78,8 @@ class Equality:
         if op.kind == "broadcast" or self._elements.is_pointwise(op):
             if any(y.size == x.size and self.keys(y) is None for y in op.args):
                 return None
-            return _varying(key for y in op.args for key in self._explicit(y))
+            rank, keys = len(x.shape), (key for y in op.args for key in self._explicit(y))
+            return _varying(k if k.ndim == rank else k[(None,) * (rank - k.ndim)] for k in keys)
         if op.kind == "dot":
             *sides, kept = subscripts_of(op)
             pairs = zip(op.args, sides, strict=True)

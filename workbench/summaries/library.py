@@ -1,4 +1,4 @@
-"""JAX's own functions that have derivative rules. Their code is traced for one shape alone."""
+"""JAX's own primitives and functions that the table does not know, at other shapes."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,32 +13,57 @@ from workbench.frontend.jaxprs import trace_into
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Op, Opaque, Value
 
+Function = Callable[..., Any]
+
 _MODULES = (jax.scipy.special, jnp, jax.nn)
 
 
 def name_of(op: Op) -> str:
-    """That of the function, if `op` calls one of JAX's own on each element."""
-    is_call = isinstance(op, Opaque) and op.is_pointwise and op.body is not None
-    return op.primitive.partition(":")[2].strip("_") if isinstance(op, Opaque) and is_call else ""
+    """That of the function, if `op` calls one of JAX's own that has a derivative rule."""
+    if not isinstance(op, Opaque) or op.body is None:
+        return ""
+    return op.primitive.partition(":")[2].strip("_")
 
 
-def _steps(op: Opaque) -> list[str]:
-    steps = (name for name, _, _ in compat.equations(op.body) or ())
-    return [x for x in steps if x not in ("convert_element_type", "broadcast_in_dim")]
-
-
-def function_of(op: Op) -> Callable[..., Any] | None:
-    """The public function that gives `op` again, at any shape."""
-    if not isinstance(op, Opaque) or not (name := name_of(op)):
+def function_of(op: Op) -> Function | None:
+    """If `op` works on each element alone, a function that does the same at any shape."""
+    if not isinstance(op, Opaque) or op.is_pinned or len(op.results) != 1:
         return None
-    for function in filter(None, (getattr(module, name, None) for module in _MODULES)):
-        with suppress(TypeError):
-            again = called(Builder(), function, [x.fresh() for x in op.args]).op
-            if isinstance(again, Opaque) and name_of(again) == name and _steps(again) == _steps(op):
-                found: Callable[..., Any] = function
-                return found
+    if not all(x.type.is_plain for x in (*op.args, op.result)):
+        return None
+    # A probe fails in whatever way the function's own checks of shapes do.
+    with suppress(Exception):
+        return _public(op) if name_of(op) else _primitive(op)
     return None
 
 
-def called(b: Builder, function: Callable[..., Any], args: list[Value]) -> Value:
+def _primitive(op: Opaque) -> Function | None:
+    """It is elementwise if it takes numbers, and JAX's `vmap` of that is the same primitive."""
+    apply = op.apply
+    if any(map(compat.equations, op.params.values())):
+        return None
+    jaxpr = jax.make_jaxpr(jax.vmap(apply))(*(jax.ShapeDtypeStruct((2,), x.dtype) for x in op.args))
+    steps = [(name, params) for name, params, _ in compat.equations(jaxpr) or ()][:-1]
+    if steps != [(op.primitive, op.params)] or jaxpr.out_avals[0].shape != (2,):
+        return None
+    return lambda *args: apply(*jnp.broadcast_arrays(*args))[0]
+
+
+def _public(op: Opaque) -> Function | None:
+    """The code of a call is for one shape alone, so the function is found again by its name."""
+
+    def steps(own: Opaque) -> list[str]:
+        names = (name for name, _, _ in compat.equations(own.body) or ())
+        return [x for x in names if x not in ("convert_element_type", "broadcast_in_dim")]
+
+    name = name_of(op)
+    function: Function = next(getattr(x, name) for x in _MODULES if hasattr(x, name))
+    again = called(Builder(), function, [Value(x.type) for x in op.args]).op
+    of_numbers = called(Builder(), function, [Value(x.type.with_shape(())) for x in op.args])
+    is_same = isinstance(again, Opaque) and name_of(again) == name and steps(again) == steps(op)
+    keeps_shape = op.result.shape == jnp.broadcast_shapes(*(x.shape for x in op.args))
+    return function if is_same and keeps_shape and not of_numbers.shape else None
+
+
+def called(b: Builder, function: Function, args: list[Value]) -> Value:
     return trace_into(b, lambda *xs: [function(*xs)], args)[0]

@@ -51,8 +51,9 @@ def _restrided(at: Array, shape: Shape, strides: Sequence[int]) -> Array:
 def before_broadcast(narrow: Shape, wide: Shape, at: Array) -> Array:
     if narrow == wide:
         return at
+    narrow = (1,) * (len(wide) - len(narrow)) + narrow
     strides = [stride * (n > 1) for n, stride in zip(narrow, _strides(narrow), strict=True)]
-    return _restrided(at, wide, strides) if narrow else nowhere(at)
+    return _restrided(at, wide, strides)
 
 
 def elements(array: Array, shape: Shape, at: Array) -> Array:

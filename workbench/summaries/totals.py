@@ -43,6 +43,8 @@ def total_of(analysis: Analysis, parts: Sequence[Part], like: Value) -> Value:
 
 def _added_up(analysis: Analysis, terms: Value, outputs: Array, size: int) -> Value:
     b, each = analysis.elements.b, len(outputs) // size
+    if size == 1:
+        return b.reshape(b.emit("sum", terms, axes=(0,)), (1,))
     if np.array_equal(outputs, np.arange(size).repeat(each)):
         return b.emit("sum", b.reshape(terms, (size, each)), axes=(1,))
     add = partial(jax.ops.segment_sum, num_segments=size)
