@@ -222,3 +222,21 @@ def weighted_survey(p, g, yes, w):
 @density
 def sums_by_column(p, ys):
     return jnp.sum(jnp.log(jnp.sum((ys - p[:3]) ** 2, axis=0)))
+
+
+@density
+def recaptures(p, dummies):
+    def step(chances, seen):
+        alive, dead = chances[0] * survival, chances[1] + chances[0] * (1 - survival)
+        return (alive * jnp.where(seen > 0, found, 1 - found), dead * (1 - seen)), None
+
+    survival, found = jax.nn.sigmoid(p[:2])
+    start = jnp.ones(len(dummies), p.dtype), jnp.zeros(len(dummies), p.dtype)
+    return jnp.log(sum(lax.scan(step, start, dummies.T)[0])).sum()
+
+
+@density
+def count_regression(p, x, k):
+    """Only its costliest part has equal rows."""
+    r, eta = jnp.exp(p[3]), x @ p[:3]
+    return jnp.sum(gammaln(k + r) - gammaln(r) + k * eta - (k + r) * jnp.log(r + jnp.exp(eta)))

@@ -53,8 +53,9 @@ function("logistic", "out * (1 - out)", everywhere)
 function("erf", "(2 / pi ** 0.5) * exp(-x ** 2)", everywhere)
 function("erfc", "(-2 / pi ** 0.5) * exp(-x ** 2)", everywhere)
 function("erf_inv", "(pi ** 0.5 / 2) * exp(out ** 2)", lambda x: abs(x) < 1)
-function("lgamma", "digamma(x)", _off_the_poles)
-function("digamma", "polygamma(1, x)", _off_the_poles)
+# Each takes a series, a sine and several logarithms.
+function("lgamma", "digamma(x)", _off_the_poles, units=lambda op: 5 * op.result.size)
+function("digamma", "polygamma(1, x)", _off_the_poles, units=lambda op: 5 * op.result.size)
 
 # The squares are of a and b over the larger of them, so that none leaves the range.
 _OVER_SQUARES = "{0} / {m} / (((a / {m}) ** 2 + (b / {m}) ** 2) * {m})"

@@ -6,6 +6,7 @@ from workbench.driver import Pass, Phase, switch
 from workbench.driver.decisions import UNATTACHED
 from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
+from workbench.passes.data.distinct import DISTINCT_ROWS
 from workbench.passes.data.evaluate import EVALUATION
 from workbench.passes.data.summarise import SUMMARIES
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
@@ -74,7 +75,7 @@ BUILT_IN = Pipeline(
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
-        _phase(EVALUATION, SUMMARIES, SUMS, GUARDS, NEIGHBOURS, FORMS),
+        _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
     schedule=(_phase(LAYOUT, FUSION, TILING),),

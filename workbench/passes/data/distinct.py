@@ -1,0 +1,95 @@
+"""Computing a costly function of the data once for each value that they take."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.calculus.rules import rule
+from workbench.calculus.sides import spelled
+from workbench.cost import estimate
+from workbench.driver import Context, Pass, switch
+from workbench.ir.analysis import users
+from workbench.ir.builder import Builder, if_rewritten
+from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.sites import fingerprint
+from workbench.ir.table import Cost, definition
+from workbench.summaries.elements import Elements, Pick
+from workbench.summaries.equal import Equality
+from workbench.summaries.known import Known, ancestors, has_data
+
+DISTINCT = switch("distinct_rows", "value", "Compute a value only for the rows that differ.")
+LOOKED_UP = rule("look-up", "table of equal rows", "g(θ, k[i]) = (g(θ, k) for each k)[i]")
+
+_FEWEST_ELEMENTS = 1024
+#: At most this share of the elements may differ.
+_FEW = 1 / 8
+#: Reading an element from a table, and adding to its derivative, in additions in a row.
+_LOOK_UP = 4
+
+
+def _is_candidate(op: Op, known: Known) -> bool:
+    if len(op.results) != 1 or op.result.size < _FEWEST_ELEMENTS or not op.result.type.is_float:
+        return False
+    fits = 8 * op.result.size <= known.most_bytes
+    return fits and known.has_data(op.result) and not known.is_fixed(op.result)
+
+
+def _own_work(x: Value) -> list[Op]:
+    """The operations at full length that lead to it."""
+    return ancestors([x], lambda y: y.size > _FEW * x.size)
+
+
+def _sites(region: Region, known: Known, context: Context) -> set[str]:
+    """Those of the last values in which few elements differ, and that are worth a table."""
+    ops, on = list(region.walk()), context.target
+    if not any(definition(op).cost >= Cost.TRANSCENDENTAL for op in ops):
+        return set()
+    equality, used_by, found = Equality(Elements(Builder(), known)), users(ops), set()
+
+    def is_few(op: Op) -> bool:
+        if not _is_candidate(op, known) or equality.keys(x := op.result) is None:
+            return False
+        return equality.likely_groups([Pick(x, np.arange(x.size))], x.size) <= _FEW * x.size
+
+    def looking_up(x: Value) -> float:
+        return x.size * _LOOK_UP * on.latency + _FEW * estimate.gradient(_own_work(x), on)
+
+    costly = (op for op in ops if _is_candidate(op, known) and not op.regions)
+    few = dict.fromkeys(filter(is_few, costly))
+    for op in few:
+        x = op.result
+        if not used_by[x] or any(user not in few for user in used_by[x]):
+            old, new = estimate.gradient(_own_work(x), on), looking_up(x)
+            if new < 2 * old and context.pays(DISTINCT, fingerprint("rows", [op]), old, new, op):
+                found.add(op.site)
+    return found
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    known = Known(context.settings.memory_limit)
+    if not has_data(region) or not (sites := _sites(region, known, context)):
+        return None
+
+    def looked_up(b: Builder, op: Op) -> Sequence[Value] | None:
+        if op.site not in sites:
+            return None
+        elements, x = Elements(b, known), op.result
+        whole = Pick(x, np.arange(x.size))
+        equal = Equality(elements).groups([whole], x.size)
+        table = b.broadcast(elements.built(whole.of(equal.rows)), equal.rows.shape)
+        if equal.number > 2 * _FEW * x.size or x.op in ancestors([table]):
+            return None
+        new = elements.taken(table, equal.codes.reshape(x.shape))
+        context.rewrote(LOOKED_UP, op, spelled(x), spelled(new), site=fingerprint("rows", [op]))
+        return [new]
+
+    return if_rewritten(region, looked_up)
+
+
+DISTINCT_ROWS = Pass(
+    "distinct rows",
+    "Computes a costly function once for each value of the data.",
+    _run,
+    (DISTINCT,),
+    is_phi_calculus=False,
+)
