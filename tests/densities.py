@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import stats
-from jax.scipy.special import gammaln, logsumexp, xlogy
+from jax.scipy.special import gammaln, logsumexp, xlog1py, xlogy
 
 SIZE = 40
 DENSITIES = {}
@@ -180,7 +180,8 @@ def directions(p, y):
 
 @density
 def overdispersed(p, k, h):
-    return stats.nbinom.logpmf(k, jnp.exp(p[5]), jax.nn.sigmoid(p[:5])[h]).sum()
+    r, chance = jnp.exp(p[5]), jax.nn.sigmoid(p[:5])[h]
+    return jnp.sum(gammaln(k + r) - gammaln(r) + xlogy(r, chance) + xlog1py(1.0 * k, -chance))
 
 
 @density

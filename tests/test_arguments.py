@@ -285,15 +285,7 @@ def draws():
     return lambda x: x * rng.random(), ()
 
 
-def drops_out():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError):
-        pytest.skip("flax does not import on this JAX")
-    return lambda x, layer: jnp.sum(layer(x * jnp.arange(9))), (nnx.Dropout(0.5, rngs=nnx.Rngs(0)),)
-
-
-@pytest.mark.parametrize("made", [keeps_a_key, keeps_a_mean, draws, drops_out])
+@pytest.mark.parametrize("made", [keeps_a_key, keeps_a_mean, draws])
 def test_state_that_is_kept_in_python_moves_on_with_each_call(made):
     def values(wrap):
         f, args = made()

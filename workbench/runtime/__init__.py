@@ -29,6 +29,7 @@ from workbench.runtime.stable import (
 )
 from workbench.runtime.steps import blocked_scan, kernel_scan, kernel_while, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
+from workbench.runtime.wide import wide_dot
 
 __all__ = [
     "affine_power",
@@ -57,6 +58,7 @@ __all__ = [
     "times_sigmoid",
     "times_sigmoid_slope",
     "varying_power",
+    "wide_dot",
     "with_jacobian",
 ]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
-from workbench.ir.nodes import INDEX, Op, Value
+from workbench.ir.nodes import BOOL, INDEX, Op, Value
 from workbench.ir.table import definition, is_elementwise
 from workbench.summaries import library, opening, places
 from workbench.summaries.known import Array, Known
@@ -106,11 +106,22 @@ class Elements:
             flag, *arms = self.operands(pick)
             taken = self.numbers(flag)
             return _parted(~taken, arms) if op.kind == "select" or taken.all() else None
+        if op.kind == "mul" and (k := self._mask_among(op)) is not None:
+            sides = self.operands(pick)
+            return _parted(self.numbers(sides[k]) == 0, [sides[1 - k], number(0, x.dtype, at)])
         if (move := self.move_of(op)) is None:
             return None
         at, starts = places.elements(move.places, x.shape, at).astype(np.intp), move.starts
         arms = [Pick(y, at - start) for y, start in zip(move.sources, starts, strict=False)]
         return _parted(np.searchsorted(starts, at, "right") - 1, arms)
+
+    def _mask_among(self, product: Op) -> int | None:
+        """XLA makes a select of a product with a flag, so that a NaN under the mask is dropped."""
+        for k, x in enumerate(product.args):
+            flag = converted.args[0] if (converted := x.made_by("convert")) else None
+            if flag and flag.dtype == BOOL and self.known.can_evaluate(x):
+                return k
+        return None
 
     def resolved(self, pick: Pick) -> tuple[Pick, list[Case]]:
         """The value that all of it is copied from; and the cases of that, if it has several."""

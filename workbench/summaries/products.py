@@ -2,25 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from itertools import groupby
 
 import numpy as np
-import scipy.linalg
 
 from workbench.ir.constants import constant
 from workbench.ir.nodes import Value
-from workbench.summaries import centring, triangular
-from workbench.summaries.affine import Block
+from workbench.summaries.affine import Block, Form
 from workbench.summaries.analysis import Analysis
-from workbench.summaries.elements import Applied, Pick, Term
-from workbench.summaries.groups import grouped
+from workbench.summaries.design import Design
+from workbench.summaries.elements import Applied, Elements, Pick, Term
 from workbench.summaries.known import Array, Declined
 from workbench.summaries.parts import Paired
-from workbench.summaries.triangular import Column, Layer
-
-#: What no origin removes may multiply the error by this much, or keep it under that share of the
-#: gradient's own spread at the fit.
-_MOST_CANCELLATION, _NEGLIGIBLE = 16, 1e-10
+from workbench.summaries.triangular import Layer
 
 
 def as_constant(numbers: Array, dtype: np.dtype[np.floating]) -> Value:
@@ -31,127 +26,101 @@ def as_constant(numbers: Array, dtype: np.dtype[np.floating]) -> Value:
     return constant(rounded)
 
 
-class Products:
-    """The addends of both forms are numbered, and `spans` has the numbers of each block's."""
+def products_of(analysis: Analysis, part: Paired) -> Iterator[tuple[Value, Array]]:
+    """For each layer, the sum in each of its cells, and a row of the data for each."""
+    design, b = Design(analysis, part), analysis.elements.b
+    for layer in design.layers:
+        writer = _Writer(analysis.elements, design, layer, part.dtype)
+        left, right = map(writer.form, part.forms, part.steps)
+        if left and right:
+            terms = (
+                b.emit("integer_pow", left, y=2) if left is right else b.emit("mul", left, right)
+            )
+            total = b.emit("sum", b.broadcast(terms, writer.shape), axes=(0,))
+            signs = np.where(part.summed.weights[layer.rows] < 0, -1, 1)
+            yield b.emit("mul", constant(signs, part.dtype), total), layer.rows
 
-    def __init__(self, analysis: Analysis, part: Paired) -> None:
-        self.part, self.elements, self.b = part, analysis.elements, analysis.elements.b
-        equality, (weights, steps, outputs) = analysis.equality, part.summed
-        self.forms = list({id(form): form for form in part.forms}.values())
-        blocks = [block for form in self.forms for block in form]
-        addends = [x for block in blocks for x in block.addends]
-        numbers = iter(range(len(addends)))
-        self.spans = {id(block): [next(numbers) for _ in block.addends] for block in blocks}
-        analysis.reserve(len(addends) * (length := len(weights)))
-        self.slopes = [x.slope for x in addends]
-        self.columns = [
-            Column(x.column, x.slope and equality.groups([x.slope], length)) for x in addends
-        ]
-        self.signs = np.where(weights < 0, -1.0, 1.0)
-        outside = [*steps, *part.steps[0], *part.steps[1], *(x for y in blocks for x in y.steps)]
-        self.outer = equality.groups(outside, length, outputs, (weights < 0).astype(np.intp))
-        keys = (x.groups.codes for x in self.columns if x.groups)
-        self.cells = grouped([self.outer.codes, *keys], length)
-        self.origins: dict[int, Array] = {}
-        self.layers = self._centred(blocks)
 
-    def _compressed(self) -> list[Layer]:
-        scale = np.sqrt(abs(self.part.summed.weights))
-        return triangular.compressed(self.columns, scale, self.cells, self.outer)
+class _Writer:
+    """Its values are by new row and by cell. None stands for zero."""
 
-    def _offset_of(self, block: Block) -> int | None:
-        return next((k for k in self.spans[id(block)] if self.slopes[k] is None), None)
+    def __init__(
+        self, elements: Elements, design: Design, layer: Layer, dtype: np.dtype[np.floating]
+    ) -> None:
+        self.elements, self.b, self.design, self.layer = elements, elements.b, design, layer
+        self.shape = len(layer.columns[0]), len(layer.rows)
+        self.constant = partial(as_constant, dtype=dtype)
 
-    def _centred(self, blocks: Sequence[Block]) -> list[Layer]:
-        layers, dtype = self._compressed(), self.part.dtype
-        if len(layers[0].rows) == len(self.signs):
-            raise Declined("too few of its rows share their slopes")
-        matrices, sizes = triangular.as_matrices(self.columns, layers), {}
-        for block in blocks:
-            if (own := self._offset_of(block)) is None:
-                continue
-            offset, others = matrices[own].toarray().ravel(), self.spans[id(block)][:]
-            others.remove(own)
-            sizes[own] = scipy.linalg.norm(offset)
-            found = centring.origins([matrices[k] for k in others], offset, dtype)
-            for k, origin in zip(others, found, strict=True) if found else ():
-                numbers, groups = self.columns[k]
-                assert groups is not None
-                shift = numbers * origin.astype(float)[groups.codes if groups.number > 1 else 0]
-                self.origins[k] = origin
-                self.columns[own] = Column(self.columns[own].numbers + shift, None)
-        if self.origins:
-            matrices = triangular.as_matrices(self.columns, layers := self._compressed())
-        epsilon = float(np.finfo(dtype).eps)
-        most = max(_MOST_CANCELLATION, _NEGLIGIBLE / epsilon / math.sqrt(len(self.signs)))
-        for form in self.forms:
-            span = [k for block in form for k in self.spans[id(block)]]
-            for own in sizes.keys() & span:
-                rest, offset = [matrices[k] for k in span if k != own], matrices[own].toarray()
-                if centring.cancellation(rest, offset.ravel(), epsilon * sizes[own]) > most:
-                    raise Declined(f"its differences would lose digits in {dtype}")
-        return layers
+    def form(self, form: Form, steps: Sequence[Applied]) -> Value | None:
+        blocks = list(filter(None, map(self._block, form)))
+        return self._through(steps, self._total(blocks)) if blocks else None
 
-    def totals(self) -> Iterator[tuple[Value, Array]]:
-        """For each layer, the sum in each cell, and a row of the data for each."""
-        b = self.b
-        for layer in self.layers:
-            height = len(layer.columns[0])
-            sides = []
-            for form, steps in zip(self.part.forms, self.part.steps, strict=True):
-                blocks = [x for block in form if (x := self._block(block, layer))]
-                for block in blocks[1:]:
-                    blocks[0] = b.emit("add", blocks[0], block)
-                sides += [self._through(steps, x, layer) for x in blocks[:1]]
-            if len(sides) == 2:
-                is_square = sides[0] is sides[1]
-                terms = b.emit("integer_pow", sides[0], y=2) if is_square else b.emit("mul", *sides)
-                total = b.emit("sum", b.broadcast(terms, (height, len(layer.rows))), axes=(0,))
-                signs = constant(self.signs[layer.rows], self.part.dtype)
-                yield b.emit("mul", signs, total), layer.rows
+    def _total(self, terms: Sequence[Value]) -> Value:
+        return reduce(partial(self.b.emit, "add"), terms)
 
-    def _through(self, steps: Sequence[Applied], x: Value, layer: Layer) -> Value:
+    def _through(self, steps: Sequence[Applied], x: Value) -> Value:
         for step in steps:
-            x = self.elements.built(step.of(layer.rows[None]), x)
+            x = self.elements.built(step.of(self.layer.rows[None]), x)
         return x
 
-    def _block(self, block: Block, layer: Layer) -> Value | None:
-        """Its value by new row and cell; None if that is zero."""
-        b, dtype, shape = self.b, self.part.dtype, (len(layer.columns[0]), len(layer.rows))
-        terms, shared = [], []
-        for k in self.spans[id(block)]:
-            numbers, groups, slope = layer.columns[k], self.columns[k].groups, self.slopes[k]
-            if not numbers.any():
-                continue
-            if groups is None or slope is None:
-                terms.append(as_constant(numbers, dtype))
-            elif layer.is_spread or groups.number == 1:
-                shared.append((k, slope.of(groups.rows)))
-            else:
-                value = self.elements.built(slope.of(layer.rows[None]))
-                if k in self.origins:
-                    origin = self.origins[k][groups.codes[layer.rows[None]]]
-                    value = b.emit("sub", value, as_constant(origin, dtype))
-                terms.append(b.emit("mul", as_constant(numbers, dtype), value))
-        if shared:
-            vector = self._vector([slope for _, slope in shared])
-            if self.origins.keys() & (own := [k for k, _ in shared]):
-                origin = np.concatenate([self.origins[k] for k in own])
-                vector = b.emit("sub", vector, as_constant(origin, dtype))
-            matrix = np.hstack([layer.columns[k].reshape(math.prod(shape), -1) for k in own])
-            dims = ((1,), (0,)), ((), ())
-            product = b.emit("dot", as_constant(matrix, dtype), vector, dims=dims, exact=True)
-            terms.insert(0, b.reshape(product, shape))
-        for term in terms[1:]:
-            terms[0] = b.emit("add", terms[0], term)
-        return self._through(block.steps, terms[0], layer) if terms else None
+    def _block(self, block: Block) -> Value | None:
+        shared, own, offsets = list[int](), list[int](), list[int]()
+        for k in self.design.span(block):
+            groups = self.design.columns[k].groups
+            is_shared = groups and (self.layer.is_spread or groups.number == 1)
+            if self.layer.columns[k].any():
+                (shared if is_shared else own if groups else offsets).append(k)
+        if not shared + own + offsets:
+            return None
+        way = self._in_64_bits if self.design.is_wide(block) and shared + own else self._plainly
+        return self._through(block.steps, way(shared, own, offsets))
 
-    def _vector(self, slopes: Sequence[Term]) -> Value:
-        """All their elements, in order. Neighbours from one array are taken together."""
-        runs = list[Term]()
+    def _plainly(self, shared: list[int], own: list[int], offsets: list[int]) -> Value:
+        b, columns, terms = self.b, self.layer.columns, []
+        if shared:
+            matrix = self.constant(self._matrix(shared).reshape(math.prod(self.shape), -1))
+            dims = ((1,), (0,)), ((), ())
+            product = b.emit("dot", matrix, self._vector(shared), dims=dims, exact=True)
+            terms.append(b.reshape(product, self.shape))
+        terms += [b.emit("mul", self.constant(columns[k]), self._by_cell(k)) for k in own]
+        return self._total([*terms, *(self.constant(columns[k]) for k in offsets)])
+
+    def _in_64_bits(self, shared: list[int], own: list[int], offsets: list[int]) -> Value:
+        b, cells = self.b, self.shape[1]
+        matrix = self._matrix([*shared, *own, *offsets])
+        high = self.constant(matrix)
+        slopes = [self._vector(shared)] if shared else []
+        slopes += [b.reshape(b.broadcast(self._by_cell(k), (1, cells)), (cells, 1)) for k in own]
+        slopes += [constant([1], high.dtype)] * len(offsets)
+        x = b.emit("concat", *(b.broadcast(x, (cells, x.shape[-1])) for x in slopes), axis=1)
+        return b.emit("wide_dot", high, self.constant(matrix - high.const), x)
+
+    def _matrix(self, addends: list[int]) -> Array:
+        return np.concatenate([self.layer.columns[k].reshape(*self.shape, -1) for k in addends], 2)
+
+    def _slope(self, k: int) -> tuple[Term, Array, Array]:
+        """With each row's group, and a row of each group."""
+        slope, groups = self.design.slopes[k], self.design.columns[k].groups
+        assert slope is not None and groups is not None
+        return slope, groups.codes, groups.rows
+
+    def _by_cell(self, k: int) -> Value:
+        (slope, codes, _), rows = self._slope(k), self.layer.rows[None]
+        value, origin = self.elements.built(slope.of(rows)), self.design.origins.get(k)
+        if origin is None:
+            return value
+        return self.b.emit("sub", value, self.constant(origin[codes[rows]]))
+
+    def _vector(self, addends: list[int]) -> Value:
+        """Their slopes in all their groups. Neighbours from one array are taken together."""
+        b, runs = self.b, list[Term]()
+        slopes = (slope.of(rows) for slope, _, rows in map(self._slope, addends))
         for value, run in groupby(slopes, lambda x: x.value if isinstance(x, Pick) else None):
             own = list(run)
             places = [pick.at for x in own for pick in x.picks()]
             runs += [Pick(value, np.concatenate(places))] if value else own
-        parts = [self.b.broadcast(self.elements.built(x), next(x.picks()).at.shape) for x in runs]
-        return self.b.emit("concat", *parts, axis=0)
+        parts = (b.broadcast(self.elements.built(x), next(x.picks()).at.shape) for x in runs)
+        vector, origins = b.emit("concat", *parts, axis=0), self.design.origins
+        if addends[0] not in origins:
+            return vector
+        return b.emit("sub", vector, self.constant(np.concatenate([origins[k] for k in addends])))

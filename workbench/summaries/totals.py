@@ -12,7 +12,7 @@ from workbench.summaries import library
 from workbench.summaries.analysis import Analysis
 from workbench.summaries.known import Array
 from workbench.summaries.parts import Counted, Part
-from workbench.summaries.products import Products, as_constant
+from workbench.summaries.products import as_constant, products_of
 
 
 def _counted(analysis: Analysis, part: Counted) -> tuple[Value, Array]:
@@ -31,7 +31,7 @@ def total_of(analysis: Analysis, parts: Sequence[Part], like: Value) -> Value:
             if isinstance(part, Counted):
                 pieces = [_counted(analysis, part)]
             else:
-                pieces = list(Products(analysis, part).totals())
+                pieces = list(products_of(analysis, part))
         for terms, rows in pieces:
             for step in part.summed.steps:
                 terms = analysis.elements.built(step.of(rows), terms)

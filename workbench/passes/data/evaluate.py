@@ -8,7 +8,7 @@ from workbench.cost import estimate
 from workbench.driver import Context, Pass, switch
 from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
-from workbench.ir.nodes import Op, Region, Value
+from workbench.ir.nodes import BOOL, Op, Region, Value
 from workbench.ir.sites import fingerprint
 from workbench.summaries.known import Known, ancestors, has_data
 
@@ -40,7 +40,9 @@ def _chosen(region: Region, known: Known, context: Context) -> list[Value]:
         read = sum(y.type.nbytes for y in {y for own in ops for y in own.args if y.is_const})
         old = estimate.work(ops, on) + min(read, x.type.nbytes) * on.byte
         new = x.type.nbytes * on.byte
-        if op.kind == "broadcast" or old < new + _LEAST_GAIN or not known.can_evaluate(x):
+        # XLA makes a select of a product with a flag, which drops a NaN that a number would keep.
+        is_view = op.kind == "broadcast" or (op.kind == "convert" and op.args[0].dtype == BOOL)
+        if is_view or old < new + _LEAST_GAIN or not known.can_evaluate(x):
             due += op.args
         elif context.pays(EVALUATE, _site(x, op), old, new, op):
             chosen.append(x)

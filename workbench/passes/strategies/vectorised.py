@@ -2,18 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
+from workbench.driver.records import Listener
 from workbench.ir.analysis import cone, inputs_of, may_not_end
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Op, Value
+from workbench.ir.prune import pruned
 from workbench.ir.table import is_slow
 from workbench.loops.classify import REDUCTIONS, Role, State
 from workbench.loops.fission import Fission
+from workbench.passes.data.summarise import SUMMARIES
 from workbench.passes.strategies.base import Replacement
+from workbench.summaries.known import Known
 
 
 class _Batched(Replacement):
@@ -103,6 +108,21 @@ class Vectorised(_Batched):
         terms = [x for carry in products for x in state.exponents(carry) or ()]
         terms += [carry.next for carry in fission.reductions if carry not in products]
         return fission, cone(fission.after, [*terms, *fission.rows])
+
+    def estimate(self) -> Estimate:
+        """A sum over constant data can then be summarised, which a loop's cannot."""
+        whole, (fission, _) = super().estimate(), self.split
+        if fission.core or whole.doubt or whole.seconds < self.baseline().seconds:
+            return whole
+        known, trial = Known(self.context.settings.memory_limit), Builder()
+        is_over_data = all(known.is_fixed(array) for array, _ in self.loop.reads)
+        if not is_over_data or not any(map(known.has_data, self.loop.results)):
+            return whole
+        quiet = replace(self.context, listener=Listener(), applied=set())
+        summarised = SUMMARIES.run(trial.finish([], fission.build(trial, quiet)), quiet)
+        if summarised is None:
+            return whole
+        return whole._replace(seconds=estimate.gradient(pruned(summarised).ops, self.on))
 
     def concerns(self) -> bool:
         roles = {c.entry.name or "?": role.value for c, role in self.state.roles.items()}

@@ -1,13 +1,8 @@
-"""Keeping the digits of a residual that is small beside the data.
-
-The program rounds each row apart, so its errors average out. A summary has few rows, and so has no
-such luck. It therefore measures each slope from an origin near the least-squares fit, and takes the
-residual there from the data.
-"""
+"""Least-squares fits on the rows of a summary, which tell where its addends can cancel."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -18,7 +13,7 @@ from workbench.summaries.known import Array
 
 Matrix: TypeAlias = scipy.sparse.csc_array
 
-#: A fit that leaves more of the offset than this gains too little to be the origin.
+#: A fit that leaves more of a column than this costs it too few digits to matter.
 _WORTHWHILE = 1 / 4
 #: At slopes of zero, an origin costs digits if its terms are far larger than the offset.
 _LARGEST_TERMS = 64
@@ -43,7 +38,7 @@ def _length(x: Array) -> float:
     return float(scipy.linalg.norm(x))
 
 
-def origins(matrices: Sequence[Matrix], offset: Array, dtype: Any) -> list[Array] | None:
+def origins(matrices: Sequence[Matrix], offset: Array) -> list[Array] | None:
     """For each slope, its origin in each group; or None if zero will do.
 
     The slopes that all rows share are fitted first, so that an intercept takes the mean.
@@ -58,11 +53,25 @@ def origins(matrices: Sequence[Matrix], offset: Array, dtype: Any) -> list[Array
             return None
         terms = (_length(x @ own) for x, own in zip(matrices, values, strict=True))
         if max(terms) <= _LARGEST_TERMS * _length(offset):
-            return [own.astype(dtype) for own in values]
+            return values
     return None
 
 
-def cancellation(matrices: Sequence[Matrix], offset: Array, floor: float) -> float:
-    """How many times smaller the slopes can make `offset`, which is known to within `floor`."""
-    left = max(_length(_fit(matrices, offset, _DAMPINGS[0])[1]), floor)
-    return _length(offset) / left if left else 1.0
+def residual(matrices: Sequence[Matrix], offset: Array) -> Array:
+    return _fit(matrices, offset, _DAMPINGS[0])[1]
+
+
+def is_cancelled(matrices: Sequence[Matrix], offset: Array) -> bool:
+    return _length(residual(matrices, offset)) < _WORTHWHILE * _length(offset)
+
+
+def may_cancel(matrices: Sequence[Matrix]) -> bool:
+    """Whether the slopes' own terms can. Those that vary are taken to, as an intercept and a
+    group's own do.
+    """
+    if len(matrices) < 2 or any(x.shape[1] > 1 for x in matrices):
+        return len(matrices) > 1
+    columns = [x.toarray().ravel() for x in matrices]
+    whole = np.stack([x / (_length(x) or 1) for x in columns], axis=1)
+    values = scipy.linalg.svdvals(whole)
+    return len(values) < len(columns) or bool(values[-1] < _WORTHWHILE)

@@ -1,0 +1,126 @@
+"""`bind`: what it takes, what it gives, and how that composes."""
+
+import pickle
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+from support import assert_close, config, noise, rules
+
+import workbench as wb
+
+X, Y, P = noise(0, 3000, 2), noise(1, 3000), jnp.array([0.25, -0.5], "float32")
+
+
+def loss(p, x, y):
+    return jnp.sum((y - x @ p) ** 2)
+
+
+def plain(p):
+    return loss(p, X, Y)
+
+
+@pytest.fixture
+def p():
+    return P.astype(float)
+
+
+def test_jax_can_transform_it_in_every_way(p, rtol):
+    bound, p = wb.bind(loss, x=X, y=Y), jnp.asarray(np.asarray(p))
+
+    def every(f):
+        many = jax.vmap(jax.grad(f))(jnp.stack([p, 2 * p]))
+        return f(p), many, jax.jvp(f, [p], [p]), jax.hessian(f)(p), jax.jacrev(jax.grad(f))(p)
+
+    assert_close(jax.jit(lambda: every(bound))(), jax.jit(lambda: every(plain))(), rtol)
+    assert "3000" not in jax.jit(jax.hessian(bound)).lower(p).as_text()
+
+
+def test_it_takes_the_other_arguments_in_order(p):
+    def f(x, scale, y, p, *more, shift=0):
+        return scale * loss(p, x, y) + sum(more) + shift
+
+    bound = wb.bind(wb.bind(f, y=Y), x=X)
+    assert_close(bound(2.0, p, 1.0, shift=3.0), 2 * plain(p) + 4)
+    assert_close(wb.grad(bound, 1)(2.0, p), 2 * jax.grad(plain)(p))
+    assert_close(bound(p=p, scale=1.0), plain(p))
+    assert wb.explain(bound, 2.0, p, argnums=1).ir.startswith("func f(scale: f64, p*: f64[2])")
+
+
+def test_later_changes_to_the_data_do_nothing(p):
+    table, rest = pd.DataFrame(X.copy()), {"y": Y.copy(), "a": 0}
+
+    def f(p, table, rest):
+        assert list(rest) == ["y", "a"]
+        return loss(p, table.to_numpy(), rest["y"])
+
+    bound = wb.bind(f, table=table, rest=rest)
+    table[0], rest["y"][:] = 0.0, 0
+    assert_close(bound(p), plain(p))
+
+
+def test_traced_data_work_and_have_a_gradient(p):
+    def f(y):
+        return wb.grad(wb.bind(loss, x=X, y=y))(p)[0] + wb.bind(loss, x=X, y=y)(p)
+
+    want = jax.grad(lambda y: jax.grad(loss)(p, X, y)[0] + loss(p, X, y))
+    assert_close(jax.grad(f)(Y), want(Y))
+    assert_close(jax.jit(jax.vmap(jax.grad(f)))(np.stack([Y, -Y]))[1], want(-Y))
+
+
+def test_binding_concrete_data_under_jit_summarises_them(p):
+    x, y = jnp.asarray(X), jnp.asarray(Y)
+    assert "3000" not in jax.jit(lambda p: wb.bind(loss, x=x, y=y)(p)).lower(p).as_text()
+
+
+def test_the_data_may_decide_shapes_and_branches(p):
+    def f(p, y, group):
+        means = jnp.repeat(p[:1], int(jnp.max(group)) + 1)
+        kept = y[~jnp.isnan(y)]
+        return jnp.sum((kept - means[-1]) ** 2) + (p[1] if jnp.any(y > 0) else 0) * len(means)
+
+    data = {"y": jnp.where(Y > 1, jnp.nan, Y), "group": jnp.arange(5)}
+    got = wb.value_and_grad(wb.bind(f, **data), config=config())(p)
+    assert_close(got, jax.value_and_grad(f)(p, **data))
+
+
+def test_python_control_flow_is_converted_through_a_wrapper(p):
+    def f(p, y):
+        if p[0] > 0:
+            return jnp.sum((y - p[1]) ** 2)
+        return p[0]
+
+    bound = wb.bind(f, y=Y)
+    assert_close(jax.jit(bound)(p), f(p, Y))
+    trace = wb.explain(lambda p: -bound(p), p, config=config()).trace
+    assert "triangular" in rules(trace)
+
+
+def test_the_baseline_of_a_comparison_has_all_the_rows(p):
+    bound = pickle.loads(pickle.dumps(wb.bind(loss, x=X, y=Y)))
+    rows = wb.compare(bound, p, log=None)
+    assert list(rows.status) == ["ok", "ok"] and set(rows.program) == {"loss"}
+    assert rows.temp_bytes[0] > 10 * rows.temp_bytes[1]
+
+
+def test_scipy_finds_the_least_squares_fit():
+    objective = wb.value_and_grad(wb.bind(loss, x=X, y=Y))
+    found = scipy.optimize.minimize(objective, np.zeros(2), jac=True, method="L-BFGS-B", tol=1e-14)
+    np.testing.assert_allclose(found.x, np.linalg.lstsq(X, Y)[0], atol=1e-8)
+
+
+def test_mistakes_are_named(p):
+    with pytest.raises(TypeError, match=r"cannot bind loss\(p, x, y\).*'z'"):
+        wb.bind(loss, z=Y)
+    with pytest.raises(TypeError, match="callable"):
+        wb.bind(3, y=Y)
+    with pytest.raises(TypeError, match="y cannot be bound"):
+        wb.bind(loss, y=threading.Lock())
+    with pytest.raises(TypeError, match="y is bound already"):
+        wb.bind(loss, x=X, y=Y)(p, y=Y)
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'y'"):
+        wb.bind(loss, x=X)(p)
