@@ -80,7 +80,7 @@ def network():
     """It has batch statistics and a random stream."""
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     own = {"param_dtype": float, "rngs": nnx.Rngs(0)}
-    first, last = nnx.Linear(3, 4, **own), nnx.Linear(4, 1, use_bias=False, **own)
+    first, last = nnx.Linear(3, 4, use_bias=False, **own), nnx.Linear(4, 1, **own)
     return nnx.Sequential(first, nnx.BatchNorm(4, **own), nnx.Dropout(0.5, rngs=own["rngs"]), last)
 
 
@@ -118,7 +118,7 @@ def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss)
     assert "model_weights_layers_0" in wb.explain(loss, model, X, Y, config=config()).ir
     rows = wb.compare(loss, model, X, Y, rivals={"same": loss}, config=config(), log=None)
     assert list(rows.status) == ["ok"] * 3 and not rows.has_aux.any()
-    tuned = wb.tune(loss, model, X, Y, trials=2, workers=0, log=None)
+    tuned = wb.tune(loss, model, X, Y, argnums=0, max_trials=2, log=None, progress=False)
     bench = wb.Workbench(loss, model, X, Y, log=None)
     bench.wait()
     assert bench._views.trace["code"]

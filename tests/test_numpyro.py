@@ -80,7 +80,7 @@ def test_the_density_is_the_same(model):
     assert point.keys() == same.keys()
     assert_close(ours(point), theirs(point))
     if model in (regression, gaps):
-        assert str(ROWS) not in ours.lower(point).compile().as_text().partition("\n\n%")[2]
+        assert f"[{ROWS}" not in ours.lower(point).compile().as_text()
 
 
 @pytest.mark.parametrize(

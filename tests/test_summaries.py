@@ -19,7 +19,7 @@ from workbench.trace.document import trace_of
 ROWS = 4000
 SUMMARIES = {"statistics", "counts", "triangular"}
 X, NOISE = noise(0, ROWS), noise(1, ROWS)
-GROUP = np.arange(ROWS) % 7
+GROUP = np.arange(ROWS, dtype=np.int32) % 7
 
 
 def summarised(f, *points, **data):
