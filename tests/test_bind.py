@@ -113,6 +113,18 @@ def test_scipy_finds_the_least_squares_fit():
     np.testing.assert_allclose(found.x, np.linalg.lstsq(X, Y)[0], atol=1e-8)
 
 
+def test_blackjax_takes_the_same_steps(p):
+    blackjax = pytest.importorskip("blackjax")
+
+    def moved(f):
+        sampler = blackjax.hmc(lambda p: -f(p), 1e-3, jnp.ones(2), 20)
+        return jax.jit(sampler.step)(jax.random.key(0), sampler.init(p))[0]
+
+    ours = moved(wb.bind(loss, x=X, y=Y))
+    assert_close(tuple(ours), tuple(moved(plain)))
+    assert abs(ours.position - p).min() > 0.01
+
+
 def test_mistakes_are_named(p):
     with pytest.raises(TypeError, match=r"cannot bind loss\(p, x, y\).*'z'"):
         wb.bind(loss, z=Y)

@@ -50,7 +50,7 @@ def test_a_pass_runs_where_it_is_put():
     names = [stage["pass"] for stage in wb.explain(f, noise(0, 5)).trace["stages"]]
     assert names.count("mine") == 1
     assert "close" not in names[names.index("mine") :]
-    assert names[names.index("mine") + 1] == "sums"
+    assert names[names.index("mine") + 1] == "evaluate data"
 
 
 def test_a_faulty_rule_leaves_the_gradient_to_jax():

@@ -81,7 +81,9 @@ def network():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     own = {"param_dtype": float, "rngs": nnx.Rngs(0)}
     first, last = nnx.Linear(3, 4, use_bias=False, **own), nnx.Linear(4, 1, **own)
-    return nnx.Sequential(first, nnx.BatchNorm(4, **own), nnx.Dropout(0.5, rngs=own["rngs"]), last)
+    norm = nnx.BatchNorm(4, **own)
+    norm.mean, norm.var = nnx.BatchStat(jnp.zeros(4)), nnx.BatchStat(jnp.ones(4))
+    return nnx.Sequential(first, norm, nnx.Dropout(0.5, rngs=own["rngs"]), last)
 
 
 def test_an_equinox_module_gets_the_gradient_of_its_arrays():
@@ -111,17 +113,18 @@ def test_the_state_of_an_nnx_module_moves_on_as_under_its_own_grad():
         wb.grad(lambda model, part: squares(model, X, Y))(ours, ours.layers[0])
 
 
+@pytest.mark.filterwarnings("error:a worker cannot run")
 @pytest.mark.parametrize(("make", "loss"), [(perceptron, by_rows), (network, squares)])
 def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss):
     model = make()
     before = as_numbers([x for x in jax.tree.leaves(model) if hasattr(x, "dtype")])
-    assert "model_weights_layers_0" in wb.explain(loss, model, X, Y, config=config()).ir
+    assert "model_layers_0" in wb.explain(loss, model, X, Y, config=config()).ir
     rows = wb.compare(loss, model, X, Y, rivals={"same": loss}, config=config(), log=None)
     assert list(rows.status) == ["ok"] * 3 and not rows.has_aux.any()
     tuned = wb.tune(loss, model, X, Y, argnums=0, max_trials=2, log=None, progress=False)
     bench = wb.Workbench(loss, model, X, Y, log=None)
     bench.wait()
-    assert bench._views.trace["code"]
+    assert "model_layers_0" in bench._views.trace
     after = as_numbers([x for x in jax.tree.leaves(model) if hasattr(x, "dtype")])
     assert all(map(np.array_equal, before, after))
     assert_close(

@@ -216,7 +216,7 @@ def trace(
         return outline
 
     leaves = [("closed_over", None, x) for x in closure] + [
-        ("_".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)]), k, leaf)
+        (_leaf_name(name, path), k, leaf)
         for name, k, tree in labelled
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_number)
     ]
@@ -231,6 +231,11 @@ def trace(
         outline,
         identifying,
     )
+
+
+def _leaf_name(argument: str, path: Sequence[Any]) -> str:
+    keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
+    return "_".join([argument, *filter(None, keys)])
 
 
 def _is_number(node: Any) -> bool:

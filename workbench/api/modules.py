@@ -7,7 +7,7 @@ its own library. Neither library is imported here: one that has modules has been
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,13 +17,20 @@ import jax.numpy as jnp
 from workbench.frontend.python.adapters import Adapter
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Slot:
     """In the place of a module, what is differentiated of it."""
 
     weights: Any
-    number: int = field(metadata={"static": True})
+    number: int
+
+
+# With no key of its own, it adds nothing to the names that `explain` shows.
+jax.tree_util.register_pytree_with_keys(
+    _Slot,
+    lambda x: ([("", x.weights)], x.number),
+    lambda number, own: _Slot(next(iter(own)), number),
+)
 
 
 class _Rest(NamedTuple):

@@ -5,6 +5,7 @@ import linecache
 import marshal
 import os
 import pickle
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,11 +31,17 @@ _SETTINGS = """jax_enable_x64 jax_default_matmul_precision jax_default_prng_impl
 
 
 class _Pickler(cloudpickle.Pickler):
-    """cloudpickle would drop the file name of a notebook's function, and with it the source."""
+    """cloudpickle would drop the file name of a notebook's function, and with it the source. And it
+    would copy a library's function with a rule, such as `jax.nn.relu`, which is then not known.
+    """
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, jax.custom_jvp | jax.custom_vjp):
+            module, name = thing.__module__, getattr(thing, "__name__", "")
+            if is_library_module(module) and getattr(sys.modules[module], name, None) is thing:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
         return super().reducer_override(thing)
 
 

@@ -6,6 +6,7 @@ from workbench.calculus.rules import Rule, rule
 from workbench.calculus.sides import spelled
 from workbench.cost import estimate
 from workbench.driver import Context, Pass, switch
+from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, if_rewritten
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import fingerprint
@@ -44,6 +45,12 @@ def _terms(op: Op, known: Known) -> int | None:
     return terms if any(map(known.has_data, varying)) else None
 
 
+def _has_rows_of_arguments(total: Value, terms: int) -> bool:
+    """Then the sum was hardly one over fixed data, and needs no excuse."""
+    given = (x for op in ancestors([total]) for x in operands(op))
+    return any(x.op is None and not x.is_const and x.size >= terms for x in given)
+
+
 def _summarised(b: Builder, op: Op, known: Known, context: Context) -> Sequence[Value] | None:
     if (terms := _terms(op, known)) is None:
         return None
@@ -55,7 +62,8 @@ def _summarised(b: Builder, op: Op, known: Known, context: Context) -> Sequence[
     except (Declined, RecursionError) as error:
         why = error if isinstance(error, Declined) else "its terms are too deeply nested"
         place = f" in line {op.source.line}" if op.source else ""
-        context.listener.noted(f"the sum{place} keeps its {terms:,} terms, since {why}")
+        if not _has_rows_of_arguments(op.result, terms):
+            context.listener.noted(f"the sum{place} keeps its {terms:,} terms, since {why}")
         return None
     old, new = (estimate.gradient(ancestors([x]), on) for x in (op.result, total))
     if not context.pays(SUMMARISE, site, old, new, op):
