@@ -70,7 +70,8 @@ def main() -> None:
     speedups: dict[str, list[float]] = {name: [] for name in WAYS}
     for name in options.programs:
         example, cells = EXAMPLES[name], []
-        f, args = example.at(options.size if options.size in example.sizes else [*example.sizes][0])
+        smallest = next(iter(example.sizes))
+        f, args = example.at(options.size if options.size in example.sizes else smallest)
         for way in WAYS:
             seconds, speedup, error = measured(WAYS[way], f, *args)
             speedups[way].append(speedup)

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,17 @@ def test_it_takes_the_other_arguments_in_order(p):
     assert_close(wb.grad(bound, 1)(2.0, p), 2 * jax.grad(plain)(p))
     assert_close(bound(p=p, scale=1.0), plain(p))
     assert wb.explain(bound, 2.0, p, argnums=1).ir.startswith("func f(scale: f64, p*: f64[2])")
+
+
+def test_a_partial_inside_or_around_it_keeps_its_arguments(p):
+    def f(scale, p, y, shift=0.0):
+        return scale * loss(p, X, y) + shift
+
+    inside = wb.bind(partial(f, 2.0, shift=1.0), y=Y)
+    around = partial(wb.bind(f, y=Y), 2.0, shift=1.0)
+    for g in (inside, around):
+        assert_close(g(p), 2 * plain(p) + 1)
+        assert_close(wb.value_and_grad(g)(p), (2 * plain(p) + 1, 2 * jax.grad(plain)(p)))
 
 
 def test_later_changes_to_the_data_do_nothing(p):

@@ -93,6 +93,8 @@ def test_an_equinox_module_gets_the_gradient_of_its_arrays():
     last, aux = wb.grad(lambda x, m: (by_rows(m["a"], x, Y), 7), -1, True)(X, {"a": model})
     assert_close(last["a"], got[1])
     assert aux == 7
+    scaled = partial(lambda k, m, y=0: k * by_rows(m, X, y), 1.0, y=Y)
+    assert_close(wb.grad(scaled)(model), got[1])
 
 
 def test_the_state_of_an_nnx_module_moves_on_as_under_its_own_grad():
