@@ -1,5 +1,6 @@
 """A bound NumPyro model has the density, the sites and the results of the model itself."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -43,7 +44,8 @@ def gaps(x, y):
 def latent_walk(x, y):
     def step(level, seen):
         level = numpyro.sample("level", dist.Normal(rho * level, 1))
-        numpyro.sample("y", dist.Normal(level, 0.5), obs=seen)
+        spread = numpyro.sample("spread", dist.LogNormal())
+        numpyro.sample("y", dist.Normal(level, spread), obs=seen)
         return level, None
 
     rho = numpyro.sample("rho", dist.Uniform(-1, 1))
@@ -84,18 +86,38 @@ def test_the_density_is_the_same(model):
 
 
 @pytest.mark.parametrize(
-    "around",
+    ("around", "obstacle"),
     [
-        lambda model: numpyro.plate("copies", 2, dim=-2)(model),
-        lambda model: handlers.scope(model, "inner"),
-        lambda model: handlers.scale(model, 0.1),
-        lambda model: handlers.condition(model, {"y": DATA["x"]}),
+        (lambda model: numpyro.plate("copies", 2, dim=-2)(model), "handler plate"),
+        (lambda model: handlers.scope(model, "inner"), "handler scope"),
+        (lambda model: handlers.scale(model, 0.1), None),
+        (lambda model: handlers.condition(model, {"y": DATA["x"]}), None),
+        (lambda model: handlers.condition(model, {"mean": 0.3}), None),
+        (lambda model: handlers.block(model, hide=["y"]), None),
+        (lambda model: handlers.block(model, expose=["mean", "shift", "y"]), None),
+        (lambda model: handlers.reparam(model, {"mean": infer.reparam.LocScaleReparam(0)}), None),
     ],
-    ids=["plate", "scope", "scale", "condition"],
+    ids=["plate", "scope", "scale", "other data", "a fixed latent", "hide", "expose", "reparam"],
 )
-def test_under_the_handlers_of_a_caller(around):
+def test_under_the_handlers_of_a_caller(around, obstacle):
     theirs, point = joint(around(partial(gaps, **DATA)))
-    assert_close(joint(around(wb.bind(gaps, **DATA)))[0](point), theirs(point))
+    with pytest.warns(wb.CoarseningWarning, match=obstacle) if obstacle else nullcontext():
+        assert_close(joint(around(wb.bind(gaps, **DATA)))[0](point), theirs(point))
+
+
+@pytest.mark.parametrize("model", [regression, latent_walk])
+def test_a_sampler_gets_the_same_potential_with_its_jacobians(model):
+    start, theirs, *_ = infer.util.initialize_model(KEY, partial(model, **DATA))
+    ours = jax.jit(jax.value_and_grad(infer.util.initialize_model(KEY, wb.bind(model, **DATA))[1]))
+    assert_close(ours(start.z), jax.jit(jax.value_and_grad(theirs))(start.z))
+    assert f"[{ROWS}" not in ours.lower(start.z).compile().as_text()
+
+
+def test_a_step_of_svi_reads_no_rows():
+    model = wb.bind(gaps, **DATA)
+    guide, steps = infer.autoguide.AutoNormal(model), numpyro.optim.Adam(0.05)
+    svi = infer.SVI(model, guide, steps, infer.Trace_ELBO(2))
+    assert f"[{ROWS}" not in jax.jit(svi.update).lower(svi.init(KEY)).compile().as_text()
 
 
 def test_nuts_finds_the_least_squares_posterior():

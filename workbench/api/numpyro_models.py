@@ -6,14 +6,14 @@ are held back. What that leaves of the work on the data is dead code.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import jax.numpy as jnp
 import numpyro
 from numpyro import handlers, primitives
-from numpyro.infer.util import log_density
+from numpyro.infer.util import compute_log_probs
 
 from workbench.api.calls import name_of
 from workbench.api.staging import CoarseningWarning
@@ -25,17 +25,30 @@ Message = dict[str, Any]
 #: The name of the site that holds the densities.
 FACTOR = "bound_log_density"
 #: Under any other handler, such as a plate or a mask, one factor could not stand for many sites.
-_HARMLESS = (
-    *(handlers.block, handlers.condition, handlers.infer_config, handlers.reparam),
-    *(handlers.replay, handlers.scale, handlers.seed, handlers.substitute, handlers.trace),
-)
+#: NumPyro's samplers use the last two, which it does not export.
+_HARMLESS = """block condition infer_config reparam replay scale seed substitute trace
+    _substitute_default_key _without_rsample_stop_gradient""".split()
 #: The model is run twice, and gives the same both times if its messages are of these types.
 _REPEATABLE = ("control_flow", "deterministic", "inspect", "param", "plate", "sample", "subsample")
 
 
 def _is_harmless(handler: Any) -> bool:
-    is_uniform = not isinstance(handler, handlers.scale) or not jnp.ndim(handler.scale)
-    return isinstance(handler, _HARMLESS) and is_uniform
+    kinds = (x.__name__ for x in type(handler).__mro__ if x.__module__.startswith("numpyro."))
+    return any(x in _HARMLESS for x in kinds) and not jnp.ndim(getattr(handler, "scale", 1))
+
+
+def _singles_out(handler: Any, msg: Message) -> bool:
+    """Whether it would do to this site what it does not to the factor."""
+    if isinstance(handler, handlers.block):
+        factor = msg | {"name": FACTOR, "is_observed": True}
+        return bool(handler.hide_fn(msg) != handler.hide_fn(factor))
+    named = (getattr(handler, each, None) for each in ("data", "config"))
+    return msg["is_observed"] and any(isinstance(x, Mapping) and msg["name"] in x for x in named)
+
+
+def _only_draws(handler: Any) -> bool:
+    """As under `Predictive`, where no density is wanted."""
+    return isinstance(handler, handlers.mask) and handler.mask is False
 
 
 class _HoldingBack(primitives.Messenger):
@@ -43,27 +56,27 @@ class _HoldingBack(primitives.Messenger):
 
     def __init__(self, outer: list[Any]) -> None:
         super().__init__()
-        self.values, self.names = dict[str, Any](), list[str]()
-        self._is_repeatable = True
-        given = (getattr(handler, "data", None) or () for handler in outer)
-        self._given = {name for names in given for name in names}
+        self.values, self.sites = dict[str, Any](), dict[str, Message]()
+        self._outer, self._is_repeatable, self._awaited = outer, True, set[str]()
 
     def process_message(self, msg: Message) -> None:
         self._is_repeatable &= msg["type"] in _REPEATABLE
-        if msg["type"] != "sample" or not self._is_repeatable:
+        if not self._is_repeatable:
             return
-        if msg["is_observed"] and msg["name"] not in self._given:
-            msg["stop"] = True
-        elif msg.get("_control_flow_done") and not msg["is_observed"]:
+        is_held = msg["type"] == "sample" and (msg["is_observed"] or msg.get("_control_flow_done"))
+        if is_held and not any(_singles_out(x, msg) for x in self._outer):
+            self.sites[msg["name"]] = dict(msg)
+            if msg["is_observed"]:
+                msg["stop"] = True
+                return
             msg["fn"] = msg["fn"].mask(False)
-        else:
-            return
-        self.names.append(msg["name"])
+        is_subsampled = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
+        if is_subsampled or msg["type"] in ("sample", "param"):
+            self._awaited.add(msg["name"])
 
     def postprocess_message(self, msg: Message) -> None:
-        is_subsampled = msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0])
-        is_given = msg["type"] in ("sample", "param") and not msg.get("stop")
-        if is_subsampled or (is_given and self._is_repeatable):
+        if msg.get("name") in self._awaited:
+            self._awaited.remove(msg["name"])
             self.values[msg["name"]] = msg["value"]
 
 
@@ -78,7 +91,7 @@ class _Until(primitives.Messenger):
 
 
 class _Density(Adapter):
-    """The log density of the sites that are named, at given values of the others."""
+    """The log density of each site that is named, at given values of the others."""
 
     def __call__(self, /, *given: Any, **kwargs: Any) -> Any:
         (names, values, *args) = given
@@ -93,7 +106,12 @@ class _Density(Adapter):
             except _Done:
                 pass
 
-        return log_density(model, (), {}, {})[0]
+        return compute_log_probs(model, (), {}, {})[0]
+
+
+def _density_of(site: Message) -> Any:
+    scale = 1 if site["scale"] is None else site["scale"]
+    return jnp.sum(scale * site["fn"].log_prob(site["value"]))
 
 
 @contextmanager
@@ -112,16 +130,22 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = primitives._PYRO_STACK[:]
-        if any(type(handler).__name__ == "enum" for handler in outer):
-            reason = "it has discrete variables to enumerate"
-            name = name_of(self._model)
-            warnings.warn(f"{name} is left to NumPyro: {reason}", CoarseningWarning, stacklevel=3)
-        if not all(map(_is_harmless, outer)):
+        if others := [type(x).__name__ for x in outer if not _is_harmless(x)]:
+            if not any(map(_only_draws, outer)):
+                self._warn(others)
             return self._model(*args, **kwargs)
         with (held := _HoldingBack(outer)):
             result = self._model(*args, **kwargs)
-        if held.names:
+        if held.sites:
             with _without_handlers():
-                density = self._density(frozenset(held.names), held.values, *args, **kwargs)
-            numpyro.factor(FACTOR, density)
+                found = self._density(frozenset(held.sites), held.values, *args, **kwargs)
+            # A handler adds sites of its own, such as the Jacobian of a constraint.
+            added = (_density_of(x) for name, x in held.sites.items() if name not in found)
+            numpyro.factor(FACTOR, sum([*found.values(), *added]))
         return result
+
+    def _warn(self, handler_names: list[str]) -> None:
+        reason = f"it is called under the handler {handler_names[0]}"
+        reason = "it has discrete variables to enumerate" if "enum" in handler_names else reason
+        name = name_of(self._model)
+        warnings.warn(f"{name} is left to NumPyro: {reason}", CoarseningWarning, stacklevel=4)
