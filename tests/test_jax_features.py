@@ -174,6 +174,11 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         agree(lambda grad: grad(loss), own, rows)
         agree(lambda grad: jax.jit(spread(grad(mean))), own, rows)
         agree(lambda grad: grad(spread(mean)), own, rows)
+
+y = np.sin(np.arange(3000))
+squares = lambda w: jnp.sum((y[:, None] - w * jnp.ones(3)) ** 2)
+agree(lambda grad: jax.pmap(grad(squares)), xs[:2])
+assert "3000" not in jax.pmap(wb.grad(squares)).lower(xs[:2]).as_text()
 """
     run(source, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
 

@@ -63,6 +63,13 @@ def is_spread(aval: Any) -> bool:
     return any(aval.sharding.spec) or bool(manual.varying or manual.unreduced or manual.reduced)
 
 
+def is_unset(parameter: Any) -> bool:
+    """Under `pmap`, an equation has a sharding that says nothing where it would have None."""
+    if isinstance(parameter, jax.sharding.NamedSharding):
+        return bool(parameter.mesh.are_all_axes_manual) and not any(parameter.spec)
+    return parameter is None
+
+
 def holds_code(eqn: core.JaxprEqn) -> bool:
     """Whether an equation has a jaxpr, or a primitive that is defined by Python's methods."""
     return eqn.primitive.name.startswith("call_hi_") or any(core.jaxprs_in_params(eqn.params))

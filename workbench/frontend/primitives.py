@@ -74,7 +74,7 @@ def _modelled(read: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any
     """The parameters that a reader names; or None if one is set that it knows nothing of."""
     if (known := _keywords(read)) is None:
         return params
-    if any(value is not None for key, value in params.items() if key not in known):
+    if not all(compat.is_unset(value) for key, value in params.items() if key not in known):
         return None
     return {key: value for key, value in params.items() if key in known}
 
