@@ -33,6 +33,8 @@ _LONGEST_PRELUDE = 400
 _MOST_DIRECTIONS = 64
 #: XLA would take over a few seconds to compile more operations.
 _MOST_OPERATIONS = 4000
+#: With more variables and tangents than this, each direction costs as much as the first.
+_REGISTERS = 32
 
 
 class _Seeds(NamedTuple):
@@ -115,7 +117,9 @@ class Tangents(Mode):
         on, ops, count = self.on, self.loop.body.ops, self._seeds.directions
         value = estimate.value_sweep(self.loop, on)
         # The directions share the slopes, and run side by side as the elements of a vector do.
-        work = estimate.linear_work(ops, on) / 2 + 1.5 * estimate.linear_work(ops, on, count)
+        one, every = estimate.linear_work(ops, on), estimate.linear_work(ops, on, count)
+        is_spilled = (1 + count) * sum(x.entry.active for x in self.loop.carries) > _REGISTERS
+        work = one / 2 + 1.5 * (count * one if is_spilled else every)
         kernels, rows = ([*xs, *[x for x in xs if x.active] * count] for xs in value[2:4])
         sweep = value._replace(work=value.work + work, kernels=kernels, rows=rows)
         # The Jacobian is stacked, checked and contracted, and the loop is there as a fallback.
