@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -35,7 +34,8 @@ def in_a_few(transform: Function, f: Function) -> Function:
 
 def hessian_times_vector(f: Function) -> Function:
     def product(x: Array, *rest: Any) -> Any:
-        return jax.jvp(lambda x: jax.grad(f)(x, *rest), (x,), (jnp.cos(x),))[1]
+        vector = np.random.default_rng(0).normal(size=x.shape)
+        return jax.jvp(lambda x: jax.grad(f)(x, *rest), (x,), (vector,))[1]
 
     return product
 

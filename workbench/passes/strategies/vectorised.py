@@ -7,17 +7,17 @@ from functools import cached_property
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
-from workbench.driver import switch
+from workbench.driver import Context, switch
 from workbench.driver.records import Listener
 from workbench.ir.analysis import cone, inputs_of, may_not_end
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Branch, Op, Value
+from workbench.ir.nodes import Branch, Loop, Op, Value
 from workbench.ir.prune import pruned
 from workbench.ir.table import is_slow
 from workbench.loops.classify import REDUCTIONS, Role, State
 from workbench.loops.fission import Fission
 from workbench.passes.data.summarise import SUMMARIES
-from workbench.passes.strategies.base import Replacement
+from workbench.passes.strategies.base import Replacement, legal_modes, looped
 from workbench.summaries.known import Known
 
 
@@ -55,6 +55,10 @@ class _Batched(Replacement):
             return "every trip would enter a while loop that a branch guards"
         return None
 
+    def _quiet(self) -> Context:
+        """For a trial, of which the trace says nothing."""
+        return replace(self.context, listener=Listener(), applied=set())
+
     def _per_kernel(self) -> float:
         """What a kernel costs in each trip, beside its work."""
         is_one = estimate.value_sweep(self.loop, self.on).may_be_one_kernel(self.on)
@@ -73,9 +77,9 @@ class _Batched(Replacement):
         (fission, ops), on, trips = self.split, self.on, estimate.trips(self.loop)
         # What passes between the loop and the rest goes through memory, and so does its cotangent.
         passed = [*fission.ahead, *fission.handed] if fission.core else []
-        passing = sum(
-            (1 + x.active) * (x.type.nbytes * on.byte + self._per_kernel()) for x in passed
-        )
+        nbytes = sum((1 + x.active) * x.type.nbytes for x in passed)
+        passing = nbytes * on.taping(trips * nbytes)
+        passing += sum(1 + x.active for x in passed) * self._per_kernel()
         arms = [
             sorted(estimate.gradient(arm.ops, on, trips) for arm in op.regions)
             for op in ops
@@ -118,7 +122,7 @@ class Vectorised(_Batched):
         is_over_data = all(known.is_fixed(array) for array, _ in self.loop.reads)
         if not is_over_data or not any(map(known.has_data, self.loop.results)):
             return whole
-        quiet = replace(self.context, listener=Listener(), applied=set())
+        quiet = self._quiet()
         summarised = SUMMARIES.run(trial.finish([], fission.build(trial, quiet)), quiet)
         if summarised is None:
             return whole
@@ -138,6 +142,27 @@ class Postponed(_Batched):
     def _split(self) -> tuple[Fission, list[Op]]:
         fission = self._outputs(are_parallel=False)
         return fission, fission.after
+
+    @cached_property
+    def _with_no_tape(self) -> Estimate | None:
+        """The whole loop, if it would carry tangents. What is postponed then costs it a tape."""
+        if not any(result.active for result in self.loop.results):
+            return None
+        modes = legal_modes(self.loop, self.context, self.earlier)
+        estimates = {name: mode.estimate() for name, mode in modes.items()}
+        return estimates["tangents"] if self.context.quickest(estimates) == "tangents" else None
+
+    def baseline(self) -> Estimate:
+        return self._with_no_tape or super().baseline()
+
+    def estimate(self) -> Estimate:
+        after, trial = super().estimate(), Builder()
+        if self._with_no_tape is None:
+            return after
+        self.split[0].build(trial, self._quiet())
+        loops = (op for op in trial.ops if isinstance(op, Loop))
+        left = sum(looped(op, self.context, self.earlier).seconds for op in loops)
+        return after._replace(seconds=after.seconds + left)
 
     def concerns(self) -> bool:
         return super().concerns() and bool(self.split[0].core) and any(map(is_slow, self.split[1]))
