@@ -25,6 +25,7 @@ from workbench.passes.lowering.halos import HALOS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
 from workbench.passes.lowering.one_kernel import KERNELS
 from workbench.passes.lowering.powers import SPELT_POWERS
+from workbench.passes.lowering.shared_values import SHARED_VALUES
 from workbench.passes.lowering.sparse import SPARSE_UPDATES, UPDATES_IN_PLACE
 from workbench.passes.lowering.write_out import SMALL_ALGEBRA
 from workbench.passes.schedule.fusion import FUSION
@@ -87,6 +88,7 @@ BUILT_IN = Pipeline(
             SMALL_ALGEBRA,
             SPELT_POWERS,
             UPDATES_IN_PLACE,
+            SHARED_VALUES,
             KERNELS,
         ),
     ),
