@@ -26,7 +26,7 @@ import workbench as wb
 from workbench import runtime
 from workbench.cost import target
 from workbench.frontend.jaxprs import trace_into
-from workbench.gallery import fitted
+from workbench.gallery import EXAMPLES, fitted
 from workbench.ir.builder import Builder
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Type, Value
@@ -216,3 +216,18 @@ def test_a_custom_derivative_gets_arrays_for_its_constants():
         return total(odeint(lambda y, t: -k * y, jnp.ones(2), jnp.linspace(0, 1, 3)))
 
     check(f, 0.7)
+
+
+def test_a_large_sweep_stores_what_its_kernels_share():
+    f, (schedule, mass) = EXAMPLES["walker"].at("light")
+
+    def product(f):
+        return jax.jit(lambda x: jax.jvp(lambda x: jax.grad(f)(x, mass), [x], [jnp.cos(x)])[1])
+
+    ours, unfenced = (
+        product(wb.coarsen(f, config=config(scalars=True, store="costly", store_shared=x)))
+        for x in (True, False)
+    )
+    assert_close(ours(schedule), product(f)(schedule))
+    counts = (x.lower(schedule).as_text().count("optimization_barrier") for x in (ours, unfenced))
+    assert next(counts) > next(counts) + 20
