@@ -63,6 +63,16 @@ def test_a_partial_inside_or_around_it_keeps_its_arguments(p):
         assert_close(wb.value_and_grad(g)(p), (2 * plain(p) + 1, 2 * jax.grad(plain)(p)))
 
 
+def test_a_formula_calls_the_data_by_their_names(p):
+    y = noise(2, 5000)
+    for f in (
+        wb.bind(lambda p, y: jnp.sum((y - p[0]) ** 2), y=y),
+        lambda p: ((y - p[0]) ** 2).sum(),
+    ):
+        found = (x for x in wb.explain(f, p).trace["rewrites"] if x["rule"] == "triangular")
+        assert "(y - p[0])^2" in next(found)["before"]["text"]
+
+
 def test_later_changes_to_the_data_do_nothing(p):
     table, rest = pd.DataFrame(X.copy()), {"y": Y.copy(), "a": 0}
 

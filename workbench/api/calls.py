@@ -20,6 +20,7 @@ from workbench.frontend.python import as_argument, with_control_flow
 from workbench.frontend.python.integers import LARGEST_ARGUMENT
 from workbench.frontend.python.session import NeedsValue
 from workbench.ir.fingerprint import program_fingerprints
+from workbench.pipeline.compilation import Compilation
 from workbench.runtime.tangents import is_real
 
 _NEEDS_VALUES = (NeedsValue, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -129,9 +130,14 @@ class Traced:
     outline: Any
     #: Gives the jaxpr that identifies the program, whatever the values of its floats.
     identifying: Callable[[], Any]
+    function: Callable[..., Any]
 
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
+
+    def simplify(self, compilation: Compilation, active: Sequence[bool], *, alone: bool) -> None:
+        given = self.jaxpr, self.outline, self.names, active
+        compilation.simplify(*given, alone=alone, function=self.function)
 
     def active(self, positions: Collection[int]) -> list[bool]:
         """For each input, whether it is differentiated."""
@@ -230,6 +236,7 @@ def trace(
         Arithmetic.of(jaxpr, kinds),
         outline,
         identifying,
+        f,
     )
 
 

@@ -40,6 +40,6 @@ class Previewer:
             assert subject.argnums is not None
             active = traced.active(differentiated_positions(subject.argnums, subject.args))
             compilation = Compilation.start(subject.name, config, is_recorded=True)
-            compilation.simplify(traced.jaxpr, traced.outline, traced.names, active, alone=True)
+            traced.simplify(compilation, active, alone=True)
             self._kept = {key: compilation}
         return self._kept[key]

@@ -215,7 +215,7 @@ def _loaded(
 ) -> Function:
     if not compilation.coarsens(traced.jaxpr):
         return _as_traced(traced)
-    compilation.simplify(traced.jaxpr, traced.outline, traced.names, active, alone=alone)
+    traced.simplify(compilation, active, alone=alone)
     run = compilation.finish(derivative=derivative).load()
     compilation.context.stage = "running the generated code"
     return lambda *inputs: list(run(*map(strong, inputs)))

@@ -64,7 +64,7 @@ class Speller:
             return _broadcast(number(same.item()), (), node.type)
         if op is not None and not is_users(node.name) and self._hides(op, wide):
             return Formula("unshown", (self.name(op.args[-1], wide),), node.type)
-        return Formula("name", data=Name("table" if node.is_const else node.name, node))
+        return Formula("name", data=Name(node.name or ("table" if node.is_const else None), node))
 
     def spelled(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
         """`wide` is whether the reader would broadcast it, as an elementwise operation does."""

@@ -1,6 +1,6 @@
 """Running the passes over a captured function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from workbench.driver import Context, Phase, drive
 from workbench.driver.passes import settled
 from workbench.driver.pipeline import Pipeline
 from workbench.driver.records import Listener, Record, Stage
+from workbench.frontend.data_names import name_data
 from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
@@ -110,17 +111,27 @@ class Compilation:
         return not is_asked or self.context.decide(order.COARSEN, "program", True)
 
     def simplify(
-        self, jaxpr: Any, outline: Any, names: Sequence[str], active: Sequence[bool], *, alone: bool
+        self,
+        jaxpr: Any,
+        outline: Any,
+        names: Sequence[str],
+        active: Sequence[bool],
+        *,
+        alone: bool,
+        function: Callable[..., Any] | None = None,
     ) -> None:
         """The gradient is `alone` if it is likely to be all of an executable.
 
-        `outline` has the same loops and branches, as stored configs know them.
+        `outline` has the same loops and branches, as stored configs know them. The traced
+        `function` has the names of the data.
         """
         context = self.context
         context.stage = "capture"
         captured = capture(self.name, jaxpr, names, active).body
         if outline is not jaxpr:
             take_sites(captured, capture(self.name, outline, names, active).body)
+        if function is not None and context.listener.is_recording:
+            name_data(captured, function)
         context.namer.name_all(captured)
         self._captured("capture", without_dead_state(captured, context))
         size = estimate.elements(self.body.ops)

@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from workbench.ir.constants import constant
+from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import Value
 from workbench.summaries.affine import Block, Form
 from workbench.summaries.analysis import Analysis
@@ -18,12 +18,14 @@ from workbench.summaries.parts import Paired
 from workbench.summaries.triangular import Layer
 
 
-def as_constant(numbers: Array, dtype: np.dtype[np.floating]) -> Value:
+def as_constant(numbers: Array, dtype: np.dtype[np.floating], name: str = "R") -> Value:
     with np.errstate(over="ignore"):
         rounded = np.ascontiguousarray(numbers, dtype)
     if not np.isfinite(rounded).all():
         raise Declined(f"a statistic of its data is not finite in {dtype}")
-    return constant(rounded)
+    kept = constant(rounded)
+    kept.name = name if kept.size > 1 and uniform(kept) is None else None
+    return kept
 
 
 def products_of(analysis: Analysis, part: Paired) -> Iterator[tuple[Value, Array]]:

@@ -19,7 +19,7 @@ def _counted(analysis: Analysis, part: Counted) -> tuple[Value, Array]:
     weights, steps, outputs = part.summed
     groups = analysis.equality.groups([part.term, *steps], len(weights), outputs)
     term = analysis.elements.built(part.term.of(groups.rows))
-    totals = as_constant(groups.totals(weights), term.dtype)
+    totals = as_constant(groups.totals(weights), term.dtype, "totals")
     return analysis.elements.b.emit("mul", totals, term), groups.rows
 
 

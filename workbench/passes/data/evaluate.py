@@ -8,9 +8,10 @@ from workbench.cost import estimate
 from workbench.driver import Context, Pass, switch
 from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant
+from workbench.ir.names import is_users
 from workbench.ir.nodes import BOOL, Op, Region, Value
 from workbench.ir.sites import fingerprint
-from workbench.summaries.known import Known, ancestors, has_data
+from workbench.summaries.known import Known, ancestors, has_data, is_data
 
 EVALUATE = switch("evaluate_data", "value", "Compute once what depends on the data alone.")
 EVALUATED = rule("data", "work on the data alone", "g(data) is computed once, and kept")
@@ -61,6 +62,8 @@ def _run(region: Region, context: Context) -> Region | None:
     constants = {x: constant(known[x]) for x in chosen}
     for x, new in constants.items():
         assert x.op is not None
+        if is_data(new) and not new.name:
+            new.name = x.name if is_users(x.name) else "stored"
         context.rewrote(EVALUATED, x.op, spelled(x), spelled(new), site=_site(x, x.op))
     params, b = [x.fresh() for x in region.params], Builder()
     env = _Keeping(constants, zip(region.params, params, strict=True))
