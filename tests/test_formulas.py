@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from densities import DENSITIES, SIZE, data_for
 from generator import generate
 from reading import INDEX, Code, Reader
 from support import config, fold, noise, repeat, rules
@@ -190,3 +191,13 @@ def test_nothing_is_said_to_be_detached_that_was_not():
 
     assert "detach" not in rules(wb.explain(stopped, ROWS).trace)
     assert "detach" in rules(wb.explain(compared, ROWS).trace)
+
+
+@pytest.mark.parametrize(
+    "name", ["varying_slopes", "gamma_by_group", "matches", "count_regression"]
+)
+def test_both_sides_of_a_summary_are_true(name):
+    f = DENSITIES[name]
+    bound = wb.bind(f, **data_for(f, 4000))
+    trace = check_formulas(bound, noise(0, SIZE) / 3, settings=config(summarise=True))
+    assert rules(trace) & {"triangular", "statistics", "counts", "look-up"}
