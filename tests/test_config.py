@@ -1,6 +1,8 @@
 import pickle
 
+import numpy as np
 import pytest
+from support import FIXTURES
 
 import workbench as wb
 
@@ -19,9 +21,27 @@ def test_goes_to_and_from_json():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_reads_what_editors_save(encoding):
-    saved = VERSION_1.replace("\n", "\r\n").encode(encoding)
-    assert wb.Config.from_json(saved) == wb.Config.from_json(VERSION_1)
+def test_reads_what_editors_save(encoding, tmp_path):
+    (path := tmp_path / "tuned.json").write_bytes(VERSION_1.replace("\n", "\r\n").encode(encoding))
+    assert wb.Config.load(path) == wb.Config.from_json(VERSION_1)
+
+
+def test_is_saved_and_loaded_with_what_it_is_for(tmp_path):
+    config = wb.Config.load(FIXTURES / "2" / "config.json")
+    assert (config.family, config.choice("tile", "axis-1a2b3c4d-0")) == ("gradient-0a1b2c3d", 64)
+    config.save(path := tmp_path / "tuned.json")
+    assert path.read_text() == (FIXTURES / "2" / "config.json").read_text()
+    path.write_text("{")
+    with pytest.raises(ValueError, match=r"tuned\.json: the config is not valid JSON"):
+        wb.Config.load(path)
+
+
+def test_whole_numbers_may_be_written_as_pandas_writes_them():
+    config = wb.Config(segment_limit=200, decisions={"tile": 64, "close": False})
+    text = '{"version": 1.0, "segment_limit": 200.0, "decisions": {"tile": 64.0, "close": false}}'
+    assert wb.Config.from_json(text).to_json() == config.to_json()
+    given = {"tile": np.float64(64), "close": np.False_}
+    assert wb.Config(segment_limit=np.float32(200), decisions=given).to_json() == config.to_json()
 
 
 def test_a_site_overrules_the_general_choice():
@@ -41,7 +61,10 @@ def test_a_site_overrules_the_general_choice():
         ('{"segment_limit": 0}', "at least 1"),
         ('{"memory_limit": "1 GB"}', "whole number"),
         ('{"strict": "no"}', "True or False"),
-        ('{"version": 2}', "format version 2"),
+        ('{"version": 3}', "format version 3"),
+        ('{"segment_limit": 200.5}', "whole number"),
+        ('{"segment_limit": NaN}', "whole number"),
+        ('{"decisions": {"close": 1.0}}', "takes one of True, False"),
         ("[]", "JSON object"),
         ("{", "not valid JSON"),
     ],

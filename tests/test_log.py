@@ -153,8 +153,9 @@ def test_in_csv_what_a_user_wrote_stays_text():
     assert np.array_equal(json.loads(back[0]["samples"]), rows.samples[0])
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
-def test_what_a_release_stored_opens_whole(folder):
+@pytest.mark.parametrize("release", [x.parent.name for x in sorted(FIXTURES.glob("*/log.sqlite"))])
+def test_what_a_release_stored_opens_whole(release):
+    folder = FIXTURES / release
     log = wb.load_log(shutil.copy(folder / "log.sqlite", "log.sqlite"))
     assert list(log.columns) == list(COLUMNS)
     assert log.notna().any().all()

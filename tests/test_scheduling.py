@@ -163,9 +163,11 @@ def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path,
 def test_a_tuned_config_works_inside_other_transformations():
     f, centres, points = PROGRAMS["clusters"]
     decisions = {"tile": 64, "split_axis": True, "library_fusions": "none"}
-    g = wb.grad(f, config=wb.Config(strict=True, decisions=decisions))
+    g = wb.grad(f, config=(config := wb.Config(strict=True, decisions=decisions)))
     assert_close(g(centres, points), jax.grad(f)(centres, points))
-    assert_close(jax.jit(jax.jacfwd(g))(centres, points), jax.hessian(f)(centres, points))
+    assert_close(
+        wb.jit(jax.jacfwd(g), config=config)(centres, points), jax.hessian(f)(centres, points)
+    )
     trace = wb.explain(f, centres, points, config=wb.Config(decisions=decisions)).trace
     assert {"split-axis", "tile"} <= {rewrite["rule"] for rewrite in trace["rewrites"]}
     assert "lax.scan" in trace["scheduled_code"]

@@ -5,12 +5,17 @@ from concurrent.futures import Future
 
 import pytest
 
+from workbench.config import Config
+from workbench.devices import current
+from workbench.experiments.columns import frame
 from workbench.experiments.timing import Ratio
+from workbench.tuning.experience import lessons_in
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.search import Limits, Search
-from workbench.tuning.space import Site, Space, Trial
+from workbench.tuning.space import Candidate, Site, Space, Trial
 from workbench.tuning.store import Store, StoreError
-from workbench.tuning.strategies import STRATEGIES
+from workbench.tuning.strategies import STRATEGIES, ModelBased
+from workbench.tuning.strip import worth_table
 
 GROUPS = ["layout", "fusion", "tiling"]
 
@@ -26,7 +31,8 @@ def outcome(asked):
         return Trial(settings, "crash")
     factors = {("split_axis@a", True): 1.5, ("tile@split", 16): 2, ("fuse@a", "cut"): 0.7}
     speedup = math.prod(factors.get(each, 0.99) for each in settings.items())
-    return Trial(settings, sites=sites, speedup=speedup, code=str(sorted(settings.items())))
+    code, work = str(sorted(settings.items())), {"products f32": 1e6}
+    return Trial(settings, sites=sites, speedup=speedup, code=code, work=work)
 
 
 class Landscape:
@@ -42,18 +48,25 @@ class Landscape:
         return future
 
 
-def search(strategy="evolutionary", schedule="joint", trials=45, store=None, pinned=(), seed=0):
-    space, steps = Space(outcome({}), GROUPS, pinned, seed), []
-    Search(
+def searched(strategy="evolutionary", trials=45, store=None, pinned=(), lessons=(), **more):
+    space, steps = Space(outcome({}), GROUPS, pinned, 0), []
+    own = Search(
         space,
-        STRATEGIES[strategy](space),
-        SCHEDULES[schedule],
+        ModelBased(space, lessons) if lessons else STRATEGIES[strategy](space),
+        SCHEDULES["joint"],
         GROUPS,
         store or Store(None),
         Limits(math.inf, trials, 1, 1),
         lambda step, trial: steps.append((step, trial)),
-    ).run(Landscape())
-    return space.best, steps
+        **more,
+    )
+    own.run(Landscape())
+    return own, [each for each in steps if each[0].origin != "strip"]
+
+
+def search(*args, **options):
+    own, steps = searched(*args, **options)
+    return own.space.best, steps
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -71,9 +84,69 @@ def test_exhaustive_search_ends_when_it_has_seen_every_candidate():
     assert len({trial.code for _, trial in steps if trial.status == "ok"}) == 2 * 4 * 3 - 1
 
 
-def test_the_cost_model_predicts_before_it_is_told():
+def test_the_cost_model_predicts_before_it_is_told_and_learns():
     _, steps = search("model", trials=20)
-    assert [step.candidate.predicted is not None for step, _ in steps[:8]] == [False] * 7 + [True]
+    assert all(step.candidate.predicted > 0 for step, _ in steps)
+    space = Space(outcome({}), GROUPS, (), 0)
+
+    def expected(model):
+        return {str(x.settings): x.predicted for _, _, x in model._promises(space.default)}
+
+    before = expected(model := ModelBased(space))
+    for settings in ({"split_axis@a": True}, {"fuse@a": "cut"}):
+        model.tell(Candidate(settings, space.default), outcome(settings))
+    change = {key: x / before[key] for key, x in expected(model).items()}
+    assert change["{'fuse@a': 'cut'}"] < change["{'fuse@b': 'cut'}"] < 1
+    assert change["{'tile@whole': 4}"] == 1
+
+
+def test_the_cost_model_learns_from_a_log():
+    def row(speedup, **more):
+        config = Config(decisions={f"fuse@{edge}": "cut" for edge in more.pop("cuts", "")})
+        known = {
+            "kind": "trial",
+            "run": "r",
+            "fingerprint": "p",
+            "device_kind": current().device_kind,
+        }
+        return known | {"speedup": speedup, "config": config.to_json()} | more
+
+    rows = [row(1), row(0.5, cuts="a"), row(3, cuts="b"), row(9, cuts="c", device_kind="abacus")]
+    lessons = lessons_in(frame(rows), "p")
+    assert [(x.key, round(math.exp(x.gain), 3)) for x in lessons] == [
+        ("fuse@a", 0.5),
+        ("fuse@b", 3),
+    ]
+    assert search("model", trials=1)[1][0][1].settings != {"fuse@b": "cut"}
+    assert search("model", trials=1, lessons=lessons)[1][0][1].settings == {"fuse@b": "cut"}
+
+
+def test_the_winner_is_stripped_and_each_part_is_weighed():
+    own, _ = searched(trials=1, manual=[{"split_axis@a": True, "tile@split": 16, "fuse@b": "cut"}])
+    assert own.space.best.settings == {"split_axis@a": True, "tile@split": 16}
+    table = worth_table(own.space.best, own.space.default, own.worth)
+    # The tile's site comes of the split, and goes with it.
+    assert dict(zip(table.decision, table.worth.round(2), strict=True)) == {
+        "split_axis": 3,
+        "tile": 2,
+    }
+
+
+@pytest.mark.parametrize(("share", "trials"), [(0.9, 3), (0.3, 12)])
+def test_a_search_ends_early_near_the_peak(share, trials):
+    own, steps = searched("exhaustive", trials=12, pinned={"split_axis"}, share_of_peak=share)
+    assert (len(steps), own.ended_at_peak) == (trials, share > 0.5)
+
+
+def test_trials_go_where_the_time_is_and_twins_move_together():
+    def site(size, *twins):
+        return Site("fusion", "auto", ("auto", "cut"), 1, twins=twins, kernels=(None, size))
+
+    twins = "fuse@a", "fuse@b"
+    sites = dict.fromkeys(twins, site(10, *twins)) | {"fuse@c": site(1000)}
+    default = Trial({}, sites=sites, profile={("dot", 10): 0.95, ("sum", 1000): 0.05})
+    (both, heavy), (one, light) = Space(default, GROUPS, (), 0).neighbours(default, None)
+    assert (tuple(both), tuple(one)) == (twins, ("fuse@c",)) and heavy > 3 * light
 
 
 def test_schedules_order_the_passes():

@@ -80,7 +80,7 @@ def neuron(p, inputs):
     return total(lax.scan(step, (0.1, 0.0), inputs)[1])
 
 
-@pytest.mark.parametrize(("mode", "trips"), [("tape", 3001), ("tangents", 3000)])
+@pytest.mark.parametrize(("mode", "trips"), [("tape", 3001), ("tangents", 9000)])
 def test_a_long_loop_is_blocked_only_where_that_makes_it_one_kernel(mode, trips, rtol):
     args = jnp.array([0.5, 0.7, 0.8]), noise(0, trips)
     with target.assuming(target.cpu(FUSES_SHORT)):

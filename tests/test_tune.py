@@ -26,9 +26,10 @@ from workbench.experiments.columns import settings_of
 from workbench.experiments.timing import Ratio
 from workbench.gallery import EXAMPLES
 from workbench.tuning import confirm
-from workbench.tuning.kernels import kernel_times
+from workbench.tuning.kernels import kernel_times, profile_of
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Trial
+from workbench.xla.kernels import summary
 
 QUIET = {"budget_s": 80, "progress": False}
 
@@ -77,7 +78,7 @@ def test_a_search_end_to_end(tmp_path):
     pd.testing.assert_frame_equal(logged, tuned.rows)
     assert list(logged.variant[logged.origin == "confirmation"][:2]) == ["jit(grad)", "default"]
     assert logged.speedup_low[1] <= logged.speedup[1] <= logged.speedup_high[1]
-    assert (logged.strategy[0], logged.seed[0], logged.segments[0]) == ("evolutionary", 0, 1)
+    assert (logged.strategy[0], logged.seed[0], logged.segments[0]) == ("model", 0, 1)
     assert workers() == []
 
 
@@ -222,15 +223,43 @@ print(Problem(f, args, 0, config).build({{}}).code)
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert done.stdout.strip() == built.code
-    for other, own in ((pairs, (POINTS,)), EXAMPLES["hmc"].at("800x3")):
-        with pytest.raises(ValueError, match=f"was tuned for {config.program}"):
-            wb.value_and_grad(other, config=config)(*own)
+    with pytest.raises(ValueError, match=f"was tuned for {config.program}"):
+        wb.value_and_grad(pairs, config=config)(POINTS)
+
+
+def test_keyword_arguments_and_a_log_to_learn_from():
+    def f(x, *, scale, seed, mode="sine"):
+        return jnp.sum((jnp.sin if mode == "sine" else jnp.cos)(scale * x + seed)), 2 * scale
+
+    options = {"argnums": 0, "has_aux": True, "budget_s": 0.01, "progress": False}
+    tuned = wb.tune(f, POINTS, scale=POINTS[0], mode="cosine", kwargs={"seed": 3}, **options)
+    for given in ({"scale": POINTS[1], "seed": 4, "mode": "cosine"}, {"scale": 2.0, "seed": 3}):
+        want = jax.value_and_grad(f, has_aux=True)(POINTS, **given)
+        assert_close(tuned.fn(POINTS, **given), jax.tree.map(jnp.asarray, want))
+    again = wb.grad(f, has_aux=True, config=tuned.config)
+    again(POINTS[:7], scale=POINTS[0], seed=3, mode="cosine")
+    assert wb.tune(pairs, POINTS, learn_from="workbench-log.sqlite", budget_s=0.01).speedup == 1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's products are library calls")
+def test_the_products_of_compiled_code_are_counted_and_set_beside_the_peak():
+    def f(w, xs, image):
+        state = jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0]
+        return state, jax.lax.conv(image, image[:, :, :3, :3], (1, 1), "SAME")
+
+    args = noise(0, 300, 300), noise(1, 7, 200, 300), noise(2, 2, 5, 9, 9)
+    tuned = wb.tune(f, *args, budget_s=0.01, progress=False)
+    assert tuned.share_of_peak > 0 and "of this device's peak" in repr(tuned)
+    problem = Problem(f, args, None, wb.Config())
+    work = summary(problem.build(problem.start).hlo)
+    assert work["products f64"] == 7 * 200 * 300**2 + 2 * 2 * 81 * 5 * 9
 
 
 def test_kernels_are_timed_by_their_names():
     built = Problem(jnp.tanh, (jnp.ones((600, 600)),), None, wb.Config()).build({})
     times = kernel_times(built.call)
     assert any(f"%{name} = " in built.hlo and took > 0 for name, took in times.items())
+    assert profile_of(built) == {("elementwise", 600 * 600): 1}
 
 
 def test_a_cluster_that_loses_a_worker():
@@ -270,6 +299,10 @@ def test_a_cluster_that_loses_a_worker():
         ({"config": wb.Config(program="program-0")}, "was tuned for"),
         ({"executor": "dask"}, "Dask client"),
         ({"argnums": 2}, "argnums"),
+        ({"budget": 2}, "neither tune nor pairs takes 'budget'.*did you mean 'budget_s'"),
+        ({"kwargs": [1]}, "must map names"),
+        ({"learn_from": "none.sqlite"}, "there is no log"),
+        ({"learn_from": "none.sqlite", "strategy": "random"}, "only the strategy 'model'"),
     ],
 )
 def test_misuse(options, message):

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from workbench import extend
 from workbench.api.binding import bind
 from workbench.api.explanation import Explanation, explain
+from workbench.api.jitting import jit
 from workbench.api.staging import CoarseningError, CoarseningWarning
 from workbench.api.transforms import coarsen, grad, value_and_grad
-from workbench.config import Config
+from workbench.config import Config, ConfigWarning
 from workbench.experiments.compare import compare
 from workbench.experiments.export import export_log
 from workbench.experiments.log import LogError, load_log, merge_logs
@@ -25,6 +26,7 @@ __all__ = [
     "CoarseningError",
     "CoarseningWarning",
     "Config",
+    "ConfigWarning",
     "ConversionError",
     "Explanation",
     "LogError",
@@ -37,6 +39,7 @@ __all__ = [
     "export_log",
     "extend",
     "grad",
+    "jit",
     "load_log",
     "merge_logs",
     "plots",

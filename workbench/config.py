@@ -2,22 +2,31 @@
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from workbench.driver import Choice, Decision
 from workbench.driver.decisions import UNATTACHED
 from workbench.ir.sites import Site
 from workbench.passes import order
 
-FORMAT_VERSION = 1
+#: Version 2 adds `family`. A config that has none is written as version 1.
+FORMAT_VERSION = 2
 
 
 class ConfigMismatch(ValueError):
     """A config that was tuned for one program is given with another."""
+
+
+class ConfigWarning(UserWarning):
+    """Part of a config has no effect here. The result is right, but may be slower."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,8 @@ class Config:
         strict: Raise where coarsening fails, instead of warning and falling back to JAX.
         decisions: From a decision's name to its choice at every site, or from "name@site" to its
             choice at one. `explain` lists the decisions and sites of a program.
-        program: The fingerprint of the one program that it is for, which `tune` sets.
+        program: The fingerprint of the program that it is for, which `tune` sets.
+        family: What that program has in common with itself at other sizes, which `tune` sets too.
     """
 
     phi_calculus: bool = True
@@ -42,25 +52,30 @@ class Config:
     strict: bool = False
     decisions: Mapping[str, Choice] = field(default_factory=dict)
     program: str | None = None
+    family: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("phi_calculus", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         for name, least in (("segment_limit", 1), ("memory_limit", 1), ("symbolic_budget", 0)):
-            value = getattr(self, name)
+            value = _whole(getattr(self, name))
             if isinstance(value, bool) or not hasattr(value, "__index__"):
                 raise TypeError(f"{name} must be a whole number, not {value!r}")
             if value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
             object.__setattr__(self, name, int(value))
-        if not isinstance(self.program, str | None):
-            raise TypeError(f"program must be a fingerprint or None, not {self.program!r}")
+        for name in ("program", "family"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a fingerprint or None, not {value!r}")
+        if self.program is None:
+            object.__setattr__(self, "family", None)
         if not isinstance(self.decisions, Mapping):
             raise TypeError(f"decisions must map names to choices, not be {self.decisions!r}")
-        for key, choice in self.decisions.items():
+        decisions = {key: _whole(choice) for key, choice in self.decisions.items()}
+        for key, choice in decisions.items():
             _check_decision(key, choice)
-        object.__setattr__(self, "decisions", MappingProxyType(dict(self.decisions)))
+        object.__setattr__(self, "decisions", MappingProxyType(decisions))
 
     def key(self, decision: str, site: str) -> str | None:
         """The key of `decisions` that sets a decision at a site, which may have its former name."""
@@ -92,7 +107,20 @@ class Config:
         return replace(self, decisions={**self.decisions, key: choice})
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **self._settings()}, indent=2)
+        version = FORMAT_VERSION if self.family else 1
+        return json.dumps({"version": version, **self._settings()}, indent=2)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON."""
+        Path(path).write_text(self.to_json() + "\n", "utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read what `save` wrote, or what was typed in its form."""
+        try:
+            return cls.from_json(Path(path).read_bytes())
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{path}: {error}") from None
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Config":
@@ -103,10 +131,10 @@ class Config:
             raise ValueError(f"the config is not valid JSON: {error}") from None
         if not isinstance(settings, dict):
             raise ValueError("the config must be a JSON object")
-        if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if (version := settings.pop("version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
             raise ValueError(
                 f"the config has format version {version!r}, "
-                f"and this release reads version {FORMAT_VERSION}"
+                f"and this release reads versions up to {FORMAT_VERSION}"
             )
         known = [each.name for each in fields(cls)]
         for key in settings:
@@ -125,6 +153,8 @@ class Config:
 
     def _settings(self) -> dict[str, Any]:
         plain = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.family is None:
+            del plain["family"]
         return plain | {"decisions": dict(sorted(self.decisions.items()))}
 
     def __hash__(self) -> int:
@@ -136,9 +166,22 @@ class Config:
     def __repr__(self) -> str:
         defaults = Config()._settings()
         changed = (
-            f"{key}={value!r}" for key, value in self._settings().items() if value != defaults[key]
+            f"{key}={value!r}"
+            for key, value in self._settings().items()
+            if value != defaults.get(key)
         )
         return f"Config({', '.join(changed)})"
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes a column of whole numbers as floats, and gives NumPy's scalars."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def listed(config: Config, keys: Iterable[str]) -> str:
+    """Some of its decisions, for a message."""
+    return ", ".join(f"{key}={config.decisions[key]!r}" for key in keys)
 
 
 def checked(config: Config | None) -> Config:

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from workbench.api import state
-from workbench.api.calls import Call, name_of, trace
+from workbench.api.calls import Call, Function, name_of, trace
 from workbench.api.data import WithData, snapshot, unstaged
-from workbench.api.transforms import Function, coarsen
+from workbench.api.transforms import coarsen
 
 
 def bind(f: Function, /, **data: Any) -> Function:

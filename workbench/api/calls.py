@@ -20,8 +20,13 @@ from workbench.frontend.python import as_argument, with_control_flow
 from workbench.frontend.python.integers import LARGEST_ARGUMENT
 from workbench.frontend.python.session import NeedsValue
 from workbench.ir.fingerprint import program_fingerprints
+from workbench.ir.nodes import Region
+from workbench.ir.sites import outline_digest
 from workbench.pipeline.compilation import Compilation
 from workbench.runtime.tangents import is_real
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
 
 _NEEDS_VALUES = (NeedsValue, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _SCALARS = (float, complex, np.generic)
@@ -147,9 +152,18 @@ class Traced:
     @cached_property
     def fingerprints(self) -> tuple[str, ...]:
         """The same for the same operations on the same shapes, in any process. Today's is first."""
+        return program_fingerprints(self._identity)
+
+    @cached_property
+    def outline_digest(self) -> str:
+        """The same for the same arithmetic at any size."""
+        return outline_digest(self._identity)
+
+    @cached_property
+    def _identity(self) -> Region:
         jaxpr = self.identifying()
         count = len(jaxpr.in_avals)
-        return program_fingerprints(capture("f", jaxpr, [None] * count, [False] * count).body)
+        return capture("f", jaxpr, [None] * count, [False] * count).body
 
     @property
     def fingerprint(self) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from workbench import devices
-from workbench.api.calls import traced_numbers
+from workbench.api.calls import Argnums, Function, traced_numbers
+from workbench.api.compiling import differentiate
 from workbench.api.staging import Untraceable, fall_back, without_tracing
 from workbench.api.subject import Subject
-from workbench.api.transforms import Argnums, Function, differentiate
 from workbench.config import Config, checked
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, observed
@@ -122,7 +122,7 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         checks.append(arithmetic)
         return results
 
-    for args in subject.choices:
+    for args, _ in subject.choices:
         try:
             with observed(every_site=every_site) as found:
                 traced = jax.jit(staged).trace(args)

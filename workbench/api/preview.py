@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from workbench.api.compiling import differentiated_positions
 from workbench.api.subject import Subject
-from workbench.api.transforms import differentiated_positions
 from workbench.config import Config
 from workbench.cost import target
 from workbench.passes import order

@@ -12,17 +12,21 @@ import numpy as np
 
 from workbench import devices
 from workbench.api import modules
-from workbench.api.calls import Call, Traced, name_of, trace, traced_numbers, unwrapped, wrapped
+from workbench.api.calls import (
+    Argnums,
+    Call,
+    Function,
+    Traced,
+    name_of,
+    trace,
+    traced_numbers,
+    unwrapped,
+    wrapped,
+)
+from workbench.api.compiling import differentiated_positions
 from workbench.api.data import unstaged
 from workbench.api.numbers import is_too_fine
-from workbench.api.transforms import (
-    Argnums,
-    Function,
-    coarsen,
-    counted_from_first,
-    differentiated_positions,
-    value_and_grad,
-)
+from workbench.api.transforms import coarsen, counted_from_first, value_and_grad
 from workbench.config import Config
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, observed
@@ -53,6 +57,7 @@ class Subject:
     #: None if `f` is taken as it is, and not differentiated.
     argnums: Argnums | None
     has_aux: bool = field(default=False, kw_only=True)
+    kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -66,13 +71,14 @@ class Subject:
     @cached_property
     def pure(self) -> "Subject":
         """What is compiled and timed. It changes no module, and JAX sees it with no summary."""
-        call = modules.opened(self.args, {}, self.positions, False)
+        call = modules.opened(self.args, self.kwargs, self.positions, False)
         if call is None:
-            return Subject(unstaged(self.f), self.args, self.argnums, has_aux=self.has_aux)
+            own: Any = {"has_aux": self.has_aux, "kwargs": self.kwargs}
+            return Subject(unstaged(self.f), self.args, self.argnums, **own)
         count, is_varied = len(self.args), self.argnums is not None
         f = modules.Pure(unstaged(self.f), has_aux=self.has_aux if is_varied else None)
         argnums = None if self.argnums is None else counted_from_first(self.argnums, count)
-        return Subject(f, call.args, argnums, has_aux=is_varied)
+        return Subject(f, call.args, argnums, has_aux=is_varied, kwargs=call.kwargs)
 
     def on_pure_args(self, f: Function) -> Function:
         """`f` takes the subject's own arguments."""
@@ -90,12 +96,12 @@ class Subject:
 
     @cached_property
     def call(self) -> Call:
-        return Call(self.pure.args, {}, self.positions)
+        return Call(self.pure.args, self.pure.kwargs, self.positions)
 
     @property
     def choices(self) -> list[Any]:
-        """The arguments, wrapped: with the floats traced, and then with them static."""
-        return [self.call.wrapped(x)[0] for x in dict.fromkeys([self.call.floats, ()])]
+        """The arguments and keywords, wrapped: with the floats traced, and then static."""
+        return [self.call.wrapped(x) for x in dict.fromkeys([self.call.floats, ()])]
 
     @cached_property
     def _tracing(self) -> tuple[Traced, int]:
@@ -103,10 +109,10 @@ class Subject:
         *others, last = self.choices
         for args in others:
             with suppress(Exception):
-                traced = trace(self.pure.f, args, {}, self.positions)
+                traced = trace(self.pure.f, args[0], args[1], self.positions)
                 if traced.arithmetic.is_exact(traced_numbers(args)):
                     return traced, 0
-        return trace(self.pure.f, last, {}, self.positions), -1
+        return trace(self.pure.f, last[0], last[1], self.positions), -1
 
     @property
     def traced(self) -> Traced:
@@ -134,7 +140,8 @@ class Subject:
             is_array = isinstance(wrapped(leaf), jax.Array | np.ndarray) and not is_too_fine(leaf)
             return jax.device_put(leaf, devices.current()) if is_array else leaf
 
-        return Subject(self.pure.f, jax.tree.map(moved, self.pure.args), self.pure.argnums)
+        args, kwargs = jax.tree.map(moved, (self.pure.args, self.pure.kwargs))
+        return Subject(self.pure.f, args, self.pure.argnums, kwargs=kwargs)
 
     def _lowered(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""
@@ -142,13 +149,14 @@ class Subject:
         leaves = jax.device_put(leaves, devices.current())
 
         def measured(*leaves: Any) -> Any:
-            return wrapped(function(*unwrapped(jax.tree.unflatten(tree, leaves))))
+            args, kwargs = unwrapped(jax.tree.unflatten(tree, leaves))
+            return wrapped(function(*args, **kwargs))
 
         return jax.jit(measured).lower(*leaves), leaves
 
     def compiled(self, config: Config, *, every_site: bool = False) -> Executable:
         choice, start = self._tracing[1], time.perf_counter()
-        with observed(every_site=every_site) as found:
+        with observed(every_site=every_site) as found, launch.enclosed_by(config):
             lowered, leaves = self._lowered(self.pure.function(config), choice)
         compilation = found[0] if found else Compilation.start(self.name, config, is_recorded=True)
         options = launch.options_for(config, compilation.context, offers=every_site)

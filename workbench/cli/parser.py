@@ -13,7 +13,7 @@ from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.tables import FORMATS
 from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
-from workbench.tuning.strategies import STRATEGIES
+from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
 
 Add = Callable[..., Any]
 
@@ -144,7 +144,8 @@ def _selection(add: Add) -> None:
 def _search(add: Add) -> None:
     add("--as-is", action="store_true", help="tune the function itself, not its gradient")
     add("--budget", type=_positive(float), default=60, metavar="SECONDS", help="default: 60")
-    add("--strategy", choices=STRATEGIES, default="evolutionary", help="default: evolutionary")
+    add("--strategy", choices=STRATEGIES, default=DEFAULT_STRATEGY, help="default: %(default)s")
+    add("--learn-from", type=Path, metavar="LOG", help="a log for the cost model to learn from")
     add("--schedule", choices=SCHEDULES, default="joint", help="default: joint")
     add("--passes", choices=GROUPS, nargs="+", default=GROUPS, help="search only these")
     add("--fast-math", action="store_true", help="let LLVM reorder arithmetic")

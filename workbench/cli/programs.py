@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench import tuning
 from workbench.api import explanation
-from workbench.api.transforms import Argnums
+from workbench.api.calls import Argnums
 from workbench.cli import output
 from workbench.cli.targets import UsageError, config_from, example_named, function_in, target
 from workbench.experiments import bench as benchmarks
@@ -76,7 +76,7 @@ def tune(options: Namespace) -> bool:
     config = config_from(options.config)
     output.check_writable(options.output)
     names = ("strategy", "schedule", "passes", "fast_math", "seed", "log", "store", "has_aux")
-    chosen = {name: getattr(options, name) for name in names}
+    chosen = {name: getattr(options, name) for name in (*names, "learn_from")}
     with target(options.program, options.size) as (f, args, _):
         chosen["argnums"] = None if options.as_is else _argnums(options, len(args))
         tuned = tuning.tune(
@@ -92,7 +92,7 @@ def tune(options: Namespace) -> bool:
         print(tuned)
     if options.output is not None:
         with output.writing(options.output):
-            options.output.write_text(tuned.config.to_json() + "\n", "utf-8")
+            tuned.config.save(options.output)
     return True
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from workbench.api.transforms import Function
+from workbench.api.calls import Function
 from workbench.config import Config
 from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES, Example
@@ -105,8 +105,8 @@ def _imported(path: Path) -> ModuleType:
 
 def config_from(path: Path | None) -> Config:
     try:
-        return Config() if path is None else Config.from_json(path.read_bytes())
+        return Config() if path is None else Config.load(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (TypeError, ValueError) as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise UsageError(str(error)) from None

@@ -26,7 +26,7 @@ from workbench.compat.jaxprs import (
     user_frame,
     weakly_typed,
 )
-from workbench.compat.primitives import linear_primitive, wide_primitive
+from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 
 __all__ = [
     "call_primitive",
@@ -47,6 +47,7 @@ __all__ = [
     "is_unset",
     "library_function",
     "linear_primitive",
+    "one_minus_square",
     "open_jaxpr",
     "outside_any_trace",
     "own_context",

@@ -69,3 +69,9 @@ def wide_primitive(
     mlir.register_lowering(primitive, widely(lowering))
     batching.fancy_primitive_batchers[primitive] = batched
     return primitive
+
+
+def one_minus_square(x: jax.Array) -> jax.Array:
+    """As in the derivative of tanh, for which some releases have a primitive."""
+    own = getattr(jax.lax, "one_minus_square", None)
+    return own(x) if own else (1 + x) * (1 - x)

@@ -54,6 +54,11 @@ class Context:
     elevated: int = 0
     #: The gradient is all of an executable, which as it stands runs in the calling thread.
     is_inline: bool = False
+    #: The config was tuned for another size or program, so a choice may have to be fitted to this.
+    is_carried: bool = False
+    #: The keys of the config that have found a site, and what was changed to make one fit.
+    used: set[str | None] = field(default_factory=set)
+    adjusted: list[str] = field(default_factory=list)
 
     @property
     def backend(self) -> str:
@@ -67,6 +72,8 @@ class Context:
             listener=self.listener.copy(),
             namer=self.namer.copy(),
             applied=set(self.applied),
+            used=set(self.used),
+            adjusted=list(self.adjusted),
         )
 
     def decide(
@@ -79,14 +86,16 @@ class Context:
         weight: float = 1.0,
         at: Op | None = None,
         estimates: Mapping[T, float] | None = None,
+        traits: Mapping[str, float] | None = None,
     ) -> T:
         """The user's choice at this site, or else `default`. It is shown at the line of `at`."""
         choice = self.settings.choice(decision.name, site)
         chosen = default if choice is None else cast(T, choice)
         offered = tuple(decision.choices if choices is None else choices)
-        source, key = at.source if at else None, self.settings.key(decision.name, site)
+        self.used.add(key := self.settings.key(decision.name, site))
+        known = estimates or {}, traits or {}
         self.listener.decided(
-            Chosen(decision, site, chosen, default, offered, weight, source, key, estimates or {})
+            Chosen(decision, site, chosen, default, offered, weight, at, key, *known)
         )
         return chosen
 

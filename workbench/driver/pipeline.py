@@ -1,6 +1,6 @@
 """The set of passes, as a value. Adding a pass gives a new one, or raises and changes nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,6 +56,11 @@ class Pipeline:
 
     def passes(self, phases: Sequence[Phase]) -> list[Pass]:
         return [each for phase in self.with_added(phases) for each in phase.passes]
+
+    def scheduling_keys(self, keys: Iterable[str]) -> list[str]:
+        """Those of a config's keys that set a decision on the whole computation."""
+        names = {x.name for each in self.passes(self.schedule) for x in each.decisions}
+        return [key for key in keys if key.partition("@")[0] in names]
 
     @cached_property
     def declared(self) -> list[Declared]:

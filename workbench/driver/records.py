@@ -41,11 +41,17 @@ class Chosen(NamedTuple):
     choices: tuple[Choice, ...]
     #: About what share of the program's work the site has a bearing on.
     weight: float
-    source: Source | None
+    at: Op | None
     #: The key of the config that set it, if one did.
     set_by: str | None
     #: The seconds that the work at the site would take, under each choice that was estimated.
     estimates: Mapping[Any, float]
+    #: What else the pass knows of the site, for the tuner's cost model.
+    traits: Mapping[str, float]
+
+    @property
+    def source(self) -> Source | None:
+        return self.at.source if self.at else None
 
 
 @dataclass

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from workbench.api.transforms import Function
+from workbench.api.calls import Function
 from workbench.config import Config, checked
 from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare

@@ -112,7 +112,8 @@ def settings_of(config_json: str) -> dict[str, Any]:
     """Each setting and decision that is not the default. It need not be declared here."""
     given, defaults = json.loads(config_json), json.loads(Config().to_json())
     decisions: dict[str, Any] = given.pop("decisions", {})
-    return {k: x for k, x in given.items() if k != "program" and x != defaults.get(k)} | decisions
+    named = ("version", "program", "family")
+    return {k: x for k, x in given.items() if k not in named and x != defaults.get(k)} | decisions
 
 
 def packed(trace: Trace) -> str:

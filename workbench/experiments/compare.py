@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from workbench import devices
-from workbench.api.calls import name_of, unbound, wrapped
+from workbench.api.calls import Argnums, Function, name_of, unbound, wrapped
 from workbench.api.subject import Executable, Subject
-from workbench.api.transforms import Argnums, Function
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
 from workbench.experiments.agreement import as_numbers, excess_error, mended

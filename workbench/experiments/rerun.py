@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import pandas as pd
 
+from workbench.api.calls import Function
 from workbench.api.subject import Subject
-from workbench.api.transforms import Function
 from workbench.config import Config, ConfigMismatch
 from workbench.devices import DeviceLike
 from workbench.experiments.compare import compare

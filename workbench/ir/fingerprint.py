@@ -15,7 +15,7 @@ from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
 #: The first release kept these opaque, and so left their parameters out.
 _ONCE_OPAQUE = frozenset(
     """acos acosh asin asinh atan2 atanh bessel_i0e bessel_i1e clamp erf_inv exp2 igamma igammac
-    polygamma round""".split()
+    one_minus_square polygamma round""".split()
 )
 
 

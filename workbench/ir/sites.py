@@ -49,6 +49,16 @@ def fingerprint(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
     return Site(f"{prefix}-{digest(own)}", partial(former_site, prefix, list(ops), size))
 
 
+def outline_digest(region: Region) -> str:
+    """A digest of the kinds of arithmetic in a program, in the order that they first appear."""
+    fixed = set[Value]()
+    for op in region.walk():
+        if _is_fixed(op, fixed):
+            fixed.update(op.results)
+    kinds = _arithmetic((op for op in region.walk() if op.kind != "convert"), fixed)
+    return digest(list(dict.fromkeys(kinds)))
+
+
 def take_sites(region: Region, model: Region) -> None:
     """Give loops and branches the former names of those in `model`, as far as they pair off."""
     for op, like in zip(
@@ -66,24 +76,11 @@ class Namer:
         #: Copies of an operation keep its site, as the sweeps of one loop do.
         self._shares_sites = shares_sites
         self._issued, self._values = Counter[str](), 0
-        self._lengths: dict[int, str] = {}
+        #: The name of the axis that an operation's index lies on, by the operation's site.
+        self.axes: dict[tuple[str, object], str] = {}
 
     def copy(self) -> "Namer":
         return deepcopy(self)
-
-    def note_lengths(self, region: Region) -> None:
-        """Remember where each length of an axis first appears, which is the same at any size."""
-        holders = [
-            ("", region.params),
-            *((op.site, (*op.args, *op.results)) for op in region.walk()),
-        ]
-        for site, values in holders:
-            for k, value in enumerate(values):
-                for axis, length in enumerate(value.shape):
-                    self._lengths.setdefault(length, f"{site}.{k}.{axis}")
-
-    def origin_of(self, length: int) -> str:
-        return self._lengths.get(length, str(length))
 
     def _number(self, values: Iterable[Value]) -> None:
         for value in values:

@@ -162,6 +162,15 @@ elementwise(
 )
 
 
+elementwise(
+    "one_minus_square",
+    "rt.one_minus_square({0})",
+    fold=lambda x: (1 + x) * (1 - x),
+    slopes=("-2 * x",),
+    meaning="1 - x ** 2",
+)
+
+
 def _limit(dtype: np.dtype[Any], is_highest: bool) -> Any:
     if dtype.kind == "f":
         return np.inf if is_highest else -np.inf

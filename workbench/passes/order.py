@@ -21,15 +21,20 @@ from workbench.passes.loops.invariants import INVARIANTS
 from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
+from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
 from workbench.passes.lowering.halos import HALOS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
+from workbench.passes.lowering.late_rows import ROWS_AFTER
 from workbench.passes.lowering.one_kernel import KERNELS
 from workbench.passes.lowering.powers import SPELT_POWERS
 from workbench.passes.lowering.shared_values import SHARED_VALUES
 from workbench.passes.lowering.sparse import SPARSE_UPDATES, UPDATES_IN_PLACE
+from workbench.passes.lowering.weights import WEIGHTS
 from workbench.passes.lowering.write_out import SMALL_ALGEBRA
+from workbench.passes.schedule.convolutions import CONVOLUTIONS
 from workbench.passes.schedule.fusion import FUSION
 from workbench.passes.schedule.layout import LAYOUT
+from workbench.passes.schedule.merging import MERGING
 from workbench.passes.schedule.tiling import TILING
 from workbench.passes.simplify.branches import BRANCHES
 from workbench.passes.simplify.calls import OPENING
@@ -79,10 +84,13 @@ BUILT_IN = Pipeline(
         _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
-    schedule=(_phase(LAYOUT, FUSION, TILING),),
+    schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
             PRODUCTS_AFTER,
+            PRODUCTS_BEFORE,
+            WEIGHTS,
+            ROWS_AFTER,
             HALOS,
             SPARSE_UPDATES,
             SMALL_ALGEBRA,

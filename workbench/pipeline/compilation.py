@@ -162,9 +162,7 @@ class Compilation:
 
     @property
     def schedules(self) -> bool:
-        passes = self.pipeline.passes(self.pipeline.schedule)
-        names = (decision.name for each in passes for decision in each.decisions)
-        return self.every_site or self.config.decides(*names)
+        return self.every_site or bool(self.pipeline.scheduling_keys(self.config.decisions))
 
     def schedule(self, jaxpr: Any) -> Module | None:
         """Lay out, fuse and tile a whole computation. None if the config leaves it as it is."""
@@ -176,7 +174,6 @@ class Compilation:
             for op in captured.walk():
                 op.source = self.module.origin_of(op.source)
         self._captured(WHOLE, rewritten(captured))
-        context.namer.note_lengths(self.body)
         if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
         return self.scheduled

@@ -1,15 +1,19 @@
 """`jax.jit`, with the compiler options and kernel partitions of a config."""
 
-from collections.abc import Callable
-from functools import partial
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 
 from workbench import compat
-from workbench.config import Config
+from workbench.config import Config, ConfigWarning, listed
 from workbench.cost import target
 from workbench.driver import Context
+from workbench.passes.schedule.convolutions import CONV_FORM
 from workbench.passes.schedule.fusion import FUSE
 from workbench.passes.schedule.layout import DOT_FORM
 from workbench.xla.options import FLAGS, Options, compiler_options
@@ -17,41 +21,100 @@ from workbench.xla.partitions import PARTITIONS, with_partitions
 
 Function = Callable[..., Any]
 
+#: These put barriers in, which some releases of XLA keep only when an option asks them to.
+_WITH_BARRIERS = (FUSE.name, DOT_FORM.name, CONV_FORM.name)
+
+#: The configs of the executables that are being traced.
+_enclosing: ContextVar[tuple[Config, ...]] = ContextVar("enclosing", default=())
+_may_trace = ContextVar("may_trace", default=True)
+
+
+@contextmanager
+def enclosed_by(config: Config) -> Iterator[None]:
+    """What is traced within this is part of an executable that has the options of `config`."""
+    token = _enclosing.set((*_enclosing.get(), config))
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
+
 
 def options_for(config: Config, context: Context, *, offers: bool = False) -> Options:
-    has_barriers = config.decides(FUSE.name, DOT_FORM.name)
-    return compiler_options(context, offers=offers, has_barriers=has_barriers)
+    return compiler_options(context, offers=offers, has_barriers=config.decides(*_WITH_BARRIERS))
 
 
 def compiled_with(lowered: Any, config: Config, context: Context, options: Options) -> Any:
     if not config.decides(PARTITIONS.name) or context.backend != "cpu":
         return lowered.compile(compiler_options=options)
-    with compat.editing_hlo(partial(with_partitions, context)):
+    with compat.editing_hlo(functools.partial(with_partitions, context)):
         return lowered.compile(compiler_options=options)
 
 
-class Jitted:
-    """XLA takes options only for a whole executable, so inside another they do not apply."""
+def _of_executable(config: Config) -> list[str]:
+    """The keys of the decisions that XLA takes only for a whole executable."""
+    names = [PARTITIONS.name, *(flag.decision.name for flag in FLAGS)]
+    if config.decides(*_WITH_BARRIERS) and not target.current().facts["keeps_barriers"]:
+        names += _WITH_BARRIERS
+    return [
+        key
+        for key, choice in config.decisions.items()
+        if key.partition("@")[0] in names and choice != "default"
+    ]
 
-    def __init__(self, function: Function, config: Config) -> None:
-        self.nested = self.whole = jax.jit(function)
-        self._config, self._executables = config, dict[Any, Function]()
-        self._is_partitioned = config.decides(PARTITIONS.name)
-        names = (FUSE.name, DOT_FORM.name, PARTITIONS.name, *(x.decision.name for x in FLAGS))
-        if config.decides(*names):
+
+class _Unseen(Exception):
+    """The arguments have a new signature, which is to be compiled with the HLO being edited."""
+
+
+class Jitted:
+    """`whole` has the config's XLA options. Inside another trace, `nested` is called instead."""
+
+    def __init__(self, function: Function, config: Config, **options: Any) -> None:
+        self._config, self._keys = config, _of_executable(config)
+
+        @functools.wraps(function, updated=())
+        def enclosed(*args: Any, **kwargs: Any) -> Any:
+            if not _may_trace.get():
+                raise _Unseen
+            with enclosed_by(config):
+                return function(*args, **kwargs)
+
+        self.nested = self.whole = jax.jit(enclosed, **options)
+        if self._keys:
             self._context = Context(config, target.current())
-            self._options = options_for(config, self._context)
-            self.whole = jax.jit(function, compiler_options=self._options)
+            given = options.pop("compiler_options", None) or {}
+            self.nested = jax.jit(enclosed, **options)
+            own = options_for(config, self._context) | given
+            self.whole = jax.jit(enclosed, **options, compiler_options=own)
+        self._is_partitioned = config.decides(PARTITIONS.name) and self._context.backend == "cpu"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.whole is self.nested or not compat.is_top_level():
+        if self.whole is self.nested:
+            return self.nested(*args, **kwargs)
+        if not compat.is_top_level():
+            self._warn_of_lost()
             return self.nested(*args, **kwargs)
         if not self._is_partitioned:
             return self.whole(*args, **kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        if (key := (structure, *map(jax.typeof, leaves))) not in self._executables:
-            lowered = self.nested.lower(*args, **kwargs)
-            self._executables[key] = compiled_with(
-                lowered, self._config, self._context, self._options
+        token = _may_trace.set(False)
+        try:
+            return self.whole(*args, **kwargs)
+        except _Unseen:
+            pass
+        finally:
+            _may_trace.reset(token)
+        self.whole.trace(*args, **kwargs)
+        with compat.editing_hlo(functools.partial(with_partitions, self._context)):
+            return self.whole(*args, **kwargs)
+
+    def _warn_of_lost(self) -> None:
+        own, outer = self._config.decisions, _enclosing.get()
+        lost = [key for key in self._keys if all(x.decisions.get(key) != own[key] for x in outer)]
+        if lost:
+            warnings.warn(
+                f"{listed(self._config, lost)} cannot apply under jax.jit, jax.grad or another "
+                "transformation, since XLA takes options only for a whole executable. Compile the "
+                "outermost function with wb.jit(step, config=config)",
+                ConfigWarning,
+                stacklevel=3,
             )
-        return self._executables[key](*args, **kwargs)

@@ -131,7 +131,11 @@ def _searches(trials: pd.DataFrame) -> Table:
     cells = []
     for _, own in trials.groupby("run", sort=False):
         (last,), failed = records(own.tail(1)), ~own.status.isin(["ok", "same code"])
-        counts = last["seed"], int((own.trial > 0).sum()), int(failed.sum())
+        counts = (
+            last["seed"],
+            int(((own.trial > 0) & (own.origin != "strip")).sum()),
+            int(failed.sum()),
+        )
         cells.append(
             [
                 *(_case(last), last["strategy"], last["schedule"]),

@@ -6,6 +6,7 @@ A stored trace holds such code, so each of these keeps its name and its argument
 import os
 
 from workbench import compat
+from workbench.compat import one_minus_square
 from workbench.runtime.checkpoints import checkpointed
 from workbench.runtime.conditioning import is_in_range, is_well_conditioned
 from workbench.runtime.powers import (
@@ -47,6 +48,7 @@ __all__ = [
     "is_well_conditioned",
     "kernel_scan",
     "kernel_while",
+    "one_minus_square",
     "recomputing",
     "rescued_sum",
     "scalar_power",

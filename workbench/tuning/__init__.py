@@ -1,5 +1,6 @@
 """The autotuner: a joint search over every pass's decisions, judged on real executables."""
 
-from workbench.tuning.tune import Tuned, tune
+from workbench.tuning.result import Tuned
+from workbench.tuning.tune import tune
 
 __all__ = ["Tuned", "tune"]

@@ -1,14 +1,17 @@
 """Checking what `tune` is given, and working out what it may search."""
 
+import difflib
+import inspect
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import jax
 
-from workbench.api.transforms import check_program
+from workbench.api.calls import name_of
+from workbench.api.carrying import check_program
 from workbench.config import Config, unknown
 from workbench.driver import GROUPS, Choice
 from workbench.passes import order
@@ -41,9 +44,9 @@ def checked_program(problem: Problem) -> str:
             f"{problem.name} cannot be traced, so nothing is compiled that could be tuned: "
             + str(error).partition("\n")[0]
         ) from error
-    check_program(problem.base, traced, problem.f)
+    check_program(problem.base, traced, problem.name)
     effects = {type(effect).__name__ for effect in traced.jaxpr.effects}
-    has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves(problem.args))
+    has_refs = any(isinstance(x, jax.Ref) for x in jax.tree.leaves((problem.args, problem.kwargs)))
     if has_refs or effects & {"WriteEffect", "AccumEffect"}:
         raise ValueError(
             "tuning would change the function's Refs thousands of times. Tune a pure one"
@@ -67,7 +70,7 @@ def check_limits(**limits: Any) -> None:
             raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
 
 
-def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None:
+def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any, learn_from: Any) -> None:
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
     if (
@@ -75,10 +78,34 @@ def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any) -> None
         and strategy not in STRATEGIES
     ):
         raise ValueError(unknown("strategy", str(strategy), STRATEGIES))
+    if learn_from is not None and strategy != "model":
+        raise ValueError(f"only the strategy 'model' learns from a log, and not {strategy!r}")
     if schedule not in SCHEDULES:
         raise ValueError(unknown("schedule", str(schedule), SCHEDULES))
     if executor is not None and not hasattr(executor, "get_executor"):
         raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
+
+
+def keywords_for(
+    f: Any, args: Sequence[Any], kwargs: Any, keywords: dict[str, Any], own: Iterable[str]
+) -> dict[str, Any]:
+    """The keyword arguments of `f`. One that it does not take may be a misspelling of our `own`."""
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must map names to values, not be {kwargs!r}")
+    for name, value in keywords.items():
+        if name in (kwargs or ()):
+            raise TypeError(f"{name} is given both directly and in kwargs")
+        try:
+            inspect.signature(f).bind_partial(*args, **{name: value})
+        except TypeError as error:
+            hint = difflib.get_close_matches(name, list(own), n=1)
+            remedy = f"; did you mean {hint[0]!r}?" if hint else ""
+            raise TypeError(
+                f"neither tune nor {name_of(f)} takes {name!r} here: {error}{remedy}"
+            ) from None
+        except ValueError:
+            continue
+    return {**(kwargs or {}), **keywords}
 
 
 def searched_by(passes: Sequence[str]) -> set[str]:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from workbench.api.calls import wrapped
+from workbench.api.calls import Function, wrapped
 from workbench.api.subject import Executable
-from workbench.api.transforms import Function
 from workbench.experiments.agreement import as_numbers, excess_error
 from workbench.experiments.compare import AS_IS, BASELINE
 from workbench.experiments.runs import Variant
@@ -58,8 +57,9 @@ def started(problem: Problem) -> Start:
     """A fault in the user's function shows here, as JAX or the conversion reports it."""
     executable = problem.jitted(problem.by_jax(problem.pure.f))
     if executable is None:
-        default = problem.pure.function(problem.config(problem.start))
-        evaluator = Evaluator(problem, as_numbers(wrapped(default(*problem.pure.args))))
+        pure = problem.pure
+        default = pure.function(problem.config(problem.start))
+        evaluator = Evaluator(problem, as_numbers(wrapped(default(*pure.args, **pure.kwargs))))
         return Start(evaluator, DEFAULT, evaluator.default.executable)
     evaluator = Evaluator(problem, as_numbers(executable.call()))
     is_same = canonical(executable.compiled.as_text()) == canonical(evaluator.default.hlo)
@@ -93,8 +93,9 @@ def confirmed(start: Start, best: Trial, budget_s: float) -> Outcome:
     settings = best.settings if is_new else default.settings
     function = problem.compiled_function(problem.config(settings))
     # The first call would otherwise move the state of the user's modules on.
-    args = problem.args if problem.pure.args is problem.args else deepcopy(problem.args)
-    jax.block_until_ready(function(*args))
+    given = problem.args, problem.kwargs
+    args, kwargs = given if problem.pure.args is problem.args else deepcopy(given)
+    jax.block_until_ready(function(*args, **kwargs))
     measured = paired_ratio(times[start.baseline], times[TUNED if is_new else DEFAULT])
     gain = found.median if is_new else 1.0
     return Outcome(settings, is_new, function, measured, gain, variants, times)

@@ -7,17 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.cost import estimate
 from workbench.experiments.agreement import excess_error, mended
 from workbench.experiments.timing import interleaved, paired_ratio, seconds
+from workbench.pipeline.compilation import Compilation
 from workbench.trace.details import swell_of
-from workbench.tuning.kernels import best_partitions
+from workbench.tuning.kernels import best_partitions, profile_of
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, Trial
+from workbench.xla.kernels import summary
 
 _SAMPLE_SECONDS = 0.008
 _FIRST_ROUNDS, _MORE_ROUNDS = 3, 12
 #: A candidate that is slower than this share of the best after the first rounds is dropped.
 _CONTENDER = 0.96
+#: One that gains this much has moved the time elsewhere, and is profiled.
+_RESHAPING = 1.15
 
 
 class Request(NamedTuple):
@@ -34,6 +39,12 @@ class Request(NamedTuple):
     by_kernel: bool = False
     #: The bytes that its temporaries may take, if the device has memory of its own.
     device_memory: int | None = None
+    #: Time it in full, though it may be slower.
+    is_thorough: bool = False
+
+
+def _estimate(compilation: Compilation) -> float:
+    return estimate.work(compilation.body.ops, compilation.context.target)
 
 
 def _trial_of(built: Built) -> Trial:
@@ -45,6 +56,7 @@ def _trial_of(built: Built) -> Trial:
         temp_bytes=executable.temp_bytes,
         swell=swell_of(compilation.record.segments) if compilation else {},
         code=built.code,
+        work=summary(built.hlo) | {"estimate": _estimate(compilation) if compilation else 0},
     )
 
 
@@ -65,7 +77,12 @@ class Evaluator:
         if samples[0] < _SAMPLE_SECONDS:
             samples = interleaved({"": call}, rounds=5, sample_s=_SAMPLE_SECONDS)[""].tolist()
         return replace(
-            _trial_of(self.default), speedup=1.0, samples=samples, error=self.default_error
+            _trial_of(self.default),
+            speedup=1.0,
+            samples=samples,
+            seconds=float(np.median(samples)),
+            error=self.default_error,
+            profile=profile_of(self.default),
         )
 
     def __call__(self, request: Request) -> Trial:
@@ -103,7 +120,7 @@ class Evaluator:
         times = interleaved(calls, rounds=_FIRST_ROUNDS, sample_s=_SAMPLE_SECONDS)
         trial.gain = paired_ratio(times["best"], times["own"])
         speedup, low, high = (request.best_speedup * x for x in trial.gain)
-        if trial.gain.median >= _CONTENDER:
+        if trial.gain.median >= _CONTENDER or request.is_thorough:
             calls |= {} if self.best is self.default else {"default": self.default.call}
             times = interleaved(
                 calls, rounds=_MORE_ROUNDS, sample_s=_SAMPLE_SECONDS, budget_s=request.timeout / 8
@@ -112,4 +129,6 @@ class Evaluator:
             speedup, low, high = paired_ratio(times.get("default", times["best"]), times["own"])
         trial.speedup, trial.interval = speedup, (low, high)
         trial.samples = times["own"].tolist()
+        if trial.gain.median > _RESHAPING and not request.is_thorough:
+            trial.profile = profile_of(built)
         return trial

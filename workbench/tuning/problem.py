@@ -7,20 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from workbench.api.calls import unwrapped
+from workbench.api.calls import Function, unwrapped
 from workbench.api.subject import Executable, Subject
-from workbench.api.transforms import Function
 from workbench.config import Config
-from workbench.driver.records import Record
 from workbench.experiments.timing import Call
-from workbench.ir import sites as named
 from workbench.pipeline import launch
 from workbench.trace.details import computations
+from workbench.tuning.sites import SETTINGS, key_of, sites_of
 from workbench.tuning.space import Settings, Site
 from workbench.xla.partitions import with_partitions
-
-#: The settings of `Config` that are searched as if they were decisions.
-_SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
 
 
 class Built(NamedTuple):
@@ -49,7 +44,7 @@ class Problem(Subject):
         )
 
     def config(self, settings: Settings) -> Config:
-        own: Any = {key: settings[key] for key in settings.keys() & _SETTINGS}
+        own: Any = {key: settings[key] for key in settings.keys() & SETTINGS}
         decisions = {key: choice for key, choice in settings.items() if key not in own}
         return replace(
             self.base, **own, decisions={**self.base.decisions, **decisions}, program=None
@@ -61,13 +56,13 @@ class Problem(Subject):
         if self.pure.args is not self.args:
             return function
         results = jax.tree.unflatten(traced.results, [0] * traced.results.num_leaves)
-        leaves = jax.tree.leaves((self.args, unwrapped(results)))
+        leaves = jax.tree.leaves((self.args, self.kwargs, unwrapped(results)))
         if self.call.numbers or len(jax.tree.leaves((self.staged, results))) != len(leaves):
             return function
         quick, count = launch.Jitted(function, config), len(self.args)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            is_alike = not kwargs and len(args) == count
+            is_alike = kwargs.keys() == self.kwargs.keys() and len(args) == count
             return (quick if is_alike else function)(*args, **kwargs)
 
         return call
@@ -81,10 +76,10 @@ class Problem(Subject):
         if not config.decides("partitions"):
             with_partitions(context, hlo)
         record = executable.compilation.record
-        sites = _sites(record, self.base)
+        sites = sites_of(record, self.base)
         # A choice made for every site at once becomes one at each, which the search can then vary.
-        made = {_key(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
-        made |= {name: settings[name] for name in _SETTINGS.keys() & sites.keys() & settings.keys()}
+        made = {key_of(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
+        made |= {name: settings[name] for name in SETTINGS.keys() & sites.keys() & settings.keys()}
         kept = {key: choice for key, choice in made.items() if choice != sites[key].default}
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(
@@ -92,28 +87,6 @@ class Problem(Subject):
         )
         code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
         return Built(executable, kept, sites, hlo, code)
-
-
-def _key(decision: str, site: str) -> str:
-    return decision if site == "program" else f"{decision}@{site}"
-
-
-def _sites(record: Record, base: Config) -> dict[str, Site]:
-    """A decision with many sites is no likelier to pay than one with a few."""
-    totals: dict[str, float] = {}
-    for (name, _), chosen in record.decisions.items():
-        totals[name] = totals.get(name, 0) + chosen.weight * (len(chosen.choices) > 1)
-    sites = {}
-    for (name, site), chosen in record.decisions.items():
-        decision = chosen.decision
-        weight = decision.prior * chosen.weight / max(1, totals[name]) ** 0.5
-        former = _key(name, site.former()) if isinstance(site, named.Site) else None
-        sites[_key(name, site)] = Site(
-            decision.group, chosen.default, chosen.choices, weight, former
-        )
-    for name, choices in _SETTINGS.items() if record.segments else ():
-        sites[name] = Site("coarsening", getattr(base, name), choices, 0.7)
-    return sites
 
 
 def canonical(hlo: str) -> str:

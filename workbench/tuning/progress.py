@@ -31,7 +31,8 @@ class Recorder:
 
     def add(self, origin: str, trial: Trial, predicted: float | None = None) -> None:
         number, (low, high) = len(self._run.rows), trial.interval or (None, None)
-        best = self._space.best.speedup
+        is_stripping = origin == "strip"
+        best = self._run.rows[-1]["best_speedup"] if is_stripping else self._space.best.speedup
         row = {
             "kind": "trial",
             "trial": number,
@@ -53,13 +54,16 @@ class Recorder:
             "error": trial.error,
         }
         self._run.add(row | trial.swell | config_columns(self._problem.config(trial.settings)))
-        if callable(self._progress):
+        if is_stripping:
+            self._show(f"best {best:.2f}x; measuring what each decision is worth")
+        elif callable(self._progress):
             self._progress(self._run.rows[-1])
         else:
             self._show(f"trial {number}, best {best:.2f}x over the default")
 
     def finish(self, outcome: Outcome) -> None:
-        run, count, baseline = self._run, len(self._run.rows) - 1, next(iter(outcome.times))
+        run, baseline = self._run, next(iter(outcome.times))
+        count = sum(row["origin"] != "strip" for row in run.rows) - 1
         rows = (run.comparison(name, x, outcome.times) for name, x in outcome.variants.items())
         run.add(*(row | {"origin": "confirmation"} for row in rows))
         self._show(f"{count} trials, {outcome.speedup:.2f}x over {baseline}", is_last=True)

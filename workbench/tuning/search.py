@@ -6,14 +6,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from workbench.tuning.evaluate import Request
+from workbench.tuning.peak import products_of
 from workbench.tuning.pools import Pool
 from workbench.tuning.schedules import Schedule
 from workbench.tuning.space import Candidate, Settings, Space, Trial, decision_of
 from workbench.tuning.store import Store
 from workbench.tuning.strategies import Strategy
+from workbench.tuning.strip import parts_of, strip
 from workbench.tuning.worker import CannotStart
 
 #: A candidate becomes the best only if it is surely quicker, and by this much.
@@ -23,6 +26,11 @@ _KERNELS_AT = 0.7
 #: A strategy may decline by chance, so each pass is asked this often before the search ends.
 _ROUNDS_OF_ASKING = 8
 _POLL_SECONDS = 0.2
+#: At each share of the peak, the search ends when so many trials in a row have gained nothing.
+_PATIENCE = {0.8: 3, 0.6: 25}
+#: The most of the time that is kept back for stripping the winner.
+_STRIPPING = 0.2
+_TIMING_SECONDS = 0.5
 
 
 class Limits(NamedTuple):
@@ -36,7 +44,7 @@ class Limits(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Where a candidate came from: a pass, or "manual", "store" or "kernels"."""
+    """Where a candidate came from: a pass, or "manual", "store", "kernels" or "strip"."""
 
     origin: str
     candidate: Candidate
@@ -53,9 +61,15 @@ class Search:
     report: Callable[[Step, Trial], None]
     manual: Sequence[Settings] = ()
     stop: threading.Event = field(default_factory=threading.Event)
+    #: The default's, if it has products to speak of.
+    share_of_peak: float | None = None
 
     def __post_init__(self) -> None:
         self._start, self._steps = time.monotonic(), 0
+        self._fruitless = 0
+        #: What each key of the best is worth, once it is stripped.
+        self.worth: dict[str, float] = {}
+        self.ended_at_peak = False
         self._known = {str(self.space.default.code): 1.0}
         self._tunes_kernels = "tiling" in self.groups
         space, default = self.space, self.space.default
@@ -67,6 +81,10 @@ class Search:
             self._queued.append(Step("store", Candidate(warm, default)))
 
     def run(self, pool: Pool) -> None:
+        self._explore(pool)
+        self.worth = strip(self.space, partial(self._beside_best, pool))
+
+    def _explore(self, pool: Pool) -> None:
         running: dict[Future[Trial], tuple[Step, Trial]] = {}
         while (left := self._left()) > 0 and not self.stop.is_set():
             while len(running) < pool.size and self._has_time() and (step := self._next()):
@@ -83,9 +101,40 @@ class Search:
         return self.limits.deadline - time.monotonic() - compiles * (self.space.best.compile_s or 0)
 
     def _has_time(self) -> bool:
-        return self._steps < self.limits.trials and self._left() > (self.space.best.compile_s or 0)
+        best = self.space.best
+        trial_s = (best.compile_s or 0) + _TIMING_SECONDS
+        stripping = trial_s * len(parts_of(best, self.space.default))
+        kept = min(stripping, _STRIPPING * (self.limits.deadline - self._start))
+        return self._steps < self.limits.trials and self._left() > (best.compile_s or 0) + kept
+
+    def _is_at_peak(self) -> bool:
+        default, best = self.space.default, self.space.best
+        if self.share_of_peak and not self._queued:
+            share = (
+                self.share_of_peak * (best.speedup or 1) * products_of(best) / products_of(default)
+            )
+            self.ended_at_peak = any(
+                share >= x and self._fruitless >= n for x, n in _PATIENCE.items()
+            )
+        return self.ended_at_peak
+
+    def _beside_best(self, pool: Pool, settings: Settings) -> Trial | None:
+        best = self.space.best
+        if self._left() < (best.compile_s or 0) or self.stop.is_set():
+            return None
+        step = Step("strip", Candidate(settings, best))
+        known = {str(best.code): best.speedup or 1.0}
+        future = pool.submit(self._request(step)._replace(known=known, is_thorough=True))
+        while not wait([future], _POLL_SECONDS).done:
+            if self._left() < 0 or self.stop.is_set():
+                return None
+        self.space.add(trial := self._outcome(future, step), step.candidate)
+        self.report(step, trial)
+        return trial
 
     def _next(self) -> Step | None:
+        if self._is_at_peak():
+            return None
         space, span = self.space, self.limits.deadline - self._start
         space.progress = max(
             (time.monotonic() - self._start) / span, self._steps / self.limits.trials
@@ -119,7 +168,7 @@ class Search:
         (settings, parent, _), best = step.candidate, self.space.best
         by_kernel = step.origin == "kernels"
         return Request(
-            settings if step.origin == "manual" else self._fixed_up(settings, parent),
+            settings if step.origin in ("manual", "strip") else self._fixed_up(settings, parent),
             best.settings,
             best.speedup or 1.0,
             dict(self._known),
@@ -152,13 +201,14 @@ class Search:
     def _record(self, step: Step, rival: Trial, trial: Trial) -> None:
         space = self.space
         space.add(trial, step.candidate)
+        self._fruitless += 1
         if trial.status == "ok":
             assert trial.code is not None and trial.speedup is not None and trial.gain is not None
             self._known[trial.code] = trial.speedup
             # Beside other workers, its rival may have been overtaken meanwhile.
             is_ahead = rival is space.best or trial.speedup > (space.best.speedup or 1)
             if is_ahead and trial.gain.low > 1 and trial.gain.median > _LEAST_GAIN:
-                space.best = trial
+                space.best, self._fruitless = trial, 0
             self.store.learn(trial)
         self.strategy.tell(step.candidate, trial)
         self.report(step, trial)

@@ -12,6 +12,9 @@ from workbench.experiments.timing import Ratio
 #: By the key that `Config.decisions` has for it, each choice that is not the default.
 Settings = dict[str, Choice]
 
+#: What is left of the weight of a site whose kernels take no time, since it may act on others.
+_UNSEEN_SHARE = 0.2
+
 
 class Site(NamedTuple):
     """One decision at one place."""
@@ -23,6 +26,14 @@ class Site(NamedTuple):
     weight: float
     #: Its key in a config or store of the first release.
     former: str | None = None
+    #: The keys of the sites that are like it, as in repeated layers. They are changed together.
+    twins: tuple[str, ...] = ()
+    line: str = ""
+    #: For the cost model: its sizes, and the core's estimate of each choice in seconds.
+    traits: Mapping[str, float] = {}
+    estimates: Mapping[Choice, float] = {}
+    #: The kind of the kernels that it acts on, if it is one kind; and their largest array's size.
+    kernels: tuple[str | None, float] | None = None
 
 
 class Move(NamedTuple):
@@ -55,6 +66,23 @@ class Trial:
     #: A digest of the compiled code.
     code: str | None = None
     message: str = ""
+    #: What its compiled code does, as `xla.kernels.summary` counts it, and the core's "estimate".
+    work: dict[str, float] = field(default_factory=dict)
+    #: The share of its time, or of an ancestor's, in the kernels of each kind and size.
+    profile: dict[tuple[str, int], float] = field(default_factory=dict)
+    #: For one call.
+    seconds: float | None = None
+
+    def share_of(self, site: Site) -> float:
+        """The measured share of the time that a site has a bearing on, or 1 if it is unknown."""
+        if site.kernels is None or not self.profile:
+            return 1.0
+        kind, size = site.kernels
+        return sum(
+            share
+            for (own, n), share in self.profile.items()
+            if kind in (None, own) and size / 2 <= n <= 2 * size
+        )
 
 
 class Candidate(NamedTuple):
@@ -65,8 +93,12 @@ class Candidate(NamedTuple):
     predicted: float | None = None
 
 
-def changed(parent: Trial, changes: Iterable[tuple[str, Choice]]) -> Settings:
+def changed(
+    parent: Trial, changes: Iterable[tuple[str, Choice]], *, with_twins: bool = True
+) -> Settings:
     new = dict(changes)
+    for key in [key for key in new if key in parent.sites] if with_twins else ():
+        new = dict.fromkeys(parent.sites[key].twins, new[key]) | new
     # One axis of a region is tiled, so another takes its place.
     replaced = {"tile"} & set(map(decision_of, new))
     settings = {k: x for k, x in parent.settings.items() if decision_of(k) not in replaced} | new
@@ -119,12 +151,14 @@ class Space:
                 key,
                 choice,
                 site.weight
+                * min(1, _UNSEEN_SHARE + 2 * parent.share_of(site))
                 / (1 + tried[decision_of(key),]) ** 0.5
                 / (1 + tried[key]) ** 0.5
                 / (1 + 3 * tried[key, choice]),
             )
             for key, site in parent.sites.items()
             if group in (None, site.group) and self.is_free(key, site)
+            if site.twins[:1] in ((), (key,))
             for choice in site.choices
             if choice != parent.settings.get(key, site.default) and self._idle[key, choice] < 2
         ]
@@ -148,6 +182,9 @@ class Space:
             self._asked.discard(_frozen(asked))
             self._fixed_up.add((_frozen(asked), id(parent)))
         self._asked.add(_frozen(trial.settings))
+        trial.profile = trial.profile or parent.profile
+        if trial.speedup and self.default.seconds:
+            trial.seconds = self.default.seconds / trial.speedup
         self._idle.update(changes_of(trial.settings, parent) if trial.code == parent.code else [])
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []

@@ -1,19 +1,20 @@
 """`tune`: set a search up, run it, and confirm its winner afresh."""
 
+import inspect
 import math
 import threading
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import pandas as pd
 import psutil
 
 from workbench import devices
-from workbench.api.transforms import Argnums, Function
+from workbench.api.calls import Argnums, Function
+from workbench.api.carrying import family_of
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
 from workbench.driver import GROUPS, Choice
@@ -21,72 +22,32 @@ from workbench.experiments.columns import frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
-from workbench.trace.views import counted
 from workbench.tuning.arguments import (
     check_arguments,
     check_limits,
     checked_program,
     enqueued,
+    keywords_for,
     pinned_by,
     searched_by,
     spelled,
 )
-from workbench.tuning.confirm import confirmed, started
+from workbench.tuning.confirm import TUNED, confirmed, started
 from workbench.tuning.evaluate import Evaluator
+from workbench.tuning.experience import Logs, lessons_in
 from workbench.tuning.parcel import packed
+from workbench.tuning.peak import share_of_peak
 from workbench.tuning.pools import Cluster, InProcess, Local, Pool
 from workbench.tuning.problem import Problem
 from workbench.tuning.progress import Progress, Recorder
+from workbench.tuning.result import Tuned
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.search import Limits, Search
 from workbench.tuning.space import Space
 from workbench.tuning.store import Store
-from workbench.tuning.strategies import STRATEGIES, Strategy
+from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES, ModelBased, Strategy
+from workbench.tuning.strip import worth_table
 from workbench.tuning.worker import CannotStart, Worker
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Tuned:
-    """The outcome of a search.
-
-    Attributes:
-        fn: The compiled function. It takes the arguments of `f`.
-        config: What reproduces it, through `value_and_grad` or `coarsen`.
-        speedup: Over `baseline`, measured afresh after the search. It is 1 if the two cannot be
-            told apart.
-        interval: The 95% interval of that measurement.
-        baseline: "jit(grad)" or "jit", or "default" where JAX cannot compile the function.
-        tuning_speedup: The part of `speedup` that the search found, over the default config.
-        rows: All that it added to the log: the trials, and then the fresh measurement.
-    """
-
-    fn: Function
-    config: Config
-    speedup: float
-    interval: tuple[float, float]
-    baseline: str
-    tuning_speedup: float
-    rows: pd.DataFrame
-
-    @property
-    def trials(self) -> pd.DataFrame:
-        """A row for each trial. Its speedups are over the default config, and unconfirmed."""
-        return self.rows[self.rows.kind == "trial"]
-
-    @property
-    def rank_correlation(self) -> float:
-        """Spearman's, of the cost model's predictions with the trials that it had not yet seen."""
-        ranks = self.trials[["predicted", "speedup"]].dropna().rank()
-        varies = len(ranks) > 2 and (ranks.nunique() > 1).all()
-        return float(ranks.predicted.corr(ranks.speedup)) if varies else math.nan
-
-    def __repr__(self) -> str:
-        low, high = self.interval
-        return (
-            f"Tuned: {self.speedup:.2f}x over {self.baseline} ({low:.2f} to {high:.2f}), "
-            f"{self.tuning_speedup:.2f}x of it from {counted(len(self.trials) - 1, 'trial')}"
-            f"\n{self.config!r}"
-        )
 
 
 def tune(
@@ -95,7 +56,7 @@ def tune(
     argnums: Argnums | None = None,
     has_aux: bool = False,
     budget_s: float = 60,
-    strategy: str | type[Strategy] = "evolutionary",
+    strategy: str | type[Strategy] = DEFAULT_STRATEGY,
     schedule: str = "joint",
     executor: Any = None,
     log: FilePath | None = DEFAULT_LOG,
@@ -112,6 +73,9 @@ def tune(
     device: DeviceLike = None,
     tags: Tags = None,
     stop: threading.Event | None = None,
+    learn_from: Logs | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **keywords: Any,
 ) -> Tuned:
     """Search for the quickest way to compile `f`, or its value and gradient if `argnums` is given.
 
@@ -135,9 +99,11 @@ def tune(
         device: "cpu", "gpu" or "tpu". By default, JAX's.
         tags: Your own labels for the rows.
         stop: Setting this event ends the search as an interrupt does.
+        learn_from: A log, or rows of one, whose trials the cost model learns from first.
+        kwargs: Keyword arguments of `f`. Those that `tune` has no use for may be given directly.
     """
     began, base = time.monotonic(), checked(config)
-    check_arguments(f, strategy, schedule, executor)
+    check_arguments(f, strategy, schedule, executor, learn_from)
     wanted = searched_by(passes)
     groups = [group for group in GROUPS if not wanted.isdisjoint(searched_by(group))]
     left_out = searched_by(groups) - wanted
@@ -147,7 +113,8 @@ def tune(
         trial_timeout_s=trial_timeout_s,
         trial_memory=trial_memory,
     )
-    problem, writer = Problem(f, args, argnums, base, has_aux=has_aux), Writer(log)
+    given = keywords_for(f, args, kwargs, keywords, inspect.signature(tune).parameters)
+    problem, writer = Problem(f, args, argnums, base, has_aux=has_aux, kwargs=given), Writer(log)
     manual = [enqueued(problem, each) for each in enqueue]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
@@ -163,6 +130,7 @@ def tune(
 
     with devices.using(device), ExitStack() as stack:
         known, fingerprint = Store(store), checked_program(problem)
+        lessons = [] if learn_from is None else lessons_in(learn_from, fingerprint)
         run = Run(
             problem,
             writer,
@@ -190,7 +158,7 @@ def tune(
         )
         search = Search(
             space,
-            kind(space),
+            ModelBased(space, lessons) if lessons else kind(space),
             SCHEDULES[schedule],
             groups,
             known,
@@ -198,24 +166,33 @@ def tune(
             lambda step, trial: recorder.add(step.origin, trial, step.candidate.predicted),
             manual,
             stop or threading.Event(),
+            share_of_peak(default, start.evaluator.default.call),
         )
         with suppress(KeyboardInterrupt):
             _run(search, start.evaluator, fingerprint, worker, executor)
         stack.close()
         outcome = confirmed(start, space.best, confirming_s)
+        winner = space.best if outcome.is_new else default
+        share = search.share_of_peak
+        if outcome.is_new:
+            share = share_of_peak(winner, outcome.variants[TUNED].executable.call)
 
     if outcome.is_new:
         known.save(space.best)
     recorder.finish(outcome)
+    family = family_of(problem.traced, is_gradient=argnums is not None)
     speedup, (_, low, high) = outcome.speedup, outcome.measured
     return Tuned(
         outcome.function if device is None else _on(device, outcome.function),
-        replace(problem.config(outcome.settings), program=fingerprint),
+        replace(problem.config(outcome.settings), program=fingerprint, family=family),
         speedup,
         (min(low, speedup), max(high, speedup)),
         start.baseline,
         outcome.tuning_speedup,
         frame(run.rows),
+        worth_table(winner, default, search.worth),
+        share,
+        search.ended_at_peak,
     )
 
 

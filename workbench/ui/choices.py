@@ -9,7 +9,7 @@ from workbench.experiments.columns import settings_of
 from workbench.tuning.space import decision_of
 
 #: The fields of `Config` that are chosen as decisions are.
-SETTINGS = frozenset(each.name for each in fields(Config)) - {"decisions", "program"}
+SETTINGS = frozenset(each.name for each in fields(Config)) - {"decisions", "program", "family"}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from workbench.driver import GROUPS
 from workbench.passes import order
 from workbench.trace.views import escaped
 from workbench.tuning.schedules import SCHEDULES
-from workbench.tuning.strategies import STRATEGIES
+from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
 from workbench.ui.controls import styled
 from workbench.ui.models import CopyButton
 
@@ -29,7 +29,7 @@ class Toolbar:
         self.stop = _button("Stop", "End the search, and keep its best")
         self.passes = w.Dropdown(tooltip="What to search")
         self.strategy = w.Dropdown(
-            options=list(STRATEGIES), value="evolutionary", tooltip="Strategy"
+            options=list(STRATEGIES), value=DEFAULT_STRATEGY, tooltip="Strategy"
         )
         self.schedule = w.Dropdown(options=list(SCHEDULES), value="joint", tooltip="Schedule")
         self.budget = w.BoundedFloatText(30, min=1, max=86_400, description="seconds")

@@ -9,9 +9,9 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.api.calls import name_of, unbound
+from workbench.api.calls import Argnums, Function, name_of, unbound
+from workbench.api.carrying import fits
 from workbench.api.subject import Subject
-from workbench.api.transforms import Argnums, Function
 from workbench.config import Config, checked
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
@@ -86,11 +86,7 @@ class Workbench(w.VBox):
     @config.setter
     def config(self, config: Config) -> None:
         self._push(Choices.of(checked(config)))
-        if (
-            config.program
-            and self._subject.is_traceable
-            and config.program != self._subject.fingerprint()
-        ):
+        if self._subject.is_traceable and not fits(config, self._subject.traced):
             self._bar.say("That config was tuned for another program, so only some of it applies.")
 
     @property
@@ -173,12 +169,12 @@ class Workbench(w.VBox):
         path = Path(self._bar.path.value).expanduser()
         if path.exists() and not _is_config(path):
             raise FileExistsError(f"{path} exists and is not a config, so it is not overwritten")
-        path.write_text(self.config.to_json() + "\n", "utf-8")
+        self.config.save(path)
         self._bar.say(f"Saved the config as {path}.")
 
     def _load(self) -> None:
         path = Path(self._bar.path.value).expanduser()
-        config = Config.from_json(path.read_bytes())
+        config = Config.load(path)
         self._bar.say(f"Loaded the config from {path}.")
         self.config = config
 
@@ -191,6 +187,6 @@ def _variable_for(f: Function) -> str:
 
 def _is_config(path: Path) -> bool:
     try:
-        return Config.from_json(path.read_bytes()) is not None
+        return Config.load(path) is not None
     except (TypeError, ValueError):
         return False

@@ -105,6 +105,14 @@ _flag(
     prior=2,
 )
 _option(
+    "threaded_products",
+    "cpu",
+    "Share a product among threads. Without that, a small one is compiled inline.",
+    "xla_cpu_multi_thread_eigen",
+    False,
+    prior=3,
+)
+_option(
     "copy_analysis",
     "cpu",
     "Work harder to remove copies.",

@@ -1,8 +1,10 @@
 """The axes that run through a program: each is the same index in a web of operations."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +14,15 @@ from workbench.driver import Context
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import Namer, Site, digest
-from workbench.ir.table import TABLE, definition, following_axis, is_elementwise, is_native, is_slow
+from workbench.ir.table import (
+    TABLE,
+    definition,
+    following_axis,
+    is_elementwise,
+    is_native,
+    is_slow,
+    largest_size,
+)
 from workbench.ops.reductions import subscripts_of
 
 #: An axis is a site if it goes through an array this large, and this share of the work.
@@ -42,6 +52,24 @@ class Axis:
         source, axis = op.args[position].op, self.links[op].operands.get(position)
         is_on = source in self.links and axis is not None and self.links[source].result == axis
         return source if is_on else None
+
+    def traits(self) -> dict[str, float]:
+        """Its length, where it lies in the largest array on it, and what is done along it."""
+        op = max((op for op, x in self.links.items() if x.operands), key=largest_size, default=None)
+        if op is None:
+            return {"length": self.length}
+        side, spot = max(self.links[op].operands.items(), key=lambda each: op.args[each[0]].size)
+        shape = op.args[side].shape
+        return {
+            "length": self.length,
+            "largest": _largest(self),
+            "before": math.prod(shape[:spot]),
+            "after": math.prod(shape[spot + 1 :]),
+            "last": next((n for n in shape[::-1] if n > 1), 1),
+            "links": len(self.links),
+            "reduced": sum(link.result is None for link in self.links.values()),
+            "products": sum(op.kind == "dot" for op in self.links),
+        }
 
 
 def is_reduction(op: Op) -> bool:
@@ -102,8 +130,10 @@ def axes_of(region: Region, place: str, context: Context) -> list[Axis]:
     found = [axis for op in ops for axis in own[op] if id(axis) not in parents]
     for axis in found:
         axis.share = sum(work[op] for op in axis.links) / total
+    order = {op: k for k, op in enumerate(ops)}
+    _name(found, order, place, context.namer)
     found = [axis for axis in found if axis.share >= _LEAST_SHARE and _largest(axis) >= _LARGE]
-    _name(found, ops, place, context.namer)
+    _give_former_names(found, order)
     return sorted(found, key=lambda axis: -axis.share)[:_MOST_AXES]
 
 
@@ -111,22 +141,56 @@ def _largest(axis: Axis) -> int:
     return max(x.size for op in axis.links for x in (*op.args, op.result))
 
 
-def _name(axes: list[Axis], ops: Sequence[Op], place: str, namer: Namer) -> None:
-    """By where its length comes from and the arithmetic along it, which other axes leave be."""
-    order, seen = {op: k for k, op in enumerate(ops)}, Counter[str]()
+def _anchor(axis: Axis, order: Mapping[Op, int]) -> tuple[int, int, int]:
+    """The first of the widest sums and products on it: its rank, the axis's place, and its own.
 
+    That is the same at any size, in any derivative of the program, and with an optimiser after it.
+    """
+
+    def rank(op: Op) -> int:
+        return max(len(x.shape) for x in (*op.args, op.result))
+
+    op = max(
+        axis.links, key=lambda op: (is_reduction(op) or op.kind == "dot", rank(op), -order[op])
+    )
+    link = axis.links[op]
+    spot = min((side * rank(op) + k for side, k in link.operands.items()), default=link.result or 0)
+    return rank(op), spot, order[op]
+
+
+def _name(axes: list[Axis], order: Mapping[Op, int], place: str, namer: Namer) -> None:
+    """An axis that still has an operation from when it was first named keeps that name."""
+    taken, issued = set[str](), set(namer.axes.values())
+
+    def marks(axis: Axis) -> list[tuple[str, object]]:
+        links = ((op, link) for op, link in axis.links.items() if op.site)
+        return [(str(op.site), (link.result, *link.operands.values())) for op, link in links]
+
+    for axis in sorted(axes, key=lambda axis: -len(axis.links)):
+        known = Counter(namer.axes[mark] for mark in marks(axis) if mark in namer.axes)
+        axis.site = next((name for name, _ in known.most_common() if name not in taken), "")
+        taken.add(axis.site)
+    anchors = {id(axis): _anchor(axis, order) for axis in axes if not axis.site}
+    counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    for axis in sorted((x for x in axes if not x.site), key=lambda axis: anchors[id(axis)]):
+        stem = f"axis-{digest(place, anchors[id(axis)][:2])}"
+        axis.site = next(name for k in counts[stem] if (name := f"{stem}-{k}") not in issued)
+        namer.axes |= {mark: axis.site for mark in marks(axis) if mark not in namer.axes}
+
+
+def _give_former_names(axes: list[Axis], order: Mapping[Op, int]) -> None:
     def first(axis: Axis) -> tuple[int, int]:
         op = min(axis.links, key=order.__getitem__)
         return order[op], axis.links[op].result or 0
 
+    seen = Counter[str]()
     for axis in sorted(axes, key=first):
         kinds = sorted({op.kind for op in axis.links if is_slow(op)})
-        stem = f"axis-{digest(place, namer.origin_of(axis.length), kinds)}"
         former = (
             f"axis{axis.length}-{hashlib.blake2b(repr(kinds).encode(), digest_size=2).hexdigest()}"
         )
-        axis.site = Site(f"{stem}-{seen[stem]}", partial(str, f"{former}-{seen[former]}"))
-        seen.update([stem, former])
+        axis.site = Site(axis.site, partial(str, f"{former}-{seen[former]}"))
+        seen[former] += 1
 
 
 def on_slices(b: Builder, op: Op, link: Link, args: Sequence[Value], length: int) -> Value:
@@ -134,7 +198,10 @@ def on_slices(b: Builder, op: Op, link: Link, args: Sequence[Value], length: int
     params = dict(op.params)
     for key in {"shape", "limits"} & params.keys():
         params[key] = tuple(length if k == link.result else n for k, n in enumerate(params[key]))
-    return b.emit(op.kind, *args, **params)
+    result = b.emit(op.kind, *args, **params)
+    if same := result.made_by(op.kind):
+        same.site = same.site or op.site
+    return result
 
 
 def combining(op: Op) -> str:

@@ -8,7 +8,7 @@ from workbench.ir.analysis import users
 from workbench.ir.builder import Builder, Env, each_region
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import fingerprint
-from workbench.ir.table import is_elementwise, is_native
+from workbench.ir.table import definition, is_elementwise, is_native
 
 FUSE: Decision[str] = Decision(
     "fuse",
@@ -36,9 +36,15 @@ def _edges(context: Context, region: Region, _: str) -> Region | None:
     for work, op, consumer in edges:
         choices = FUSE.choices[: 3 if len(set(consumers[op.result])) > 1 else 2]
         site, weight = fingerprint("edge", [op, consumer]), work / (edges[0][0] or 1)
-        if (
-            choice := context.decide(FUSE, site, "auto", choices=choices, weight=weight, at=op)
-        ) != "auto":
+        traits = {
+            "users": len(set(consumers[op.result])),
+            "consumer cost": definition(consumer).cost,
+            "consumer shrinks": op.result.size / consumer.result.size,
+        }
+        choice = context.decide(
+            FUSE, site, "auto", choices=choices, weight=weight, at=op, traits=traits
+        )
+        if choice != "auto":
             chosen.setdefault(consumer, {})[op.result] = choice
     if not chosen:
         return None

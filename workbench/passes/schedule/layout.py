@@ -76,7 +76,9 @@ def _with_splits(context: Context, region: Region, place: str) -> Region | None:
             decided.add(axis.site)
             first, count = next(iter(axis.links)), axis.length
             weight = axis.share * min(1, 6 / count)
-            if context.decide(SPLIT, axis.site, False, weight=weight, at=first):
+            if context.decide(
+                SPLIT, axis.site, False, weight=weight, at=first, traits=axis.traits()
+            ):
                 context.rewrote(
                     SPLIT_RULE, first, f"an axis of {count}", f"{count} arrays", site=axis.site
                 )
@@ -101,7 +103,13 @@ def _reordered(context: Context, region: Region, place: str) -> Region | None:
         ends = {"first": 0, "last": _rank_and_size(largest)[0] - 1}
         choices = [each for each in ORDER.choices if ends.get(each) != spot]
         choice = context.decide(
-            ORDER, axis.site, "keep", choices=choices, weight=axis.share, at=largest
+            ORDER,
+            axis.site,
+            "keep",
+            choices=choices,
+            weight=axis.share,
+            at=largest,
+            traits=axis.traits(),
         )
         if choice != "keep":
             context.rewrote(
@@ -145,10 +153,11 @@ def _in_order(b: Builder, op: Op, args: Sequence[Value], order: list[int]) -> Va
 
 def _sum_form(context: Context, total: float, b: Builder, op: Op) -> Value | None:
     (x,), axes = op.args, op.params["axes"]
-    if x.size < _LARGE or not x.type.is_float:
+    if x.size < _LARGE or not x.type.is_float or not axes:
         return None
     site, weight = fingerprint("sum", [op]), min(1, x.size / total)
-    if context.decide(SUM_FORM, site, "reduce", weight=weight, at=op) == "reduce":
+    traits = {"length": x.size // op.result.size, "after": math.prod(x.shape[axes[-1] + 1 :])}
+    if context.decide(SUM_FORM, site, "reduce", weight=weight, at=op, traits=traits) == "reduce":
         return None
     ones = b.full(x.type.with_shape([x.shape[axis] for axis in axes]), 1)
     dims = ((tuple(range(len(axes))), axes), ((), ()))
@@ -165,8 +174,16 @@ def _dot_form(context: Context, total: float, b: Builder, op: Op) -> Value | Non
     is_thin = products <= min(_MOST_PRODUCTS, 8 * max(x.size, y.size, op.result.size))
     choices = ["dot", *["transposed"] * (len(y.shape) > 1), *["reduce"] * is_thin]
     weight = min(1, max(x.size, y.size) / total)
+    is_flipped = bool(right) and right[-1] not in out
+    traits = {"length": products // op.result.size, "units": products, "flipped": is_flipped}
     choice = context.decide(
-        DOT_FORM, fingerprint("dot", [op]), "dot", choices=choices, weight=weight, at=op
+        DOT_FORM,
+        fingerprint("dot", [op]),
+        "dot",
+        choices=choices,
+        weight=weight,
+        at=op,
+        traits=traits,
     )
     if choice == "dot" or choice not in choices:
         return None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 from workbench.calculus.rules import rule
 from workbench.cost import estimate
@@ -43,6 +44,7 @@ def _block_size(length: int, wanted: int) -> int:
 def _phases(region: Region, axis: Axis) -> dict[Op, int]:
     """Operations off the axis run before the loop of their phase, and those on it in that loop."""
     phases: dict[Op, int] = {}
+    latest_pinned = 0
 
     def ready(value: Value) -> int:
         return phases[value.op] + (value.op in axis.links) if value.op in phases else 0
@@ -51,6 +53,8 @@ def _phases(region: Region, axis: Axis) -> dict[Op, int]:
         sources = [axis.producer(op, k) for k in range(len(op.args))] if op in axis.links else []
         whole = [x for k, x in enumerate(operands(op)) if not sources or sources[k] is None]
         phases[op] = max([0, *map(ready, whole), *(phases[op] for op in sources if op)])
+        if op.is_pinned:
+            phases[op] = latest_pinned = max(phases[op], latest_pinned)
     return phases
 
 
@@ -139,16 +143,29 @@ def _tiled(region: Region, axis: Axis, size: int) -> Region:
     return pruned(b.finish(region.params, region.results, env))
 
 
+def _fitted(context: Context, axis: Axis, wanted: int, choices: list[int]) -> int:
+    """The nearest of the blocks that suit the axis at this size."""
+    size = min(choices[1:], key=lambda n: max(n / wanted, wanted / n), default=0)
+    became = f"blocks of {size}" if size else "no blocks"
+    context.adjusted.append(f"an axis of {axis.length} takes {became} in place of {wanted}")
+    return size
+
+
 def _with_tiles(context: Context, region: Region, place: str) -> Region | None:
     """One axis of a region is tiled: the weightiest that is asked for."""
     region, chosen = pruned(region), None
-    for axis in [] if any(op.is_pinned for op in region.ops) else axes_of(region, place, context):
+    for axis in axes_of(region, place, context):
         row = max(x.size for op in axis.links for x in op.results) // axis.length
         fitting = (n for n in TILE.choices if _SMALLEST_BLOCK <= n * row <= _LARGEST_BLOCK)
         choices = [0, *(n for n in fitting if 2 * n <= axis.length)]
-        wanted = context.decide(
-            TILE, axis.site, 0, choices=choices, weight=axis.share**2, at=next(iter(axis.links))
-        )
+        known: Any = {
+            "weight": axis.share**2,
+            "at": next(iter(axis.links)),
+            "traits": axis.traits(),
+        }
+        wanted = context.decide(TILE, axis.site, 0, choices=choices, **known)
+        if wanted not in choices and context.is_carried:
+            wanted = _fitted(context, axis, wanted, choices)
         if chosen is None and 0 < wanted < axis.length:
             chosen = axis, min(_block_size(axis.length, wanted), axis.length)
     if chosen is None:

@@ -16,4 +16,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "policy": PolicyGradient,
 }
 
-__all__ = ["STRATEGIES", "Strategy"]
+DEFAULT_STRATEGY = "model"
+
+__all__ = ["DEFAULT_STRATEGY", "STRATEGIES", "ModelBased", "Strategy"]

@@ -1,62 +1,114 @@
-"""Search guided by a cost model that is learned from the trials."""
+"""Search guided by a cost model: a prior that is shipped, corrected by the trials at hand."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workbench.tuning.space import Candidate, Settings, Space, Trial, changes_of, decision_of
+from workbench.driver import Choice
+from workbench.tuning import features
+from workbench.tuning.experience import Lesson
+from workbench.tuning.forest import prior
+from workbench.tuning.space import Candidate, Move, Space, Trial, changed, changes_of, decision_of
 from workbench.tuning.strategies.base import Strategy, fittest, score
 
-_FEWEST_TRIALS = 7
-#: How bad a bad change is says little of its neighbours.
-_WORST_LOSS = 0.3
+#: How much worse a bad change is says little of its neighbours.
+_WORST, _BEST = -1.0, 1.5
 _PARENTS = 3
-#: What the trees' disagreement, and a move's prior weight, add to a candidate's expected score.
-_CURIOSITY, _PRIOR = 0.5, 0.15
+#: A pass keeps its turn if its best move promises this share of what the best of all does.
+_WORTH_A_TURN = 0.6
+
+#: Beside the prior's 1, the weight of a trial of the same move; of another choice at its site; of
+#: the same choice at another site; and of the same decision.
+_LIKENESS = (2.0, 0.25, 0.35, 0.08)
 
 
-def _features(settings: Settings, parent: Trial) -> dict[str, float]:
-    """A change counts at its own site and as that decision anywhere, beside what it is made to."""
-    found = {"parent's score": score(parent)}
-    found |= {f"has {decision_of(key)}": 1.0 for key in parent.settings}
-    for key, choice in changes_of(settings, parent):
-        name = decision_of(key)
-        found |= dict.fromkeys((name, f"{name}={choice}", key, f"{key}={choice}"), 1.0)
-    return found
+def targets(gain: float) -> np.ndarray:
+    """What is predicted of a move: the logarithm of its speedup, and how far that is above zero."""
+    clipped = min(max(gain, _WORST), _BEST)
+    return np.array([clipped, max(0.0, clipped - 0.03)])
+
+
+def gain_of(candidate: Candidate, trial: Trial) -> float:
+    return math.log(trial.speedup / (candidate.parent.speedup or 1)) if trial.speedup else _WORST
+
+
+def move_of(candidate: Candidate) -> tuple[str, Choice] | None:
+    """The change that it is, if it sets one decision. Undoing another tile does not count."""
+    settings, parent, _ = candidate
+    changes = [(k, x) for k, x in sorted(changes_of(settings, parent)) if k in parent.sites]
+    if len({decision_of(key) for key, _ in changes}) != 1:
+        return None
+    key, choice = max(changes, key=lambda change: change[0] in settings)
+    return None if choice is None else ((parent.sites[key].twins or [key])[0], choice)
+
+
+def _kinds(key: str, choice: Choice) -> list[object]:
+    name = decision_of(key)
+    return [(key, choice), (key,), (name, "anywhere", choice), name]
 
 
 class ModelBased(Strategy):
-    """Ranks the neighbours of the fittest by the gain that a forest expects of each change."""
+    """Takes the move from which it expects the most improvement on the best so far."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, lessons: Sequence[Lesson] = ()) -> None:
         super().__init__(space)
-        self._changes: list[dict[str, float]] = []
-        self._gains: list[float] = []
+        #: By `_kinds`, the number of trials, their targets, and what the prior said of those.
+        self._trials: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(5))
+        #: The same for a log, of whose trials the prior can say nothing.
+        self._logged: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        self._priors: dict[tuple[int, str, Choice], np.ndarray] = {}
+        self._ranked: list[tuple[float, str, Candidate]] | None = None
+        for key, choice, gain, is_same_program in lessons:
+            for kind in _kinds(key, choice):
+                self._logged[kind] += np.array([1, *targets(gain)]) * (
+                    1 if is_same_program else 0.1
+                )
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
-        self._changes.append(_features(trial.settings, candidate.parent))
-        self._gains.append(max(-_WORST_LOSS, score(trial) - score(candidate.parent)))
+        self._ranked = None
+        if move := move_of(candidate):
+            (expected,) = self._prior(candidate.parent, [move])
+            for kind in _kinds(*move):
+                self._trials[kind] += [1, *targets(gain_of(candidate, trial)), *expected]
 
     def ask(self, group: str) -> Candidate | None:
-        if len(self._gains) < _FEWEST_TRIALS:
-            return self.space.neighbour(self.space.best, group)
-        # It takes a second to import, which no other strategy should pay.
-        from sklearn.ensemble import ExtraTreesRegressor
-        from sklearn.feature_extraction import DictVectorizer
+        if self._ranked is None:
+            found = (x for parent in fittest(self.space, _PARENTS) for x in self._promises(parent))
+            self._ranked = sorted(found, key=lambda each: -each[0])
+        ranked = self._ranked = [x for x in self._ranked if self.space.is_new(*x[2][:2])]
+        own = (x for x in ranked if x[1] == group and x[0] >= _WORTH_A_TURN * ranked[0][0])
+        return next((candidate for _, _, candidate in own), None)
 
-        pool = [
-            (settings, weight, parent)
-            for parent in fittest(self.space, _PARENTS)
-            for settings, weight in self.space.neighbours(parent, group)
-        ]
-        if not pool:
-            return None
-        encoder = DictVectorizer(sparse=False)
-        forest = ExtraTreesRegressor(
-            24, bootstrap=True, random_state=self.space.random.getrandbits(31)
-        )
-        forest.fit(encoder.fit_transform(self._changes), self._gains)
-        unseen = encoder.transform([_features(settings, parent) for settings, _, parent in pool])
-        votes = np.array([tree.predict(unseen) for tree in forest.estimators_])
-        expected = votes.mean(0) + [score(parent) for _, _, parent in pool]
-        priors = np.log([weight + 1e-6 for _, weight, _ in pool])
-        k = int(np.argmax(expected + _CURIOSITY * votes.std(0) + _PRIOR * priors))
-        return Candidate(pool[k][0], pool[k][2], float(np.exp(expected[k])))
+    def _promises(self, parent: Trial) -> Iterable[tuple[float, str, Candidate]]:
+        moves, behind = self.space.moves(parent), max(0.0, score(self.space.best) - score(parent))
+        for move, expected in zip(moves, self._prior(parent, [x[:2] for x in moves]), strict=True):
+            gain, upside = self._corrected(move, expected)
+            # The declared weight keeps every move in reach, those of a user's own pass too.
+            promise = (max(0.0, upside) + 1e-3 * move.weight) * math.exp(-10 * behind)
+            promise *= 1 if parent is self.space.best else 0.5
+            predicted = (parent.speedup or 1) * math.exp(gain)
+            candidate = Candidate(changed(parent, [move[:2]]), parent, predicted)
+            yield promise, parent.sites[move.key].group, candidate
+
+    def _prior(self, parent: Trial, moves: Sequence[tuple[str, Choice]]) -> list[np.ndarray]:
+        if new := [move for move in moves if (id(parent), *move) not in self._priors]:
+            shared = features.of_parent(parent)
+            rows = prior().predict([shared | features.of_move(parent, *move) for move in new])
+            self._priors |= {(id(parent), *move): x for move, x in zip(new, rows, strict=True)}
+        return [self._priors[id(parent), *move] for move in moves]
+
+    def _corrected(self, move: Move, expected: np.ndarray) -> tuple[float, float]:
+        """The prior's errors on like moves are added to its gain, and scale its upside."""
+        count, error, seen, foreseen = 1.0, 0.0, expected[1] + 0.01, expected[1] + 0.01
+        for weight, kind in zip(_LIKENESS, _kinds(*move[:2]), strict=True):
+            n, gain, upside, prior_gain, prior_upside = self._trials.get(kind, np.zeros(5))
+            m, logged_gain, logged_upside = self._logged.get(kind, np.zeros(3))
+            # However long a log is, it counts as a few trials.
+            share = weight * min(1, 4 / m) if m else 0
+            count += weight * n + share * m
+            error += weight * (gain - prior_gain) + share * (logged_gain - m * expected[0])
+            seen += weight * upside + share * logged_upside
+            foreseen += weight * prior_upside + share * m * expected[1]
+        return expected[0] + error / count, (expected[1] + 0.002) * seen / foreseen
