@@ -69,10 +69,15 @@ def forced(weights, inputs):
 
 @pytest.mark.parametrize("f", [gated, partial(gated, reverse=True), forced])
 def test_products_move_out_of_a_loop_and_merge(f, rtol):
-    args = jax.tree.map(jnp.asarray, (list(noise(0, 3, 12, 6) / 3), noise(1, 9, 4, 6)))
-    moved = {"products_before": True, "rows_after": True, "write_out_algebra": False}
+    args = jax.tree.map(jnp.asarray, (list(noise(0, 3, 12, 6) / 3), noise(1, 9, 64, 6)))
+    moved = {
+        "products_before": True,
+        "lay_out_weights": True,
+        "rows_after": True,
+        "write_out_algebra": False,
+    }
     trace = check(f, *args, argnums=(0, 1), rtol=rtol, mode="tape", store="all", **moved)
-    assert rules(trace) >= {"early-product", *["late-rows"] * (f is not forced)}
+    assert rules(trace) >= {"early-product", *["late-rows", "fixed-weights"] * (f is not forced)}
     derived = jax.value_and_grad(f, (0, 1))
     assert_close(
         wb.jit(derived, config=config(merge_products=True, **moved))(*args), derived(*args), rtol
@@ -106,3 +111,12 @@ def test_repeated_layers_are_twins_unless_one_is_pinned():
     first, *others = keys = tuple(twins())
     assert len(keys) == 3 and set(twins().values()) == {keys}
     assert twins(**{first: "patches"})[others[0]] == tuple(others)
+
+
+@pytest.mark.parametrize(("out", "axes"), [("abik", (0,)), ("kaib", (1, 3)), ("ibka", (1,))])
+def test_a_sum_over_a_stack_of_products_is_one_product(out, axes):
+    def f(x, y):
+        return jnp.sum(jnp.sin(jnp.sum(jnp.einsum(f"iajb,bkja->{out}", x, y), axes)))
+
+    trace = check(f, noise(0, 12, 11, 5, 10), noise(1, 10, 13, 5, 11), argnums=(0, 1))
+    assert "sum-as-dot" in rules(trace) and "np.full" not in trace["code"]

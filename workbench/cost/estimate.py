@@ -38,7 +38,14 @@ _STEPS = {
 #: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
 _SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
 #: Primitives with no entry that XLA compiles together with their neighbours.
-_PLAIN_PRIMITIVES = ("platform_index", "shift_", "bitcast", "random_", "threefry")
+_PLAIN_PRIMITIVES = (
+    "platform_index",
+    "shift_",
+    "bitcast",
+    "random_",
+    "threefry",
+    "optimization_barrier",
+)
 #: What a kernel reads and writes, in values like its result.
 _VALUES_PER_KERNEL = 3
 #: What XLA counts for a row beside the row: its index, its place in the state, and its operands.

@@ -1,7 +1,8 @@
 """The form of sums and products. XLA on a CPU is much quicker at some than at their equals."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import partial, reduce
 
 from workbench.calculus.rules import rule
@@ -49,6 +50,30 @@ def _sum_as_dot(b: Builder, op: Op, context: Context) -> Value | None:
     return result
 
 
+def _sum_into_dot(b: Builder, op: Op, context: Context, shared: Collection[str]) -> Value | None:
+    """A sum over a stack of products that nothing else uses."""
+    (x,), axes = op.args, op.params["axes"]
+    view = x.made_by("transpose")
+    product = (view.args[0] if view else x).made_by("dot")
+    if product is None or not product.site or any(y and y.site in shared for y in (view, product)):
+        return None
+    order = view.params["axes"] if view else range(len(x.shape))
+    (summed, batch), gone = product.params["dims"], [order[axis] for axis in axes]
+    if not gone or max(gone) >= len(batch[0]) or x.size < _LARGE or not x.type.is_float:
+        return None
+    if not context.decide(SUM_AS_DOT, site := fingerprint("sum", [op]), True, at=op):
+        return None
+    dims = (
+        tuple((*own, *(stack[k] for k in gone)) for own, stack in zip(summed, batch, strict=True)),
+        tuple(tuple(axis for k, axis in enumerate(stack) if k not in gone) for stack in batch),
+    )
+    kept = [axis for axis in order if axis not in gone]
+    result = b.emit("dot", *product.args, dims=dims, exact=product.params["exact"])
+    result = b.emit("transpose", result, axes=tuple(map(sorted(kept).index, kept)))
+    context.rewrote(AS_DOT, op, spelled(op.result), spelled(result), site=site)
+    return result
+
+
 def _dot_as_sum(b: Builder, op: Op, context: Context) -> Value | None:
     (left_sum, right_sum), _ = op.params["dims"]
     count = math.prod(op.args[0].shape[axis] for axis in left_sum)
@@ -83,7 +108,14 @@ def _dot_as_sum(b: Builder, op: Op, context: Context) -> Value | None:
 
 
 def _run(region: Region, context: Context) -> Region | None:
+    ops = list(region.walk())
+    results = [*region.results, *(x for op in ops for own in op.regions for x in own.results)]
+    uses = Counter([*results, *(x for op in ops for x in op.args)])
+    shared = {x.op.site for x, count in uses.items() if count > 1 and x.op}
+
     def reform(b: Builder, op: Op) -> Sequence[Value] | None:
+        if op.kind == "sum" and (whole := _sum_into_dot(b, op, context, shared)):
+            return [whole]
         form = {"sum": _sum_as_dot, "dot": _dot_as_sum}.get(op.kind)
         result = form(b, op, context) if form else None
         return None if result is None else [result]
