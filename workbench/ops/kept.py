@@ -80,10 +80,18 @@ def row_update(op: Op) -> str | None:
     return None
 
 
-def is_log_sum(op: Op) -> bool:
-    """With no weights and no mask, the rule of `logsumexp` is the derivative of its code."""
-    is_wrapped = isinstance(op, Opaque) and op.body is not None and "logsumexp" in op.primitive
+def _is_plain_call(op: Op, name: str) -> bool:
+    """With no weights and no mask, the rule of such a function is the derivative of its code."""
+    is_wrapped = isinstance(op, Opaque) and op.body is not None and name in op.primitive
     return is_wrapped and len(op.args) == len(op.results) == 1 and op.result.type.is_float
+
+
+def is_log_sum(op: Op) -> bool:
+    return _is_plain_call(op, "logsumexp")
+
+
+def is_softmax(op: Op) -> bool:
+    return _is_plain_call(op, ":_softmax")
 
 
 def _is_positive_definite(a: Any, **_: Any) -> bool:

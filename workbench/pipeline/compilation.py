@@ -22,6 +22,7 @@ from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
 from workbench.passes import order
 from workbench.passes.loops.dead import without_dead_state
+from workbench.passes.simplify.calls import opened_sums
 
 #: The stage at which the differentiated computation is captured.
 WHOLE = "whole computation"
@@ -173,7 +174,7 @@ class Compilation:
         if self.module is not None:
             for op in captured.walk():
                 op.source = self.module.origin_of(op.source)
-        self._captured(WHOLE, rewritten(captured))
+        self._captured(WHOLE, rewritten(captured, opened_sums))
         if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
         return self.scheduled

@@ -18,9 +18,10 @@ from workbench.tuning.space import Settings, Trial
 from workbench.xla.kernels import summary
 
 _SAMPLE_SECONDS = 0.008
-_FIRST_ROUNDS, _MORE_ROUNDS = 3, 12
-#: A candidate that is slower than this share of the best after the first rounds is dropped.
-_CONTENDER = 0.96
+#: After each of these numbers of rounds, a candidate is dropped if it is not so quick as the best.
+_HEATS = (3, 0.93), (4, 1.015)
+#: One that is left is timed afresh.
+_FINAL_ROUNDS = 12
 #: One that gains this much has moved the time elsewhere, and is profiled.
 _RESHAPING = 1.15
 
@@ -116,19 +117,21 @@ class Evaluator:
         return self._timed(trial, built, request)
 
     def _timed(self, trial: Trial, built: Built, request: Request) -> Trial:
-        calls = {"own": built.call, "best": self.best.call}
-        times = interleaved(calls, rounds=_FIRST_ROUNDS, sample_s=_SAMPLE_SECONDS)
-        trial.gain = paired_ratio(times["best"], times["own"])
-        speedup, low, high = (request.best_speedup * x for x in trial.gain)
-        if trial.gain.median >= _CONTENDER or request.is_thorough:
-            calls |= {} if self.best is self.default else {"default": self.default.call}
-            times = interleaved(
-                calls, rounds=_MORE_ROUNDS, sample_s=_SAMPLE_SECONDS, budget_s=request.timeout / 8
-            )
-            trial.gain = paired_ratio(times["best"], times["own"])
-            speedup, low, high = paired_ratio(times.get("default", times["best"]), times["own"])
-        trial.speedup, trial.interval = speedup, (low, high)
-        trial.samples = times["own"].tolist()
+        def race(rounds: int) -> np.ndarray:
+            calls, budget_s = {"best": self.best.call, "own": built.call}, request.timeout / 8
+            times = interleaved(calls, rounds=rounds, sample_s=_SAMPLE_SECONDS, budget_s=budget_s)
+            return np.stack([times["best"], times["own"]])
+
+        times = np.zeros((2, 0))
+        for rounds, least in () if request.is_thorough else _HEATS:
+            times = np.hstack([times, race(rounds)])
+            if paired_ratio(*times).median < least:
+                break
+        else:
+            times = race(_FINAL_ROUNDS)
+        trial.gain, trial.samples = paired_ratio(*times), times[1].tolist()
+        trial.speedup, low, high = (request.best_speedup * x for x in trial.gain)
+        trial.interval = low, high
         if trial.gain.median > _RESHAPING and not request.is_thorough:
             trial.profile = profile_of(built)
         return trial

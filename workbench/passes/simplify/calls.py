@@ -8,7 +8,7 @@ from workbench.driver import Context, Pass
 from workbench.frontend.jaxprs import trace_into
 from workbench.ir.builder import Builder, if_rewritten
 from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
-from workbench.ops.kept import is_log_sum
+from workbench.ops.kept import is_log_sum, is_softmax
 
 
 def _is_for_pallas(op: Op) -> bool:
@@ -20,6 +20,13 @@ def _opened(b: Builder, op: Op) -> list[Value] | None:
     if _is_for_pallas(op):
         return trace_into(b, jaxpr_as_fun(op.params["branches"][1]), op.args[1:])
     if isinstance(op, Opaque) and is_log_sum(op):
+        return trace_into(b, jaxpr_as_fun(op.body), op.args)
+    return None
+
+
+def opened_sums(b: Builder, op: Op) -> list[Value] | None:
+    """A log-sum or a softmax as its arithmetic, so that an axis can be followed through it."""
+    if isinstance(op, Opaque) and (is_log_sum(op) or is_softmax(op)):
         return trace_into(b, jaxpr_as_fun(op.body), op.args)
     return None
 
