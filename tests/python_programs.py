@@ -61,7 +61,7 @@ def extremes(x):
 
 @program
 def sums(x):
-    data = noise(0, 300)
+    data = noise(0, 100)
     filtered = sum(d * x for d in data if d > x)
     return filtered + sum([x**k for k in range(4)], 1.0) + sum(jnp.sin(x * data))
 

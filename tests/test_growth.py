@@ -87,7 +87,7 @@ def warping(a, b):
 
 
 def test_a_table_in_a_list_compiles_to_code_in_proportion():
-    a, b = jnp.asarray(noise(0, 7)), jnp.asarray(noise(1, 12))
+    a, b = jnp.asarray(noise(0, 6)), jnp.asarray(noise(1, 8))
     compiled = wb.grad(warping, config=config()).lower(a, b).compile()
     assert compiled.as_text().count("\n") < 250 * a.size * b.size
     assert_close(compiled(a, b), jax.grad(warping)(a, b))

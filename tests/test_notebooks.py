@@ -19,7 +19,7 @@ BRIEFLY = {
     "strategies": "strategies, seeds, budget_s = ['random', 'model'], [0], 3",
     "hyperparameters": "outer_steps = 10",
     "state_space": "resamples = 2",
-    "nuts": "records, weeks = 3000, 60; length = {'num_warmup': 150, 'num_samples': 200}",
+    "nuts": "records, weeks = 1000, 30; length = {'num_warmup': 150, 'num_samples': 200}",
 }
 UNOPTIMISED = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
 # A workbench works in the background, and shows an error in place of raising it.

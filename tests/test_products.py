@@ -67,7 +67,11 @@ def forced(weights, inputs):
     return jnp.sum(lax.scan(step, inputs[0].T, inputs)[0] ** 2)
 
 
-@pytest.mark.parametrize("f", [gated, partial(gated, reverse=True), forced])
+@pytest.mark.parametrize(
+    ("f", "rtol"),
+    [(gated, False), (partial(gated, reverse=True), True), (forced, True)],
+    indirect=["rtol"],
+)
 def test_products_move_out_of_a_loop_and_merge(f, rtol):
     args = jax.tree.map(jnp.asarray, (list(noise(0, 3, 12, 6) / 3), noise(1, 9, 64, 6)))
     moved = {

@@ -82,6 +82,7 @@ def test_each_strategy_finds_the_gain_and_asks_for_nothing_twice(strategy):
 def test_exhaustive_search_ends_when_it_has_seen_every_candidate():
     _, steps = search("exhaustive", trials=1000)
     assert len({trial.code for _, trial in steps if trial.status == "ok"}) == 2 * 4 * 3 - 1
+    assert len(steps) < 200
 
 
 def test_the_cost_model_predicts_before_it_is_told_and_learns():

@@ -10,7 +10,9 @@ class Exhaustive(Strategy):
     """Every candidate in the end: those with one change first, then those with two."""
 
     def ask(self, group: str) -> Candidate | None:
-        for parent in sorted(self.space.built, key=lambda trial: len(trial.settings)):
+        # Different changes can be fixed up into one candidate, of which the first will do.
+        parents = {frozenset(x.settings.items()): x for x in reversed(self.space.built)}
+        for parent in sorted([*parents.values()][::-1], key=lambda trial: len(trial.settings)):
             if found := self.space.neighbours(parent, group):
                 return Candidate(max(found, key=lambda each: each[1])[0], parent)
         return None
