@@ -1,6 +1,6 @@
 """Strategies that take no notice of the times."""
 
-from workbench.tuning.space import Candidate, changed
+from workbench.tuning.space import Candidate, Trial, changed
 from workbench.tuning.strategies.base import Strategy
 
 _ATTEMPTS = 50
@@ -11,8 +11,10 @@ class Exhaustive(Strategy):
 
     def ask(self, group: str) -> Candidate | None:
         # Different changes can be fixed up into one candidate, of which the first will do.
-        parents = {frozenset(x.settings.items()): x for x in reversed(self.space.built)}
-        for parent in sorted([*parents.values()][::-1], key=lambda trial: len(trial.settings)):
+        parents: dict[object, Trial] = {}
+        for trial in self.space.built:
+            parents.setdefault(frozenset(trial.settings.items()), trial)
+        for parent in sorted(parents.values(), key=lambda trial: len(trial.settings)):
             if found := self.space.neighbours(parent, group):
                 return Candidate(max(found, key=lambda each: each[1])[0], parent)
         return None

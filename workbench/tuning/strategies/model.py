@@ -15,7 +15,11 @@ from workbench.tuning.strategies.base import Strategy, fittest, score
 
 #: How much worse a bad change is says little of its neighbours.
 _WORST, _BEST = -1.0, 1.5
-_PARENTS = 3
+#: Beside the best, the parents are the quickest of this many that are laid out or tiled otherwise.
+_PARENTS = 6
+#: A parent's moves count 1/e when it is this far behind the best, and by so much further for each
+#: trial in a row that has gained nothing.
+_REACH, _FURTHER = 0.1, 0.03
 #: A pass keeps its turn if its best move promises this share of what the best of all does.
 _WORTH_A_TURN = 0.6
 
@@ -60,6 +64,7 @@ class ModelBased(Strategy):
         self._logged: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(3))
         self._priors: dict[tuple[int, str, Choice], np.ndarray] = {}
         self._ranked: list[tuple[float, str, Candidate]] | None = None
+        self._fruitless = 0
         for key, choice, gain, is_same_program in lessons:
             for kind in _kinds(key, choice):
                 self._logged[kind] += np.array([1, *targets(gain)]) * (
@@ -68,6 +73,7 @@ class ModelBased(Strategy):
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._ranked = None
+        self._fruitless = 0 if trial is self.space.best else self._fruitless + 1
         if move := move_of(candidate):
             (expected,) = self._prior(candidate.parent, [move])
             for kind in _kinds(*move):
@@ -75,18 +81,26 @@ class ModelBased(Strategy):
 
     def ask(self, group: str) -> Candidate | None:
         if self._ranked is None:
-            found = (x for parent in fittest(self.space, _PARENTS) for x in self._promises(parent))
+            found = (x for parent in self._parents() for x in self._promises(parent))
             self._ranked = sorted(found, key=lambda each: -each[0])
         ranked = self._ranked = [x for x in self._ranked if self.space.is_new(*x[2][:2])]
         own = (x for x in ranked if x[1] == group and x[0] >= _WORTH_A_TURN * ranked[0][0])
         return next((candidate for _, _, candidate in own), None)
 
+    def _parents(self) -> list[Trial]:
+        found: dict[object, Trial] = {}
+        for trial in fittest(self.space, len(self.space.measured)):
+            axes = (key for key in trial.settings if "@axis" in key)
+            found.setdefault(frozenset((key, trial.settings[key]) for key in axes), trial)
+        return [*found.values()][: 1 + _PARENTS]
+
     def _promises(self, parent: Trial) -> Iterable[tuple[float, str, Candidate]]:
         moves, behind = self.space.moves(parent), max(0.0, score(self.space.best) - score(parent))
+        reach = _REACH + _FURTHER * self._fruitless
         for move, expected in zip(moves, self._prior(parent, [x[:2] for x in moves]), strict=True):
             gain, upside = self._corrected(move, expected)
             # The declared weight keeps every move in reach, those of a user's own pass too.
-            promise = (max(0.0, upside) + 1e-3 * move.weight) * math.exp(-10 * behind)
+            promise = (max(0.0, upside) + 1e-3 * move.weight) * math.exp(-behind / reach)
             promise *= 1 if parent is self.space.best else 0.5
             predicted = (parent.speedup or 1) * math.exp(gain)
             candidate = Candidate(changed(parent, [move[:2]]), parent, predicted)
