@@ -1,48 +1,70 @@
-"""The tuner's strategies and schedules at an equal budget: python benchmarks/search.py [null]
+"""The tuner's strategies on programs that its prior has not seen: python benchmarks/search.py
 
-With `null`, it counts how often a program with nothing to gain is said to have gained.
+With `schedules`, it compares those. With `null`, it counts how often a program with nothing to gain
+is said to have gained. With `carried`, it takes tuned configs to a training step at another size.
 """
 
 import statistics
 import sys
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from networks import Network
 
 import workbench as wb
-from workbench.tuning.strategies import STRATEGIES
+from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.tuning.schedules import SCHEDULES
 
-BUDGET_S, SEEDS = 20, range(3)
-
-
-def mixture(means: Any, points: Any) -> Any:
-    """The likelihood of a Gaussian mixture. Its gain needs layout and tiling together."""
-    return -jnp.mean(jax.nn.logsumexp(-jnp.sum((points[:, None] - means) ** 2, -1), axis=1))
+#: The prior is trained on seeds below 42.
+SEEDS = (701, 703, 704, 705, 706, 712)
 
 
-def compare_searches() -> None:
-    rng = np.random.default_rng(0)
-    args = [jnp.asarray(rng.normal(size=(rows, 16)), "float32") for rows in (64, 8000)]
-    searches = [(name, "joint") for name in STRATEGIES]
-    for strategy, schedule in [
-        *searches,
-        ("evolutionary", "sequential"),
-        ("evolutionary", "mixed"),
-    ]:
-        options: Any = {"strategy": strategy, "schedule": schedule, "progress": False}
-        runs = [
-            wb.tune(mixture, *args, argnums=0, budget_s=BUDGET_S, seed=k, **options) for k in SEEDS
-        ]
+def tuned(network: Network, **options: Any) -> wb.Tuned:
+    return wb.tune(
+        network, network.weights, network.x, argnums=0, log=None, progress=False, **options
+    )
+
+
+def compare(searches: dict[str, dict[str, Any]]) -> None:
+    found: dict[str, list[float]] = {name: [] for name in searches}
+    for network in map(Network, SEEDS):
+        for name, options in searches.items():
+            found[name].append((own := tuned(network, **options)).speedup)
+            print(
+                f"{network.theme:14} {name:18} {own.speedup:5.2f}x {len(own.trials) - 1:4} trials",
+                f"rank correlation {own.rank_correlation:.2f}",
+                flush=True,
+            )
+    for name, speedups in found.items():
+        print(f"{name:18} geometric mean {statistics.geometric_mean(speedups):.2f}x")
+
+
+def carry() -> None:
+    def step_of(network: Network, grad: Any) -> Any:
+        def step(weights: Any, squares: Any, x: Any) -> Any:
+            slopes = grad(network)(weights, x)
+            squares = jax.tree.map(lambda s, g: 0.9 * s + 0.1 * g * g, squares, slopes)
+            moved = jax.tree.map(lambda w, s, g: w - g / jnp.sqrt(s + 1), weights, squares, slopes)
+            return moved, squares
+
+        return step
+
+    for network in map(Network, SEEDS):
+        own = tuned(network, budget_s=30)
+        steps = {"jax": jax.jit(step_of(network, jax.grad))}
+        steps |= {
+            x.__module__: wb.jit(step_of(network, x), config=own.config)
+            for x in (wb.grad, jax.grad)
+        }
+        x = network.noise(len(network.x) * 3 // 2, *network.x.shape[1:])
+        args = network.weights, jax.tree.map(jnp.square, network.weights), x
+        base, *others = interleaved({k: partial(f, *args) for k, f in steps.items()}).values()
+        ours, theirs = (paired_ratio(base, times).median for times in others)
         print(
-            f"{strategy:13} {schedule:11}",
-            f"{statistics.geometric_mean(run.speedup for run in runs):5.2f}x",
-            "speedups", *(f"{run.speedup:.2f}" for run in runs),
-            "trials", *(len(run.trials) - 1 for run in runs),
-            "rank correlations", *(f"{run.rank_correlation:.2f}" for run in runs),
-            flush=True,
-        )  # fmt: skip
+            f"{network.theme:14} {own.speedup:.2f}x; with wb.grad {ours:.2f}x, jax.grad {theirs:.2f}x"
+        )
 
 
 def count_false_gains() -> None:
@@ -53,4 +75,17 @@ def count_false_gains() -> None:
 
 
 if __name__ == "__main__":
-    count_false_gains() if sys.argv[1:] == ["null"] else compare_searches()
+    match sys.argv[1:]:
+        case ["null"]:
+            count_false_gains()
+        case ["carried"]:
+            carry()
+        case ["schedules"]:
+            compare({name: {"schedule": name, "budget_s": 30} for name in SCHEDULES})
+        case _:
+            compare(
+                {
+                    "model, 30 s": {"strategy": "model", "budget_s": 30},
+                    "evolutionary, 60 s": {"strategy": "evolutionary", "budget_s": 60},
+                }
+            )

@@ -10,7 +10,16 @@ from workbench.driver import Choice
 from workbench.tuning import features
 from workbench.tuning.experience import Lesson
 from workbench.tuning.forest import prior
-from workbench.tuning.space import Candidate, Move, Space, Trial, changed, changes_of, decision_of
+from workbench.tuning.space import (
+    Candidate,
+    Move,
+    Settings,
+    Space,
+    Trial,
+    changed,
+    changes_of,
+    decision_of,
+)
 from workbench.tuning.strategies.base import Strategy, fittest, score
 
 #: How much worse a bad change is says little of its neighbours.
@@ -63,6 +72,7 @@ class ModelBased(Strategy):
         #: The same for a log, of whose trials the prior can say nothing.
         self._logged: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(3))
         self._priors: dict[tuple[int, str, Choice], np.ndarray] = {}
+        self._gained: dict[tuple[str, Choice], float] = {}
         self._ranked: list[tuple[float, str, Candidate]] | None = None
         self._fruitless = 0
         for key, choice, gain, is_same_program in lessons:
@@ -76,6 +86,7 @@ class ModelBased(Strategy):
         self._fruitless = 0 if trial is self.space.best else self._fruitless + 1
         if move := move_of(candidate):
             (expected,) = self._prior(candidate.parent, [move])
+            self._gained[move] = max(self._gained.get(move, 0), gain_of(candidate, trial))
             for kind in _kinds(*move):
                 self._trials[kind] += [1, *targets(gain_of(candidate, trial)), *expected]
 
@@ -99,12 +110,18 @@ class ModelBased(Strategy):
         reach = _REACH + _FURTHER * self._fruitless
         for move, expected in zip(moves, self._prior(parent, [x[:2] for x in moves]), strict=True):
             gain, upside = self._corrected(move, expected)
+            settings = changed(parent, [move[:2]])
+            lost = self._worth({k: x for k, x in parent.settings.items() if k not in settings})
             # The declared weight keeps every move in reach, those of a user's own pass too.
-            promise = (max(0.0, upside) + 1e-3 * move.weight) * math.exp(-behind / reach)
+            promise = (max(0.0, upside) + 1e-3 * move.weight) * math.exp(-(behind + lost) / reach)
             promise *= 1 if parent is self.space.best else 0.5
             predicted = (parent.speedup or 1) * math.exp(gain)
-            candidate = Candidate(changed(parent, [move[:2]]), parent, predicted)
+            candidate = Candidate(settings, parent, predicted)
             yield promise, parent.sites[move.key].group, candidate
+
+    def _worth(self, settings: Settings) -> float:
+        """What these gained when they were set. A move that undoes them starts so far behind."""
+        return sum(self._gained.get(each, 0) for each in settings.items())
 
     def _prior(self, parent: Trial, moves: Sequence[tuple[str, Choice]]) -> list[np.ndarray]:
         if new := [move for move in moves if (id(parent), *move) not in self._priors]:
