@@ -62,9 +62,7 @@ def carry() -> None:
         args = network.weights, jax.tree.map(jnp.square, network.weights), x
         base, *others = interleaved({k: partial(f, *args) for k, f in steps.items()}).values()
         ours, theirs = (paired_ratio(base, times).median for times in others)
-        print(
-            f"{network.theme:14} {own.speedup:.2f}x; with wb.grad {ours:.2f}x, jax.grad {theirs:.2f}x"
-        )
+        print(f"{network.theme:14} {own.speedup:.2f}x; wb.grad {ours:.2f}x, jax.grad {theirs:.2f}x")
 
 
 def count_false_gains() -> None:

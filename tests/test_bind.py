@@ -22,7 +22,8 @@ def loss(p, x, y):
 
 
 def plain(p):
-    return loss(p, X, Y)
+    # JAX remembers the dtype that it gave a NumPy array, though the precision has changed since.
+    return loss(p, X.copy(), Y.copy())
 
 
 @pytest.fixture

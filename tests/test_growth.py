@@ -99,3 +99,14 @@ def test_a_loop_whose_count_is_used_is_closed_once():
 
     trace = check(f, 0.9, reference=forward_value_and_grad)
     assert [x["rule"] for x in trace["rewrites"]].count("C6") == 1 and not trace["notes"]
+
+
+def test_a_few_readings_of_a_large_state_do_not_store_it():
+    def f(w, state):
+        def step(x, _):
+            return jnp.tanh(x @ w), [x[k, :2] for k in range(6)]
+
+        return lax.scan(step, state, length=500)[1]
+
+    args = noise(0, 40, 40), noise(1, 100, 40)
+    assert temp_bytes(wb.coarsen(f), *args) < 4 * temp_bytes(f, *args)

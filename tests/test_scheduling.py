@@ -138,7 +138,10 @@ def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path,
             return rows.at[k].set(rows[k - 1] + h[0]), jnp.tanh(h @ w) + rows[k]
 
         rows, h = lax.fori_loop(0, 8, step, (x, x))
-        return jnp.sum(jnp.maximum(h / 3, jnp.sin(x).T @ rows) ** 2, 1) + (x @ w).sum(0)
+        small = x[:8, :32] @ w[:32]
+        return (
+            jnp.sum(jnp.maximum(h / 3, jnp.sin(x).T @ rows) ** 2, 1) + (x @ w).sum(0) + small.sum(0)
+        )
 
     def compiled(choice):
         config = wb.Config(decisions={flag.decision.name: choice})

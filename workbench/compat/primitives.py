@@ -71,7 +71,13 @@ def wide_primitive(
     return primitive
 
 
-def one_minus_square(x: jax.Array) -> jax.Array:
-    """As in the derivative of tanh, for which some releases have a primitive."""
-    own = getattr(jax.lax, "one_minus_square", None)
-    return own(x) if own else (1 + x) * (1 - x)
+@jax.custom_jvp
+def _one_minus_square(x: jax.Array) -> jax.Array:
+    return (1 + x) * (1 - x)
+
+
+_one_minus_square.defjvps(lambda tangent, _, x: -2 * x * tangent)
+#: As in the derivative of tanh, for which some releases have a primitive.
+one_minus_square: Callable[[jax.Array], jax.Array] = getattr(
+    jax.lax, "one_minus_square", _one_minus_square
+)

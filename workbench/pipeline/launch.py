@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from workbench import compat
-from workbench.config import Config, ConfigWarning, listed
+from workbench.config import Config, ConfigWarning, decision_named, listed
 from workbench.cost import target
 from workbench.driver import Context
 from workbench.passes.schedule.convolutions import CONV_FORM
@@ -58,7 +58,7 @@ def _of_executable(config: Config) -> list[str]:
     return [
         key
         for key, choice in config.decisions.items()
-        if key.partition("@")[0] in names and choice != "default"
+        if key.partition("@")[0] in names and choice != decision_named(key).choices[0]
     ]
 
 

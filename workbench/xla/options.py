@@ -111,6 +111,7 @@ _option(
     "xla_cpu_multi_thread_eigen",
     False,
     prior=3,
+    witness=lambda x: jax.numpy.tile(x, (1, 4)) @ jax.numpy.tile(x, (4, 16)),
 )
 _option(
     "copy_analysis",

@@ -10,8 +10,10 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.cost.target import Target
 from workbench.driver import Context, Pass, switch
+from workbench.ir.analysis import cone
 from workbench.ir.builder import Builder, Env
 from workbench.ir.nodes import Loop, Op, Value
+from workbench.ir.table import is_native
 from workbench.loops.batching import Batcher
 from workbench.loops.building import LoopBuilder, each_loop
 from workbench.loops.classify import State
@@ -38,7 +40,10 @@ def _pieces(state: State, op: Op) -> tuple[int, list[Value]] | None:
 
 
 def _is_early(state: State, piece: Value) -> bool:
-    return state.varies(piece) and not state.sources(piece)
+    if not state.varies(piece) or state.sources(piece):
+        return False
+    made = (op for op in cone(state.loop.body.ops, [piece]) if state.varies(op.results[0]))
+    return all(map(is_native, made))
 
 
 def _estimates(
@@ -53,7 +58,9 @@ def _estimates(
             estimate.work([op], on) + weights * on.byte * estimate.is_library_call(op)
         ) + (share == 1) * on.library_call * estimate.is_library_call(op)
         before += share * estimate.work([op], on, trips)
-        stored += trips * op.result.type.nbytes
+        early = cone(state.loop.body.ops, [x for x in pieces if _is_early(state, x)])
+        made = (x for each in (op, *early) for x in each.results if state.varies(x))
+        stored += trips * max(x.type.nbytes for x in made)
     streamed = trips * sum(row.type.nbytes for _, row in (*state.loop.reads, *state.loop.writes))
     doubt = "it would store more than the loop does" if stored > max(streamed, 2**22) else None
     return Estimate(trips * inside), Estimate(

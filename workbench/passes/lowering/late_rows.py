@@ -42,13 +42,17 @@ def _plan(loop: Loop) -> tuple[list[Value], list[Op]]:
     return [x for x in inputs_of(again, rows) if x in own], again
 
 
-def _objection(loop: Loop, stored: list[Value], on: Target) -> str | None:
+def _objection(loop: Loop, stored: list[Value], again: list[Op], on: Target) -> str | None:
     """It saves the launches of small kernels, and costs a second pass over the rows."""
     if estimate.value_sweep(loop, on).may_be_one_kernel(on):
         return "it is one kernel, in which a row costs little"
     if 2 * len(stored) > len(loop.writes) or estimate.trips(loop) < _FEWEST_TRIPS:
         return "it would save few kernels"
-    is_small = all(row.size <= _LARGEST_ROW for _, row in loop.writes)
+    rows = [row for _, row in loop.writes]
+    largest = max((x.size for x in (*stored, *(op.result for op in again))), default=0)
+    if max(largest, sum(x.size for x in stored)) > sum(row.size for row in rows):
+        return "it would store more than the loop does"
+    is_small = all(row.size <= _LARGEST_ROW for row in rows)
     return None if is_small else "its rows are large, and are best written while in the cache"
 
 
@@ -58,7 +62,7 @@ def _after(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     stored, again = _plan(loop)
     if len(stored) > len(loop.writes) - 2 or not all(x.type.is_plain for x in stored):
         return None
-    if not context.approve(LATE_ROWS, loop, _objection(loop, stored, context.target)):
+    if not context.approve(LATE_ROWS, loop, _objection(loop, stored, again, context.target)):
         return None
     new_loop = LoopBuilder(b, loop)
     new_loop.keep(loop.carries)
