@@ -95,8 +95,9 @@ def test_a_schedule_applies_through_coarsen_in_every_mode():
 def test_what_cannot_apply_through_coarsen_is_named():
     config, x = wb.Config(decisions={"tile": 64}), jnp.asarray(noise(0, 4096))
     f = wb.coarsen(jnp.sin, config=config)
-    with pytest.warns(wb.ConfigWarning, match=r"tile=64 cannot apply.*wb\.jit"):
+    with pytest.warns(wb.ConfigWarning, match=r"tile=64 cannot apply.*wb\.jit") as said:
         assert_close(jax.grad(lambda x: f(x).sum())(x), jnp.cos(x))
+    assert {warning.filename for warning in said} == {__file__}
 
 
 @on_cpu

@@ -1,6 +1,5 @@
 """Taking a config to a program: whether it fits, which call it is for, and what is lost."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from workbench.api.calls import Traced
 from workbench.config import Config, ConfigMismatch, ConfigWarning, decision_named, listed
 from workbench.pipeline.compilation import Compilation
+from workbench.warning import warn
 
 
 def family_of(traced: Traced, *, is_gradient: bool) -> str:
@@ -86,4 +86,4 @@ def warn_of_unmatched(compilation: Compilation, *, has_lowered: bool = True) -> 
         said.append(f"{name} has no site for {listed(compilation.config, lost)}")
     if said and compilation.failure is None:
         message = f"the config does not wholly match: {'; '.join(said)}. The rest of it applies"
-        warnings.warn(message, ConfigWarning, stacklevel=2)
+        warn(message, ConfigWarning)

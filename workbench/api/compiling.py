@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -32,6 +31,7 @@ from workbench.pipeline import lowering
 from workbench.pipeline.compilation import Compilation, unobserved
 from workbench.runtime.late import late_call
 from workbench.runtime.tangents import Perturbed, is_real
+from workbench.warning import warn
 
 
 def differentiated_positions(argnums: Argnums, args: Sequence[Any]) -> set[int]:
@@ -206,12 +206,11 @@ class _Coarsened:
         if self._schedule and len(results) == 1 and results[0].is_float and not results[0].shape:
             return self._by_gradient(primals, tangents, moved)
         if self._schedule:
-            warnings.warn(
+            warn(
                 f"{listed(self._config, self._schedule)} cannot apply to JAX's derivative of "
                 f"{self._name}, whose result is not one number. Use wb.value_and_grad, with "
                 "has_aux if need be, or compile the outermost function with wb.jit",
                 ConfigWarning,
-                stacklevel=2,
             )
         return self._run(
             lambda flat: moved.jvp(flat, primals, tangents), moved.flags, derivative=True

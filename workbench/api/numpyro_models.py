@@ -5,7 +5,6 @@ NumPyro's handlers as usual. Only the densities of its observed sites, and of al
 are held back. What that leaves of the work on the data is dead code.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +18,7 @@ from workbench.api.calls import name_of
 from workbench.api.staging import CoarseningWarning
 from workbench.api.transforms import coarsen
 from workbench.frontend.python.adapters import Adapter
+from workbench.warning import warn
 
 Message = dict[str, Any]
 
@@ -148,4 +148,4 @@ class Model:
         reason = f"it is called under the handler {handler_names[0]}"
         reason = "it has discrete variables to enumerate" if "enum" in handler_names else reason
         name = name_of(self._model)
-        warnings.warn(f"{name} is left to NumPyro: {reason}", CoarseningWarning, stacklevel=4)
+        warn(f"{name} is left to NumPyro: {reason}", CoarseningWarning)

@@ -1,6 +1,5 @@
 """Calling a function under `jit`, with each Python number traced where that keeps its meaning."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from workbench.config import Config
 from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation
+from workbench.warning import warn
 
 Function = Callable[..., Any]
 
@@ -126,4 +126,4 @@ def fall_back(compilation: Compilation, error: BaseException) -> None:
     compilation.failure, compilation.module = reason, None
     if compilation.config.strict:
         raise CoarseningError(f"cannot coarsen {compilation.name}: {reason}") from error
-    warnings.warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning, stacklevel=4)
+    warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning)

@@ -1,7 +1,6 @@
 """`jax.jit`, with the compiler options and kernel partitions of a config."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from workbench.driver import Context
 from workbench.passes.schedule.convolutions import CONV_FORM
 from workbench.passes.schedule.fusion import FUSE
 from workbench.passes.schedule.layout import DOT_FORM
+from workbench.warning import warn
 from workbench.xla.options import FLAGS, Options, compiler_options
 from workbench.xla.partitions import PARTITIONS, with_partitions
 
@@ -111,10 +111,9 @@ class Jitted:
         own, outer = self._config.decisions, _enclosing.get()
         lost = [key for key in self._keys if all(x.decisions.get(key) != own[key] for x in outer)]
         if lost:
-            warnings.warn(
+            warn(
                 f"{listed(self._config, lost)} cannot apply under jax.jit, jax.grad or another "
                 "transformation, since XLA takes options only for a whole executable. Compile the "
                 "outermost function with wb.jit(step, config=config)",
                 ConfigWarning,
-                stacklevel=3,
             )

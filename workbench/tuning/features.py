@@ -52,15 +52,3 @@ def _estimated(site: Site, before: Choice, choice: Choice, seconds: float | None
         return {}
     saved = (old - new) / (seconds or old)
     return {"estimated": 1, "estimated gain": math.log(old / new), "estimated saving": saved}
-
-
-def of_code(parent: Trial, work: dict[str, float]) -> Features:
-    """How the compiled code of a candidate differs from its parent's."""
-    microseconds, found = (parent.seconds or 1e-6) * 1e6, {"is compiled": 1.0}
-    for name in work.keys() | parent.work.keys():
-        old, new = parent.work.get(name, 0), work.get(name, 0)
-        if name == "estimate":
-            old, new = old * 1e9, new * 1e9
-        found[f"ratio {name}"] = _log(new) - _log(old)
-        found[f"more {name}"] = math.asinh((new - old) / microseconds)
-    return found
