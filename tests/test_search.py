@@ -122,6 +122,20 @@ def test_the_cost_model_learns_from_a_log():
     assert search("model", trials=1, lessons=lessons)[1][0][1].settings == {"fuse@b": "cut"}
 
 
+def test_a_little_speed_is_not_bought_with_much_memory(monkeypatch):
+    def with_memory(asked, plain=outcome):
+        trial = plain(asked)
+        trial.temp_bytes = 2**20 if "fuse@b" in asked else 2**26
+        trial.speedup *= 1 if "fuse@b" in asked or not asked else 1.1
+        return trial
+
+    monkeypatch.setitem(globals(), "outcome", with_memory)
+    lean = {"split_axis@a": True, "fuse@b": "cut"}
+    best, steps = search(trials=2, manual=[lean, {"split_axis@a": True}])
+    assert steps[1][1].speedup > 1.1 * best.speedup
+    assert best.settings == lean
+
+
 def test_the_winner_is_stripped_and_each_part_is_weighed():
     own, _ = searched(trials=1, manual=[{"split_axis@a": True, "tile@split": 16, "fuse@b": "cut"}])
     assert own.space.best.settings == {"split_axis@a": True, "tile@split": 16}

@@ -19,8 +19,9 @@ from workbench.tuning.strategies import Strategy
 from workbench.tuning.strip import parts_of, strip
 from workbench.tuning.worker import CannotStart
 
-#: A candidate becomes the best only if it is surely quicker, and by this much.
-_LEAST_GAIN = 1.025
+#: A candidate becomes the best only if it is surely quicker, and by this much; or by the second, if
+#: it takes much more memory.
+_LEAST_GAIN, _LEAST_GAIN_IF_LARGER = 1.025, 1.2
 #: The kernels are tuned one by one when this share of the budget is spent.
 _KERNELS_AT = 0.7
 #: A strategy may decline by chance, so each pass is asked this often before the search ends.
@@ -207,7 +208,8 @@ class Search:
             self._known[trial.code] = trial.speedup
             # Beside other workers, its rival may have been overtaken meanwhile.
             is_ahead = rival is space.best or trial.speedup > (space.best.speedup or 1)
-            if is_ahead and trial.gain.low > 1 and trial.gain.median > _LEAST_GAIN:
+            least = _LEAST_GAIN_IF_LARGER if trial.is_much_larger_than(rival) else _LEAST_GAIN
+            if is_ahead and trial.gain.low > 1 and trial.gain.median > least:
                 space.best, self._fruitless = trial, 0
             self.store.learn(trial)
         self.strategy.tell(step.candidate, trial)

@@ -14,6 +14,7 @@ Settings = dict[str, Choice]
 
 #: What is left of the weight of a site whose kernels take no time, since it may act on others.
 _UNSEEN_SHARE = 0.2
+_LARGE_BYTES = 2**23
 
 
 class Site(NamedTuple):
@@ -72,6 +73,13 @@ class Trial:
     profile: dict[tuple[str, int], float] = field(default_factory=dict)
     #: For one call.
     seconds: float | None = None
+
+    def is_much_larger_than(self, other: "Trial") -> bool:
+        """A large buffer is quick only while the allocator happens to keep its pages mapped.
+
+        That is likelier in a worker than in the user's process, so such a time is trusted less.
+        """
+        return (self.temp_bytes or 0) > 2 * (other.temp_bytes or 0) + _LARGE_BYTES
 
     def share_of(self, site: Site) -> float:
         """The measured share of the time that a site has a bearing on, or 1 if it is unknown."""

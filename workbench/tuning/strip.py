@@ -49,7 +49,7 @@ def strip(space: Space, tried: Callable[[Settings], Trial | None]) -> dict[str, 
         if (trial := tried(without)) is None:
             break
         # With no other decision left, the search has already shown that this one pays.
-        is_needed = trial.settings == space.default.settings
+        is_needed = trial.settings == space.default.settings or trial.is_much_larger_than(best)
         if trial.code == best.code or (
             trial.gain and trial.gain.median >= _AS_QUICK and not is_needed
         ):
