@@ -117,9 +117,10 @@ class Tangents(Mode):
         on, ops, count = self.on, self.loop.body.ops, self._seeds.directions
         value = estimate.value_sweep(self.loop, on)
         # The directions share the slopes, and run side by side as the elements of a vector do.
+        # They are copies with one index, so they never cost what a gather for as many rows would.
         one, every = estimate.linear_work(ops, on), estimate.linear_work(ops, on, count)
         is_spilled = (1 + count) * sum(x.entry.active for x in self.loop.carries) > _REGISTERS
-        work = one / 2 + 1.5 * (count * one if is_spilled else every)
+        work = one / 2 + 1.5 * (count * one if is_spilled else min(every, count * one))
         kernels, rows = ([*xs, *[x for x in xs if x.active] * count] for xs in value[2:4])
         sweep = value._replace(work=value.work + work, kernels=kernels, rows=rows)
         # The Jacobian is stacked, checked and contracted, and the loop is there as a fallback.
