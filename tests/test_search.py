@@ -136,10 +136,16 @@ def test_a_little_speed_is_not_bought_with_much_memory(monkeypatch):
     assert best.settings == lean
 
 
+def test_a_lone_decision_is_worth_the_whole_gain():
+    own, _ = searched(trials=1, manual=[{"split_axis@a": True, "fuse@b": "cut"}])
+    table = worth_table(own.space.best, own.space.default, own.worth, 1.5)
+    assert list(zip(table.decision, table.worth, strict=True)) == [("split_axis", 1.5)]
+
+
 def test_the_winner_is_stripped_and_each_part_is_weighed():
     own, _ = searched(trials=1, manual=[{"split_axis@a": True, "tile@split": 16, "fuse@b": "cut"}])
     assert own.space.best.settings == {"split_axis@a": True, "tile@split": 16}
-    table = worth_table(own.space.best, own.space.default, own.worth)
+    table = worth_table(own.space.best, own.space.default, own.worth, 3)
     # The tile's site comes of the split, and goes with it.
     assert dict(zip(table.decision, table.worth.round(2), strict=True)) == {
         "split_axis": 3,

@@ -44,31 +44,34 @@ def strip(space: Space, tried: Callable[[Settings], Trial | None]) -> dict[str, 
         best = space.best
         keys = [key for key in part.keys if key in best.sites]
         without = changed(best, ((key, part.usual) for key in keys), with_twins=False)
-        if without == best.settings:
+        # With no other decision left, the search has already shown that this one pays.
+        if without in (best.settings, space.default.settings):
             continue
         if (trial := tried(without)) is None:
             break
-        # With no other decision left, the search has already shown that this one pays.
+        is_as_quick = trial.gain is not None and trial.gain.median >= _AS_QUICK
         is_needed = trial.settings == space.default.settings or trial.is_much_larger_than(best)
-        if trial.code == best.code or (
-            trial.gain and trial.gain.median >= _AS_QUICK and not is_needed
-        ):
+        if trial.code == best.code or (is_as_quick and not is_needed):
             space.best = trial
         elif trial.gain:
             worth |= dict.fromkeys(keys, 1 / trial.gain.median)
     return worth
 
 
-def worth_table(winner: Trial, default: Trial, worth: dict[str, float]) -> pd.DataFrame:
+def worth_table(
+    winner: Trial, default: Trial, worth: dict[str, float], speedup: float
+) -> pd.DataFrame:
+    """A decision that stands alone is worth the whole `speedup` over the default."""
+    parts = parts_of(winner, default)
     rows = [
         (
             decision_of(keys[0]),
             choice,
-            worth.get(keys[0], math.nan),
+            speedup if len(parts) == 1 else worth.get(keys[0], math.nan),
             ", ".join(dict.fromkeys(winner.sites[key].line for key in keys)),
             keys,
         )
-        for keys, choice, _ in parts_of(winner, default)
+        for keys, choice, _ in parts
     ]
     table = pd.DataFrame(rows, columns=["decision", "choice", "worth", "line", "keys"])
     return table.sort_values("worth", ascending=False, ignore_index=True)

@@ -190,7 +190,7 @@ def tune(
         start.baseline,
         outcome.tuning_speedup,
         frame(run.rows),
-        worth_table(winner, default, search.worth),
+        worth_table(winner, default, search.worth, outcome.tuning_speedup),
         share,
         search.ended_at_peak,
     )
