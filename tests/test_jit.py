@@ -110,6 +110,33 @@ def test_options_apply_under_our_jit_and_are_named_under_jaxs():
     assert_close(wb.jit(gradient, config=config)(x), gradient(x))
 
 
+def test_blocks_of_one_row_carry_over_to_any_size():
+    problem = Problem(spread, (CENTRES, points(1024)), 0, wb.Config())
+    sites = problem.build({}).sites.items()
+    (key,) = [k for k, x in sites if k.startswith("tile") and x.traits["length"] == len(CENTRES)]
+    config = replace(tuned_for(0), decisions={key: 1})
+    many = jax.ShapeDtypeStruct((10**6, 3), "float32")
+    assert (
+        "tensor<1000000x1x3xf32>" in wb.grad(spread, config=config).lower(CENTRES, many).as_text()
+    )
+
+
+@on_cpu
+def test_partitions_are_named_if_their_kernel_is_no_longer_split():
+    def f(x):
+        return jnp.tanh(jnp.exp(x)) * jnp.log(2 + x)
+
+    large = jnp.ones((1024, 1024), "float32")
+    sites = Problem(f, (large,), None, wb.Config()).build({}).sites
+    keys = [key for key in sites if key.startswith("partitions")]
+    if not keys:
+        pytest.skip("XLA splits no kernel on one core")
+    jitted = wb.jit(f, config=wb.Config(decisions={keys[0]: 1}))
+    assert_close(jitted(large), f(large), 1e-5)
+    with pytest.warns(wb.ConfigWarning, match="splits no kernel here that matches partitions@"):
+        assert_close(jitted(large[:2, :2]), f(large[:2, :2]), 1e-5)
+
+
 def test_what_no_longer_matches_is_said():
     gradient = wb.grad(spread, config=tuned_for(0))
     with pytest.warns(wb.ConfigWarning, match="an axis of 112 takes blocks of 16 in place of 64"):

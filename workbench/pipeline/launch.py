@@ -104,8 +104,14 @@ class Jitted:
         finally:
             _may_trace.reset(token)
         self.whole.trace(*args, **kwargs)
+        self._context.used.clear()
         with compat.editing_hlo(functools.partial(with_partitions, self._context)):
-            return self.whole(*args, **kwargs)
+            results = self.whole(*args, **kwargs)
+        kernels = (key for key in self._keys if key.startswith(f"{PARTITIONS.name}@"))
+        if lost := [key for key in kernels if key not in self._context.used]:
+            message = f"XLA splits no kernel here that matches {listed(self._config, lost)}"
+            warn(f"{message}. The rest of the config applies", ConfigWarning)
+        return results
 
     def _warn_of_lost(self) -> None:
         own, outer = self._config.decisions, _enclosing.get()

@@ -102,9 +102,11 @@ class Search:
         return self.limits.deadline - time.monotonic() - compiles * (self.space.best.compile_s or 0)
 
     def _has_time(self) -> bool:
-        best = self.space.best
-        trial_s = (best.compile_s or 0) + _TIMING_SECONDS
-        stripping = trial_s * len(parts_of(best, self.space.default))
+        best, spent = self.space.best, time.monotonic() - self._start
+        trial_s = max((best.compile_s or 0) + _TIMING_SECONDS, spent / max(1, self._steps))
+        # A lone decision is not stripped. With more, the trial that starts now takes its time too.
+        count = len(parts_of(best, self.space.default))
+        stripping = trial_s * (count + 1) if count > 1 else 0
         kept = min(stripping, _STRIPPING * (self.limits.deadline - self._start))
         return self._steps < self.limits.trials and self._left() > (best.compile_s or 0) + kept
 

@@ -28,7 +28,7 @@ UNROLL: Decision[int] = Decision(
 )
 TILED = rule("tile", "tiling", "f(x) is f of each block of x in turn")
 
-#: A block's largest array is offered between these sizes.
+#: A block's largest array is offered between these sizes, or as one row if that is larger.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 2**19
 _LARGEST_UNROLLED = 1024
 
@@ -156,7 +156,8 @@ def _with_tiles(context: Context, region: Region, place: str) -> Region | None:
     region, chosen = pruned(region), None
     for axis in axes_of(region, place, context):
         row = max(x.size for op in axis.links for x in op.results) // axis.length
-        fitting = (n for n in TILE.choices if _SMALLEST_BLOCK <= n * row <= _LARGEST_BLOCK)
+        largest = max(row, _LARGEST_BLOCK)
+        fitting = (n for n in TILE.choices if _SMALLEST_BLOCK <= n * row <= largest)
         choices = [0, *(n for n in fitting if 2 * n <= axis.length)]
         known: Any = {
             "weight": axis.share**2,
