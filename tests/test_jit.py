@@ -137,6 +137,11 @@ def test_partitions_are_named_if_their_kernel_is_no_longer_split():
         assert_close(jitted(large[:2, :2]), f(large[:2, :2]), 1e-5)
 
 
+def test_a_decision_may_be_set_to_its_default():
+    config = wb.Config(decisions={"partitions": 0, "library_fusions": "default"})
+    assert_close(wb.jit(jnp.sin, config=config)(1.0), np.sin(1.0))
+
+
 def test_what_no_longer_matches_is_said():
     gradient = wb.grad(spread, config=tuned_for(0))
     with pytest.warns(wb.ConfigWarning, match="an axis of 112 takes blocks of 16 in place of 64"):

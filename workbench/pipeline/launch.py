@@ -86,7 +86,9 @@ class Jitted:
             self.nested = jax.jit(enclosed, **options)
             own = options_for(config, self._context) | given
             self.whole = jax.jit(enclosed, **options, compiler_options=own)
-        self._is_partitioned = config.decides(PARTITIONS.name) and self._context.backend == "cpu"
+            self._is_partitioned = (
+                config.decides(PARTITIONS.name) and self._context.backend == "cpu"
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.whole is self.nested:
