@@ -79,8 +79,7 @@ def walk(f: Any, args: Any, is_derived: bool, budget_s: float) -> list[dict[str,
             gain = math.log(trial.gain.median) if trial.gain else gain_of(candidate, trial)
             if move := move_of(candidate):
                 known = features.of_parent(parent) | features.of_move(parent, *move)
-                own = {"move": move, "status": trial.status, "gain": gain}
-                rows.append(own | {"features": known})
+                rows.append({"move": move, "status": trial.status, "gain": gain, "features": known})
             if trial.status == "ok" and gain > self.space.random.choice([-0.05, 0.03, 0.03]):
                 self.current = trial
             # A trial is timed beside the best, which so has to be its parent.

@@ -1,6 +1,5 @@
 """`compare`: the coarsened gradient beside JAX's and beside rivals, timed and checked."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
 from workbench.experiments.timing import interleaved
+from workbench.warning import warn
 
 BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coarsened"
 
@@ -80,7 +80,7 @@ def compare(
             run.add(*_measured(run, subject, variants), *failed)
             rows += run.rows
     for row in (row for row in rows if row["status"] != "ok"):
-        warnings.warn(f"{row['variant']}: {row['message']}", RuntimeWarning, stacklevel=2)
+        warn(f"{row['variant']}: {row['message']}", RuntimeWarning)
     return Comparison(frame(rows))
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import sqlite3
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ import pandas as pd
 from workbench.experiments import columns
 from workbench.experiments.columns import COLUMNS, MEASUREMENT, RUN, Row
 from workbench.experiments.database import FilePath, cause_of, check_sound, opened
+from workbench.warning import warn
 
 FORMAT_VERSION = 1
 DEFAULT_LOG = Path("workbench-log.sqlite")
@@ -63,7 +63,7 @@ class Writer:
             self._is_checked = True
         except LogError as error:
             self._path = None
-            warnings.warn(f"nothing more is logged: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"nothing more is logged: {error}", RuntimeWarning)
 
 
 def load_log(path: FilePath | Iterable[FilePath] | None = None) -> pd.DataFrame:

@@ -80,15 +80,16 @@ class Jitted:
                 return function(*args, **kwargs)
 
         self.nested = self.whole = jax.jit(enclosed, **options)
+        self._is_partitioned = False
         if self._keys:
             self._context = Context(config, target.current())
+            self._is_partitioned = (
+                config.decides(PARTITIONS.name) and self._context.backend == "cpu"
+            )
             given = options.pop("compiler_options", None) or {}
             self.nested = jax.jit(enclosed, **options)
             own = options_for(config, self._context) | given
             self.whole = jax.jit(enclosed, **options, compiler_options=own)
-            self._is_partitioned = (
-                config.decides(PARTITIONS.name) and self._context.backend == "cpu"
-            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.whole is self.nested:

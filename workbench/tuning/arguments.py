@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -19,6 +18,7 @@ from workbench.tuning.problem import Problem
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.space import Settings, decision_of
 from workbench.tuning.strategies import STRATEGIES, Strategy
+from workbench.warning import warn
 
 
 def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
@@ -53,7 +53,7 @@ def checked_program(problem: Problem) -> str:
         )
     if effects:
         message = "the function has effects, which tuning will repeat thousands of times"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(message, RuntimeWarning)
     return traced.fingerprint
 
 

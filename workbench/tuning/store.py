@@ -3,13 +3,13 @@
 import json
 import os
 import sqlite3
-import warnings
 from contextlib import closing
 
 from workbench import devices
 from workbench.config import is_valid_choice
 from workbench.experiments.database import FilePath, opened
 from workbench.tuning.space import Settings, Trial
+from workbench.warning import warn
 
 FORMAT_VERSION = 1
 _TABLE = """CREATE TABLE choices (
@@ -70,6 +70,4 @@ class Store:
             ):
                 connection.executemany("REPLACE INTO choices VALUES (?, ?, ?)", rows)
         except sqlite3.Error as error:
-            warnings.warn(
-                f"nothing was stored in {self._path}: {error}", RuntimeWarning, stacklevel=3
-            )
+            warn(f"nothing was stored in {self._path}: {error}", RuntimeWarning)

@@ -4,7 +4,6 @@ import inspect
 import math
 import threading
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -48,6 +47,7 @@ from workbench.tuning.store import Store
 from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES, ModelBased, Strategy
 from workbench.tuning.strip import worth_table
 from workbench.tuning.worker import CannotStart, Worker
+from workbench.warning import warn
 
 
 def tune(
@@ -216,10 +216,9 @@ def _run(
     except CannotStart as error:
         if executor is not None:
             raise RuntimeError(f"the cluster's workers cannot run the function: {error}") from None
-        warnings.warn(
+        warn(
             f"a worker cannot run the function, so trials run here, unguarded: {error}",
             RuntimeWarning,
-            stacklevel=3,
         )
         pool.close()
         search.run(InProcess(evaluator))
