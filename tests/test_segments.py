@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import jax
 import jax.numpy as jnp
 import pytest
 from support import check, noise
@@ -115,3 +116,23 @@ def test_the_curve_is_what_each_limit_gives(name):
     ]
     assert point["segments"] == len(segments) > 0
     assert point["derivative_tree"] == sum(x["swell"]["derivative_after"]["tree"] for x in segments)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "is_symbolic"),
+    [((900, 8), (8,), False), ((900, 8), (), True), ((7200,), (7200,), True), ((9, 8), (8,), True)],
+)
+def test_large_slopes_along_several_axes_are_left_to_jax(shape, weights, is_symbolic):
+    def f(w, x):
+        return jnp.sum(jnp.tanh(w * x) * x * w)
+
+    (segment,) = check(f, noise(0, *weights), noise(1, *shape))["segments"]
+    assert (segment["declined"] is None) == is_symbolic
+
+
+def test_a_log_sum_has_a_gate_only_where_one_can_help():
+    def f(term):
+        return wb.explain(lambda a, b: jax.nn.logsumexp(term(a, b)), *noise(0, 2, 5)).code
+
+    assert "gate" in f(lambda a, b: jnp.log(a) + b) and "gate" in f(lambda a, b: a * b)
+    assert "gate" not in f(lambda a, b: jnp.sum(a * jnp.sin(a[:, None]), 0) / 3)

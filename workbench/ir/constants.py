@@ -43,3 +43,8 @@ def uniform(value: Value) -> Any:
         return None
     first = value.const.flat[0]
     return first if value.const.tobytes() == first.tobytes() * value.size else None
+
+
+def is_finite(x: Value) -> bool:
+    """Whether it is a constant with no NaN or infinity."""
+    return x.is_const and x.type.is_plain and bool(np.isfinite(x.const).all())

@@ -19,6 +19,9 @@ from workbench.ir.builder import Builder
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.prune import pruned
 
+#: On arrays of this size, memory and XLA's choice of kernels decide the time, and not arithmetic.
+_LARGE = 4096
+
 
 class Derivation:
     """A segment in SymPy: its primal and its derivative, before and after simplifying."""
@@ -59,8 +62,10 @@ class Derivation:
             op = value.op if value and value.op else self.ops[0]
             self.context.rewrote(rule, op, before, after, site=self.site)
 
-    def objection(self, taped: Collection[Value]) -> str | None:
+    def objection(self, taped: Collection[Value], *, is_outermost: bool) -> str | None:
         """A weight can be a new array where JAX would keep only a scalar, or an invariant."""
+        if is_outermost and self._has_large_weights():
+            return "its slopes are large arrays, for which XLA has quicker kernels in JAX's form"
         ours = self._stored(self.differential.slopes(), taped)
         theirs = self._stored(self.differential.local_factors, taped)
         # On arrays, the weights take kernels of their own, so a draw goes to JAX.
@@ -69,6 +74,16 @@ class Derivation:
                 f"its weights would put {ours} numbers a trip on the tape, against JAX's {theirs}"
             )
         return None
+
+    def _has_large_weights(self) -> bool:
+        """The weight of one number is summed as it is made, and a vector's joins one kernel.
+
+        Others are stored for the library that sums over an axis, or computed again by each sum.
+        """
+        t = self.terms
+        rows = self.differential.weights.values()
+        slopes = (w.slope for row in rows for x, w in row.items() if t.size(x) > 1)
+        return any(t.size(x) >= _LARGE and t.size(x) > max(t.facts(x).shape) for x in slopes)
 
     def _stored(self, factors: Sequence[Expr], taped: Collection[Value]) -> int:
         varying: set[Expr] = set()

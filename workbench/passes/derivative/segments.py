@@ -128,7 +128,8 @@ def _spliced(
         return ops
 
     context.elevated, context.segments = context.elevated + len(ops), context.segments + 1
-    label, objection = f"segment_{context.segments}", derivation.objection(taped)
+    label = f"segment_{context.segments}"
+    objection = derivation.objection(taped, is_outermost=within is None)
     symbolic = context.decide(SYMBOLIC, site, objection is None, at=ops[0])
     if listener.is_recording:
         record = SegmentRecord(

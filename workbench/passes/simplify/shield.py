@@ -14,7 +14,7 @@ import numpy as np
 from workbench.driver import Context, Pass
 from workbench.ir.analysis import free_values, needs, operands, plain_flag
 from workbench.ir.builder import Builder, Env, each_region, if_rewritten
-from workbench.ir.constants import foldable
+from workbench.ir.constants import foldable, is_finite
 from workbench.ir.nodes import BOOL, Branch, Loop, Op, Opaque, Region, Value
 from workbench.ir.table import (
     Cost,
@@ -43,13 +43,9 @@ def _is_nonlinear(op: Op) -> bool:
     if op.regions:
         return any(_is_nonlinear(inner) for region in op.regions for inner in region.ops)
     entry = definition(op)
-    scales = bool(entry.scales) and any(map(_is_finite, op.args)) and not is_singular(op)
+    scales = bool(entry.scales) and any(map(is_finite, op.args)) and not is_singular(op)
     is_linear = scales or entry.linear or entry.is_piecewise_linear
     return not is_linear and any(x.active for x in op.results)
-
-
-def _is_finite(x: Value) -> bool:
-    return x.is_const and x.type.is_plain and bool(np.isfinite(x.const).all())
 
 
 def _is_singular(op: Op) -> bool:
@@ -188,7 +184,7 @@ class _Shield:
                 if _is_pointwise(op) or not c.is_picked
             }
             has_rival = any(x.active for k, x in enumerate(op.args) if k != position)
-            is_exempt = self._is_large_invariant(arg) or _is_finite(arg)
+            is_exempt = self._is_large_invariant(arg) or is_finite(arg)
             if position in factors and has_rival and not is_exempt:
                 is_dear = not arg.active and arg.size > max(
                     _LARGEST_COPY, definition(op).units(op) / 8
