@@ -257,7 +257,7 @@ def test_the_products_of_compiled_code_are_counted_and_set_beside_the_peak():
 
 def test_kernels_are_timed_by_their_names():
     built = Problem(jnp.tanh, (jnp.ones((600, 600)),), None, wb.Config()).build({})
-    times = kernel_times(built.call)
+    times = kernel_times(built)
     assert any(f"%{name} = " in built.hlo and took > 0 for name, took in times.items())
     assert profile_of(built) == {("elementwise", 600 * 600): 1}
 

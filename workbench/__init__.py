@@ -15,6 +15,8 @@ from workbench.experiments.export import export_log
 from workbench.experiments.log import LogError, load_log, merge_logs
 from workbench.experiments.rerun import rerun
 from workbench.frontend.python import ConversionError
+from workbench.instruments.nans import find_nan
+from workbench.instruments.profiling import profile
 from workbench.tuning import Tuned, tune
 
 if TYPE_CHECKING:
@@ -38,11 +40,13 @@ __all__ = [
     "explain",
     "export_log",
     "extend",
+    "find_nan",
     "grad",
     "jit",
     "load_log",
     "merge_logs",
     "plots",
+    "profile",
     "report",
     "rerun",
     "tune",

@@ -155,6 +155,8 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
     try:
         # A trace of its own, so that a failure leaves no stray effect in the enclosing one.
         return unwrapped(jax.jit(lambda: wrapped(ours()), inline=True)())
+    except FloatingPointError:
+        raise
     except Exception as error:
         failure = error
     results = theirs()

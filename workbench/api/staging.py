@@ -1,6 +1,7 @@
 """Calling a function under `jit`, with each Python number traced where that keeps its meaning."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,17 @@ class Staged:
 
     def __call__(self, call: Call, setting: Static | None = None) -> Any:
         """`setting` is whatever else a trace may depend on."""
+        try:
+            return self._called(call, setting)
+        except FloatingPointError as error:
+            found = error
+        # It is from `jax_debug_nans`, which has the user's line only if JAX runs the user's code.
+        with suppress(TypeError, ValueError):
+            self._plain(*call.args, **call.kwargs)
+        found.add_note("wb.find_nan(f, *args) names the line, and the trip of a loop.")
+        raise found
+
+    def _called(self, call: Call, setting: Static | None) -> Any:
         failures: dict[Any, Untraceable] = {}
         for traced in self._choices(call):
             arguments = *call.wrapped(traced), setting

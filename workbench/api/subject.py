@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from workbench import devices
 from workbench.api import modules
@@ -58,6 +59,8 @@ class Subject:
     argnums: Argnums | None
     has_aux: bool = field(default=False, kw_only=True)
     kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    #: What is done to the whole closed jaxpr before it is lowered.
+    edit: Callable[[Any], Any] | None = field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -152,7 +155,14 @@ class Subject:
             args, kwargs = unwrapped(jax.tree.unflatten(tree, leaves))
             return wrapped(function(*args, **kwargs))
 
-        return jax.jit(measured).lower(*leaves), leaves
+        def edited(*leaves: Any) -> Any:
+            assert self.edit is not None
+            jaxpr, shapes = jax.make_jaxpr(measured, return_shape=True)(*leaves)
+            return jax.tree.unflatten(
+                jax.tree.structure(shapes), jaxpr_as_fun(self.edit(jaxpr))(*leaves)
+            )
+
+        return jax.jit(edited if self.edit else measured).lower(*leaves), leaves
 
     def compiled(self, config: Config, *, every_site: bool = False) -> Executable:
         choice, start = self._tracing[1], time.perf_counter()

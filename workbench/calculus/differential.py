@@ -71,6 +71,7 @@ class Differential:
         """The tangent of every station, given those of the active inputs."""
         found: dict[Expr, Expr] = {}
         for station in self.stations:
+            self.terms.work_on(station)
             if station in self.weights:
                 found[station] = self._combination(self.weights[station], found)
             elif isinstance(station, Operation):
@@ -137,6 +138,7 @@ def differentiate(t: Terms, outputs: Sequence[Expr]) -> Differential:
     local: dict[Expr, list[Partial] | None] = {}
 
     def below(y: Expr) -> list[Expr]:
+        t.work_on(y)
         found = local[y] = partials(t, y)
         if found is not None:
             return [partial.operand for partial in found]
@@ -147,6 +149,7 @@ def differentiate(t: Terms, outputs: Sequence[Expr]) -> Differential:
     arriving: dict[Expr, dict[Expr, list[Weight]]] = defaultdict(lambda: defaultdict(list))
     weights: dict[Expr, dict[Expr, Weight]] = defaultdict(dict)
     for y in reversed(order):
+        t.work_on(y)
         found = local[y]
         through = {station: _merged(t, ws) for station, ws in arriving.pop(y, {}).items()}
         widened = any(t.size(station) > t.size(y) for station in through)

@@ -32,6 +32,7 @@ def elevate(terms: Terms, ops: Iterable[Op]) -> dict[Value, Expr]:
     """The expression for the result of each operation, in the values that none of them defines."""
     found: dict[Value, Expr] = {}
     for op in ops:
+        terms.source = op.source
         args = [found[arg] if arg in found else leaf(terms, arg) for arg in op.args]
         found[op.result] = elevated(terms, op, args)
         terms.origins.setdefault(found[op.result], op.result)
@@ -117,7 +118,7 @@ class Lowering:
             dtype = self.terms.facts(node).dtype
             if node not in self._values and dtype is not None:
                 origin = self.terms.origins.get(node)
-                self.b.source = origin.op.source if origin and origin.op else self.b.source
+                self.b.source = self.terms.sources.get(node) or self.b.source
                 value = self._values[node] = self._lowered(node, dtype)
                 if origin and value.name is None and not value.is_const:
                     value.name = origin.name

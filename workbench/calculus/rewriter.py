@@ -72,7 +72,9 @@ class Rewriter:
             return self._done[expr]
         new = expr
         if operands := children(expr):
-            new = self._applied(self.terms.rebuilt(expr, [self._rewrite(x) for x in operands]))
+            rewritten = [self._rewrite(x) for x in operands]
+            self.terms.work_on(expr)
+            new = self._applied(self.terms.rebuilt(expr, rewritten))
         self._done[expr] = self._done[new] = new
         if new is not expr:
             self._uses[new] += self._uses[expr]

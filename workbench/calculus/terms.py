@@ -14,7 +14,7 @@ import sympy
 from sympy import Add, Expr, Mul, Pow, S
 
 from workbench.calculus.forms import Operation, Phi, Signature, Tag, Variable, children
-from workbench.ir.nodes import Shape, Type, Value
+from workbench.ir.nodes import Shape, Source, Type, Value
 from workbench.ir.table import TABLE, Derivative
 
 
@@ -37,6 +37,13 @@ class Terms:
         self._facts: dict[Expr, Facts] = {}
         #: The IR value that an expression was elevated from, for printing.
         self.origins: dict[Expr, Value] = {}
+        #: The user's line for each expression: the `source` at the time that it was first made.
+        self.sources: dict[Expr, Source | None] = {}
+        self.source: Source | None = None
+
+    def work_on(self, expr: Expr) -> None:
+        """What is made next, such as a slope or a simpler form, is of the same line as `expr`."""
+        self.source = self.sources.get(expr, self.source)
 
     def facts(self, expr: Expr) -> Facts:
         return _NUMBER if expr.is_Number else self._facts[expr]
@@ -62,12 +69,14 @@ class Terms:
             values = [self.facts(arg) for arg in (args[1:] if head is Phi else args)]
             dtype = next((f.dtype for f in values if f.dtype is not None), None)
             self._facts[expr] = Facts(self._joint_shape(args), dtype, any(f.active for f in values))
+            self.sources[expr] = self.source
         return self._shared[key]
 
     def operation(self, signature: Signature, *operands: Expr) -> Expr:
         key = (signature, *operands)
         if key not in self._shared:
             expr = self._shared[key] = Operation(Tag(signature), *operands)
+            self.sources[expr] = self.source
             entry, result = TABLE[signature.kind], signature.result
             active = any(self.facts(operand).active for operand in operands)
             shape = self._joint_shape(operands) if entry.elementwise else result.shape

@@ -1,12 +1,19 @@
 """All that differs between supported JAX versions, and every private import of JAX."""
 
 from workbench.compat.calls import call_primitive
-from workbench.compat.compiling import compiling_afresh, editing_hlo, in_one_kernel, in_one_thread
+from workbench.compat.compiling import (
+    compiling_afresh,
+    editing_hlo,
+    in_one_kernel,
+    in_one_thread,
+    profiled,
+)
 from workbench.compat.jaxprs import (
     defined_at,
     equations,
     hide_from_source_lines,
     holds_code,
+    in_scope,
     is_jax_own,
     is_lowered_as_it_is,
     is_plain_jit,
@@ -18,13 +25,17 @@ from workbench.compat.jaxprs import (
     open_jaxpr,
     outside_any_trace,
     own_context,
+    own_source_lines,
     plain_code,
     rebind,
     scan_counts,
+    scopes_of,
     show_in_source_lines,
     split_tracers,
     user_frame,
     weakly_typed,
+    with_equations,
+    with_jaxprs,
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 
@@ -38,6 +49,7 @@ __all__ = [
     "holds_code",
     "in_one_kernel",
     "in_one_thread",
+    "in_scope",
     "is_jax_own",
     "is_lowered_as_it_is",
     "is_plain_jit",
@@ -51,12 +63,17 @@ __all__ = [
     "open_jaxpr",
     "outside_any_trace",
     "own_context",
+    "own_source_lines",
     "plain_code",
+    "profiled",
     "rebind",
     "scan_counts",
+    "scopes_of",
     "show_in_source_lines",
     "split_tracers",
     "user_frame",
     "weakly_typed",
     "wide_primitive",
+    "with_equations",
+    "with_jaxprs",
 ]

@@ -10,7 +10,7 @@ from jax._src import config as _config
 from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core, xla
-from jaxlib import _hlo  # type: ignore[attr-defined]
+from jaxlib import _hlo, _profiler  # type: ignore[attr-defined]
 
 from workbench import devices
 from workbench.compat.calls import call_primitive
@@ -97,3 +97,15 @@ def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
             yield
         finally:
             xla.clear_hlo_module_transformation(__name__, platforms="cpu")
+
+
+def profiled(run: Callable[[], None]) -> Any:
+    """The `ProfileData` of `run()`. `jax.profiler.trace` would take ten times as long, on files."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    session = _profiler.ProfilerSession(options)
+    try:
+        run()
+    finally:
+        serialised = session.stop()
+    return jax.profiler.ProfileData.from_serialized_xspace(serialised)

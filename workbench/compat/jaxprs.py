@@ -1,8 +1,8 @@
 """Reading jaxprs, their source lines, and the state of JAX's tracing."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -122,6 +122,17 @@ def show_in_source_lines(folder: str) -> None:
     _source_info.register_inclusion(folder + os.sep)
 
 
+@contextmanager
+def own_source_lines() -> Iterator[None]:
+    """Operations get the lines that make them, and not that of the call that JAX is expanding."""
+    state = _source_info._source_info_context
+    before, state.context = state.context, _source_info.SourceInfo(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = before
+
+
 def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
     """A function that applies the equation's primitive, with its parameters, to new operands."""
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx
@@ -193,3 +204,31 @@ def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | Non
 def is_lowered_as_it_is(jaxpr: Any) -> bool:
     """Whether it only prints, if that, and has no primitive that JAX expands only under `jit`."""
     return jaxpr.effects <= {_debugging.debug_effect} and not open_jaxpr(jaxpr)[0].is_high
+
+
+def with_equations(jaxpr: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Any:
+    """A jaxpr, closed or not, with each equation changed into one of the same meaning."""
+    inner, _ = open_jaxpr(jaxpr)
+    changed = inner.replace(eqns=list(map(change, inner.eqns)))
+    return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
+
+
+def with_jaxprs(eqn: core.JaxprEqn, change: Callable[[Any], Any]) -> Any:
+    """The same for the jaxprs among an equation's parameters."""
+
+    def changed(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(changed, x))
+        return change(x) if isinstance(open_jaxpr(x)[0], core.Jaxpr) else x
+
+    return eqn.replace(params={key: changed(x) for key, x in eqn.params.items()})
+
+
+def in_scope(eqn: core.JaxprEqn, name: str) -> Any:
+    """As if it had been made under `jax.named_scope(name)`."""
+    info = eqn.source_info
+    return eqn.replace(source_info=info.replace(name_stack=info.name_stack.extend(name)))
+
+
+def scopes_of(eqn: core.JaxprEqn) -> str:
+    return str(eqn.source_info.name_stack)

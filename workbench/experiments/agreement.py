@@ -64,3 +64,12 @@ def excess_error(got: Any, want: list[np.ndarray]) -> tuple[float, float]:
 def mended(want: list[np.ndarray], got: Any) -> list[np.ndarray]:
     """`want`, with `got` where it is not finite: a stable form may mend an overflow."""
     return [np.where(np.isfinite(b), b, a) for a, b in zip(as_numbers(got), want, strict=True)]
+
+
+def bad_phase(results: Any, has_aux: bool) -> str | None:
+    """The first part of a value and gradient that has a NaN or an infinity."""
+    value, gradient = results
+    for phase, tree in {"value": value[0] if has_aux else value, "derivative": gradient}.items():
+        if not all(np.isfinite(x).all() for x in as_numbers(tree) if x.dtype.itemsize):
+            return phase
+    return None

@@ -13,7 +13,7 @@ from workbench.api.calls import Argnums, Function, name_of, unbound, wrapped
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
-from workbench.experiments.agreement import as_numbers, excess_error, mended
+from workbench.experiments.agreement import as_numbers, bad_phase, excess_error, mended
 from workbench.experiments.columns import Row, frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
@@ -146,7 +146,24 @@ def _variants(
             row = {"variant": name, "baseline": baseline, "status": "error", "message": message}
             failed.append({"kind": "comparison", **row})
     checks = {name: _checked(variant, expected, baseline) for name, variant in own.items()}
-    return {baseline: first._replace(error=0.0), **checks}, failed
+    variants = {baseline: first._replace(error=0.0), **checks}
+    results = (variant.executable.call() for variant in variants.values())
+    if not _is_finite(subject, expected) and not any(_is_finite(subject, x) for x in results):
+        return {name: _not_finite(variant) for name, variant in variants.items()}, failed
+    return variants, failed
+
+
+def _is_finite(subject: Subject, result: Any) -> bool:
+    """Auxiliary results may be anything, and so may an infinity of a function taken as it is."""
+    if subject.argnums is None:
+        return not any(np.isnan(leaf).any() for leaf in as_numbers(result))
+    return bad_phase(result, subject.pure.has_aux) is None
+
+
+def _not_finite(variant: Variant) -> Variant:
+    message = "every variant gives a NaN or an infinity. wb.find_nan says where it arises."
+    is_ok = variant.status == "ok"
+    return variant._replace(status="not finite", message=message) if is_ok else variant
 
 
 def _unjitted(subject: Subject, function: Function) -> Executable:

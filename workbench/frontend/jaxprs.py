@@ -14,6 +14,7 @@ from workbench.frontend.variables import NAME_MARK, Name, assigned_names, parame
 from workbench.ir.analysis import inputs_of, mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
+from workbench.ir.emit import is_generated, origin_of
 from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
 from workbench.ir.sites import Site
 from workbench.ops.kept import CHECKPOINTS
@@ -30,7 +31,7 @@ def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]
         for aval, own, flag in zip(avals, names, active, strict=True)
     ]
     builder = Builder(verbatim=True)
-    body = builder.finish(params, _Reader(builder, located=True).read(jaxpr, params))
+    body = builder.finish(params, Reader(builder, located=True).read(jaxpr, params))
     mark_activity(body)
     return Program(name, body)
 
@@ -47,8 +48,8 @@ def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Valu
     # A product of vectors may become one of matrices, which an accelerator would round harder.
     with jax.default_matmul_precision("highest"):
         jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args))
-    first = len(b.ops)
-    results = _Reader(b, located=False).read(jaxpr, args)
+    first, source = len(b.ops), b.source
+    results, b.source = _PieceReader(b, located=True).read(jaxpr, args), source
     mark_activity(Region([], b.ops[first:], []))
     return results
 
@@ -67,7 +68,7 @@ def _name(values: Sequence[Value], names: Sequence[Name]) -> None:
             value.name = name
 
 
-class _Reader:
+class Reader:
     """Appends jaxprs to a builder. If `located`, their source lines and names are the user's."""
 
     def __init__(self, builder: Builder, located: bool) -> None:
@@ -86,17 +87,23 @@ class _Reader:
             return _constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
 
         frames = [compat.user_frame(eqn) if self.located else None for eqn in jaxpr.eqns]
+        outer = self.b.source
         for eqn, frame, following in zip(jaxpr.eqns, frames, [*frames[1:], None], strict=False):
             if frame is not None:
-                self.b.source = Source(frame.file_name, frame.start_line)
+                self.b.source = self.source(eqn, Source(frame.file_name, frame.start_line), outer)
             results = self.equation(eqn, [value(atom) for atom in eqn.invars])
             env.update(zip(eqn.outvars, results, strict=True))
             # One expression can make several equations. The last gives its value.
             if frame is not None and frame != following:
-                self.name_results(eqn, results, assigned_names(frame))
+                self.name_results(eqn, results, frame)
         return [value(atom) for atom in jaxpr.outvars]
 
-    def name_results(self, eqn: core.JaxprEqn, results: list[Value], names: list[Name]) -> None:
+    def source(self, eqn: core.JaxprEqn, own: Source, outer: Source | None) -> Source | None:
+        """The line to give an equation that was made at `own`, in a jaxpr that is at `outer`."""
+        return own
+
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
+        names = assigned_names(frame)
         body = eqn.params.get("jaxpr") or eqn.params.get("body_jaxpr")
         if body is not None and compat.open_jaxpr(body)[0].debug_info.traced_for == "fori_loop":
             results = results[-len(names) :]
@@ -126,18 +133,21 @@ class _Reader:
             return self.branch(eqn, args)
         return translate(self.b, eqn, args)
 
-    def with_(self, builder: Builder, located: bool) -> "_Reader":
+    def with_(self, builder: Builder, located: bool) -> "Reader":
         other = copy(self)
         other.b, other.located = builder, located
         return other
 
-    def inner(self) -> "_Reader":
+    def inner(self) -> "Reader":
         return self.with_(self.b.nested(), self.located)
+
+    def parameter_names(self, jaxpr: Any) -> Sequence[Sequence[Name]]:
+        return parameter_names(*compat.defined_at(jaxpr)[1:])
 
     def body_params(self, closed: Any, skipped: int) -> list[Value]:
         jaxpr, _ = compat.open_jaxpr(closed)
         params = [Value(type_of(var.aval)) for var in jaxpr.invars[skipped:]]
-        groups = parameter_names(*compat.defined_at(jaxpr)[1:]) if self.located else []
+        groups = self.parameter_names(jaxpr) if self.located else []
         names = [name for group in groups for name in group]
         if len(names) == len(params) or (groups and len(names) - len(groups[-1]) == len(params)):
             _name(params, names)
@@ -229,12 +239,25 @@ class _Reader:
         return self.b.append(op)
 
 
-class _ValueReader(_Reader):
+class _PieceReader(Reader):
+    """For what a pass has traced. Only the generated code in it comes of the user's lines."""
+
+    def source(self, eqn: core.JaxprEqn, own: Source, outer: Source | None) -> Source | None:
+        return (origin_of(own) if is_generated(own) else None) or outer
+
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
+        """It has no names of the user's."""
+
+    def parameter_names(self, jaxpr: Any) -> Sequence[Sequence[Name]]:
+        return ()
+
+
+class _ValueReader(Reader):
     def __init__(self, builder: Builder, platform: str) -> None:
         super().__init__(builder, located=True)
         self.platform = platform
 
-    def name_results(self, eqn: core.JaxprEqn, results: list[Value], names: list[Name]) -> None:
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
         """A line of the value's code also makes the operations of its derivative."""
 
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:

@@ -5,7 +5,7 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from workbench.ir.analysis import free_values
@@ -21,7 +21,7 @@ from workbench.ir.expressions import (
 )
 from workbench.ir.names import Names, is_users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Source, Spliced, Value
-from workbench.ir.table import is_native
+from workbench.ir.table import Cost, definition, is_native
 
 _HEADER = """\
 import jax
@@ -53,27 +53,36 @@ class Module:
 
     @cached_property
     def file(self) -> str:
-        digest = hashlib.blake2b(self.source.encode(), digest_size=4).hexdigest()
+        text = self.source + repr([op.source for op in self.ops.values()])
+        digest = hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
         return f"{_FILE} {self.entry} {digest}>"
 
     def op_at(self, source: Source | None) -> Op | None:
         return self.ops.get(source.line) if source and source.file == self.file else None
 
-    def origin_of(self, source: Source | None) -> Source | None:
-        """The user's line for a line of this module. Any other stays as it is."""
-        if source is None or source.file != self.file:
-            return source
-        return op.source if (op := self.op_at(source)) else None
-
     def load(self, *, keep_source: bool = True) -> Callable[..., tuple[Any, ...]]:
         """Run the source. With `keep_source`, tracebacks can quote it."""
         file = self.file
+        _origins(file).update({line: op.source for line, op in self.ops.items()})
         if keep_source:
             linecache.cache[file] = (len(self.source), None, self.source.splitlines(True), file)
         scope = dict(self.namespace)
         exec(compile(self.source, file, "exec"), scope)
         function: Callable[..., tuple[Any, ...]] = scope[self.entry]
         return function
+
+
+@lru_cache(1024)
+def _origins(file: str) -> dict[int, Source | None]:
+    """For the modules that were loaded last, the user's line for each of theirs."""
+    return {}
+
+
+def origin_of(source: Source | None) -> Source | None:
+    """The user's line for a line of generated code. Any other stays as it is."""
+    if source is None or not is_generated(source):
+        return source
+    return _origins(source.file).get(source.line)
 
 
 def is_generated(source: Source | None) -> bool:
@@ -109,13 +118,17 @@ class _Writer:
         self.closed: list[list[str]] = []
         self._code: dict[Value, Code] = {}
         self._uses: Counter[Value] = Counter()
+        self._used_at: dict[Value, Source | None] = {}
         self._count_uses(body)
 
     def _count_uses(self, region: Region) -> None:
         """A use from a nested region counts twice, so that no work moves into it."""
         self._uses.update(region.results)
+        for last in region.ops[-1:]:
+            self._used_at |= dict.fromkeys(region.results, last.source)
         for op in region.ops:
             self._uses.update(op.args)
+            self._used_at |= dict.fromkeys(op.args, op.source)
             for inner in op.regions:
                 self._uses.update(free_values(inner))
                 self._count_uses(inner)
@@ -196,8 +209,12 @@ class _Writer:
         if op.args and all(arg.is_const for arg in op.args) and code.precedence < ATOM:
             # An operator on constants alone would be NumPy's, which rounds and warns differently.
             code = expression(op, lambda value: Code(f"jnp.asarray({self.code(value).text})"))
+        # A line here stands for one of the user's, so that a profile can tell them apart.
+        is_near = self._used_at.get(op.result) == op.source or (
+            definition(op).cost is Cost.FREE and not any(x in self._code for x in op.args)
+        )
         short = len(code.text) <= _LONGEST_INLINE
-        if self._uses[op.result] == 1 and short and not is_users(op.result.name):
+        if self._uses[op.result] == 1 and short and is_near and not is_users(op.result.name):
             self._code[op.result] = code
         else:
             yield f"{self.names(op.result)} = {code.text}"

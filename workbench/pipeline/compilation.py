@@ -16,7 +16,7 @@ from workbench.frontend.data_names import name_data
 from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
-from workbench.ir.emit import Module, emit, is_generated
+from workbench.ir.emit import Module, emit, is_generated, origin_of
 from workbench.ir.nodes import Loop, Program, Region
 from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
@@ -171,9 +171,8 @@ class Compilation:
         # Its sites do not depend on how many operations the earlier passes made.
         context.stage, context.namer = "capture", Namer()
         captured = capture(self.name, jaxpr, [None] * count, [False] * count).body
-        if self.module is not None:
-            for op in captured.walk():
-                op.source = self.module.origin_of(op.source)
+        for op in captured.walk():
+            op.source = origin_of(op.source)
         self._captured(WHOLE, rewritten(captured, opened_sums))
         if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
@@ -190,10 +189,10 @@ class Compilation:
                     # The sweeps of a loop are decided on, and shown, as that loop.
                     op.site = own.site if own.site in self.loops else _HELPERS
                     op.is_settled = isinstance(own, Loop) and own.is_fallback
-                op.source = module.origin_of(op.source)
             # JAX caches the traces of the runtime, with the lines of their first caller.
             if isinstance(op, Loop) and not op.site and is_generated(op.source):
                 op.site = _HELPERS
+            op.source = origin_of(op.source)
         self._captured(SWEEPS, captured)
         if self.apply(self.pipeline.lowering):
             self.lowered = self._emitted()

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from workbench import compat
 from workbench.runtime.linear import linear_map
 from workbench.runtime.predicates import all_finite
 
@@ -191,6 +192,7 @@ def _with_rule(primal: Function, rule: Callable[..., Any], active: Sequence[int]
     def listed(*args: Array) -> list[Array]:
         return list(primal(*args))
 
+    @compat.own_source_lines()
     def jvp(args: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moved = Perturbed.among(tangents)
         if moved == Perturbed.at(active, len(args)):

@@ -10,7 +10,7 @@ _HEAD = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
 _ARRAY = re.compile(r"([a-z]+\d+|pred)\[([\d,]*)\]")
 
-_FREE = frozenset("parameter constant tuple get-tuple-element bitcast opt-barrier".split())
+FREE = frozenset("parameter constant tuple get-tuple-element bitcast opt-barrier".split())
 _MOVING = frozenset(
     """broadcast concatenate copy dynamic-slice dynamic-update-slice iota pad reshape reverse slice
     transpose""".split()
@@ -31,7 +31,7 @@ _KINDS = {
 }
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -43,8 +43,21 @@ class _Instruction(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(re.sub(r"\D", "", self.dtype) or 8) // 8
+
+    @property
+    def trips(self) -> int | None:
+        trips = self.attribute(r'"known_trip_count":\{"n":"(\d+)"')
+        return int(trips) if trips else None
+
     def attribute(self, pattern: str) -> str | None:
         return found[1] if (found := re.search(pattern, self.attributes)) else None
+
+
+#: Its instructions by name, in order.
+Computation = dict[str, Instruction]
 
 
 class Kernel(NamedTuple):
@@ -60,41 +73,47 @@ class Kernel(NamedTuple):
 
 class Module:
     def __init__(self, hlo: str) -> None:
-        self._computations: dict[str, dict[str, _Instruction]] = {}
-        own = self._entry = dict[str, _Instruction]()
+        self._computations: dict[str, Computation] = {}
+        own = self.entry = Computation()
         for line in hlo.splitlines():
             if head := _HEAD.match(line):
                 own = self._computations[head[2]] = {}
-                self._entry = own if head[1] else self._entry
+                self.entry = own if head[1] else self.entry
             elif found := _INSTRUCTION.match(line):
                 name, types, opcode, operands, attributes = found.groups("")
                 dtype, lengths = next(iter(_ARRAY.findall(types)), ("", ""))
                 shape = tuple(map(int, filter(None, lengths.split(","))))
                 names = re.findall(r"%([\w.-]+)", operands)
-                own[name] = _Instruction(name, dtype, shape, opcode, names, attributes)
+                own[name] = Instruction(name, dtype, shape, opcode, names, attributes)
 
     def kernels(self) -> list[Kernel]:
-        return list(self._kernels(self._entry, 1))
+        return list(self._kernels(self.entry, 1))
 
-    def _called(self, x: _Instruction) -> dict[str, _Instruction]:
-        key = {"while": "body", "call": "to_apply", "fusion": "calls"}.get(x.opcode)
-        name = x.attribute(rf"\b{key}=%?([\w.-]+)") or x.attribute(r"_computations?=\{?%?([\w.-]+)")
-        return self._computations.get(name or "", {})
+    def called(self, x: Instruction) -> list[Computation]:
+        """A loop's body, a branch's arms, or what a call or a fusion runs."""
+        if key := {"while": "body", "call": "to_apply", "fusion": "calls"}.get(x.opcode):
+            names = re.findall(rf"\b{key}=%?([\w.-]+)", x.attributes)
+        else:
+            listed = re.findall(r"_computations?=(\{.*?\}|[%\w.-]+)", x.attributes)
+            names = re.findall(r"[\w.-]+", " ".join(listed))
+        return [self._computations[name] for name in names if name in self._computations]
 
-    def _kernels(self, own: dict[str, _Instruction], runs: int) -> Iterator[Kernel]:
+    def _called(self, x: Instruction) -> Computation:
+        return next(iter(self.called(x)), {})
+
+    def _kernels(self, own: Computation, runs: int) -> Iterator[Kernel]:
         for x in own.values():
             if x.opcode in ("while", "call", "conditional"):
-                trips = int(x.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
-                yield from self._kernels(self._called(x), runs * trips)
-            elif x.opcode not in _FREE:
+                yield from self._kernels(self._called(x), runs * (x.trips or 1))
+            elif x.opcode not in FREE:
                 yield self._kernel(x, own, runs)
 
-    def _kernel(self, x: _Instruction, around: dict[str, _Instruction], runs: int) -> Kernel:
+    def _kernel(self, x: Instruction, around: Computation, runs: int) -> Kernel:
         inside = self._called(x) if x.opcode == "fusion" else {}
         scope, work = inside or around, Counter[str]()
-        done = [each for each in inside.values() if each.opcode not in _FREE] or [x]
+        done = [each for each in inside.values() if each.opcode not in FREE] or [x]
         for each in done:
-            work += _work(each, [scope[name] for name in each.operands if name in scope])
+            work += work_of(each, [scope[name] for name in each.operands if name in scope])
         opcodes = {each.opcode for each in done}
         plain = "copy" if opcodes <= _MOVING else "elementwise"
         kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
@@ -109,7 +128,7 @@ class Module:
         return Kernel(x.name, kind, size, runs, work)
 
 
-def _work(x: _Instruction, operands: list[_Instruction]) -> Counter[str]:
+def work_of(x: Instruction, operands: list[Instruction]) -> Counter[str]:
     if x.opcode == "dot":
         axes = re.findall(r"\d+", x.attribute(r"lhs_contracting_dims=\{([\d,]*)") or "")
         terms = math.prod(operands[0].shape[int(k)] for k in axes)

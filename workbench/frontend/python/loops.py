@@ -22,6 +22,7 @@ from workbench.frontend.python.heap import Heap, Place
 from workbench.frontend.python.integers import as_integer, as_static, is_traced
 from workbench.frontend.python.rows import Rows, rows_of
 from workbench.frontend.python.session import ConversionError, current, refusal, using
+from workbench.frontend.trips import from_trip, in_trip
 
 _FEWEST_TRIPS = 8
 #: A loop with a static length is kept if it has this many trips, or operations in all.
@@ -147,10 +148,12 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
     again = goes_on()
     if again is True and _tried(body, whole):
         return
+    done = 0
     while again is True:
-        again = trip(None)
+        with in_trip(done):
+            again, done = trip(None), done + 1
     if is_traced(again):
-        with using(current()):
+        with using(current()), from_trip(done):
             _Loop(Heap(test, body, stop), trip).run(again)
 
 
@@ -174,12 +177,14 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
         # A first trip may set up what the others need, so a failed trial is repeated after it.
         if rows and kept is None and done < 2 and rows.length - done >= _FEWEST_TRIPS:
             trial = loop(rows, done, is_trial=True)
-            if kept := _tried(body, partial(_rolled, trial, negation(stopped))):
-                return None
+            with from_trip(done):
+                if kept := _tried(body, partial(_rolled, trial, negation(stopped))):
+                    return None
         if not is_traced(stopped):
-            body(item)
+            with in_trip(done):
+                body(item)
         elif rows and rows.length - done > _MOST_GUARDED_TRIPS:
-            with using(current()):
+            with using(current()), from_trip(done):
                 return loop(rows, done, is_trial=False).run(negation(stopped))
         elif (guarded := guarded + 1) > _MOST_GUARDED_TRIPS:
             raise refusal(
@@ -187,7 +192,8 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
                 "or an array, or use while"
             )
         else:
-            choose(stopped, lambda: None, partial(body, item), stop, *roots)
+            with in_trip(done):
+                choose(stopped, lambda: None, partial(body, item), stop, *roots)
         if (stopped := stop()) is True:
             break
     return None

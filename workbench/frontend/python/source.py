@@ -24,10 +24,15 @@ _GALLERY = os.path.join(_PACKAGE, "gallery") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+def is_own_file(file: str) -> bool:
+    """Whether it is part of the workbench, other than a program of the gallery."""
+    return file.startswith(_PACKAGE) and not file.startswith(_GALLERY)
+
+
 @lru_cache(maxsize=1024)
 def is_library_file(file: str) -> bool:
     if file.startswith(_PACKAGE):
-        return not file.startswith(_GALLERY)
+        return is_own_file(file)
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     return installed or file.startswith((_STANDARD_LIBRARY, "<frozen ")) or _is_pips(Path(file))
 

@@ -165,6 +165,7 @@ def _bordered(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         if op.results and op.results[0] in new_loop.env:
             continue
         if op.results and (key := first.get(op.results[0])):
+            new_loop.body.source = op.source
             buffers.append(_read_from_one(new_loop, new_loop.env.get(key[0], key[0]), groups[key]))
         else:
             new_loop.body.copy([op], new_loop.env)

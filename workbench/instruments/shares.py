@@ -1,0 +1,206 @@
+"""Sharing the time of a call among the lines that its kernels come from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from workbench.cost.estimate import ASSUMED_TRIPS
+from workbench.cost.target import Target
+from workbench.instruments.labels import Labels
+from workbench.ir.nodes import Source
+from workbench.xla.events import Events, Times
+from workbench.xla.kernels import FREE, Computation, Instruction, Module, work_of
+
+#: The profiler takes some microseconds and a few hundred bytes for each run of a kernel.
+_MOST_RUNS, _PROFILER_SECONDS = 40_000, 10e-6
+#: Few kernels are quicker than the first. The profiler distorts any that is under the second.
+_QUICKEST, _BRIEF = 200e-9, 10e-6
+_MOST_CALLS, _BUDGET_SECONDS, _MANY_RUNS = 10, 0.3, 50
+_DIVISIONS = ("divide", "sqrt", "rsqrt", "remainder")
+
+
+class Place(NamedTuple):
+    source: Source
+    #: The lines of the loops that it runs in.
+    loops: tuple[Source, ...]
+
+
+class Sample(NamedTuple):
+    place: Place
+    seconds: float
+    is_forward: bool
+    #: Its kernel was not timed, or is a loop, or has much work of other lines too.
+    is_estimate: bool
+
+
+class _Node(NamedTuple):
+    """An instruction of the HLO, with those that it runs."""
+
+    instruction: Instruction
+    place: Place
+    #: How often a call runs it, as far as the HLO says; and the estimate for a run of it alone.
+    runs: float
+    seconds: float
+    is_forward: bool
+    inner: list["_Node"]
+    #: It is in an arm that has a loop, beside one that has none.
+    is_fallback: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.instruction.name
+
+    def walk(self) -> Iterator["_Node"]:
+        yield self
+        for node in self.inner:
+            yield from node.walk()
+
+    def parts(self) -> dict[Place, float]:
+        """The estimated seconds of one run."""
+        found = defaultdict[Place, float](float)
+        for node in self.walk():
+            found[node.place] += node.seconds * (node.runs / self.runs)
+        return found
+
+
+def _kernels(nodes: Iterable[_Node], is_whole: Callable[[_Node], bool]) -> Iterator[_Node]:
+    for node in nodes:
+        is_kernel = node.instruction.opcode not in ("while", "call", "conditional")
+        yield from [node] if is_kernel or is_whole(node) else _kernels(node.inner, is_whole)
+
+
+class Shares:
+    """An executable's kernels. Those that its first `values` results need are the forward pass."""
+
+    def __init__(self, hlo: str, labels: Labels, on: Target, values: int) -> None:
+        self._module, self._labels, self._on = Module(hlo), labels, on
+        entry, self._has_open_loop = self._module.entry, False
+        root = list(entry.values())[-1]
+        forward = set(root.operands[:values] if root.opcode == "tuple" else [root.name])
+        for x in reversed(entry.values()):
+            forward.update(x.operands if x.name in forward else ())
+        self._nodes = [
+            self._node(x, entry, Place(source, ()), 1, x.name in forward)
+            for x, source in self._located(entry, None)
+        ]
+
+    def measured(self, call: Callable[[], Any], seconds: float) -> list[Sample]:
+        """They add up to the `seconds` that a call takes with no profiler."""
+        kernels, events = self._profiled(call, seconds)
+        parts = {x.name: x.parts() for x in kernels}
+        guessed = {
+            name: events.runs[name] * (self._on.launch + sum(own.values()))
+            for name, own in parts.items()
+            if events.seconds.get(name, 0) < _BRIEF * events.runs[name]
+        }
+        times = {name: guessed.get(name) or events.seconds[name] for name in parts}
+        # What is not accounted for is most likely in the loops that run a kernel at a time.
+        repeated = {name: took for name, took in guessed.items() if events.runs[name] >= _MANY_RUNS}
+        stretch = 1 + max(0, seconds - sum(times.values())) / (sum(repeated.values()) or 1)
+        times |= {name: stretch * took for name, took in repeated.items()}
+        scale, samples = seconds / (sum(times.values()) or 1), []
+        for x in kernels:
+            total, is_loop = sum(parts[x.name].values()), any(map(_is_loop, x.walk()))
+            for place, part in parts[x.name].items():
+                is_estimate = x.name in guessed or is_loop or part < 0.9 * total
+                took = scale * times[x.name] * part / total
+                samples += [Sample(place, took, x.is_forward, is_estimate)] * (took > 0)
+        return samples
+
+    def _profiled(self, call: Callable[[], Any], seconds: float) -> tuple[list[_Node], Times]:
+        """The kernels that run. If they run too often to be profiled, none has a time."""
+        kernels = list(_kernels(map(_usual, self._nodes), self._is_one_kernel))
+        is_open = self._has_open_loop and any(x.runs > 1 for x in kernels)
+        runs = min(float("inf") if is_open else sum(x.runs for x in kernels), seconds / _QUICKEST)
+        if runs > max(_MOST_RUNS, min(10 * _MOST_RUNS, seconds / _BRIEF)):
+            return kernels, Times({}, {x.name: x.runs for x in kernels})
+        calls = max(
+            1, min(_MOST_CALLS, int(_BUDGET_SECONDS / (seconds + runs * _PROFILER_SECONDS)))
+        )
+        events = Events(call, calls)
+
+        def is_whole(node: _Node) -> bool:
+            return all(x.name not in events for inner in node.inner for x in inner.walk())
+
+        kernels = [x for x in _kernels(self._nodes, is_whole) if x.name in events]
+        return kernels, events.times(x.name for x in kernels)
+
+    def _is_one_kernel(self, node: _Node) -> bool:
+        """XLA marks some calls that it then does not compile whole."""
+        x = node.instruction
+        if x.opcode != "call" or "xla_cpu_small_call" not in x.attributes:
+            return False
+        loops = (y.instruction for y in node.walk() if _is_loop(y))
+        states = (y for loop in loops for y in self._module.called(loop)[0].values())
+        nbytes = sum(y.nbytes for y in states if y.opcode == "get-tuple-element")
+        return bool(nbytes < self._on.facts["stream_bytes"])
+
+    def _located(
+        self, own: Computation, outer: Source | None
+    ) -> Iterator[tuple[Instruction, Source]]:
+        """One that XLA made, such as a copy, has the line of its reader, or of what it reads."""
+        found: dict[str, Source | None] = {}
+        for x in own.values():
+            inside = self._module.called(x) if x.opcode in ("fusion", "call") else ()
+            parts = (x, *(y for each in inside for y in reversed(each.values())))
+            labelled = (self._labels.source_in(y.attributes) for y in parts)
+            found[x.name] = next(filter(None, labelled), None)
+        for x in reversed(own.values()):
+            found |= {name: found[x.name] for name in x.operands if not found.get(name)}
+        for x in own.values():
+            read = filter(None, map(found.get, x.operands))
+            if source := found[x.name] or next(read, outer):
+                found[x.name] = source
+                yield from [(x, source)] * (x.opcode not in FREE)
+
+    def _node(
+        self, x: Instruction, own: Computation, at: Place, runs: float, is_forward: bool
+    ) -> _Node:
+        arms, loops = self._module.called(x), at.loops
+        times = 1 / max(len(arms), 1)
+        if x.opcode == "while":
+            known, loops = x.trips or self._labels.trips_in(x.attributes), (*loops, at.source)
+            times, self._has_open_loop = known or ASSUMED_TRIPS, self._has_open_loop or not known
+        inner = [
+            [
+                self._node(y, arm, Place(source, loops), runs * times, is_forward)
+                for y, source in self._located(arm, at.source)
+            ]
+            for arm in arms
+        ]
+        looping = [any(_is_loop(y) for node in arm for y in node.walk()) for arm in inner]
+        nodes = [
+            node._replace(is_fallback=has_loop and not all(looping))
+            for arm, has_loop in zip(inner, looping, strict=True)
+            for node in arm
+        ]
+        seconds = 0 if nodes else self._seconds(x, [own[k] for k in x.operands if k in own])
+        return _Node(x, at, runs, seconds, is_forward, nodes)
+
+    def _seconds(self, x: Instruction, operands: list[Instruction]) -> float:
+        on = self._on
+        if x.opcode == "custom-call":
+            return on.library_call + float(x.size**1.5) * on.multiply_add
+        rates = {
+            "costly": on.division if x.opcode in _DIVISIONS else on.transcendental,
+            "products": on.multiply_add,
+            "transposed": on.column_sum,
+            "updated": on.column_sum,
+            "moved": on.flop / 10,
+            "in": 0,
+        }
+        work = work_of(x, operands).items()
+        seconds = sum(rates.get(kind.split()[0], on.flop) * count for kind, count in work)
+        # A sort takes a few comparisons for each element and each level.
+        seconds *= 20 * x.size.bit_length() if x.opcode == "sort" else 1
+        return (seconds or on.flop) * (1 + (on.vector_length - 1) / max(x.size, 1))
+
+
+def _is_loop(node: _Node) -> bool:
+    return node.instruction.opcode == "while"
+
+
+def _usual(node: _Node) -> _Node:
+    """Without what is taken not to run, where nothing is timed."""
+    inner = (x for x in node.inner if not x.is_fallback)
+    return node._replace(inner=list(map(_usual, inner)))
