@@ -163,6 +163,28 @@ def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path,
         assert_close(result, want, 1e-4)
 
 
+@pytest.mark.parametrize("decisions", [{"tile": 64}, {"fuse": "duplicate"}], ids=str)
+def test_a_maximum_is_found_again_in_the_values_that_it_was_taken_of(decisions, optimising):
+    def f(x, w):
+        return jnp.sum(jnp.sin(jnp.max(x[:, :1] * w[0] + x[:, 1:2] * w[1], 0)))
+
+    args = np.float32(noise(0, 700, 3)), np.float32(noise(1, 3, 40))
+    got = wb.value_and_grad(f, (0, 1), config=wb.Config(strict=True, decisions=decisions))(*args)
+    assert_close(got, jax.jit(jax.value_and_grad(f, (0, 1)))(*args), 1e-4)
+
+
+def test_a_maximum_is_found_again_in_a_product_that_is_split():
+    def f(x, w):
+        return jnp.sum(jnp.sin(jnp.max(x @ w, 2)))
+
+    args, config = (
+        (noise(0, 67, 3, 13), noise(1, 13, 13)),
+        wb.Config(decisions={"split_axis": True}),
+    )
+    got = wb.value_and_grad(f, config=config)(*args)
+    assert_close(got, jax.jit(jax.value_and_grad(f))(*args))
+
+
 def test_a_tuned_config_works_inside_other_transformations():
     f, centres, points = PROGRAMS["clusters"]
     decisions = {"tile": 64, "split_axis": True, "library_fusions": "none"}

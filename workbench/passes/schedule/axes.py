@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -74,6 +74,18 @@ class Axis:
 
 def is_reduction(op: Op) -> bool:
     return definition(op).combines is not None
+
+
+def ranked(ops: Iterable[Op]) -> set[Value]:
+    """What a maximum or minimum is taken of, and then found in by equality, as its slope is.
+
+    Computed twice, such a value may round differently, and then nothing in it equals the maximum.
+    """
+    taken, compared = set[Value](), set[Value]()
+    for op in ops:
+        if op.kind in ("amax", "amin", "max", "min", "eq"):
+            (compared if op.kind == "eq" else taken).update(op.args)
+    return {x for x in taken & compared if x.type.is_float}
 
 
 def links_of(op: Op) -> Iterator[Link]:

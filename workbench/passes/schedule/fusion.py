@@ -9,6 +9,7 @@ from workbench.ir.builder import Builder, Env, each_region
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import fingerprint
 from workbench.ir.table import definition, is_elementwise, is_native
+from workbench.passes.schedule.axes import ranked
 
 FUSE: Decision[str] = Decision(
     "fuse",
@@ -23,7 +24,7 @@ _MOST_EDGES = 12
 
 
 def _edges(context: Context, region: Region, _: str) -> Region | None:
-    on, consumers = context.target, users(region.ops)
+    on, consumers, exact = context.target, users(region.ops), ranked(region.ops)
     edges = [
         (estimate.work([op], on) * len(consumers[op.result]), op, consumer)
         for op in region.ops
@@ -34,7 +35,8 @@ def _edges(context: Context, region: Region, _: str) -> Region | None:
     edges = sorted(edges, key=lambda edge: -edge[0])[:_MOST_EDGES]
     chosen: dict[Op, dict[Value, str]] = {}
     for work, op, consumer in edges:
-        choices = FUSE.choices[: 3 if len(set(consumers[op.result])) > 1 else 2]
+        may_duplicate = len(set(consumers[op.result])) > 1 and op.result not in exact
+        choices = FUSE.choices[: 3 if may_duplicate else 2]
         site, weight = fingerprint("edge", [op, consumer]), work / (edges[0][0] or 1)
         traits = {
             "users": len(set(consumers[op.result])),
@@ -44,7 +46,7 @@ def _edges(context: Context, region: Region, _: str) -> Region | None:
         choice = context.decide(
             FUSE, site, "auto", choices=choices, weight=weight, at=op, traits=traits
         )
-        if choice != "auto":
+        if choice in choices[1:]:
             chosen.setdefault(consumer, {})[op.result] = choice
     if not chosen:
         return None

@@ -16,7 +16,7 @@ from workbench.ir.prune import pruned
 from workbench.ir.sites import fingerprint
 from workbench.ir.table import is_elementwise
 from workbench.ops.reductions import subscripts_of
-from workbench.passes.schedule.axes import Axis, axes_of, combining, is_reduction, on_slices
+from workbench.passes.schedule.axes import Axis, axes_of, combining, is_reduction, on_slices, ranked
 
 SPLIT = switch("split_axis", "axis", "Hold a short axis as separate arrays.", "layout", 12)
 ORDER: Decision[str] = Decision(
@@ -41,7 +41,7 @@ _MOST_PRODUCTS = 2**24
 
 
 def _split(region: Region, axis: Axis) -> Region:
-    b, env = Builder(), Env()
+    b, env, exact = Builder(), Env(), ranked(region.ops)
     pieces: dict[Op, list[Value]] = {}
     for op in region.ops:
         if (link := axis.links.get(op)) is None:
@@ -60,7 +60,8 @@ def _split(region: Region, axis: Axis) -> Region:
             for k in range(axis.length)
         ]
         if link.result is None:
-            env[op.result] = reduce(partial(b.emit, combining(op)), parts)
+            total = reduce(partial(b.emit, combining(op)), parts)
+            env[op.result] = b.emit("fence", total) if op.result in exact else total
         else:
             env[op.result] = b.emit("concat", *parts, axis=link.result)
     return pruned(b.finish(region.params, region.results, env))

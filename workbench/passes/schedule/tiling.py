@@ -13,7 +13,7 @@ from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Loop, Op, Region, Value
 from workbench.ir.prune import pruned
 from workbench.ir.table import identity_of, is_slow
-from workbench.passes.schedule.axes import Axis, axes_of, combining, on_slices
+from workbench.passes.schedule.axes import Axis, axes_of, combining, on_slices, ranked
 
 TILE: Decision[int] = Decision(
     "tile",
@@ -61,8 +61,8 @@ def _phases(region: Region, axis: Axis) -> dict[Op, int]:
 class _Loop:
     """The operations of one phase, as a loop over blocks and a remainder."""
 
-    def __init__(self, axis: Axis, ops: list[Op], env: Env) -> None:
-        self.axis, self.ops, self.env = axis, ops, env
+    def __init__(self, axis: Axis, ops: list[Op], env: Env, stored: set[Value]) -> None:
+        self.axis, self.ops, self.env, self.stored = axis, ops, env, stored
         self.own = set(ops)
 
     def block(self, b: Builder, start: Value, size: int) -> list[Value]:
@@ -71,7 +71,9 @@ class _Loop:
         def operand(op: Op, position: int) -> Value:
             source = axis.producer(op, position)
             # What an earlier loop made is made again if that is cheap, and so need not be stored.
-            if source and (source in self.own or not is_slow(source)):
+            if source and (
+                source in self.own or not (is_slow(source) or source.result in self.stored)
+            ):
                 return computed(source)
             whole = self.env.get(op.args[position], op.args[position])
             if (along := axis.links[op].operands.get(position)) is None:
@@ -85,6 +87,8 @@ class _Loop:
                 args = [operand(op, k) for k in range(len(op.args))]
                 b.source = op.source
                 done[op] = on_slices(b, op, axis.links[op], args, size)
+                if op.result in self.stored and not is_slow(op):
+                    done[op] = b.emit("fence", done[op])
             return done[op]
 
         return list(map(computed, self.ops))
@@ -136,10 +140,12 @@ def _tiled(region: Region, axis: Axis, size: int) -> Region:
     by_phase: dict[int, list[Op]] = defaultdict(list)
     for op, phase in _phases(region, axis).items():
         by_phase[phase].append(op)
+    reduced = (op.args[0] for op, link in axis.links.items() if link.result is None)
+    stored = ranked(region.ops).intersection(reduced)
     for phase in sorted(by_phase):
         b.copy([op for op in by_phase[phase] if op not in axis.links], env)
         if ops := [op for op in by_phase[phase] if op in axis.links]:
-            _Loop(axis, ops, env).append(b, size)
+            _Loop(axis, ops, env, stored).append(b, size)
     return pruned(b.finish(region.params, region.results, env))
 
 
