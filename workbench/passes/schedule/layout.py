@@ -71,8 +71,11 @@ def _with_splits(context: Context, region: Region, place: str) -> Region | None:
     """Splitting one axis changes the others, so they are found again after each."""
     decided, changed = set[str](), None
     while True:
+        # An XLA that drops barriers undoes a fence too.
+        unsafe = set() if context.target.facts["keeps_barriers"] else ranked(region.ops)
         for axis in axes_of(region, place, context):
-            if axis.length > _LONGEST_SPLIT or axis.site in decided:
+            reduced = (op.result for op, link in axis.links.items() if link.result is None)
+            if axis.length > _LONGEST_SPLIT or axis.site in decided or unsafe.intersection(reduced):
                 continue
             decided.add(axis.site)
             first, count = next(iter(axis.links)), axis.length
