@@ -295,6 +295,7 @@ def test_a_cluster_that_loses_a_worker():
         ({"budget_s": 0}, "positive number of seconds"),
         ({"max_trials": -1}, "max_trials must be"),
         ({"enqueue": [{"tile": 3}]}, "takes one of"),
+        ({"enqueue": {"tile": 3}}, "takes one of"),
         ({"enqueue": [{"tile@a": 4}], "config": wb.Config(decisions={"tile": 16})}, "pins it"),
         ({"config": wb.Config(program="program-0")}, "was tuned for"),
         ({"executor": "dask"}, "Dask client"),

@@ -62,7 +62,7 @@ def tune(
     log: FilePath | None = DEFAULT_LOG,
     config: Config | None = None,
     passes: Sequence[str] = GROUPS,
-    enqueue: Sequence[Mapping[str, Choice] | Config] = (),
+    enqueue: Sequence[Mapping[str, Choice] | Config] | Mapping[str, Choice] | Config = (),
     store: FilePath | None = None,
     fast_math: bool = False,
     max_trials: int | None = None,
@@ -115,7 +115,8 @@ def tune(
     )
     given = keywords_for(f, args, kwargs, keywords, inspect.signature(tune).parameters)
     problem, writer = Problem(f, args, argnums, base, has_aux=has_aux, kwargs=given), Writer(log)
-    manual = [enqueued(problem, each) for each in enqueue]
+    sets = [enqueue] if isinstance(enqueue, Mapping | Config) else enqueue
+    manual = [enqueued(problem, each) for each in sets]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
     options = spelled(
