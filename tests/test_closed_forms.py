@@ -180,4 +180,4 @@ def test_c5_differentiates_general_loops(mode, seed):
 
     trace = check(f, noise(seed, 3), noise(9, trips_for(seed), 2), mode=mode)
     assert "C5" in rules(trace)
-    assert "is not affine in the state, because of the tanh" in reasons(trace)
+    assert "takes the tanh of what depends on" in reasons(trace)

@@ -1,5 +1,6 @@
 """Each formula that a trace shows, read from its text, has the numbers of the code beside it."""
 
+import re
 from functools import partial
 
 import jax
@@ -13,26 +14,18 @@ from support import config, fold, noise, repeat, rules
 
 import workbench as wb
 from workbench.calculus import sides
-from workbench.calculus.formula import Formula, Name
 from workbench.calculus.render import names_in, render
 from workbench.gallery import EXAMPLES, paper
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Loop
 from workbench.ir.table import TABLE
+from workbench.trace.rewrites import definitions
 
 
 @pytest.fixture(autouse=True)
 def every_item(monkeypatch):
     monkeypatch.setattr(sides, "_MOST_ITEMS", 1000)
-
-
-def named(formula):
-    """With a name in place of each run of dots."""
-    head, args, data = formula
-    if head == "name" and data.wanted is None:
-        data = Name("dots", data.of)
-    return Formula(head, tuple(map(named, args)), data)
 
 
 def assert_same(got, want, what):
@@ -66,10 +59,10 @@ def numbers_of(side, code):
     return jax.jvp(run, list(map(code, moving)), list(map(code.tangent, moving)))[1]
 
 
-def read(side, code):
+def read(side, code, formula=None):
     if isinstance(side, sides.Pushed):
         code.known |= {seed: code.tangent(x) for x, seed in side.push.seeds.items()}
-    formula = named(side.formula())
+    formula = formula or side.formula()
     (names,), ((text, *_),) = names_in([formula]), render(formula)
     terms, loop = getattr(side, "terms", None), getattr(side, "loop", None)
     indices = {name: INDEX for of, name in names.items() if isinstance(of, Loop | tuple)}
@@ -93,6 +86,16 @@ def read(side, code):
         return text, reader.statement(text, loop)
     except Exception as error:
         raise AssertionError(f"{text} cannot be read: {error!r}") from error
+
+
+def check_definitions(side, code):
+    """Those of the names that are not the user's."""
+    for _, value, tangent in side.push.results if isinstance(side, sides.Pushed) else ():
+        code.known[value, "d"] = code(tangent)
+    for formula in definitions(*side.with_speller(), set(), 4):
+        if formula.head == "is" and not isinstance(side, sides.Slope):
+            text, (got,) = read(side, code, formula)
+            assert_same(got, code(formula.args[0].data.of, getattr(side, "terms", None)), text)
 
 
 def check_formulas(f, *args, settings, argnums=0):
@@ -119,6 +122,8 @@ def check_formulas(f, *args, settings, argnums=0):
             if getattr(side, "trips", None) is None and (want := numbers_of(side, code)):
                 for pair in zip(got, want, strict=True):
                     assert_same(*pair, f"{step.rule.name}: {text}")
+            if not hasattr(side, "loop"):
+                check_definitions(side, code)
         if len(shown) == 2 and step.rule.name not in ("derivative", "early-exit"):
             for pair in zip(*shown, strict=True):
                 assert_same(*pair, f"{step.rule.name}: {texts[0]} is not {texts[1]}")
@@ -143,6 +148,10 @@ def test_the_gallery(name):
     f, args = shortened(name)
     trace = check_formulas(f, *args, settings=EAGER)
     assert trace["rewrites"][-1]["rule"] == "derivative"
+    for step in trace["rewrites"]:
+        both = step["before"], step["after"]
+        defined = [x["text"] for side in both for x in side.get("where", ())]
+        assert not re.search(r"\bv\d+\b", " ".join([*(side["text"] for side in both), *defined]))
 
 
 ROWS = noise(0, 7, 2) / 2

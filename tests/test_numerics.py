@@ -283,3 +283,11 @@ def test_a_guarded_while_loop_is_not_run_on_other_rows(ratio):
         return lax.scan(step, a, xs)[0]
 
     check(f, ratio, np.tile([9.0, -3.0], 40), close=True, vectorise=True)
+
+
+def test_a_product_that_asks_for_float64_gets_it():
+    def f(x):
+        return jnp.dot(x, jnp.ones(3, "float32"), preferred_element_type="float64")
+
+    value, _ = wb.value_and_grad(f)(jnp.float32([1e8, 1, -1e8]))
+    assert (value, value.dtype) == (1, np.float64)

@@ -131,7 +131,7 @@ def test_large_slopes_along_several_axes_are_left_to_jax(shape, weights, is_symb
 
 def test_a_log_sum_has_a_gate_only_where_one_can_help():
     def f(term):
-        return wb.explain(lambda a, b: jnp.logaddexp(term(a, b), 0).sum(), *noise(0, 2, 5)).code
+        return wb.explain(lambda a, b: jnp.logaddexp(term(a, b), b).sum(), *noise(0, 2, 5)).code
 
     assert "gate" in f(lambda a, b: jnp.log(a) + b) and "gate" in f(lambda a, b: a * b)
     assert "gate" not in f(lambda a, b: jnp.sum(a * jnp.sin(a[:, None]), 0) / 3)

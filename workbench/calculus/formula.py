@@ -42,7 +42,7 @@ class Formula(NamedTuple):
 
 
 class Name(NamedTuple):
-    """`of` is the value, term or index that it stands for. With no `wanted` name, it is dots."""
+    """`of` is the value, term or index that it stands for. With none, it is dots."""
 
     wanted: str | None
     of: Any

@@ -16,11 +16,13 @@ from workbench.calculus.formula import Formula, Name
 from workbench.calculus.marks import bracketed
 from workbench.calculus.spelling import Operands
 from workbench.ir.builder import spans_of
+from workbench.ir.names import is_users
+from workbench.ir.nodes import Value
 from workbench.ir.table import TABLE
 from workbench.ops.reductions import subscripts
 
 _LOOSEST, _TEST, _SUM, _PRODUCT, _POWER, _ATOM = 0, 4, 5, 6, 8, 9
-_INDICES = "ijklm"
+_INDICES, _HELPERS = "ijklm", ("u", "t", "q", "aux", "helper")
 
 
 class Shown(NamedTuple):
@@ -34,12 +36,25 @@ class Shown(NamedTuple):
         return Shown(f"({self.text})", rf"\left({self.latex}\right)")
 
 
+def is_helper(name: Name) -> bool:
+    """Whether it stands for what has no name of the user's, and so is shown as u_1 or so."""
+    return name.of is not None and not is_users(name.wanted)
+
+
 def names_in(formulas: Sequence[Formula]) -> list[dict[Any, str]]:
     """For each formula, a distinct name for each thing in it. What they share has one name."""
     names = [[x.data for x in each.walk() if x.head == "name"] for each in formulas]
+    taken = {x.wanted for own in names for x in own}
+    stem = next(x for x in _HELPERS if not any(y and y.partition("_")[0] == x for y in taken))
+    helpers = dict.fromkeys(x.of for own in names for x in own if is_helper(x))
+    numbered = {of: f"{stem}_{k}" for k, of in enumerate(helpers, 1)}
     tangents = {f"d_{x.wanted}" for own in names for x in own if x.is_tangent}
     listed = [
-        {x.of: x.wanted + "_1" * (x.wanted in tangents) for x in own if x.wanted is not None}
+        {
+            x.of: numbered.get(x.of) or x.wanted + "_1" * (x.wanted in tangents)
+            for x in own
+            if x.of is not None
+        }
         for own in names
     ]
     shared = {k: x for own in listed[:1] for k, x in own.items() if all(k in y for y in listed)}
@@ -50,7 +65,7 @@ def names_in(formulas: Sequence[Formula]) -> list[dict[Any, str]]:
 def _distinct(wanted: Mapping[Any, str], given: Mapping[Any, str]) -> dict[Any, str]:
     """The program's own names come first, and an index takes the next letter that is free."""
     names = dict(given)
-    for of, name in sorted(wanted.items(), key=lambda item: not hasattr(item[0], "type")):
+    for of, name in sorted(wanted.items(), key=lambda item: _precedence(item[0])):
         stem = "".join(c for c in name if f"_{c}".isidentifier()).strip("_") or "v"
         letters = _INDICES.partition(stem)[2] * (not hasattr(of, "type"))
         options = [stem, *letters, *(f"{stem}_{k}" for k in range(1, len(wanted) + len(given) + 1))]
@@ -59,10 +74,15 @@ def _distinct(wanted: Mapping[Any, str], given: Mapping[Any, str]) -> dict[Any, 
     return names
 
 
+def _precedence(of: Any) -> int:
+    """Of the values of one variable, that at the start of a trip has the plain name."""
+    return int(of.op is not None) if isinstance(of, Value) else 2
+
+
 def render(*formulas: Formula) -> list[Shown]:
     """The sides of one rewrite."""
     pairs = zip(formulas, names_in(formulas), strict=True)
-    return [_Printer(names).shown(formula) for formula, names in pairs]
+    return [Printer(names).shown(formula) for formula, names in pairs]
 
 
 def _filled(text: str, latex: str, parts: Sequence[Shown], precedence: int = _ATOM) -> Shown:
@@ -143,7 +163,7 @@ _NOTATION = {
 }
 
 
-class _Printer:
+class Printer:
     def __init__(self, names: Mapping[Any, str]) -> None:
         self.names = names
 
@@ -153,8 +173,32 @@ class _Printer:
         found = self._shown(formula)
         return found._replace(latex=bracketed(found.latex))
 
+    def rows(self, formula: Formula) -> list[Shown]:
+        """The same with an equation to a line."""
+        head, args, _ = formula
+        if head == "where":
+            first, *rest = map(self.rows, args)
+            where = (_filled("where {}", r"\text{{where }} {}", [x]) for own in rest for x in own)
+            return [*first, *where]
+        left, right = args[head == "loop" :][:2] if head in ("is", "loop") else (formula, formula)
+        if left is right or not left.head == right.head == "tuple":
+            return list(map(self.shown, args if head == "tuple" else [formula]))
+        pairs = zip(left.args, right.args, strict=True)
+        rows = [
+            self.shown(x if x.data == (None, None, False) else Formula("is", (x, y)))
+            for x, y in pairs
+        ]
+        if head == "is":
+            return rows
+        blank = Shown("", "")
+        count = self._loop(
+            formula, [self.shown(args[0]), blank, blank, blank, *map(self.shown, args[4:])]
+        )
+        heading = Shown(count.text.rstrip(" ="), count.latex.rstrip(" ="))
+        return [heading, *(_filled("  {}", r"\quad {}", [x]) for x in rows)]
+
     def _name(self, name: Name) -> Shown:
-        if name.wanted is None:
+        if name.of is None:
             return Shown("…", r"\ldots")
         own = _identifier(self.names[name.of])
         return Shown(f"d_{own.text}", rf"\mathrm{{d}}{own.latex}") if name.is_tangent else own

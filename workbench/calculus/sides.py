@@ -10,7 +10,7 @@ from sympy import Expr
 
 from workbench.calculus.forms import children
 from workbench.calculus.formula import Formula, Name
-from workbench.calculus.spelling import MOST_NODES, Node, Speller
+from workbench.calculus.spelling import Node, Speller
 from workbench.calculus.terms import Terms, postorder
 from workbench.ir.analysis import dependents
 from workbench.ir.names import is_users
@@ -18,7 +18,7 @@ from workbench.ir.nodes import Carry, Loop, Op, Region, Value
 from workbench.ir.prune import live_carries
 from workbench.ir.table import definition
 
-_MOST_ITEMS = 6
+_MOST_ITEMS = 10
 _REST = Formula("name", data=Name(None, None))
 
 
@@ -34,19 +34,24 @@ class Side(ABC):
         return self.nodes
 
     @abstractmethod
-    def _spelled(self, speller: Speller, depth: int) -> Formula: ...
+    def _spelled(self, speller: Speller) -> Formula: ...
 
     def _speller(self) -> Speller:
         return Speller()
 
     def formula(self) -> Formula:
-        """As deep as fits. What lies deeper is shown by its name in the IR, or as dots."""
-        for depth in (12, 8, 6, 4, 3, 2, 1):
-            formula = self._spelled(speller := self._speller(), depth)
-            if speller.nodes <= MOST_NODES:
-                break
+        """As deep as fits. What lies deeper is shown by a name."""
+        return self.with_speller()[0]
+
+    def with_speller(self) -> tuple[Formula, Speller]:
+        """The speller can go on to say what those names stand for."""
+        formula = self._spelled(speller := self._speller())
         defined = speller.definitions
-        return Formula("where", (formula, *defined)) if defined else formula
+        return Formula("where", (formula, *defined)) if defined else formula, speller
+
+    def original(self, node: Node) -> Node:
+        """The program's own value, for one in the formula that is a copy."""
+        return node
 
 
 def _together(items: Sequence[Formula], count: int) -> Formula:
@@ -55,7 +60,7 @@ def _together(items: Sequence[Formula], count: int) -> Formula:
 
 
 def _label(value: Value, like: Value | None = None) -> Formula:
-    return Formula("name", data=Name((like or value).name or value.name or "y", value))
+    return Formula("name", data=Name((like or value).name or value.name, value))
 
 
 @dataclass
@@ -73,9 +78,9 @@ class Values(Side):
     def _speller(self) -> Speller:
         return Speller(shows_stops=self.shows_stops)
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def _spelled(self, speller: Speller) -> Formula:
         shown, count = self.values[:_MOST_ITEMS], len(self.values)
-        right = _together([speller.spelled(x, depth, top=True) for x in shown], count)
+        right = _together([speller.fitted(x) for x in shown], count)
         if self.names is None:
             return right
         left = _together(list(map(_label, shown, self.names)), count)
@@ -98,8 +103,8 @@ class Term(Side):
     def _speller(self) -> Speller:
         return Speller(self.terms)
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
-        return speller.spelled(self.expr, depth, top=True)
+    def _spelled(self, speller: Speller) -> Formula:
+        return speller.fitted(self.expr)
 
 
 @dataclass
@@ -130,19 +135,19 @@ class Slope(Term):
             found += [node] * (node in held)
         return found
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def _spelled(self, speller: Speller) -> Formula:
         named = [speller.introduced(x) for x in (self.source, *self.fixed)]
-        return Formula("slope", (speller.spelled(self.expr, depth, top=True), *named))
+        return Formula("slope", (speller.fitted(self.expr), *named))
 
 
-def _enter(speller: Speller, loop: Loop, depth: int) -> Formula:
+def _enter(speller: Speller, loop: Loop) -> Formula:
     """Have each carry shown as its entry phi, and each row as an element. Returns the index."""
     index = Formula("name", data=Name("i", loop))
     for array, row in loop.reads:
         whole = speller.name(array) if is_users(array.name) else _label(array, row)
         speller.given[row] = Formula("element", (whole, index))
     for carry in loop.carries:
-        start = speller.spelled(carry.init, min(depth, 2) - 1)
+        start = speller.spelled(carry.init, 1)
         speller.given[carry.entry] = Formula("entry", (start, _label(carry.entry)))
     speller.through = dependents(loop.body.ops, loop.body.params)
     return index
@@ -163,9 +168,9 @@ class Stacked(Side):
     def measured(self) -> Sequence[Value]:
         return [dict(self.loop.writes)[self.array]]
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
-        index = _enter(speller, self.loop, depth)
-        row = speller.spelled(self.measured[0], depth, top=True)
+    def _spelled(self, speller: Speller) -> Formula:
+        index = _enter(speller, self.loop)
+        row = speller.fitted(self.measured[0])
         return Formula("stacked", (index, _label(self.array), row), self.loop)
 
 
@@ -202,10 +207,10 @@ class Recurrence(Side):
         # A while loop's test comes before the rest, so that it is always shown.
         return sorted([*self.carries, *others], key=lambda x: not is_tested or x != loop.carries[0])
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def _spelled(self, speller: Speller) -> Formula:
         loop, listed = self.loop, self.listed
-        index, shown = _enter(speller, loop, depth), listed[:_MOST_ITEMS]
-        nexts = [speller.spelled(carry.next, depth, top=True) for carry in shown]
+        index, shown = _enter(speller, loop), listed[:_MOST_ITEMS]
+        nexts = [speller.fitted(carry.next) for carry in shown]
         names = _together([_label(carry.entry) for carry in shown], len(listed))
         starts = _together([speller.given[carry.entry].args[0] for carry in shown], len(listed))
         count = [] if self.trips is None else [speller.name(self.trips)]
@@ -225,7 +230,7 @@ class Iterated(Side):
     def nodes(self) -> Sequence[Value]:
         return [carry.exit for carry in self.carries]
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def _spelled(self, speller: Speller) -> Formula:
         shown, count = self.loop.carries[:_MOST_ITEMS], self.loop.carried
         names = _together([_label(carry.exit, carry.entry) for carry in shown], count)
         starts = _together([speller.spelled(carry.init, 1) for carry in shown], count)
@@ -235,8 +240,10 @@ class Iterated(Side):
 class Pushforward:
     """A region that takes and gives values, and then the tangents of the active ones."""
 
-    def __init__(self, build: Callable[[], Region], inputs: int, outputs: Sequence[Value]) -> None:
-        self._build, self._inputs, self.outputs = build, inputs, outputs
+    def __init__(
+        self, build: Callable[[], Region], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> None:
+        self._build, self._inputs, self.inputs, self.outputs = build, len(inputs), inputs, outputs
 
     @cached_property
     def region(self) -> Region:
@@ -271,17 +278,19 @@ class Pushed(Side):
     def _speller(self) -> Speller:
         return Speller(shows_stops=True)
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def original(self, node: Node) -> Node:
+        return dict(zip(self.push.region.params, self.push.inputs, strict=False)).get(node, node)
+
+    def _spelled(self, speller: Speller) -> Formula:
         for x, seed in self.push.seeds.items():
             speller.given[seed] = Formula("name", data=Name(x.name, x, True))
         shown, count = self.push.results[:_MOST_ITEMS], len(self.nodes)
         names = [
-            Formula("name", data=Name(own.name or "y", value, self.is_tangent))
-            for own, value, _ in shown
+            Formula("name", data=Name(own.name, value, self.is_tangent)) for own, value, _ in shown
         ]
         right = []
         for name, x in zip(names, self.nodes, strict=False):
-            right.append(speller.spelled(x, depth, top=True))
+            right.append(speller.fitted(x))
             speller.given.setdefault(x, name)
         return Formula("is", (_together(names, count), _together(right, count)))
 
@@ -297,7 +306,7 @@ class Stated(Side):
     def nodes(self) -> Sequence[Value]:
         return self.op.results[:1]
 
-    def _spelled(self, speller: Speller, depth: int) -> Formula:
+    def _spelled(self, speller: Speller) -> Formula:
         entry, value = definition(self.op), self.op.results[0]
         text = entry.tangent if self.is_tangent else entry.meaning
         name = Formula("name", data=Name(value.name or "s", value, self.is_tangent))

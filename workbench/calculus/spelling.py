@@ -17,7 +17,11 @@ from workbench.ir.table import TABLE, definition, is_native
 #: A value of the IR, or a term.
 Node = Any
 
-MOST_NODES = 48
+#: The operations in one line of a formula.
+MOST_NODES = 18
+#: A part with no more operations than this is as short as its name and definition would be.
+_TINY = 3
+_DEPTHS = (12, 8, 6, 5, 4, 3, 2, 1)
 _LARGEST_LITERAL = 9
 #: A zero operand, or the tangent of one that is not active. What it multiplies is left out.
 _ZERO = number(0)
@@ -64,11 +68,24 @@ class Speller:
             return _broadcast(number(same.item()), (), node.type)
         if op is not None and not is_users(node.name) and self._hides(op, wide):
             return Formula("unshown", (self.name(op.args[-1], wide),), node.type)
-        return Formula("name", data=Name(node.name or ("table" if node.is_const else None), node))
+        return Formula("name", data=Name(node.name, node))
+
+    def fitted(self, node: Node) -> Formula:
+        """What `node` is computed from, as deep as fits in a line."""
+        given, definitions = self.given, self.definitions
+        for depth in _DEPTHS:
+            self.given, self.definitions, self.nodes = dict(given), list(definitions), 0
+            formula = self.spelled(node, depth, top=True)
+            if self.nodes <= MOST_NODES:
+                break
+        self.nodes = 0
+        return formula
 
     def spelled(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
         """`wide` is whether the reader would broadcast it, as an elementwise operation does."""
-        if node in self.given or depth == 0 or self.nodes > MOST_NODES:
+        if depth == 0 and self.nodes <= MOST_NODES and self._size(node, _TINY + 1) <= _TINY:
+            depth = _TINY
+        if node in self.given or depth <= 0 or self.nodes > MOST_NODES:
             return self.name(node, wide)
         if isinstance(node, Expr):
             return self._term(node, depth, top)
@@ -89,6 +106,23 @@ class Speller:
             op.kind, args, Operands(op.params, tuple(x.shape for x in op.args), node.type)
         )
 
+    def _size(self, node: Node, most: int) -> int:
+        """The operations in it, down to the user's names; or `most`, if there are more."""
+        origin = self._origin(node) if isinstance(node, Expr) else node
+        if node in self.given or (origin and is_users(origin.name)):
+            return most * (node in self.through and node not in self.given)
+        if isinstance(node, Expr):
+            below, size = () if node.is_Atom else as_operation(node)[1], int(not node.is_Atom)
+        elif node.op is None:
+            return 0
+        elif not is_native(node.op) or definition(node.op).meaning:
+            return most
+        else:
+            below, size = node.op.args, int(not definition(node.op).is_transparent)
+        for x in below:
+            size += self._size(x, most - size) if size < most else 0
+        return min(size, most)
+
     def introduced(self, expr: Expr) -> Formula:
         """A term by name from here on. One that has no name in the IR gets one, and is defined."""
         name = self.name(expr)
@@ -96,7 +130,7 @@ class Speller:
             name = name.args[0]
         origin = expr.value if isinstance(expr, Variable) else self._origin(expr)
         if name.head != "name" or name.data.of is not origin:
-            name = Formula("name", data=Name("u", expr))
+            name = Formula("name", data=Name(None, expr))
             self.definitions.append(Formula("is", (name, self.spelled(expr, 2, top=True))))
         self.given[expr] = name
         return name

@@ -3,7 +3,6 @@
 import argparse
 import math
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from workbench.experiments.tables import FORMATS
 from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
+from workbench.version import __version__
 
 Add = Callable[..., Any]
 
@@ -31,7 +31,7 @@ def parser() -> argparse.ArgumentParser:
         description="Coarsen a JAX gradient, show how, time it, tune it, and report on it.",
         epilog=_STATUS,
     )
-    whole.add_argument("--version", action="version", version=version("phi-workbench"))
+    whole.add_argument("--version", action="version", version=__version__)
     whole.set_defaults(device=None)
     commands = whole.add_subparsers(required=True, metavar="COMMAND")
 

@@ -112,6 +112,11 @@ def user_frame(eqn: core.JaxprEqn) -> Any:
     return _source_info.user_frame(eqn.source_info.traceback)
 
 
+def user_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
+    """That frame, and then its callers."""
+    return iter(_source_info.user_frames(eqn.source_info.traceback))
+
+
 def hide_from_source_lines(folder: str) -> None:
     """Operations that code in `folder` makes get the line of its caller."""
     _source_info.register_exclusion(folder + os.sep)

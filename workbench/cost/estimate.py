@@ -329,3 +329,15 @@ def elements(ops: Iterable[Op]) -> int:
     """The numbers that `ops` and their derivative compute, with each loop's body counted once."""
     inside = (op for op in Region([], list(ops), []).walk() if definition(op).cost is not Cost.FREE)
     return (1 + DERIVATIVE) * sum(x.size for op in inside for x in op.results)
+
+
+def by_operation(region: Region, on: Target, runs: float = 1) -> dict[Op, float]:
+    """The share of each operation in a value and gradient, were they run as they stand."""
+    found: dict[Op, float] = {}
+    for op in region.ops:
+        if not op.regions:
+            found[op] = runs * (work([op], on) + DERIVATIVE * linear_work([op], on))
+        times = trips(op) if isinstance(op, Loop) else 1 / max(len(_arms(op)), 1)
+        for arm in _arms(op):
+            found |= by_operation(arm, on, runs * times)
+    return found

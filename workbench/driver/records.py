@@ -54,6 +54,16 @@ class Chosen(NamedTuple):
         return self.at.source if self.at else None
 
 
+class Reason(str):
+    """Why a rewrite is not made, with what the user could change."""
+
+    advice: str | None = None
+
+    def advising(self, advice: str | None) -> "Reason":
+        self.advice = advice
+        return self
+
+
 @dataclass
 class LoopRecord:
     """What became of a loop. `reasons` says, for each rewrite that was declined, why."""
@@ -63,6 +73,8 @@ class LoopRecord:
     state: dict[str, str] = field(default_factory=dict)
     steps: list[str] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
+    #: Those for the loop as it was written, before any rewrite gave it variables of its own.
+    first_reasons: dict[str, str] = field(default_factory=dict)
     #: It has no sequential part left, other than a fallback or a count of its trips.
     closed: bool = False
 
@@ -165,8 +177,13 @@ class Record(Listener):
 
     def declined(self, loop: Loop, decision: str, reason: str | None) -> None:
         """With no reason, it is no longer declined."""
-        self._loop(loop).reasons.pop(decision, None)
-        self._loop(loop).reasons |= {decision: reason} if reason else {}
+        record = self._loop(loop)
+        record.reasons.pop(decision, None)
+        if reason:
+            record.reasons[decision] = reason
+            record.first_reasons.setdefault(decision, reason)
+        else:
+            record.first_reasons.pop(decision, None)
 
     def forgot(self, site: str) -> None:
         self.loops.pop(site, None)

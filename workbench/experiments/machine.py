@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from workbench import devices
+from workbench.version import __version__
 
 
 @cache
@@ -31,7 +32,7 @@ def versions() -> dict[str, str]:
         "jax": version("jax"),
         "jaxlib": version("jaxlib"),
         "python": platform.python_version(),
-        "workbench": version("phi-workbench"),
+        "workbench": __version__,
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -68,12 +69,22 @@ def _name(values: Sequence[Value], names: Sequence[Name]) -> None:
             value.name = name
 
 
+def _spread(names: Sequence[Name], count: int) -> Sequence[Name]:
+    """For `count` values: a name each, or the numbered name of the one tuple that they are."""
+    if len(names) == 1 < count and names[0]:
+        return [f"{names[0]}_{k}" for k in range(count)]
+    return names if len(names) == count else ()
+
+
 class Reader:
     """Appends jaxprs to a builder. If `located`, their source lines and names are the user's."""
 
     def __init__(self, builder: Builder, located: bool) -> None:
         self.b = builder
         self.located = located
+        #: Where the equation that is being read was made; and the one that holds its jaxpr.
+        self.frame: Any = None
+        self.caller: Any = None
 
     def read(self, closed: Any, args: Sequence[Value]) -> list[Value]:
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -91,19 +102,22 @@ class Reader:
         for eqn, frame, following in zip(jaxpr.eqns, frames, [*frames[1:], None], strict=False):
             if frame is not None:
                 self.b.source = self.source(eqn, Source(frame.file_name, frame.start_line), outer)
+            self.frame = frame
             results = self.equation(eqn, [value(atom) for atom in eqn.invars])
             env.update(zip(eqn.outvars, results, strict=True))
             # One expression can make several equations. The last gives its value.
             if frame is not None and frame != following:
-                self.name_results(eqn, results, frame)
+                self.name_results(eqn, results)
         return [value(atom) for atom in jaxpr.outvars]
 
     def source(self, eqn: core.JaxprEqn, own: Source, outer: Source | None) -> Source | None:
         """The line to give an equation that was made at `own`, in a jaxpr that is at `outer`."""
         return own
 
-    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
-        names = assigned_names(frame)
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value]) -> None:
+        # A caller outside the loop or branch that is being read has other values.
+        frames = takewhile(lambda x: x != self.caller, compat.user_frames(eqn))
+        names = assigned_names(frames)
         body = eqn.params.get("jaxpr") or eqn.params.get("body_jaxpr")
         if body is not None and compat.open_jaxpr(body)[0].debug_info.traced_for == "fori_loop":
             results = results[-len(names) :]
@@ -135,7 +149,7 @@ class Reader:
 
     def with_(self, builder: Builder, located: bool) -> "Reader":
         other = copy(self)
-        other.b, other.located = builder, located
+        other.b, other.located, other.caller = builder, located, self.frame
         return other
 
     def inner(self) -> "Reader":
@@ -144,18 +158,21 @@ class Reader:
     def parameter_names(self, jaxpr: Any) -> Sequence[Sequence[Name]]:
         return parameter_names(*compat.defined_at(jaxpr)[1:])
 
-    def body_params(self, closed: Any, skipped: int) -> list[Value]:
+    def body_params(self, closed: Any, skipped: int, carried: int = 0) -> list[Value]:
         jaxpr, _ = compat.open_jaxpr(closed)
         params = [Value(type_of(var.aval)) for var in jaxpr.invars[skipped:]]
         groups = self.parameter_names(jaxpr) if self.located else []
         names = [name for group in groups for name in group]
         if len(names) == len(params) or (groups and len(names) - len(groups[-1]) == len(params)):
             _name(params, names)
+        elif carried and len(groups) == 2:
+            _name(params[:carried], _spread(groups[0], carried))
+            _name(params[carried:], _spread(groups[1], len(params) - carried))
         return params
 
     def scan(self, args: list[Value], params: dict[str, Any]) -> list[Value]:
         shared, carried = compat.scan_counts(params)
-        inner, entries = self.inner(), self.body_params(params["jaxpr"], shared)
+        inner, entries = self.inner(), self.body_params(params["jaxpr"], shared, carried)
         body = inner.b.finish(entries, inner.read(params["jaxpr"], [*args[:shared], *entries]))
         length = int(params["length"])
         results = [Value(entry.type) for entry in entries[:carried]]
@@ -235,6 +252,8 @@ class Reader:
             for carry in op.carries:
                 carry.entry.name = carry.entry.name or carry.next.name
                 carry.exit.name = carry.entry.name
+                if carry.next.op in op.body.ops:
+                    carry.next.name = carry.next.name or carry.entry.name
         op.site = Site.unnamed(op)
         return self.b.append(op)
 
@@ -245,7 +264,7 @@ class _PieceReader(Reader):
     def source(self, eqn: core.JaxprEqn, own: Source, outer: Source | None) -> Source | None:
         return (origin_of(own) if is_generated(own) else None) or outer
 
-    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value]) -> None:
         """It has no names of the user's."""
 
     def parameter_names(self, jaxpr: Any) -> Sequence[Sequence[Name]]:
@@ -257,7 +276,7 @@ class _ValueReader(Reader):
         super().__init__(builder, located=True)
         self.platform = platform
 
-    def name_results(self, eqn: core.JaxprEqn, results: list[Value], frame: Any) -> None:
+    def name_results(self, eqn: core.JaxprEqn, results: list[Value]) -> None:
         """A line of the value's code also makes the operations of its derivative."""
 
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,13 +17,20 @@ NAME_MARK = "variable:"
 
 class _Index(NamedTuple):
     assigned: dict[Span, list[Name]]
+    returned: set[Span]
     functions: dict[int, list[ast.FunctionDef | ast.Lambda]]
 
 
-def assigned_names(frame: Any) -> list[Name]:
-    """The variables that receive the value of the expression at `frame`, if it is assigned."""
-    span = frame.start_line, frame.start_column, frame.end_line, frame.end_column
-    return _index_of(frame.file_name).assigned.get(span, [])
+def assigned_names(frames: Iterable[Any]) -> list[Name]:
+    """The variables that receive the value of the expression at the first of `frames`, if any.
+
+    What a function returns is received by its caller.
+    """
+    for frame in frames:
+        span = frame.start_line, frame.start_column, frame.end_line, frame.end_column
+        if span not in (index := _index_of(frame.file_name)).returned:
+            return index.assigned.get(span, [])
+    return []
 
 
 def parameter_names(file: str, line: int) -> list[list[Name]]:
@@ -54,12 +62,12 @@ class _Lines:
 
 def _index_of(file: str) -> _Index:
     lines = linecache.getlines(file)
-    return _parsed(_Lines(lines)) if lines else _Index({}, {})
+    return _parsed(_Lines(lines)) if lines else _Index({}, set(), {})
 
 
 @lru_cache(maxsize=64)
 def _parsed(source: _Lines) -> _Index:
-    index = _Index({}, {})
+    index = _Index({}, set(), {})
     try:
         tree = syntax.parse("".join(source.lines))
     except (SyntaxError, ValueError):
@@ -71,6 +79,8 @@ def _parsed(source: _Lines) -> _Index:
             _note(index, node.target, node.value)
         elif isinstance(node, ast.AugAssign):
             _note(index, node.target, node)
+        elif isinstance(node, ast.Return) and node.value is not None:
+            index.returned.add(_span(node.value))
         elif isinstance(node, ast.FunctionDef | ast.Lambda):
             index.functions.setdefault(node.lineno, []).append(node)
     return index
@@ -81,8 +91,11 @@ def _note(index: _Index, target: ast.expr, value: ast.expr | ast.stmt) -> None:
         for part, item in zip(target.elts, value.elts, strict=False):
             _note(index, part, item)
     else:
-        span = value.lineno, value.col_offset, value.end_lineno, value.end_col_offset
-        index.assigned[span] = _leaves(target)
+        index.assigned[_span(value)] = _leaves(target)
+
+
+def _span(node: ast.expr | ast.stmt) -> Span:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def _leaves(target: ast.expr) -> list[Name]:

@@ -18,8 +18,8 @@ from workbench.frontend.limits import obstacle_in
 from workbench.frontend.trips import capture_trips
 from workbench.instruments import taint
 from workbench.instruments.watch import OUTSIDE, Sighting, Watch
-from workbench.ir.names import is_users
-from workbench.ir.nodes import Op, Opaque, Region, Value
+from workbench.ir.names import is_users, spoken
+from workbench.ir.nodes import Region, Value
 from workbench.ir.prune import pruned
 from workbench.warning import warn
 
@@ -162,18 +162,12 @@ def _origin(body: Region, seen: Sighting) -> Origin:
         line,
         "derivative" if seen.is_derivative else "value",
         None if seen.trip == OUTSIDE else int(seen.trip),
-        _operation(op),
+        spoken(op),
         tuple(Operand(_name(x), own, x.shape) for x, own in zip(op.args, numbers, strict=False)),
         result,
         linecache.getline(file, line).strip(),
         taint.is_pointwise(op),
     )
-
-
-def _operation(op: Op) -> str:
-    if isinstance(op, Opaque):
-        return op.primitive.rpartition(":")[2].strip("_").removesuffix("_impl")
-    return {"select": "where", "integer_pow": "pow"}.get(op.kind, op.kind)
 
 
 def _name(x: Value) -> str | None:

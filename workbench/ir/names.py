@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench.ir.nodes import Value
+from workbench.ir.nodes import Op, Opaque, Value
 
 _AUTOMATIC = re.compile(r"v\d+")
 _RESERVED = {"jax", "jnp", "lax", "np", "rt", "_", "value_and_grad", *keyword.kwlist}
@@ -52,3 +52,10 @@ class Names:
             wanted = "const" if value.is_const else value.name or "t"
             self._given[value] = self.fresh(wanted, is_global=value.is_const)
         return self._given[value]
+
+
+def spoken(op: Op) -> str:
+    """What a user would call an operation."""
+    if isinstance(op, Opaque):
+        return op.primitive.rpartition(":")[2].strip("_").removesuffix("_impl")
+    return {"select": "where", "integer_pow": "pow", "dot": "matmul"}.get(op.kind, op.kind)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from workbench.driver.records import Reason
 from workbench.ir.analysis import cone, mark_activity
 from workbench.ir.builder import Builder, Env, if_rewritten
+from workbench.ir.names import spoken
 from workbench.ir.nodes import Carry, Loop, Op, Region, Value
 
 #: The analysis of a loop takes time and memory for each pair of its variables.
@@ -94,8 +96,19 @@ LoopRule = Callable[[Builder, Loop], Sequence[Value] | None]
 def why_shut(loop: Loop) -> str | None:
     """Why no rule may take a loop apart, or None."""
     if loop.carried > _MOST_CARRIES:
-        return f"it has {loop.carried:,} variables, and the rules take up to {_MOST_CARRIES}"
-    return "it has effects, a custom_vjp or a generator with state" if loop.is_pinned else None
+        return Reason(
+            f"it has {loop.carried:,} variables, over {_MOST_CARRIES}, so it runs as written"
+        ).advising("Stack variables of one shape into an array.")
+    pinned = (op for op in loop.body.walk() if not op.regions and op.is_pinned)
+    if (op := next(pinned, None)) is None:
+        return None
+    where = f"line {op.source.line}" if op.source else "each trip"
+    if op.has_effects:
+        advice = "Return what is printed or sent as an output of the loop, and use it afterwards."
+        return Reason(f"{where} has effects ({spoken(op)}), so it runs as written").advising(advice)
+    why = f"{where} calls {spoken(op)}, which has a custom_vjp or a state, so it runs as written"
+    advice = "A custom_jvp, or JAX's default generator of random numbers, would not be in the way."
+    return Reason(why).advising(advice)
 
 
 def is_open(op: Op) -> bool:

@@ -78,7 +78,7 @@ class Fission(NamedTuple):
         kept = [left.carries[carries.index(carry)] for carry in self.core]
         before = Recurrence(loop, self.core, also=self.reductions)
         context.rewrote(FISSION, loop, before, Recurrence(left, kept))
-        context.did(loop, "the work outside its recurrence is split off and vectorised")
+        context.did(loop, "the work that no later trip needs is done for all trips at once")
         found = dict(zip((carry.exit for carry in carries), exits, strict=True))
         return found | {array: stacked[row] for array, row in loop.writes if row in rows}
 

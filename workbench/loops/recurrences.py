@@ -1,13 +1,23 @@
 """Recognising the parts of a loop's state that have a closed form, and saying why others do not."""
 
+import linecache
 from dataclasses import dataclass
 from enum import Enum
 
+from workbench.driver.records import Reason
 from workbench.ir.analysis import cone, may_not_end, operands
-from workbench.ir.nodes import Carry, Op, Opaque, Value
+from workbench.ir.names import is_users, spoken
+from workbench.ir.nodes import Carry, Op, Value
 from workbench.loops.batch_axes import BatchAxes, find_batch_axes
 from workbench.loops.classify import State
 from workbench.loops.linear import Linearity
+
+_DOINGS = {
+    **dict.fromkeys(("mul", "dot"), "multiplies two parts of"),
+    **dict.fromkeys(("pow", "integer_pow"), "takes a power of"),
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "tests"),
+    "div": "divides by",
+}
 
 
 class Kind(Enum):
@@ -76,29 +86,45 @@ def _groups(state: State, candidates: list[Carry], counted: bool) -> list[list[C
 
 
 def _named(carry: Carry) -> str:
-    return carry.entry.name or "a variable"
+    return str(carry.entry.name) if is_users(carry.entry.name) else "a variable"
+
+
+def _curved(state: State, op: Op) -> Reason:
+    """Why a step that goes through `op` is not affine."""
+    sources = [c for c in state.sources(*operands(op)) if c.entry.type.is_float]
+    names = " and ".join(dict.fromkeys(map(_named, sources[:3])))
+    line, name = f"line {op.source.line}" if op.source else "a trip", spoken(op)
+    is_written = op.source and name.isalnum() and f"{name}(" in linecache.getline(*op.source)
+    doing = f"{line} {_DOINGS.get(op.kind, 'takes a nonlinear function of')}"
+    doing = f"{line} takes the {name} of" if is_written else doing
+    return Reason(f"its step is not affine: {doing} what depends on {names}").advising(
+        "Only a step of the form a·x + b, with a and b free of the loop's variables, has a closed "
+        "form. Short of that, try fewer trips, or batch several runs with vmap."
+    )
 
 
 def _recognised(
     state: State, group: list[Carry], linearity: Linearity, counted: bool
 ) -> Recurrence | str:
-    loop, names = state.loop, ", ".join(map(_named, group))
+    loop, names = state.loop, ", ".join(dict.fromkeys(map(_named, group)))
     entries, nexts = [c.entry for c in group], [c.next for c in group]
     ops = cone(loop.body.ops, nexts)
     is_power = len(group) == 1 and power_of(state, group[0]) is not None
     for carry in group:
         if carry.next in linearity.blame and not is_power:
-            op = linearity.blame[carry.next]
-            what = op.primitive if isinstance(op, Opaque) else op.kind
-            where = f" on line {op.source.line}" if op.source else ""
-            return f"{_named(carry)} is not affine in the state, because of the {what}{where}"
+            return _curved(state, linearity.blame[carry.next])
     for source in state.sources(*nexts):
         if source not in group and (counted or source not in state.parallel):
             return f"{names} depends on {_named(source)}, which has no closed form here"
     readers = [c for c in state.carries if c not in group and (c.entry.active or not counted)]
     for value in (*(c.next for c in readers), *(row for _, row in loop.writes)):
         if any(state.depends(value, carry) for carry in group):
-            return f"{value.name or 'the loop'} needs the value of {names} in every trip"
+            reader = (
+                value.name if is_users(value.name) and value not in nexts else "what it returns"
+            )
+            return Reason(f"{reader} needs the value of {names} in every trip").advising(
+                f"If only the last value of {names} matters, do not return or use the others."
+            )
     if len({entry.dtype for entry in entries}) > 1 or not all(entry.size for entry in entries):
         return f"{names} is empty, or of several dtypes"
     if may_not_end(ops):

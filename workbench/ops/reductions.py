@@ -90,7 +90,9 @@ def _read_dot(
     precision: Any,
 ) -> Value | None:
     """`exact` is the level of precision that it asks for, by name."""
-    if x.dtype != y.dtype or preferred_element_type not in (None, x.dtype) or x.dtype == BOOL:
+    # NumPy holds that float64 equals None.
+    is_widened = preferred_element_type is not None and preferred_element_type != x.dtype
+    if x.dtype != y.dtype or is_widened or x.dtype == BOOL:
         return None
     if precision and precision is _FULL.get(x.dtype.name):
         precision = (lax.Precision.HIGHEST,)

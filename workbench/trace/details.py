@@ -10,7 +10,7 @@ from workbench.pipeline.compilation import Compilation
 
 LIMITS = (4, 10, 25, 60, 200, 1000, 5000)
 
-_LONGEST_LINE, _MOST_LINES = 300, 5000
+_LONGEST_CONSTANT = 300
 
 
 def swell_of(segments: Sequence[SegmentRecord]) -> dict[str, int]:
@@ -57,8 +57,7 @@ def xla_of(stablehlo: str, hlo: str) -> dict[str, Any]:
 
 def _shortened(text: str) -> str:
     """A constant's digits can fill megabytes."""
-    lines = text.splitlines()
-    kept = [x[:_LONGEST_LINE] + " …" * (len(x) > _LONGEST_LINE) for x in lines[:_MOST_LINES]]
-    if len(lines) > _MOST_LINES:
-        kept.append(f"… and {len(lines) - _MOST_LINES:,} more lines, which the trace leaves out")
-    return "\n".join(kept)
+    return "\n".join(
+        f"{x[:_LONGEST_CONSTANT]} …" if len(x) > _LONGEST_CONSTANT and "constant" in x[:200] else x
+        for x in text.splitlines()
+    )

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import sympy
 
-from workbench.calculus import marks
-from workbench.calculus.render import Shown, render
-from workbench.calculus.sides import Side
-from workbench.calculus.swell import measure_side
 from workbench.config import decision_named
-from workbench.driver.records import Chosen, LoopRecord, Rewrite, SegmentRecord, Stage
+from workbench.cost import estimate
+from workbench.cost.target import Target
+from workbench.driver.records import Chosen, LoopRecord, SegmentRecord, Stage
 from workbench.ir.analysis import active_positions
+from workbench.ir.names import spoken
 from workbench.ir.nodes import Op, Program, Region, Value
 from workbench.ir.printer import annotated, listing
 from workbench.pipeline.compilation import SWEEPS, WHOLE, Compilation
+from workbench.trace.loops import described, own_loops
+from workbench.trace.rewrites import rewrite_of
 from workbench.trace.sources import Sources
 
 FORMAT = "phi-workbench trace"
@@ -29,13 +29,17 @@ _MEASURED_REWRITES = 300
 _MOST_REUSED = 12
 
 
+def sources_of(compilation: Compilation) -> Sources:
+    return Sources(op.source for _, first in compilation.record.stages[:1] for op in first.walk())
+
+
 def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
     context, record = compilation.context, compilation.record
     # After a failure none of the rewrites is in the running code.
     succeeded = compilation.failure is None
     rewrites = [*record.rewrites, *record.derivatives] if succeeded else []
     segments = record.segments if succeeded else []
-    sources = Sources(op.source for _, first in record.stages[:1] for op in first.walk())
+    sources = sources_of(compilation)
     numbers = {op: k for k, segment in enumerate(segments) for op in segment.ops}
     segmented = [
         Program(f"the body of {loop}" if loop else compilation.name, region)
@@ -57,11 +61,13 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
             for rule in dict.fromkeys(rewrite.rule for rewrite in rewrites)
         },
         "rewrites": [
-            _rewrite(rewrite, sources, k < _MEASURED_REWRITES) for k, rewrite in enumerate(rewrites)
+            rewrite_of(rewrite, sources, k < _MEASURED_REWRITES)
+            for k, rewrite in enumerate(rewrites)
         ],
         "loops": [_loop(site, loop, sources) for site, loop in record.loops.items() if succeeded],
+        "own_loops": [described(x, record, sources) for x in own_loops(record) if succeeded],
         "segments": [_segment(segment, sources) for segment in segments],
-        "segmented": _lines(segmented, sources, numbers),
+        "segmented": _lines(segmented, sources, numbers, context.target),
         "decisions": [_decision(chosen, sources) for chosen in record.decisions.values()],
         "code": _code(compilation, is_gradient),
         "scheduled_code": whole.source
@@ -104,6 +110,7 @@ def _decision(chosen: Chosen, sources: Sources) -> dict[str, Any]:
         "name": chosen.decision.name,
         "site": str(chosen.site),
         "source": sources.position(chosen.source),
+        "operation": (chosen.at and not chosen.at.regions and spoken(chosen.at)) or None,
         "choice": chosen.value,
         "default": chosen.default,
         "choices": list(chosen.choices),
@@ -132,7 +139,8 @@ def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, An
     last: Region | None = None
     before: list[str] = []
     for name, body in stages_of(compilation):
-        lines = None if body is last else _lines([Program(compilation.name, body)], sources, {})
+        programs, on = [Program(compilation.name, body)], compilation.context.target
+        lines = None if body is last else _lines(programs, sources, {}, on)
         texts = before if lines is None else [line["text"] for line in lines]
         yield {
             "pass": name,
@@ -143,10 +151,12 @@ def _stages(compilation: Compilation, sources: Sources) -> Iterator[dict[str, An
 
 
 def _lines(
-    programs: Sequence[Program], sources: Sources, segments: Mapping[Op, int]
+    programs: Sequence[Program], sources: Sources, segments: Mapping[Op, int], on: Target
 ) -> list[dict[str, Any]]:
     """A line leaves out what it does not have, since there are many."""
     lines, names = listing(programs)
+    costs = {op: x for each in programs for op, x in estimate.by_operation(each.body, on).items()}
+    total = sum(costs.values()) or 1
     defined = {
         value: [row, slot]
         for row, line in enumerate(lines)
@@ -160,42 +170,11 @@ def _lines(
             "defines": [names(value) + "*" * value.active for value in defines] or None,
             "uses": [defined[value] for value in dict.fromkeys(uses) if value in defined] or None,
             "segment": segments.get(op) if op else None,
+            "cost": round(costs.get(op, 0) / total, 5) or None if op else None,
         }
         for text, kind, op, defines, uses in lines
     )
     return [{key: x for key, x in entry.items() if x is not None} for entry in entries]
-
-
-def _rewrite(rewrite: Rewrite, sources: Sources, is_measured: bool) -> dict[str, Any]:
-    sides = rewrite.before, rewrite.after
-    formulas = iter(render(*(x.formula() for x in sides if isinstance(x, Side))))
-    before, after = (next(formulas) if isinstance(x, Side) else _as_given(x) for x in sides)
-
-    def side(given: Any, own: Shown | str, other: Shown | str) -> dict[str, Any]:
-        if isinstance(own, str):
-            return {"text": own, "latex": None, "marked": None, "size": None}
-        return {
-            "text": own.text,
-            "latex": marks.plain(own.latex),
-            "marked": None if isinstance(other, str) else marks.marked(own.latex, other.latex),
-            "size": measure_side(given)._asdict()
-            if is_measured and isinstance(given, Side)
-            else None,
-        }
-
-    return {
-        "pass": rewrite.stage,
-        "rule": rewrite.rule.name,
-        "site": str(rewrite.site),
-        "source": sources.position(rewrite.source),
-        "before": side(rewrite.before, before, after),
-        "after": side(rewrite.after, after, before),
-    }
-
-
-def _as_given(side: Any) -> Shown | str:
-    """Words, or the SymPy expression that a pass of the user's reported."""
-    return side if isinstance(side, str) else Shown(str(side), sympy.latex(side))
 
 
 def _loop(site: str, loop: LoopRecord, sources: Sources) -> dict[str, Any]:

@@ -74,13 +74,15 @@ def _split(leaf: Segment, limit: int) -> Iterator[Segment]:
         work[0] = work[0]._replace(boundary=leaf.boundary)
     while work:
         ops, boundary, _ = part = work.pop()
-        if len(ops) == 1 or (size := expression_size(ops)) <= limit:
+        if len(ops) == 1 or expression_size(ops) <= limit:
             yield part
             continue
         first, why = _first_part(ops)
         taken = set(first)
         work.append(Segment([op for op in ops if op not in taken], boundary))
-        work.append(Segment(first, f"size {size} is over the limit of {limit}: {why}"))
+        work.append(
+            Segment(first, f"with what follows, its tree is over the limit of {limit}: {why}")
+        )
 
 
 def _first_part(ops: list[Op]) -> tuple[list[Op], str]:

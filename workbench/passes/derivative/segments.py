@@ -119,7 +119,7 @@ def _spliced(
     inside, inputs = Counter(arg for op in ops for arg in op.args), inputs_of(ops)
     outputs = [op.result for op in ops if uses[op.result] > inside[op.result]]
     derivation = Derivation(ops, outputs, context, site := fingerprint("segment", ops))
-    push = Pushforward(partial(derivation.region, inputs, True), len(inputs), outputs)
+    push = Pushforward(partial(derivation.region, inputs, True), inputs, outputs)
     if any(x.active for x in outputs):
         _derived(
             context, ops[-1], "" if is_linear else site, Pushed(push, False), Pushed(push, True)

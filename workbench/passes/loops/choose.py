@@ -72,8 +72,7 @@ def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None
     if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
         return None
     if (shut := why_shut(op)) or not context.settings.phi_calculus:
-        reason = f"{shut}, so it runs as written" if shut else "phi-calculus is switched off"
-        context.listener.declined(op, "close", reason)
+        context.listener.declined(op, "close", shut or "phi-calculus is switched off")
         return _as_written(context, b, op)
     legal = legal_modes(op, context, b.ops)
     estimates = {name: mode.estimate() for name, mode in legal.items()}

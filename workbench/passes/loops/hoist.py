@@ -64,7 +64,7 @@ def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
             "add", *unpacked(inner, vector, [target], lanes), offset
         )
         context.rewrote(HOISTED, loop, Values([target], [target]), Values([new], [target]))
-    context.did(loop, "its sums over invariant data are hoisted")
+    context.did(loop, "its sums over the data are taken once, before it")
     results = new_loop.compute(loop.body.results)
     exits, arrays = new_loop.finish(results[: loop.carried], results[loop.carried :])
     return guarded(b, loop, range(len(loop.results)), [*exits, *arrays], trusted)

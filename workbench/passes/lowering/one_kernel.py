@@ -68,7 +68,7 @@ def _forced(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     fits = 2 * sum(c.init.type.nbytes for c in loop.carries) <= context.settings.memory_limit
     if not context.approve(ONE_KERNEL, loop, None if fits else "it would copy too large a state"):
         return None
-    context.did(loop, "XLA is asked to make one kernel of it")
+    context.did(loop, "it is compiled as one kernel")
     return b.append(replace(loop, one_kernel=True))
 
 

@@ -86,7 +86,7 @@ def _sparse(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     found = [x for op in sums for x in op.args if _Sparse().of(x)]
     if not found or not context.approve(SPARSE, loop, None):
         return None
-    context.did(loop, "it adds only the entries that a trip touches")
+    context.did(loop, "the backward pass updates only the entries that a trip touches")
     before = f"a sum of arrays of {max(x.size for x in found):,} elements in each trip"
     context.rewrote(ADDED_IN_PLACE, loop, before, "updates of a few")
     return b.append(replace(loop, regions=[rewritten(loop.body, _Sparse().added, deep=False)]))

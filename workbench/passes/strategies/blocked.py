@@ -41,5 +41,5 @@ class Blocked(Replacement):
         return Estimate(self._sweep.seconds(self.on, self._block))
 
     def build(self, b: Builder) -> Sequence[Value]:
-        self.context.did(self.loop, "it runs in blocks of trips, each of them one kernel")
+        self.context.did(self.loop, "it runs in blocks of trips, each compiled as one kernel")
         return copy_of(b, self.loop, block=self._block)

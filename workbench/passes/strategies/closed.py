@@ -10,6 +10,7 @@ from workbench.calculus.sides import Values
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
+from workbench.driver.records import Reason
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
@@ -108,7 +109,8 @@ class Closed(Replacement):
         stepping, _, _, found, reasons = self._analysis
         if found and not (stepping.is_counted and self._leaves_some(found)):
             return None
-        return "; ".join(reasons) or "no variable of it depends on its own last value"
+        text = "; ".join(dict.fromkeys(reasons)) or "no variable depends on its own last value"
+        return Reason(text).advising(getattr(reasons[0], "advice", None) if reasons else None)
 
     @cached_property
     def _seconds(self) -> list[tuple[Recurrence, float, float]]:

@@ -61,6 +61,6 @@ class Retaped(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         stores, block = self._best
-        step = f"reverse mode runs each block of {block} trips again, and tapes only that"
+        step = f"the backward pass runs each block of {block} trips again, to store less"
         self.context.did(self.loop, step, closed=False)
         return copy_of(b, self.loop, stores=stores, retaped=block)

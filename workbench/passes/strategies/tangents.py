@@ -134,8 +134,8 @@ class Tangents(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         count = self._seeds.directions
-        carried = "1 tangent is" if count == 1 else f"{count} tangents are"
-        step = f"{carried} carried beside its state, with no tape"
+        carried = "1 derivative is" if count == 1 else f"{count} derivatives are"
+        step = f"{carried} carried forward with its variables, so it needs no backward pass"
         self.context.did(self.loop, step, closed=False)
         return _with_tangents(b, self.loop, self._seeds, self.context)
 

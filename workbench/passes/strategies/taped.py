@@ -113,5 +113,5 @@ class Taped(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         stores = self.context.choose(STORE, self.loop.site, self.by_store(), self.loop)
-        self.context.did(self.loop, "reverse mode keeps a tape of its coarsened body", closed=False)
+        self.context.did(self.loop, "its trips are stored for the backward pass", closed=False)
         return copy_of(b, self.loop, stores=stores)

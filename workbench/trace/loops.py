@@ -1,0 +1,93 @@
+"""The user's loops, each with what was done to it, and why no more was, in the user's terms."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from workbench.cost import estimate
+from workbench.driver.records import LoopRecord, Record
+from workbench.ir.names import spoken
+from workbench.ir.nodes import Loop, Source
+from workbench.ir.table import largest_size
+from workbench.ops.small import LARGEST_ORDER
+from workbench.trace.sources import Sources
+
+#: Beside an array of this size, starting a kernel costs nothing.
+_LARGE = 4096
+
+
+class OwnLoop(NamedTuple):
+    """A loop of the program. Its `records` are its own, and those of the loops made from it."""
+
+    records: dict[str, LoopRecord]
+    source: Source | None
+    trips: int | None
+    #: The lines of its body; and those of them that also run outside it.
+    lines: frozenset[Source]
+    shared: frozenset[Source]
+
+
+def own_loops(record: Record) -> list[OwnLoop]:
+    """In the order of the source, an outer loop before those inside it."""
+    found: dict[str, OwnLoop] = {}
+    bodies = (body for name, body in record.stages if name in ("capture", "open calls", "reroll"))
+    for body in list(dict.fromkeys(bodies))[:3]:
+        everywhere = Counter(op.source for op in body.walk())
+        for loop in (op for op in body.walk() if isinstance(op, Loop) and op.site not in found):
+            inside = Counter(op.source for op in loop.body.walk())
+            lines = frozenset(filter(None, inside))
+            shared = frozenset(x for x in lines if inside[x] < everywhere[x])
+            own = {loop.site: record.loops[loop.site]} if loop.site in record.loops else {}
+            found[loop.site] = OwnLoop(own, loop.source, loop.length, lines, shared)
+    for site, made in record.loops.items():
+        for parent in [x for x in found.values() if x.source == made.source][:1]:
+            parent.records.update({} if site in found else {site: made})
+    return list(found.values())
+
+
+def described(loop: OwnLoop, record: Record, sources: Sources) -> dict[str, Any]:
+    first = next(iter(loop.records.values()), LoopRecord(None, None))
+    steps = dict.fromkeys(_plainly(step) for own in loop.records.values() for step in own.steps)
+    is_closed = bool(loop.records) and all(own.closed for own in loop.records.values())
+    why = None if is_closed else first.first_reasons.get("close") or _why_left(first)
+    advice = [*_obstacles(loop, record), getattr(why, "advice", None)]
+    positions = (sources.position(x) for x in loop.lines)
+    return {
+        "sites": list(loop.records),
+        "source": sources.position(loop.source),
+        "lines": sorted(x for x in positions if x is not None),
+        "trips": loop.trips,
+        "closed": is_closed,
+        "done": list(steps),
+        "why": why,
+        "advice": [] if is_closed else list(filter(None, advice)),
+    }
+
+
+def _plainly(step: str) -> str:
+    if step == "vectorised":
+        return "its trips do not depend on one another, so they are all done at once"
+    return re.sub(
+        r"^(.*) closed by (\S+)$", r"a closed form gives \1, with no trips (rule \2)", step
+    )
+
+
+def _why_left(record: LoopRecord) -> str | None:
+    if not record.steps:
+        return record.first_reasons.get("vectorise") or "no derivative goes through it"
+    return None
+
+
+def _obstacles(loop: OwnLoop, record: Record) -> Iterator[str]:
+    """What keeps it from being one kernel."""
+    last = (op for op in record.stages[-1].body.walk() if isinstance(op, Loop))
+    bodies = (op.body for op in last if op.source == loop.source and not op.is_fallback)
+    calls = (op for body in bodies for op in body.walk() if estimate.is_library_call(op))
+    for op in [x for x in calls if x.source in loop.lines and largest_size(x) < _LARGE][:1]:
+        assert op.source is not None
+        yield (
+            f"Line {op.source.line} needs a library call ({spoken(op)}), so each operation of each "
+            "trip is started by itself. Work that no trip changes is best moved out of the loop, "
+            f"and matrices of up to {LARGEST_ORDER} rows need no such call."
+        )
