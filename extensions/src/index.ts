@@ -1,14 +1,13 @@
 /** The plugins: the widgets' views, and the commands, panels and launcher card. */
 
-import { IJupyterWidgetRegistry } from "@jupyter-widgets/base";
 import { ILayoutRestorer, JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette, MainAreaWidget, WidgetTracker } from "@jupyterlab/apputils";
 import { ILauncher } from "@jupyterlab/launcher";
 import { INotebookTracker } from "@jupyterlab/notebook";
 import { ICON } from "./icon";
 import { openExample } from "./lab/example";
+import { offerViews } from "./lab/host";
 import { Panel, workbenchOf } from "./lab/panels";
-import { WIDGETS } from "./lab/widgets";
 import { VIEW_NAMES, ViewName } from "./views/Viewer";
 
 const CATEGORY = "Workbench";
@@ -25,8 +24,7 @@ const widgets: JupyterFrontEndPlugin<void> = {
   id: "phi-workbench:widgets",
   description: "Draws the views of wb.Workbench.",
   autoStart: true,
-  requires: [IJupyterWidgetRegistry],
-  activate: (_, registry: IJupyterWidgetRegistry) => registry.registerWidget(WIDGETS),
+  activate: offerViews,
 };
 
 const commands: JupyterFrontEndPlugin<void> = {
@@ -79,11 +77,11 @@ const commands: JupyterFrontEndPlugin<void> = {
     for (const [action, label] of Object.entries(ACTIONS)) {
       const [command, current] = [
         `phi-workbench:${action}`,
-        () => workbenchOf(notebooks.currentWidget),
+        () => workbenchOf(notebooks.currentWidget)?.live,
       ];
       app.commands.addCommand(command, {
         label,
-        isEnabled: () => current()?.status.hasEnded === false,
+        isEnabled: () => current()?.state.hasEnded === false,
         execute: () => current()?.command(action),
       });
       palette?.addItem({ command, category: CATEGORY });

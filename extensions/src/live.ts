@@ -1,11 +1,14 @@
-/** What a view can ask of a running workbench. A saved trace has none. */
+/** The page's side of a `wb.Workbench`. `workbench/ui/page.py` is the kernel's. */
 
-import { Changes } from "./trace";
+import type { AnyModel } from "@anywidget/types";
+import { useSyncExternalStore } from "react";
+import { Choice, parseTrace, Trace } from "./trace";
 
 /** A row of the log. Each cell is its text, and what it is sorted by. */
 export interface LogRow {
   id: string;
   hasConfig: boolean;
+  isConfirmed: boolean;
   note: string;
   cells: Record<string, [string, string | number | null]>;
 }
@@ -16,19 +19,175 @@ export interface Questions {
   texts: [{ id: string }, { config: string; code: string }];
 }
 
-export interface Live {
-  decide(changes: Changes): void;
-  load(id: string): void;
-  ask<K extends keyof Questions>(about: K, question: Questions[K][0]): Promise<Questions[K][1]>;
+/** The time of a line or a loop. `forward` is a share of that. */
+export interface Spent {
+  share: number;
+  forward: number;
+  isEstimate: boolean;
+  time?: string;
+  detail?: string;
+  tape?: string | null;
 }
 
-export interface Status {
-  /** The trace is of an earlier config. */
-  isStale: boolean;
-  /** The parts that take long to make are still to come. */
-  isPartial: boolean;
+export interface Both {
+  ours: Spent | null;
+  jax: Spent | null;
+}
+
+export interface Placed {
+  source: number | null;
+  place: string;
+  text: string;
+}
+
+export type Findings =
+  | { state: "waiting" | "none" }
+  | { state: "held"; why: string }
+  | {
+      state: "done";
+      verdict: string;
+      advice: string | null;
+      lines: (Placed & Both)[];
+      loops: Both[];
+      nan: (Placed & { heading: string; what: string }) | null;
+    };
+
+export interface Control {
+  key: string;
+  name: string;
+  help: string;
+  detail: string;
+  choices: Choice[];
+  default: Choice | null;
+  manual: Choice | null;
+  tuned: Choice | null;
+  /** The gains are of the first of these over the second. */
+  compared: [Choice | null, Choice | null];
+  estimated: string | null;
+  measured: string | null;
+}
+
+export interface ControlGroup {
+  title: string;
+  source: number | null;
+  loop: number | null;
+  rows: Control[];
+}
+
+export interface Options {
+  passes: string;
+  strategy: string;
+  schedule: string;
+  device: string;
+  budget: number;
+  path: string;
+}
+
+const SHARED = {
+  number: 0,
+  is_stale: true,
+  is_partial: true,
+  outdated: "",
+  findings: { state: "waiting" } as Findings,
+  controls: {} as { groups?: ControlGroup[] },
+  offers: {} as Record<"passes" | "strategy" | "schedule" | "device", string[]>,
+  options: {} as Options,
+  python: "",
+  can_undo: false,
+  running: "",
+  progress: {} as { spent?: number; budget?: number },
+  is_waiting: false,
+  status: "",
+  failure: {} as { heading?: string; details?: string },
+  measurements: 0,
+};
+
+export type State = typeof SHARED & {
+  /** Null until the first has come. */
+  trace: Trace | Error | null;
   /** The kernel has been restarted or shut down. */
   hasEnded: boolean;
-  /** It goes up when the log has new rows. */
-  measurements: number;
+  /** The loop whose controls were last asked for. */
+  revealed?: { loop: number };
+};
+
+interface Reply {
+  token?: string;
+  answer?: never;
+  error?: string;
 }
+
+/** A kernel that has not answered Stop by now is too busy to read it. */
+const PATIENCE_MS = 1500;
+
+export class Live {
+  state: State;
+  /** What the host does to interrupt the kernel, if it can. */
+  interrupt?: () => void;
+  private readonly listeners = new Set<() => void>();
+  private readonly waiting = new Map<string, (reply: Reply) => void>();
+
+  constructor(private readonly model: AnyModel) {
+    const trace = () => (model.get("trace") ? parseTrace(model.get("trace")) : null);
+    const keys = Object.keys(SHARED);
+    const shared = () => Object.fromEntries(keys.map((key) => [key, model.get(key)]));
+    this.state = { ...SHARED, ...shared(), trace: trace(), hasEnded: false };
+    keys.forEach((key) => model.on(`change:${key}`, () => this.update(shared())));
+    model.on("change:trace", () => this.update({ trace: trace() }));
+    model.on("msg:custom", (reply: Reply) => this.waiting.get(reply.token ?? "")?.(reply));
+  }
+
+  readonly subscribe = (listener: () => void) => {
+    this.listeners.add(listener);
+    return () => void this.listeners.delete(listener);
+  };
+
+  update(changes: Partial<State>): void {
+    this.state = { ...this.state, ...changes };
+    this.listeners.forEach((listener) => listener());
+  }
+
+  command(command: string): void {
+    this.model.send({ command });
+    if (command === "stop") {
+      const isUnread = () => this.state.is_waiting && !this.state.status.startsWith("Stop");
+      setTimeout(() => isUnread() && this.state.running && this.interruptOrAsk(), PATIENCE_MS);
+    }
+  }
+
+  private interruptOrAsk(): void {
+    if (this.interrupt) {
+      this.interrupt();
+    } else {
+      this.update({ status: "A cell is waiting. Interrupt the kernel to stop the search." });
+    }
+  }
+
+  choose(options: Partial<Options>): void {
+    this.model.set("options", { ...this.state.options, ...options });
+    this.model.save_changes();
+  }
+
+  /** Null makes a decision automatic. */
+  decide(changes: Record<string, Choice | null>): void {
+    this.model.send({ decide: changes });
+  }
+
+  load(id: string): void {
+    this.model.send({ load: id });
+  }
+
+  ask<K extends keyof Questions>(about: K, question: Questions[K][0]): Promise<Questions[K][1]> {
+    // Another tab may have the same workbench open, and gets the answer too.
+    const token = crypto.getRandomValues(new Uint32Array(2)).join();
+    return new Promise((resolve, reject) => {
+      this.waiting.set(token, ({ answer, error }) => {
+        this.waiting.delete(token);
+        return answer === undefined ? reject(new Error(error)) : resolve(answer);
+      });
+      this.model.send({ token, question: { about, ...question } });
+    });
+  }
+}
+
+export const useLive = (live: Live) => useSyncExternalStore(live.subscribe, () => live.state);

@@ -3,6 +3,7 @@
 import { IRenderMime } from "@jupyterlab/rendermime";
 import { ReactWidget } from "@jupyterlab/ui-components";
 import { ICON } from "./icon";
+import "./lab/bundled";
 import { MIME_TYPE, parseTrace, Trace } from "./trace";
 import { Viewer } from "./views/Viewer";
 

@@ -9,7 +9,8 @@ const VERSION = 1;
 const [text, count] = [v.string(), v.number()];
 const place = v.nullable(count);
 const size = v.object({ tree: count, dag: count, operations: count });
-const changes = v.record(text, v.union([v.boolean(), count, text]));
+const choice = v.union([v.boolean(), count, text]);
+const changes = v.record(text, choice);
 
 const line = v.object({
   text,
@@ -18,6 +19,7 @@ const line = v.object({
   defines: v.optional(v.array(text), []),
   uses: v.optional(v.array(v.tuple([count, count])), []),
   segment: v.optional(count),
+  cost: v.optional(count),
 });
 
 const side = v.object({
@@ -25,6 +27,19 @@ const side = v.object({
   latex: v.nullable(text),
   marked: v.nullable(text),
   size: v.nullable(size),
+  rows: v.optional(v.array(text)),
+  where: v.optional(v.array(v.object({ text, latex: text, words: v.nullable(text) })), []),
+});
+
+const ownLoop = v.object({
+  sites: v.array(text),
+  source: place,
+  lines: v.array(count),
+  trips: place,
+  closed: v.boolean(),
+  done: v.array(text),
+  why: v.nullable(text),
+  advice: v.array(text),
 });
 
 const segment = v.object({
@@ -62,11 +77,13 @@ const trace = v.object({
     v.object({
       site: text,
       source: place,
+      trips: place,
       closed: v.boolean(),
       steps: v.array(text),
       declined: v.record(text, text),
     }),
   ),
+  own_loops: v.optional(v.array(ownLoop)),
   segments: v.array(segment),
   segmented: v.array(line),
   code: v.nullable(text),
@@ -96,6 +113,8 @@ export type Trace = v.InferOutput<typeof trace>;
 export type Line = v.InferOutput<typeof line>;
 export type Segment = v.InferOutput<typeof segment>;
 export type Side = v.InferOutput<typeof side>;
+export type OwnLoop = v.InferOutput<typeof ownLoop>;
+export type Choice = v.InferOutput<typeof choice>;
 export type Changes = v.InferOutput<typeof changes>;
 
 /** The trace, or an error that says what is wrong with it. */
@@ -127,7 +146,19 @@ export function counted(count: number, noun: string): string {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-export function summary({ name, failure, loops, rewrites, segments }: Trace): string {
+/** The program's loops. A trace of the first release does not tell them from those made of them. */
+export function ownLoops({ own_loops, loops }: Trace): OwnLoop[] {
+  return (
+    own_loops ??
+    loops.map(({ site, steps, declined, ...rest }) => {
+      const why = (!rest.closed && declined.close) || null;
+      return { ...rest, sites: [site], lines: [], done: steps, why, advice: [] };
+    })
+  );
+}
+
+export function summary(trace: Trace): string {
+  const [{ name, failure, rewrites, segments }, loops] = [trace, ownLoops(trace)];
   const closed = loops.filter((loop) => loop.closed).length;
   return failure
     ? `${name} is left to JAX: ${failure}`

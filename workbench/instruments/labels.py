@@ -27,8 +27,9 @@ class Labels:
     def __init__(self) -> None:
         self._numbers: dict[Source, int] = {}
         self._sources: list[Source] = []
-        #: The last that it was called on.
+        #: The last that it was called on, and the equations that it has met.
         self.jaxpr: Any = None
+        self.count = 0
 
     def __call__(self, jaxpr: Any) -> Any:
         self.jaxpr = jaxpr
@@ -43,6 +44,7 @@ class Labels:
 
     def _labelled(self, outer: Source | None, has_lines: bool, jaxpr: Any) -> Any:
         def labelled(eqn: core.JaxprEqn) -> Any:
+            self.count += 1
             source = (line_of(eqn) if has_lines else None) or outer
             if eqn.primitive.name == LATE_CALL:
                 rewrite = partial(self._rewritten, eqn.params["rewrite"])

@@ -3,7 +3,7 @@
 import linecache
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,8 @@ from workbench.api.calls import Argnums, Function
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.cost import target
-from workbench.experiments.timing import Ratio, interleaved, paired_ratio
+from workbench.experiments.agreement import bad_phase
+from workbench.experiments.timing import Ratio, interleaved, paired_ratio, seconds
 from workbench.instruments.labels import Labels
 from workbench.instruments.shares import Sample, Shares
 from workbench.instruments.tapes import tape_bytes
@@ -47,13 +48,13 @@ class Timed:
         return {source: self.summed(own, self.tapes[source]) for source, own in groups.items()}
 
     def summed(self, samples: list[Sample], tape: int) -> dict[str, Any]:
-        seconds = sum(x.seconds for x in samples)
+        took = sum(x.seconds for x in samples)
         return {
-            "seconds": seconds,
-            "share": seconds / self.seconds,
+            "seconds": took,
+            "share": took / self.seconds,
             "forward_s": sum(x.seconds for x in samples if x.is_forward),
             "backward_s": sum(x.seconds for x in samples if not x.is_forward),
-            "is_estimate": sum(x.seconds for x in samples if x.is_estimate) > seconds / 2,
+            "is_estimate": sum(x.seconds for x in samples if x.is_estimate) > took / 2,
             "tape_bytes": tape,
         }
 
@@ -62,9 +63,12 @@ class Timed:
 class Profile:
     ours: Timed
     compilation: Compilation | None
-    #: These are None if JAX cannot `jit` the gradient.
+    #: These are None if JAX's gradient was not compiled, and then `why_alone` says why.
     theirs: Timed | None
     speedup: Ratio | None
+    why_alone: str
+    #: Whether every result that was timed is.
+    is_finite: bool
 
     def frame(self) -> pd.DataFrame:
         sides = {"": self.ours, **({"jax_": self.theirs} if self.theirs else {})}
@@ -99,32 +103,71 @@ def profile(
     whole, the kernel is timed and `is_estimate` marks their shares of it. `tape_bytes` is what the
     loop on a line keeps for the backward pass. The columns `jax_...` have the same for JAX's own.
     """
-    return profiled(Subject(f, args, argnums, has_aux=has_aux), checked(config)).frame()
+    if not callable(f):
+        raise TypeError(f"Expected a callable value, got {f}")
+    return Profiler(Subject(f, args, argnums, has_aux=has_aux))(checked(config)).frame()
 
 
-def profiled(subject: Subject, config: Config) -> Profile:
-    if not callable(subject.f):
-        raise TypeError(f"Expected a callable value, got {subject.f}")
-    if not subject.is_traceable:
-        subject.function(config)(*subject.args)
-        raise ValueError(f"{subject.name} cannot be traced, so it has no kernels to profile")
-    labels = {"ours": Labels(), "theirs": Labels()}
-    ours = replace(subject, edit=labels["ours"]).compiled(config)
-    built = {"ours": ours}
-    if theirs := replace(subject, edit=labels["theirs"]).jitted(subject.by_jax(subject.pure.f)):
-        built["theirs"] = theirs
-    times = interleaved({name: x.call for name, x in built.items()}, budget_s=_TIMING_SECONDS)
-    timed = {
-        name: _timed(subject, x, labels[name], float(np.median(times[name])))
-        for name, x in built.items()
-    }
-    speedup = paired_ratio(times["theirs"], times["ours"]) if theirs else None
-    return Profile(timed["ours"], ours.compilation, timed.get("theirs"), speedup)
+class _TooLarge(Exception):
+    pass
 
 
-def _timed(subject: Subject, executable: Executable, labels: Labels, seconds: float) -> Timed:
-    results = executable.call()
-    values = len(jax.tree.leaves(results if subject.argnums is None else results[0]))
+class _Labelled(NamedTuple):
+    executable: Executable
+    labels: Labels
+
+
+class Profiler:
+    """It compiles JAX's gradient once, for any number of configs."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._theirs: _Labelled | None = None
+
+    def __call__(self, config: Config, most_equations: int | None = None) -> Profile:
+        subject, labels, why_alone = self._subject, Labels(), "JAX cannot jit it"
+        if not subject.is_traceable:
+            subject.function(config)(*subject.args)
+            raise ValueError(f"{subject.name} cannot be traced, so it has no kernels to profile")
+        ours = _Labelled(replace(subject, edit=labels).compiled(config), labels)
+        try:
+            self._theirs = self._theirs or self._by_jax(most_equations)
+        except _TooLarge:
+            why_alone = "JAX would take long to compile it, so only Measure compares the two"
+        built = {"ours": ours} | ({"theirs": self._theirs} if self._theirs else {})
+        calls = {name: x.executable.call for name, x in built.items()}
+        results = [call() for call in calls.values()]
+        times = {name: np.array([seconds(call)]) for name, call in calls.items()}
+        if sum(x[0] for x in times.values()) < _TIMING_SECONDS:
+            times = interleaved(calls, budget_s=_TIMING_SECONDS)
+        values = len(jax.tree.leaves(results[0] if subject.argnums is None else results[0][0]))
+        timed = {
+            name: _timed(x, float(np.median(times[name])), values) for name, x in built.items()
+        }
+        return Profile(
+            timed["ours"],
+            ours.executable.compilation,
+            timed.get("theirs"),
+            paired_ratio(times["theirs"], times["ours"]) if self._theirs else None,
+            why_alone,
+            subject.argnums is None or not any(bad_phase(x, subject.pure.has_aux) for x in results),
+        )
+
+    def _by_jax(self, most_equations: int | None) -> _Labelled | None:
+        subject, labels = self._subject, Labels()
+
+        def edit(jaxpr: Any) -> Any:
+            labelled = labels(jaxpr)
+            if most_equations is not None and labels.count > most_equations:
+                raise _TooLarge
+            return labelled
+
+        executable = replace(subject, edit=edit).jitted(subject.by_jax(subject.pure.f))
+        return _Labelled(executable, labels) if executable else None
+
+
+def _timed(built: _Labelled, took: float, values: int) -> Timed:
+    executable, labels = built
     shares = Shares(executable.compiled.as_text(), labels, target.current(), values)
-    samples = shares.measured(executable.call, seconds)
-    return Timed(seconds, samples, tape_bytes(labels.jaxpr, values, devices.backend()))
+    samples = shares.measured(executable.call, took)
+    return Timed(took, samples, tape_bytes(labels.jaxpr, values, devices.backend()))

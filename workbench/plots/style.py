@@ -61,7 +61,7 @@ def logarithmic(title: str, values: Iterable[Any], label: Callable[[float], str]
     steps = (1,) if span > 3 else (1, 2, 5) if span > 0.8 else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8)
     ticks = [x * 10.0**k for k in range(math.floor(low) - 1, math.ceil(high) + 1) for x in steps]
     return {
-        "title_text": title,
+        "title_text": title and f"{title} (log scale)",
         "type": "log",
         "tickvals": ticks,
         "ticktext": list(map(label, ticks)),

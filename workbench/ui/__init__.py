@@ -1,4 +1,4 @@
-"""The widget: ipywidgets for the controls, beside the extension's views."""
+"""The kernel's side of the widget. The page's side is in `extensions/src`."""
 
 from workbench.ui.workbench import Workbench
 

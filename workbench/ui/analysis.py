@@ -1,4 +1,4 @@
-"""Keeping the views and the controls in step with the config, in the background."""
+"""Keeping the views, the controls and the profile in step with the config, in the background."""
 
 import json
 import threading
@@ -8,43 +8,58 @@ from typing import Any, NamedTuple
 
 from workbench import devices
 from workbench.api.explanation import explained
-from workbench.api.preview import Previewer
-from workbench.api.subject import Subject
+from workbench.instruments.findings import findings
+from workbench.instruments.nans import origins
 from workbench.passes import order
 from workbench.trace.document import Trace
 from workbench.ui.background import JobQueue
 from workbench.ui.choices import Choices
-from workbench.ui.controls import Controls
-from workbench.ui.models import Views
-from workbench.ui.toolbar import Toolbar
+from workbench.ui.controls import controls, searchable
+from workbench.ui.page import Page
+from workbench.ui.program import Version
+from workbench.ui.turns import TURNS
 
 #: The slow parts of a trace wait this long, in case another change is coming.
 _PAUSE_SECONDS = 0.4
+#: Unasked, JAX is not made to compile more equations than this.
+_MOST_EQUATIONS = 5000
+_NO_SITES: Trace = {"decisions": [], "segments": [], "own_loops": []}
 
 
 class _Wanted(NamedTuple):
+    version: Version
     choices: Choices
     device: str
 
 
 class Analysis:
-    """A preview comes first, and then the whole trace. Both are dropped if another is wanted."""
+    """A preview, the whole trace, and then a profile. Each is dropped if another is wanted."""
 
-    def __init__(self, subject: Subject, views: Views, controls: Controls, bar: Toolbar) -> None:
-        self._subject, self._views, self._controls, self._bar = subject, views, controls, bar
-        self._previewer, self._lock = Previewer(subject), threading.RLock()
-        self._sites: Trace = {"decisions": [], "segments": []}
+    def __init__(self, page: Page) -> None:
+        self._page, self._lock, self._sites = page, threading.RLock(), _NO_SITES
         self.queues = JobQueue(self._failed), JobQueue(self._failed)
+        self.profiling = JobQueue(self._profile_failed)
 
-    def request(self, choices: Choices, device: str) -> None:
-        with self._lock:
-            self._wanted = wanted = _Wanted(choices, device)
-            self._views.is_stale, self._views.used_at = True, time.time()
+    def request(self, version: Version, choices: Choices, device: str) -> None:
+        with self._lock, self._page.hold_sync():
+            self._wanted = wanted = _Wanted(version, choices, device)
+            self._page.is_stale, self._page.findings = True, {"state": "waiting"}
+            self.show_controls()
             self.queues[0].run(partial(self._preview, wanted))
+
+    def profile(self) -> None:
+        """Take the profile again, and leave nothing out."""
+        self._page.findings = {"state": "waiting"}
+        self.profiling.run(partial(self._profile, self._wanted, None))
+
+    def show_controls(self) -> None:
+        with self._lock:
+            version, choices, device = self._wanted
+            self._page.controls = controls(self._sites, choices, version.on(device)[1])
 
     def _preview(self, wanted: _Wanted) -> None:
         with devices.using(wanted.device):
-            trace = self._previewer(wanted.choices.config)
+            trace = wanted.version.previewer(wanted.choices.config)
         if trace is not None:
             self._show(wanted, trace, is_partial=True)
         self.queues[1].run(partial(self._whole, wanted, trace is not None))
@@ -53,35 +68,72 @@ class Analysis:
         time.sleep(_PAUSE_SECONDS * is_previewed)
         if wanted is not self._wanted:
             return
+        subject = wanted.version.subject
         with devices.using(wanted.device):
-            explanation = explained(self._subject, wanted.choices.config, every_site=True)
+            explanation = explained(subject, wanted.choices.config, every_site=True)
         if not is_previewed:
             self._show(wanted, explanation.trace, is_partial=True)
         if wanted is self._wanted:
-            self._show(wanted, explanation.full_trace, is_partial=False)
+            self._show(wanted, trace := explanation.full_trace, is_partial=False)
+            if trace["failure"]:
+                self._found(wanted, {"state": "none"})
+            elif subject.traced.jaxpr.effects:
+                self._found(wanted, {"state": "held", "why": "it has effects, such as printing"})
+            elif trace["xla"] is None:
+                self._found(wanted, {"state": "held", "why": "it would take long to compile"})
+            else:
+                self.profiling.run(partial(self._profile, wanted, _MOST_EQUATIONS))
 
-    def _show(self, wanted: _Wanted, trace: Trace, *, is_partial: bool) -> None:
-        with self._lock:
+    def _profile(self, wanted: _Wanted, most_equations: int | None) -> None:
+        (profiler, gains), subject = wanted.version.on(wanted.device), wanted.version.subject
+        with TURNS.quiet, devices.using(wanted.device):
             if wanted is not self._wanted:
                 return
-            with self._views.hold_sync():
-                self._views.trace = json.dumps(trace, separators=(",", ":"))
-                self._views.is_stale, self._views.is_partial = False, is_partial
+            profile = profiler(wanted.choices.config, most_equations)
+            self._found(wanted, findings(subject.name, profile, (None, None)))
+            # A later change will have been analysed beside the timing.
+            if profile.speedup and wanted is self._wanted:
+                gains.add(wanted.choices.settings, profile.speedup.median)
+                self.show_controls()
+        if not profile.is_finite:
+            with devices.using(wanted.device):
+                nans = origins(subject, wanted.choices.config)
+            self._found(wanted, findings(subject.name, profile, nans))
+
+    def _found(self, wanted: _Wanted, found: dict[str, Any]) -> None:
+        with self._lock:
+            if wanted is self._wanted:
+                self._page.findings = {"state": "done"} | found
+
+    def _show(self, wanted: _Wanted, trace: Trace, *, is_partial: bool) -> None:
+        with self._lock, (page := self._page).hold_sync():
+            if wanted is not self._wanted:
+                return
+            page.trace = json.dumps(trace, separators=(",", ":"))
+            page.is_stale, page.is_partial = False, is_partial
             self._sites = _with_late_sites(trace, self._sites) if is_partial else trace
-            self._controls.show(self._sites, wanted.choices)
-            self._bar.list_passes()
+            self.show_controls()
+            if not is_partial:
+                page.offers = page.offers | {"passes": searchable(trace)}
 
     def _failed(self, error: Exception) -> None:
-        self._bar.fail(error)
-        self._views.is_stale = self._views.is_partial = False
-        self._controls.show(self._sites, self._wanted.choices)
+        self._page.fail(error)
+        self._page.is_stale = self._page.is_partial = False
+        self._page.findings = {"state": "none"}
+
+    def _profile_failed(self, error: Exception) -> None:
+        self._page.fail(error)
+        if self._page.findings["state"] == "waiting":
+            self._page.findings = {"state": "held", "why": "the last attempt failed"}
 
 
 def _with_late_sites(trace: Trace, earlier: Trace) -> Trace:
     """Until the sites of the last passes are found again, their controls stay as they were."""
     pipeline = order.current()
-    passes: list[Any] = [*pipeline.first, *pipeline.passes(pipeline.schedule), *pipeline.last]
+    late = pipeline.passes((*pipeline.schedule, *pipeline.lowering))
+    passes: list[Any] = [*pipeline.first, *late, *pipeline.last]
     names = {decision.name for each in passes for decision in each.decisions}
     names -= {site["name"] for site in trace["decisions"]}
-    late = [site for site in earlier["decisions"] if site["name"] in names]
-    return trace | {"decisions": [*trace["decisions"], *late]}
+    is_same = earlier.get("sources") == trace["sources"]
+    kept = [site for site in earlier["decisions"] if site["name"] in names and is_same]
+    return trace | {"decisions": [*trace["decisions"], *kept]}

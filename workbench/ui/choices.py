@@ -23,15 +23,19 @@ class Choices:
     tuned: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        config_of({**self.tuned, **self.manual})  # It raises if they make no config.
+        config_of(self.settings)  # It raises if they make no config.
 
     @classmethod
     def of(cls, config: Config) -> "Choices":
         return cls(settings_of(config.to_json()))
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.tuned, **self.manual}
+
+    @property
     def config(self) -> Config:
-        return config_of({**self.tuned, **self.manual})
+        return config_of(self.settings)
 
     def changed(self, changes: Mapping[str, Any]) -> "Choices":
         """With these made by hand. None makes one automatic."""

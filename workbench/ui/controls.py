@@ -1,213 +1,179 @@
-"""A section of controls for each pass, generated from its declaration."""
+"""The decisions that apply to a program, by loop and by line, the most valuable first."""
 
-import html
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ipywidgets as w
-
 from workbench.config import Config
-from workbench.driver import GROUPS, Decision
-from workbench.driver.pipeline import Declared
+from workbench.experiments.tables import times
 from workbench.passes import order
-from workbench.passes.derivative.segments import SEGMENTS
 from workbench.trace.document import Trace
-from workbench.trace.views import escaped
+from workbench.trace.views import counted
+from workbench.tuning.space import decision_of
 from workbench.ui.choices import Choices
+from workbench.ui.gains import Gains
 
-Change = Callable[[Mapping[str, Any]], None]
-
-#: A dropdown for each of hundreds of sites would take seconds to draw, so they come in pages.
-_PAGE = 6
 _LIMITS = (2, 4, 6, 10, 16, 25, 40, 60, 100, 200, 500, 1000, 2000, 5000, 20_000)
-
-
-class Setting(NamedTuple):
-    """A field of `Config`, described as a decision is."""
-
-    name: str
-    choices: tuple[Any, ...]
-    help: str
-
-
-_SETTINGS = {
-    order.PROGRAM.name: (
-        Setting("phi_calculus", (True, False), "Rewrite loops and branches."),
-        Setting("memory_limit", (2**20, 2**25, 2**28, 2**33), "The bytes of one loop's tape."),
-        Setting("symbolic_budget", (0, 1000, 100_000), "The operations that go to SymPy."),
-    ),
-    SEGMENTS.name: (Setting("segment_limit", _LIMITS, "The largest expression in a segment."),),
+#: The fields of `Config` that have a control.
+_SETTINGS: dict[str, tuple[Sequence[Any], str]] = {
+    "phi_calculus": ((True, False), "Rewrite loops and branches."),
+    "segment_limit": (_LIMITS, "The largest expression in a segment."),
+    "memory_limit": ((2**20, 2**25, 2**28, 2**33), "The most bytes in one loop's tape."),
+    "symbolic_budget": ((0, 1000, 100_000), "The most operations that go to SymPy."),
 }
 
 
-def styled(widget: Any, name: str) -> Any:
-    return widget.add_class(f"phi-{name}")
+class Row(NamedTuple):
+    """The control of one key of the config."""
 
+    key: str
+    help: str
+    choices: Sequence[Any]
+    #: What it is when left automatic, if that is one thing.
+    default: Any
+    #: The estimated seconds of the work at its site, under each choice.
+    seconds: Mapping[Any, float] = {}
+    detail: str = ""
 
-class Row:
-    """The control of one key. Its value is the place of a choice in `_choices`, or -1 for auto."""
+    def compared(self, made: Choices) -> tuple[Any, Any]:
+        """A choice, and the plainer one that its gain is stated against."""
+        if set(self.choices) == {True, False} and all(type(x) is bool for x in self.choices):
+            return True, False
+        plain = self.choices[0] if self.seconds else self.default
+        own = made.settings.get(self.key, self.default)
+        others = [x for x in self.seconds if x != plain]
+        return own if own != plain or not others else min(
+            others, key=self.seconds.__getitem__
+        ), plain
 
-    def __init__(self, change: Change, *, is_slider: bool = False) -> None:
-        self._change, self._key, self._choices = change, "", list[Any]()
-        self._lock, self._is_showing = threading.RLock(), False
-        self._label = styled(w.HTML(), "site")
-        slider = {"options": [-1], "continuous_update": False}
-        self.control = w.SelectionSlider(**slider) if is_slider else w.Dropdown()
-        self.control.observe(self._chosen, "value")
-        self.widget = styled(w.HBox([self._label, self.control]), "row")
+    def worth(self, made: Choices) -> tuple[int, float]:
+        """Those that save time come first, and those that would lose it last."""
+        own, plain = self.compared(made)
+        if self.seconds.keys() >= {own, plain}:
+            saved = self.seconds[plain] - self.seconds[own]
+            return (2 if saved > 0 else 0), saved if saved > 0 else self.seconds[
+                plain
+            ] / self.seconds[own]
+        decision = order.current().decisions.get(decision_of(self.key))
+        return 1, decision.prior * (1 + (decision.group == "coarsening")) if decision else 2
 
-    def show(
-        self, key: str, label: str, choices: Sequence[Any], default: Any, made: Choices
-    ) -> None:
-        manual, is_slider = made.manual.get(key), isinstance(self.control, w.SelectionSlider)
-        listed: list[Any] = list(dict.fromkeys([*choices, *[manual] * (manual is not None)]))
-        listed = sorted(listed) if is_slider else listed
-        options = [(str(choice), k) for k, choice in enumerate(listed)]
-        automatic = "auto" if default is None else f"auto: {default}"
-        automatic = f"tuned: {made.tuned[key]}" if key in made.tuned else automatic
-        if is_slider and manual != default:
-            options[listed.index(default)] = automatic, -1
-        else:
-            options.insert(0, (automatic, -1))
-        with self._lock, self.control.hold_sync():
-            self._key, self._choices, self._is_showing = key, listed, True
-            if tuple(options) != tuple(self.control.options):
-                self.control.options = options
-            self.control.value = -1 if manual is None else listed.index(manual)
-            self.control.tooltip, self._label.value, self._is_showing = key, label, False
-        (self.widget.remove_class if manual is None else self.widget.add_class)("phi-manual")
-
-    def _chosen(self, event: Any) -> None:
-        with self._lock:
-            if self._is_showing:
-                return
-            changes = {self._key: None if event.new < 0 else self._choices[event.new]}
-        self._change(changes)
-
-
-class Block:
-    """One setting, or one decision: at every site, and then at each."""
-
-    def __init__(self, own: Decision[Any] | Setting, change: Change) -> None:
-        self._own, self._change, self._shown = own, change, _PAGE
-        self._heading = styled(w.HTML(f"<b>{escaped(own.name)}</b> {escaped(own.help)}"), "help")
-        self._whole = Row(change, is_slider=own.name == "segment_limit")
-        self._rows: list[Row] = []
-        self._more = styled(w.Button(), "more")
-        self._more.on_click(self._show_more)
-        self.widget = styled(w.VBox(), "block")
-
-    def show(self, trace: Trace, made: Choices) -> None:
-        own, self._last = self._own, (trace, made)
-        sites = [x for x in trace["decisions"] if x["name"] == own.name]
-        if isinstance(own, Setting):
-            self._whole.show(own.name, "", own.choices, getattr(Config(), own.name), made)
-        elif own.site == "program":
-            found: Any = sites[0] if sites else {"choices": own.choices, "default": None}
-            self._whole.show(own.name, "", found["choices"], found["default"], made)
-            sites = []
-        else:
-            label = f"every {escaped(own.site)}" + ("" if sites else " (none here)")
-            self._whole.show(own.name, label, own.choices, None, made)
-        shown = sites[: self._shown]
-        self._rows += [Row(self._change) for _ in shown[len(self._rows) :]]
-        for row, site in zip(self._rows, shown, strict=False):
-            default = made.manual.get(own.name, site["default"])
-            # A config of the first release has another key for the same site.
-            key = site["set_by"] if "@" in (site["set_by"] or "") else f"{own.name}@{site['site']}"
-            row.show(key, _place(trace, site), site["choices"], default, made)
-        self._more.description = f"Show more: {len(sites) - len(shown)} left"
-        rows = [row.widget for row in (self._whole, *self._rows[: len(shown)])]
-        self.widget.children = [self._heading, *rows, *[self._more] * (len(sites) > len(shown))]
-
-    def _show_more(self, _: Any) -> None:
-        self._shown += 2 * _PAGE
-        self.show(*self._last)
-
-
-def _place(trace: Trace, site: Mapping[str, Any]) -> str:
-    labels = {segment["site"]: segment["label"] for segment in trace["segments"]}
-    if site["source"] is None:
-        return escaped(labels.get(site["site"], site["site"]))
-    source = trace["sources"][site["source"]]
-    # Several sites can share a line, and their kinds and the tip tell them apart.
-    kind = labels.get(site["site"], site["site"].partition("-")[0])
-    tip = html.escape(f"{source['text'].strip()}\n{site['site']}")
-    return f'<span title="{tip}">line {source["line"]}, {escaped(kind)}</span>'
-
-
-class Section:
-    """Its controls are made when it is first opened."""
-
-    def __init__(self, own: Declared, change: Change) -> None:
-        self.declared, self._change = own, change
-        self._blocks: dict[str, Block] = {}
-        self._help = styled(w.HTML(escaped(own.help)), "help")
-        self.widget = w.VBox([self._help])
-
-    def title(self, trace: Trace, made: Choices) -> str:
-        names = {each.name for each in self._all()}
-        sites = sum(site["name"] in names for site in trace["decisions"])
-        counts = {"site" + "s" * (sites != 1): sites} | {
-            label: sum(key.partition("@")[0] in names for key in keys)
-            for label, keys in (("manual", made.manual), ("tuned", made.tuned))
+    def shown(self, made: Choices, gains: Gains) -> dict[str, Any]:
+        own, plain = self.compared(made)
+        is_estimated = self.seconds.keys() >= {own, plain} and self.seconds[own] > 0
+        measured = gains.between(made.settings, self.key, own, plain, self.default)
+        manual = made.manual.get(self.key)
+        return {
+            "key": self.key,
+            "name": decision_of(self.key),
+            "help": self.help,
+            "detail": self.detail,
+            "choices": list(dict.fromkeys([*self.choices, *[manual] * (manual is not None)])),
+            "default": self.default,
+            "manual": manual,
+            "tuned": made.tuned.get(self.key),
+            "compared": [own, plain],
+            "estimated": times(self.seconds[plain] / self.seconds[own]) if is_estimated else None,
+            "measured": times(measured) if measured and math.isfinite(measured) else None,
         }
-        summary = ", ".join(f"{count} {label}" for label, count in counts.items() if count)
-        return f"{self.declared.name} ({summary})" if summary else self.declared.name
-
-    def show(self, trace: Trace, made: Choices) -> None:
-        # An XLA option for another kind of device has no site, and so nothing to control.
-        found = {key.partition("@")[0] for key in made.manual} | {
-            x["name"] for x in trace["decisions"]
-        }
-        usable = [x for x in self._all() if self.declared.group != "codegen" or x.name in found]
-        for each in usable:
-            if each.name not in self._blocks:
-                self._blocks[each.name] = Block(each, self._change)
-            self._blocks[each.name].show(trace, made)
-        self._help.value = escaped(self.declared.help) + " It has no decisions." * (not self._all())
-        self.widget.children = [self._help, *(self._blocks[each.name].widget for each in usable)]
-
-    def _all(self) -> list[Decision[Any] | Setting]:
-        return [*_SETTINGS.get(self.declared.name, ()), *self.declared.decisions]
 
 
-class Controls:
-    """The passes of one of the tuner's groups at a time."""
+class Group(NamedTuple):
+    title: str
+    rows: list[Row]
+    #: Its place among the trace's `sources`, and among its `own_loops`.
+    source: int | None = None
+    loop: int | None = None
 
-    def __init__(self, change: Change) -> None:
-        self._change, self._lock = change, threading.RLock()
-        self._sections: dict[Declared, Section] = {}
-        self._last: tuple[Trace, Choices] = {"decisions": [], "segments": []}, Choices()
-        self._group = w.Dropdown(options=GROUPS, description="Passes of")
-        self._folds = {group: w.Accordion() for group in GROUPS}
-        self.widget = w.VBox()
-        self._group.observe(self._show_again, "value")
-        for folds in self._folds.values():
-            folds.observe(self._show_again, "selected_index")
-        self.show(*self._last)
 
-    def show(self, trace: Trace, made: Choices) -> None:
-        with self._lock:
-            self._last, folds = (trace, made), self._folds[self._group.value]
-            # The limit is what most people come to change, so its pass is listed first.
-            passes = sorted(order.current().declared, key=lambda each: each.name != SEGMENTS.name)
-            sections = [self._section(x) for x in passes if x.group == self._group.value]
-            is_first = not folds.children
-            folds.children = [section.widget for section in sections]
-            folds.titles = [section.title(trace, made) for section in sections]
-            if is_first:
-                folds.selected_index = 0
-            if folds.selected_index is not None:
-                sections[folds.selected_index].show(trace, made)
-            self.widget.children = [self._group, folds]
+def controls(trace: Trace, made: Choices, gains: Gains) -> dict[str, Any]:
+    placed, whole = _by_place(trace, made), list(_for_the_whole(trace, made))
+    for group in (*placed, *whole[:1]):
+        group.rows.sort(key=lambda row: row.worth(made), reverse=True)
+    placed.sort(key=lambda x: (x.loop is not None, x.rows[0].worth(made)), reverse=True)
+    groups = [*placed, *whole]
+    keys = {row.key for group in groups for row in group.rows}
+    stray = [Row(key, "It has no site here.", [x], None) for key, x in made.settings.items()]
+    groups.insert(0, Group("Set, but not used", [row for row in stray if row.key not in keys]))
+    return {
+        "groups": [
+            group._asdict() | {"rows": [row.shown(made, gains) for row in group.rows]}
+            for group in groups
+            if group.rows
+        ]
+    }
 
-    def _section(self, own: Declared) -> Section:
-        if own not in self._sections:
-            self._sections[own] = Section(own, self._change)
-        return self._sections[own]
 
-    def _show_again(self, _: Any) -> None:
-        with self._lock:
-            self.show(*self._last)
+def _sites(trace: Trace) -> list[dict[str, Any]]:
+    """An option that this device does not have is left with one choice."""
+    return [x for x in trace["decisions"] if len(x["choices"]) > 1 or x["set_by"]]
+
+
+def _row(site: Mapping[str, Any], made: Choices, detail: str = "") -> Row:
+    decision = order.current().decisions[site["name"]]
+    key = site["name"] + f"@{site['site']}" * (decision.site != "program")
+    # A config of the first release has another key for the same site.
+    key = site["set_by"] if "@" in (site["set_by"] or "") else key
+    default = (
+        site["default"] if key == site["name"] else made.settings.get(site["name"], site["default"])
+    )
+    pairs = zip(site["choices"], site["seconds"] or (), strict=False)
+    seconds = {choice: x for choice, x in pairs if x}
+    return Row(key, decision.help, site["choices"], default, seconds, detail)
+
+
+def _by_place(trace: Trace, made: Choices) -> list[Group]:
+    groups: dict[tuple[int | None, int | None], Group] = {}
+    loops, labels = trace["own_loops"], {x["site"]: x["label"] for x in trace["segments"]}
+    for site in _sites(trace):
+        decision, source = order.current().decisions.get(site["name"]), site["source"]
+        if decision is None or decision.site == "program":
+            continue
+        owners = [k for k, x in enumerate(loops) if site["site"] in x["sites"]]
+        if decision.site == "loop":
+            owners += [k for k, x in enumerate(loops) if x["source"] == source]
+        loop = next(iter(owners), None)
+        detail = labels.get(site["site"], "").replace("_", " ") or site["operation"] or ""
+        if loop is not None and site["site"] != next(iter(loops[loop]["sites"]), None):
+            detail = "in a loop made from it"
+        if (loop, source) not in groups:
+            groups[loop, source] = Group(_title(trace, source, loop), [], source, loop)
+        groups[loop, source].rows.append(_row(site, made, detail))
+    return list(groups.values())
+
+
+def _title(trace: Trace, source: int | None, loop: int | None) -> str:
+    if source is None:
+        return "Generated code"
+    line = trace["sources"][source]["line"]
+    if loop is None:
+        return f"Line {line}"
+    trips = trace["own_loops"][loop]["trips"]
+    return f"Loop on line {line}" + (f", {counted(trips, 'trip')}" if trips else "")
+
+
+def _for_the_whole(trace: Trace, made: Choices) -> Iterator[Group]:
+    decisions = order.current().decisions
+    sites = [x for x in _sites(trace) if x["name"] in decisions]
+    whole = [x for x in sites if decisions[x["name"]].site == "program"]
+    options = [x for x in whole if decisions[x["name"]].group == "codegen"]
+    settings = (
+        Row(name, text, sorted({*choices, usual}) if name != "phi_calculus" else choices, usual)
+        for name, (choices, text) in _SETTINGS.items()
+        for usual in [getattr(Config(), name)]
+    )
+    yield Group(
+        "The whole program", [*(_row(x, made) for x in whole if x not in options), *settings]
+    )
+    yield Group("XLA's options", [_row(x, made) for x in options])
+    names = {x["name"] for x in sites} | made.settings.keys()
+    everywhere = (x for x in decisions.values() if x.name in names and x.site != "program")
+    rows = [Row(x.name, x.help, x.choices, None, detail=f"every {x.site}") for x in everywhere]
+    yield Group("Everywhere at once", rows)
+
+
+def searchable(trace: Trace) -> list[str]:
+    """The tuner's groups, and then the passes, that have something to decide here."""
+    names = {x["name"] for x in _sites(trace)}
+    passes = [x for x in order.current().declared if names & {y.name for y in x.decisions}]
+    groups = (y.group for x in passes for y in x.decisions if y.name in names)
+    return list(dict.fromkeys([*groups, *(x.name for x in passes)]))

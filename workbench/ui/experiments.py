@@ -12,14 +12,14 @@ import pandas as pd
 
 from workbench import plots
 from workbench.api.explanation import explained
-from workbench.api.subject import Subject
 from workbench.config import Config
 from workbench.experiments.columns import Row, frame, records, settings_of, unpacked
 from workbench.experiments.database import FilePath
 from workbench.experiments.labels import settings_text
 from workbench.experiments.log import LogError, load_log
 from workbench.experiments.tables import duration, interval, memory, times
-from workbench.ui.models import Views
+from workbench.ui.page import Page
+from workbench.ui.program import Program
 
 _MOST_ROWS = 3000
 _PLOTS = {plot.__name__: plot for plot in plots.ALL}
@@ -28,18 +28,15 @@ _PLOTS = {plot.__name__: plot for plot in plots.ALL}
 class Experiments:
     """With no log, it has the rows that this workbench measured."""
 
-    def __init__(self, subject: Subject, log: FilePath | None, views: Views) -> None:
-        self._subject, self.log = subject, None if log is None else Path(log).absolute()
-        self._views, self._lock = views, threading.Lock()
+    def __init__(self, program: Program, log: FilePath | None, page: Page) -> None:
+        self._program, self.log = program, None if log is None else Path(log).absolute()
+        self._page, self._lock = page, threading.Lock()
         self._rows, self._stamp, self._problem = frame([]), (0, 0), ""
-        #: A function's fingerprint changes with the globals that it reads.
-        self._fingerprints: set[str] = set()
 
     def add(self, rows: pd.DataFrame) -> None:
         """Rows that this workbench measured."""
-        self._fingerprints.update(rows.fingerprint.dropna())
         self._merge(rows)
-        self._views.measurements += 1
+        self._page.measurements += 1
 
     def _merge(self, rows: pd.DataFrame) -> None:
         with self._lock:
@@ -63,9 +60,9 @@ class Experiments:
 
     def reply(self, token: str, question: Mapping[str, Any]) -> None:
         try:
-            self._views.send({"token": token, "answer": self.answer(question)})
+            self._page.send({"token": token, "answer": self.answer(question)})
         except Exception as error:
-            self._views.send({"token": token, "error": str(error)})
+            self._page.send({"token": token, "error": str(error)})
 
     def answer(self, question: Mapping[str, Any]) -> Any:
         match question:
@@ -87,18 +84,20 @@ class Experiments:
         raise ValueError("the extension is from another release: reload the page")
 
     def _is_own(self, rows: pd.DataFrame) -> pd.Series:
-        subject = self._subject
+        subject = self._program.now.subject
         if subject.is_traceable:
-            return rows.fingerprint.isin({subject.fingerprint(), *self._fingerprints})
+            is_recent = rows.measured_at >= self._program.now.since
+            return rows.fingerprint.isin(subject.traced.fingerprints) & is_recent
         return rows.program == subject.name
 
     def _code(self, row: Row) -> str:
+        subject = self._program.now.subject
         if row["config"] is None:
             return "# The workbench did not compile this variant."
         if row["trace"] is not None:
             trace = unpacked(row["trace"])
-        elif self._subject.is_traceable and row["fingerprint"] == self._subject.fingerprint():
-            trace = explained(self._subject, replace(Config.from_row(row), program=None)).trace
+        elif subject.is_traceable and row["fingerprint"] == subject.fingerprint():
+            trace = explained(subject, replace(Config.from_row(row), program=None)).trace
         else:
             return "# The log keeps no code for a trial, and this one is of another program."
         return str(trace["scheduled_code"] or trace["code"] or "# It is left to JAX as it is.")
@@ -110,21 +109,29 @@ def _config_text(row: Row) -> str:
 
 
 def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
-    """Each cell is its text, and what it is sorted by."""
+    """Each cell is its text, and what it is sorted by. Runs are numbered as they began."""
+    rows = rows.sort_values("measured_at")
+    runs = {run: k for k, run in enumerate(rows.run.unique(), 1)}
     return [
         {
             "id": row["id"],
             "hasConfig": row["config"] is not None,
+            "isConfirmed": row["kind"] != "trial",
             "note": row["message"] or "",
             "cells": {
                 "program": _text(f"{row['program']} {row['size'] or ''}".strip()),
+                "run": [str(runs[row["run"]]), runs[row["run"]]],
                 "variant": _text(row["variant"]),
                 "time": [duration(row["time_s"]), row["time_s"]],
                 "speedup": [times(row["speedup"]), row["speedup"]],
                 "over": _text(row["baseline"]),
                 "settings": _text(settings_text(row["config"] or "{}")),
                 "interval": [interval(row), row["speedup_low"]],
-                "status": _text(row["status"]),
+                "status": _text(
+                    "unconfirmed"
+                    if (row["kind"], row["status"]) == ("trial", "ok")
+                    else row["status"]
+                ),
                 "origin": _text(row["origin"]),
                 "compile": [duration(row["compile_s"]), row["compile_s"]],
                 "memory": [memory(row["temp_bytes"]), row["temp_bytes"]],
@@ -133,7 +140,7 @@ def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
                 "measured": _text(f"{row['measured_at']:%Y-%m-%d %H:%M:%S}"),
             },
         }
-        for row in records(rows.sort_values("measured_at").tail(_MOST_ROWS))
+        for row in records(rows.tail(_MOST_ROWS))
     ]
 
 

@@ -1,14 +1,14 @@
 """Measuring and tuning for a workbench, in the background."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from workbench import plots
-from workbench.api.subject import Subject
 from workbench.config import Config
+from workbench.driver import GROUPS
 from workbench.experiments import tables
 from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import compare
@@ -19,114 +19,113 @@ from workbench.ui.analysis import Analysis
 from workbench.ui.background import JobQueue, wait_for
 from workbench.ui.choices import Choices
 from workbench.ui.experiments import Experiments
-from workbench.ui.models import Figure
-from workbench.ui.toolbar import Toolbar
+from workbench.ui.page import Page
+from workbench.ui.program import Program
 from workbench.ui.turns import TURNS
 
 #: The Experiments view is drawn again after this many.
 _TRIALS_PER_UPDATE = 5
-#: For a plot above the controls.
-_NARROW = {
-    "height": 170,
-    "margin": {"l": 30, "r": 8, "t": 30, "b": 25},
-    "showlegend": False,
-    "xaxis_title_text": "",
-    "yaxis_title_text": "",
-}
 
 
 class Jobs:
     def __init__(
-        self,
-        subject: Subject,
-        bar: Toolbar,
-        analysis: Analysis,
-        experiments: Experiments,
-        tags: Tags,
+        self, program: Program, page: Page, analysis: Analysis, experiments: Experiments, tags: Tags
     ) -> None:
-        self._subject, self._bar, self._analysis = subject, bar, analysis
+        self._program, self._page, self._analysis = program, page, analysis
         self._experiments, self._tags = experiments, tags_of(tags)
-        self.queue, self.figure = JobQueue(bar.fail), Figure()
-        TURNS.join(bar)
+        self.queue = JobQueue(page.fail)
+        TURNS.join(page)
 
-    def measure(self, config: Config) -> None:
-        self._start("measure", partial(self._measure, config))
+    def measure(self, choices: Choices, is_current: Callable[[], bool]) -> None:
+        self._start("measure", partial(self._measure, choices, is_current))
 
     def tune(self, choices: Choices, found: Callable[[Config, set[str]], None]) -> None:
         """`found` gets the config that is confirmed, if any, and the decisions searched."""
-        self._start("tune", partial(self._tune, choices, self._bar.passes.value, found))
+        self._start("tune", partial(self._tune, choices, found))
 
     def stop(self) -> None:
         if TURNS.running == "tune":
             TURNS.stop.set()
-            self._bar.say("Stopping. The best so far is confirmed, and kept.")
+            self._page.say("Stopping. The best so far is confirmed, and kept.")
 
-    def _start(self, name: str, job: Callable[[], pd.DataFrame]) -> None:
-        def run() -> None:
+    def _start(self, name: str, job: Callable[[dict[str, Any]], pd.DataFrame]) -> None:
+        def run(options: dict[str, Any]) -> None:
             try:
                 # Analysis in another thread would be in the timings.
-                self._bar.say("Waiting for the analysis…")
+                self._page.say("Waiting for the analysis…")
                 wait_for(self._analysis.queues)
-                self._experiments.add(job())
+                self._program.renew()
+                wait_for([*self._analysis.queues, self._analysis.profiling])
+                with TURNS.quiet:
+                    self._experiments.add(job(options))
+                self._analysis.show_controls()
             except Exception:
-                self._bar.say("")
+                self._page.say("")
                 raise
             finally:
+                self._page.progress = {}
                 TURNS.give_back()
 
-        TURNS.take(name)
-        self.queue.run(run)
+        if TURNS.take(name, self._page):
+            self.queue.run(partial(run, self._page.options))
 
-    def _options(self) -> dict[str, Any]:
-        subject, device = self._subject, self._bar.device.value
+    def _shared(self, options: dict[str, Any]) -> dict[str, Any]:
+        subject = self._program.now.subject
         own = {"argnums": subject.argnums, "has_aux": subject.has_aux}
-        return own | {"device": device, "log": self._experiments.log, "tags": self._tags}
+        return own | {"device": options["device"], "log": self._experiments.log, "tags": self._tags}
 
-    def _measure(self, config: Config) -> pd.DataFrame:
-        f, args = self._subject.f, self._subject.args
+    def _measure(
+        self, choices: Choices, is_current: Callable[[], bool], options: dict[str, Any]
+    ) -> pd.DataFrame:
+        version, say = self._program.now, self._page.say
+        f, args = version.subject.f, version.subject.args
         with labelled(origin="manual"):
-            rows = compare(f, *args, config=config, progress=self._bar.say, **self._options())
+            rows = compare(f, *args, config=choices.config, progress=say, **self._shared(options))
         theirs, ours = records(rows)
-        self._bar.say(
+        version.on(options["device"])[1].add(choices.settings, ours["speedup"])
+        result = (
             f"Measured {tables.times(ours['speedup'])} over {ours['baseline']} "
             f"({tables.interval(ours)}): {tables.duration(ours['time_s'])} against "
             f"{tables.duration(theirs['time_s'])}. {' '.join(tables.comparison(rows).notes)}"
         )
+        say(result if is_current() else "The config before your change is now in Experiments.")
         return rows
 
     def _tune(
-        self, choices: Choices, passes: Sequence[str], found: Callable[[Config, set[str]], None]
+        self, choices: Choices, found: Callable[[Config, set[str]], None], options: dict[str, Any]
     ) -> pd.DataFrame:
-        bar, rows, kept = self._bar, list[Row](), choices.kept(searched_by(passes))
+        page, version, rows = self._page, self._program.now, list[Row]()
+        passes = [options["passes"]] if options["passes"] else GROUPS
+        kept, began = choices.kept(searched_by(passes)), time.monotonic()
 
         def progress(row: Row) -> None:
             rows.append(row)
-            self.figure.figure = plots.best_so_far(frame(rows)).update_layout(_NARROW).to_json()
+            page.progress = {"spent": time.monotonic() - began, "budget": options["budget"]}
             if row["trial"] % _TRIALS_PER_UPDATE == 0:
                 self._experiments.add(frame(rows[-_TRIALS_PER_UPDATE:]))
             if not TURNS.stop.is_set():
-                bar.say(
-                    f"Trial {row['trial']}, after {row['elapsed_s']:.0f} s: the best is "
-                    f"{tables.times(row['best_speedup'])} over the start."
-                )
+                best = tables.times(row["best_speedup"])
+                page.say(f"Trial {row['trial']}: the best is {best} over the start, unconfirmed.")
 
-        bar.say("Compiling the baseline and the default…")
+        page.say("Compiling the baseline and the default…")
+        page.progress = {"spent": 0, "budget": options["budget"]}
         earlier = {key: x for key, x in choices.tuned.items() if key not in Choices.of(kept).manual}
         tuned = tune(
-            self._subject.f,
-            *self._subject.args,
-            budget_s=bar.budget.value,
-            strategy=bar.strategy.value,
-            schedule=bar.schedule.value,
+            version.subject.f,
+            *version.subject.args,
+            budget_s=options["budget"],
+            strategy=options["strategy"],
+            schedule=options["schedule"],
             config=kept,
             passes=passes,
             enqueue=[earlier] * bool(earlier),
             progress=progress,
             stop=TURNS.stop,
-            **self._options(),
+            **self._shared(options),
         )
-        bar.say(f"{'Stopped. ' * TURNS.stop.is_set()}{str(tuned).splitlines()[0]}.")
         # A search that confirmed nothing is no reason to drop what an earlier one found.
         if tuned.tuning_speedup > 1:
+            version.on(options["device"])[1].add_search(tuned)
             found(tuned.config, searched_by(passes))
+        page.say(f"{'Stopped. ' * TURNS.stop.is_set()}{str(tuned).splitlines()[0]}.")
         return tuned.rows

@@ -7,36 +7,43 @@ to stop the search of the old one, which is no longer on the page.
 import threading
 import weakref
 
-from workbench.ui.toolbar import Toolbar
+from workbench.ui.page import Page
 
 
 class Turns:
     def __init__(self) -> None:
         self.stop, self.running = threading.Event(), ""
-        self._lock, self._bars = threading.Lock(), weakref.WeakSet[Toolbar]()
+        #: It is held while anything is timed, which a profile is too.
+        self.quiet = threading.Lock()
+        self._lock, self._pages = threading.Lock(), weakref.WeakSet[Page]()
+        self._owner: Page | None = None
 
-    def join(self, bar: Toolbar) -> None:
+    def join(self, page: Page) -> None:
         with self._lock:
-            self._bars.add(bar)
-            bar.set_running(self.running)
+            self._pages.add(page)
+            page.running = self.running
             if self.running == "tune":
-                bar.say("Another workbench is tuning. Stop ends that search.")
+                page.say("Another workbench is tuning. Stop ends that search.")
 
-    def take(self, job: str) -> None:
+    def take(self, job: str, page: Page) -> bool:
+        """False if that page is running that very job already, as after a double click."""
         with self._lock:
+            if (self.running, self._owner) == (job, page):
+                return False
             if self.running:
                 raise RuntimeError("a measurement or a search is running already")
             self.stop.clear()
-            self._show(job)
+            self._show(job, page)
+            return True
 
     def give_back(self) -> None:
         with self._lock:
-            self._show("")
+            self._show("", None)
 
-    def _show(self, job: str) -> None:
-        self.running = job
-        for bar in self._bars:
-            bar.set_running(job)
+    def _show(self, job: str, owner: Page | None) -> None:
+        self.running, self._owner = job, owner
+        for page in self._pages:
+            page.running = job
 
 
 TURNS = Turns()

@@ -1,33 +1,42 @@
 """`Workbench`: change any decision, see what follows, measure it, and tune it."""
 
-import sys
+import inspect
+import itertools
 import threading
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as w
+import ipywidgets
 
-from workbench.api.calls import Argnums, Function, name_of, unbound
+from workbench import devices
+from workbench.api.calls import Argnums, Function
 from workbench.api.carrying import fits
 from workbench.api.subject import Subject
 from workbench.config import Config, checked
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags
+from workbench.tuning.schedules import SCHEDULES
+from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
+from workbench.ui import notebook
 from workbench.ui.analysis import Analysis
 from workbench.ui.background import JobQueue, wait_for
 from workbench.ui.choices import Choices
-from workbench.ui.controls import Controls, styled
 from workbench.ui.experiments import Experiments
 from workbench.ui.jobs import Jobs
-from workbench.ui.models import Views
-from workbench.ui.toolbar import Toolbar
+from workbench.ui.page import Page
+from workbench.ui.program import Program
+from workbench.ui.turns import TURNS
+
+_COMMANDS = ("measure", "tune", "stop", "undo", "reset")
+_numbers, _made = itertools.count(1), weakref.WeakValueDictionary[int, "Workbench"]()
 
 
-class Workbench(w.VBox):
-    """Every pass's decisions for the value and gradient of `f`, beside the views of what they do.
+class Workbench(ipywidgets.VBox):
+    """Where the time of the value and gradient of `f` goes, what was done, and what can be changed.
 
     Leave it at the end of a notebook cell. Its work runs in threads, so other cells still run.
     """
@@ -47,36 +56,23 @@ class Workbench(w.VBox):
             raise TypeError(f"Expected a callable value, got {f}")
         if argnums is None:
             raise TypeError("argnums must name the arguments to differentiate")
-        self._subject = subject = Subject(f, args, argnums, has_aux=has_aux)
-        self._variable = _variable_for(f)
+        self.f, self.args, self._typed = f, args, notebook.call_in(inspect.stack(0)[1].frame)
         self._history, self._lock = [Choices.of(checked(config))], threading.RLock()
-        bar, views, controls = Toolbar(), Views(), Controls(self._change)
-        self._bar, self._views = bar, views
-        self._analysis = Analysis(subject, views, controls, bar)
-        self._experiments, self._answers = (
-            Experiments(subject, log, views),
-            JobQueue(bar.fail, queues=True),
-        )
-        self._jobs = Jobs(subject, bar, self._analysis, self._experiments, tags)
-        views.on_msg(lambda _, message, buffers: self._received(message))
-        for button, action in (
-            (bar.measure, self.measure),
-            (bar.tune, self.tune),
-            (bar.stop, self.stop),
-            (bar.undo, self.undo),
-            (bar.reset, self.reset),
-            (bar.save, self._save),
-            (bar.load, self._load),
-        ):
-            bar.on_click(button, action)
-        bar.device.observe(lambda _: self._refresh(), "value")
-        left = styled(w.VBox([self._jobs.figure, controls.widget]), "controls")
-        w.dlink(
-            (bar.controls, "value"), (left.layout, "display"), lambda on: None if on else "none"
-        )
-        self.children = [bar.widget, styled(w.HBox([left, self._views]), "body")]
-        styled(self, "workbench")
+        self._program = Program(Subject(f, args, argnums, has_aux=has_aux), self._renewed)
+        self._page = page = _new_page()
+        self._analysis, self._experiments = Analysis(page), Experiments(self._program, log, page)
+        self._jobs = Jobs(self._program, page, self._analysis, self._experiments, tags)
+        self._answers = JobQueue(page.fail, queues=True)
+        self._changes = notebook.Changes(f, self._noticed)
+        page.on_msg(lambda _, message, buffers: self._received(message))
+        page.observe(self._options_changed, "options")
+        self.children, _made[page.number] = [page], self
         self._refresh()
+
+    @staticmethod
+    def numbered(number: int) -> "Workbench":
+        """One of this kernel's, counted from 1. `python` needs it for what has no variable."""
+        return _made[number]
 
     @property
     def config(self) -> Config:
@@ -86,18 +82,21 @@ class Workbench(w.VBox):
     @config.setter
     def config(self, config: Config) -> None:
         self._push(Choices.of(checked(config)))
-        if self._subject.is_traceable and not fits(config, self._subject.traced):
-            self._bar.say("That config was tuned for another program, so only some of it applies.")
+        subject = self._program.now.subject
+        if subject.is_traceable and not fits(config, subject.traced):
+            self._page.say("That config was tuned for another program, so only some of it applies.")
 
     @property
     def python(self) -> str:
-        """Code that makes a workbench in this state, given the function and `args`."""
-        subject = self._subject
+        """Code that makes a workbench in this state, in this notebook."""
+        subject, own = self._program.now.subject, f"wb.Workbench.numbered({self._page.number})"
+        f, *args = notebook.spelled(self.f, self.args, self._typed, own)
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
         return (
+            "import workbench as wb\n\n"
             f"config = wb.{self.config!r}\n"
-            f"value_and_grad = wb.value_and_grad({self._variable}, {options}, config=config)\n"
-            f"wb.Workbench({self._variable}, *args, {options}, config=config)\n"
+            f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)\n"
+            f"wb.Workbench({', '.join([f, *args, options])}, config=config)\n"
         )
 
     def undo(self) -> None:
@@ -111,7 +110,8 @@ class Workbench(w.VBox):
 
     def measure(self) -> None:
         """Start to time the config beside JAX, and to log it."""
-        self._jobs.measure(self.config)
+        started = self._history[-1]
+        self._jobs.measure(started, lambda: self._history[-1] == started)
 
     def tune(self) -> None:
         """Start the search that the toolbar describes. Manual decisions are kept as they are."""
@@ -128,11 +128,28 @@ class Workbench(w.VBox):
         self._jobs.stop()
 
     def wait(self) -> None:
-        """Return when all that has been started is done."""
-        wait_for([*self._analysis.queues, self._jobs.queue, self._answers])
+        """Return when all that has been started is done. An interrupt stops a search."""
+        queues = [*self._analysis.queues, self._analysis.profiling, self._jobs.queue, self._answers]
+        self._page.is_waiting = True
+        try:
+            wait_for(queues)
+        except KeyboardInterrupt:
+            if TURNS.running != "tune":
+                raise
+            self._page.is_waiting = False
+            self.stop()
+            wait_for(queues)
+        finally:
+            self._page.is_waiting = False
+
+    def close(self) -> None:
+        if hasattr(self, "_changes"):
+            self._changes.close()
+            self._page.close()
+        super().close()
 
     def __repr__(self) -> str:
-        return f"Workbench({self._subject.name}, config={self.config!r})"
+        return f"Workbench({self._program.now.subject.name}, config={self.config!r})"
 
     def _change(self, changes: Mapping[str, Any]) -> None:
         with self._lock:
@@ -145,44 +162,77 @@ class Workbench(w.VBox):
                 self._refresh()
 
     def _refresh(self) -> None:
-        with self._lock:
-            self._bar.fail(None)
-            self._bar.undo.disabled = len(self._history) == 1
-            self._bar.copy.text = self.python
-            self._analysis.request(self._history[-1], self._bar.device.value)
+        with self._lock, (page := self._page).hold_sync():
+            page.fail(None)
+            # What it says of a measurement is of the config that is being left.
+            page.status = page.status if TURNS.running else ""
+            page.can_undo, page.python = len(self._history) > 1, self.python
+            self._analysis.request(self._program.now, self._history[-1], page.options["device"])
+
+    def _options_changed(self, change: Any) -> None:
+        if change.old["device"] != change.new["device"]:
+            self._refresh()
+
+    def _noticed(self, name: str, is_redefined: bool) -> None:
+        if is_redefined:
+            self._page.outdated = f"{name} has been set anew, and this is the earlier one."
+        else:
+            self._answers.run(self._program.renew)
+
+    def _renewed(self) -> None:
+        self._refresh()
+        self._page.measurements += 1
+        self._page.say("A global that it reads has changed, so it is now another program.")
 
     def _received(self, message: Mapping[str, Any]) -> None:
         try:
             match message:
+                case {"asset": name}:
+                    self._page.send_asset(name)
                 case {"decide": changes}:
                     self._change(changes)
                 case {"load": identifier}:
                     self.config = Config.from_row(self._experiments.row(identifier))
-                case {"command": "measure" | "tune" | "stop" | "undo" | "reset" as name}:
-                    getattr(self, name)()
+                case {"command": name}:
+                    self._page.fail(None)
+                    self._obey(name)
                 case {"token": token, "question": question}:
                     self._answers.run(partial(self._experiments.reply, token, question))
         except Exception as error:
-            self._bar.fail(error)
+            self._page.fail(error)
 
-    def _save(self) -> None:
-        path = Path(self._bar.path.value).expanduser()
-        if path.exists() and not _is_config(path):
-            raise FileExistsError(f"{path} exists and is not a config, so it is not overwritten")
-        self.config.save(path)
-        self._bar.say(f"Saved the config as {path}.")
+    def _obey(self, command: str) -> None:
+        path = Path(self._page.options["path"]).expanduser()
+        if command in _COMMANDS:
+            getattr(self, command)()
+        elif command == "profile":
+            self._analysis.profile()
+        elif command == "save":
+            if path.exists() and not _is_config(path):
+                raise FileExistsError(
+                    f"{path} exists and is not a config, so it is not overwritten"
+                )
+            self.config.save(path)
+            self._page.say(f"Saved the config as {path}.")
+        elif command == "load":
+            self._page.say("")
+            self.config = Config.load(path)
+            self._page.say(f"Loaded the config from {path}. {self._page.status}".strip())
 
-    def _load(self) -> None:
-        path = Path(self._bar.path.value).expanduser()
-        config = Config.load(path)
-        self._bar.say(f"Loaded the config from {path}.")
-        self.config = config
 
-
-def _variable_for(f: Function) -> str:
-    """What the notebook calls `f`. A partial's own name would leave its keywords out."""
-    names = (name for name, x in vars(sys.modules["__main__"]).items() if x is f and name[0] != "_")
-    return next(names, name_of(f) if unbound(f) is f else "f")
+def _new_page() -> Page:
+    offers: dict[str, Iterable[str]] = {
+        "strategy": STRATEGIES,
+        "schedule": SCHEDULES,
+        "device": devices.present(),
+        "passes": (),
+    }
+    options = {"strategy": DEFAULT_STRATEGY, "schedule": "joint", "passes": "", "budget": 30}
+    return Page(
+        number=next(_numbers),
+        offers={name: list(own) for name, own in offers.items()},
+        options=options | {"device": devices.name_of(devices.current()), "path": "config.json"},
+    )
 
 
 def _is_config(path: Path) -> bool:

@@ -2,20 +2,21 @@
 
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { ReactWidget } from "@jupyterlab/ui-components";
-import { Message } from "../parts/common";
+import { useLive } from "../live";
+import { Message, Problem } from "../parts/common";
 import { Viewer, ViewName } from "../views/Viewer";
-import { ViewsModel, workbenches } from "./model";
+import { Entry, workbenches } from "./host";
 
 /** A notebook whose kernel is shut down has no kernel to find its workbench by. */
-const lastSeen = new WeakMap<NotebookPanel, ViewsModel>();
+const lastSeen = new WeakMap<NotebookPanel, Entry>();
 
-export function workbenchOf(notebook: NotebookPanel | null): ViewsModel | undefined {
-  const model = workbenches.of(notebook?.sessionContext.session?.kernel?.id);
-  if (notebook && model) {
-    lastSeen.set(notebook, model);
+export function workbenchOf(notebook: NotebookPanel | null): Entry | undefined {
+  const entry = workbenches.of(notebook?.sessionContext.session?.kernel?.id).at(-1);
+  if (notebook && entry) {
+    lastSeen.set(notebook, entry);
   }
   const last = notebook ? lastSeen.get(notebook) : undefined;
-  return model ?? (last?.status.hasEnded ? last : undefined);
+  return entry ?? (last?.live.state.hasEnded ? last : undefined);
 }
 
 export class Panel extends ReactWidget {
@@ -32,23 +33,24 @@ export class Panel extends ReactWidget {
 
   render() {
     const notebook = this.notebooks.currentWidget;
-    const model = workbenchOf(notebook);
-    if (!notebook || !model) {
-      return (
-        <Message>
-          This panel follows a notebook’s workbench. Run <code>wb.Workbench(f, *args)</code> in{" "}
-          {notebook ? notebook.title.label : "a notebook"}.
-        </Message>
-      );
-    }
-    return (
-      <Viewer
-        key={model.model_id}
-        trace={model.trace}
-        live={model}
-        status={model.status}
-        only={this.view}
-      />
+    const entry = workbenchOf(notebook);
+    return notebook && entry ? (
+      <Following key={entry.id} entry={entry} view={this.view} />
+    ) : (
+      <Message>
+        This panel follows a notebook’s workbench. Run <code>wb.Workbench(f, *args)</code> in{" "}
+        {notebook ? notebook.title.label : "a notebook"}.
+      </Message>
     );
   }
+}
+
+function Following({ entry, view }: { entry: Entry; view: ViewName }) {
+  const state = useLive(entry.live);
+  const isGone = entry.wasShown && !entry.outputs && !state.hasEnded && !state.outdated;
+  return (
+    <Viewer trace={state.trace} live={entry.live} state={state} only={view}>
+      {isGone && <Problem>This is stale: its workbench is no longer in the notebook.</Problem>}
+    </Viewer>
+  );
 }

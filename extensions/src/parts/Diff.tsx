@@ -3,6 +3,7 @@
 import { diffArrays } from "diff";
 import { useMemo, useState } from "react";
 import { counted } from "../trace";
+import { Coloured } from "./Coloured";
 import { Message, usePages } from "./common";
 
 const CONTEXT = 3;
@@ -49,7 +50,7 @@ export function Diff({ before, after }: { before: string; after: string }) {
             key={k}
             className={`phi-line ${{ "+": "phi-added", "−": "phi-removed", " ": "" }[sign]}`}
           >
-            {sign} {text}
+            {sign} <Coloured text={text} isLowLevel />
           </div>
         ),
       )}

@@ -2,6 +2,7 @@
 
 import type { Data, Layout } from "plotly.js-dist-min";
 import { useEffect, useRef } from "react";
+import { libraries } from "../libraries";
 import { Problem, useAsync } from "./common";
 
 export interface Plot {
@@ -10,10 +11,11 @@ export interface Plot {
 }
 
 const CONFIG = { displaylogo: false, showSendToCloud: false };
-const loadPlotly = () => import("plotly.js-dist-min").then((module) => module.default);
+const SHORTEST = 220;
+const loadPlotly = () => libraries.plotly();
 
-/** `json` is a figure as plotly writes it. */
-export function Figure({ json }: { json: string }) {
+/** `json` is a figure as plotly writes it. If it `fills` its pane, it is as tall as that. */
+export function Figure({ json, fills }: { json: string; fills?: boolean }) {
   const { value: plotly, error } = useAsync(loadPlotly);
   const frame = useRef<HTMLDivElement>(null);
   useEffect(() => {
@@ -21,17 +23,22 @@ export function Figure({ json }: { json: string }) {
     if (!plotly || !element) {
       return;
     }
-    let drawn = 0;
+    let drawn = "";
+    const pane = element.parentElement as HTMLElement;
     const observer = new ResizeObserver(() => {
       const { data, layout }: Plot = JSON.parse(json);
-      if (element.clientWidth && element.clientWidth !== drawn) {
-        drawn = element.clientWidth;
-        void plotly.react(element, data, { ...layout, width: drawn }, CONFIG);
+      // A row of a long list of categories needs its own height.
+      const least = layout.yaxis?.type === "category" ? (layout.height ?? 0) : SHORTEST;
+      const height = fills ? Math.max(least, pane.clientHeight - 2) : layout.height;
+      const width = element.clientWidth;
+      if (width && `${width} ${height}` !== drawn) {
+        drawn = `${width} ${height}`;
+        void plotly.react(element, data, { ...layout, width, height }, CONFIG);
       }
     });
-    observer.observe(element);
+    observer.observe(pane);
     return () => observer.disconnect();
-  }, [plotly, json]);
+  }, [plotly, json, fills]);
   useEffect(() => {
     const element = frame.current;
     // A page may have only a few WebGL contexts.

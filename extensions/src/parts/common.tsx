@@ -1,6 +1,6 @@
 /** Small parts that every view uses. */
 
-import { Clipboard } from "@jupyterlab/apputils";
+import copy from "copy-to-clipboard";
 import { Component, ReactNode, useEffect, useState } from "react";
 
 export const classes = (...names: (string | false | undefined)[]) =>
@@ -47,11 +47,7 @@ export function Problem({ children }: { children: ReactNode }) {
 export function Copy({ text, children }: { text: string; children: ReactNode }) {
   const [copied, setCopied] = useState<string | null>(null);
   return (
-    <button
-      className="phi-button"
-      title={text}
-      onClick={() => (Clipboard.copyToSystem(text), setCopied(text))}
-    >
+    <button title={text} onClick={() => (void copy(text), setCopied(text))}>
       {children}
       {copied === text && " ✓"}
     </button>

@@ -2,7 +2,7 @@
 
 import { select } from "d3-selection";
 import { zoom, zoomIdentity, zoomTransform } from "d3-zoom";
-import { useCallback, useEffect, useId, useMemo, useRef } from "react";
+import { CSSProperties, useCallback, useEffect, useId, useMemo, useRef } from "react";
 import { classes, useAsync } from "../parts/common";
 import { counted } from "../trace";
 import { Box, draw, MOST_NODES, Node } from "./layout";
@@ -117,6 +117,7 @@ export function Graph({ program, name }: { program: Program; name: string }) {
           node.isActive && !isRegion && "phi-active",
           !isRegion && markOf(marks, start, end),
         )}
+        style={{ "--phi-cost": `${Math.round(70 * Math.sqrt(node.cost))}%` } as CSSProperties}
         {...(isRegion ? {} : pointing)}
         onClick={fold ? toggle : pointing.onClick}
       >

@@ -1,10 +1,25 @@
 /** The source and the SSA text of a program. */
 
 import { ReactNode, useEffect, useRef } from "react";
+import { Coloured } from "../parts/Coloured";
 import { classes } from "../parts/common";
+import { Split, useWidth } from "../parts/Split";
 import { counted, Trace } from "../trace";
-import { Branch, isActive, isPhi } from "./outline";
+import { Branch, isActive } from "./outline";
 import { colourOf, markOf, Program } from "./state";
+
+/** Three panes: side by side where there is room, and else the first above the others. */
+export function Panes({ children: [first, ...rest] }: { children: ReactNode[] }) {
+  const [frame, width] = useWidth();
+  return (
+    <div ref={frame} className="phi-panes">
+      <Split isStacked={width < 1100} sizes={[30, 70]}>
+        {first}
+        <Split sizes={[50, 50]}>{rest}</Split>
+      </Split>
+    </div>
+  );
+}
 
 /** A pane that scrolls to its marks when the selection changes, and leaves the page where it is. */
 export function Pane(props: { name: string; program: Program; children: ReactNode }) {
@@ -49,7 +64,7 @@ export function Source({ trace, program }: { trace: Trace; program: Program }) {
             >
               <span className="phi-number">{line}</span>
               {segments.size > 0 && <Chips segments={own} />}
-              {text}
+              <Coloured text={text} />
             </div>
           </div>
         );
@@ -85,7 +100,6 @@ export function Listing({ program }: { program: Program }) {
         className={classes(
           "phi-line",
           markOf(program.marks, start, end),
-          isPhi(line) && "phi-phi",
           isActive(line) && "phi-active",
         )}
         style={{ paddingLeft: `${1.2 * depth}em` }}
@@ -102,7 +116,7 @@ export function Listing({ program }: { program: Program }) {
         ) : (
           <span className="phi-fold" />
         )}
-        {branch.label}
+        <Coloured text={branch.label} isLowLevel />
         {line && children.length > 0 && !isOpen && (
           <span className="phi-quiet"> {counted(branch.end - start - 1, "line")} folded</span>
         )}

@@ -1,6 +1,7 @@
 /** Where each node and edge of a graph goes. Graphviz is given their sizes, and none of their text. */
 
 import type { Graph, Viz } from "@viz-js/viz";
+import { libraries } from "../libraries";
 import { Line } from "../trace";
 import { Branch, isActive, isPhi } from "./outline";
 
@@ -20,6 +21,8 @@ export interface Node {
   shape: "value" | "phi" | "parameter" | "folded" | "region";
   isActive: boolean;
   segment?: number;
+  /** Its estimated share of the work. */
+  cost: number;
   /** The key of the fold that a click on it opens or closes. */
   fold?: string;
 }
@@ -41,6 +44,7 @@ export interface Drawing {
 export const MOST_NODES = 600;
 const MOST_PARAMETERS = 24;
 const LONGEST_LABEL = 30;
+const LEAST_COST = 0.02;
 const [CHARACTER, POINTS_PER_INCH] = [6.7, 72];
 
 type Cluster = NonNullable<Graph["subgraphs"]>[number];
@@ -61,7 +65,10 @@ class Scene {
   /** For each row, the node that shows each value that it defines. */
   readonly owners: Node[][] = [];
 
-  constructor(private readonly open: Set<string>) {}
+  constructor(
+    private readonly open: Set<string>,
+    private readonly lines: Line[],
+  ) {}
 
   cluster(branches: Branch[], isWhole = false): Required<Pick<Cluster, "nodes" | "subgraphs">> {
     const [own, subgraphs] = [[] as Node[], [] as Cluster[]];
@@ -92,6 +99,7 @@ class Scene {
       end,
       isActive: isActive(line),
       segment: line?.segment,
+      cost: 0,
       fold: children.length ? key : undefined,
       ...own,
     };
@@ -103,8 +111,11 @@ class Scene {
     const { line, children, start, end } = branch;
     const isOperation = line && (line.defines.length > 0 || line.kind === "return");
     const label = isOperation && line.kind !== "func" ? labelOf(line) : branch.label;
+    const cost = this.lines.slice(start, end).reduce((sum, own) => sum + (own.cost ?? 0), 0);
+    const share = cost < LEAST_COST ? "" : ` ${Math.round(100 * cost)}%`;
     const node = this.add(branch, {
-      label: shortened((children.length ? "▸ " : "") + label.replace(/:$/, "")),
+      label: shortened((children.length ? "▸ " : "") + label.replace(/:$/, "")) + share,
+      cost,
       shape: children.length ? "folded" : isPhi(line) ? "phi" : "value",
     });
     for (let row = start; row < end; row++) {
@@ -171,13 +182,13 @@ export async function draw(
   roots: Branch[],
   open: Set<string>,
 ): Promise<Drawing | number> {
-  const scene = new Scene(open);
+  const scene = new Scene(open, lines);
   const whole = scene.cluster(roots, roots.length === 1);
   if (scene.nodes.length > MOST_NODES) {
     return scene.nodes.length;
   }
   const edges = scene.edges(lines);
-  graphviz ??= import("@viz-js/viz").then((module) => module.instance());
+  graphviz ??= libraries.viz().then((module) => module.instance());
   const graph: Graph = {
     ...whole,
     // The limits bound the time that a wide graph takes.

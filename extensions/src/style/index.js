@@ -2,4 +2,5 @@ import "katex/dist/katex.min.css";
 import "./viewer.css";
 import "./program.css";
 import "./views.css";
-import "./controls.css";
+import "./overview.css";
+import "./bench.css";

@@ -1,10 +1,18 @@
-/** The derivation, a rewrite at a time; and the rewrites that were declined. */
+/** The derivation, a step at a time; and the rewrites that were declined. */
 
 import { KeyboardEvent, useEffect, useRef, useState } from "react";
+import { Coloured } from "../parts/Coloured";
 import { Copy, Message, usePages } from "../parts/common";
-import { Formula } from "../parts/Formula";
-import { Side, Trace } from "../trace";
-import { ViewProps } from "./props";
+import { Formula, Inline } from "../parts/Formula";
+import { Split } from "../parts/Split";
+import { OwnLoop, ownLoops, Side, Trace } from "../trace";
+import { NOTATION } from "./notation";
+import { Target, ViewProps } from "./props";
+
+type Rewrite = Trace["rewrites"][number];
+
+/** These only tidy a derivative, and there can be hundreds of them. */
+const ALGEBRA = ["unit", "constants", "cancel", "collect"];
 
 function latexOf({ latex, text }: Side): string {
   const names: Record<string, string> = {
@@ -24,19 +32,42 @@ function Place({ trace, source }: { trace: Trace; source: number | null }) {
     found && (
       <div className="phi-place">
         <span className="phi-number">{found.line}</span>
-        {found.text.trim()}
+        <Coloured text={found.text.trim()} />
       </div>
     )
   );
 }
 
-export function CalculusView({ trace }: ViewProps) {
-  const { rewrites, rules } = trace;
-  const [wanted, choose] = useState(0);
-  const last = rewrites.length - 1;
-  const at = Math.max(0, Math.min(wanted, last));
-  const [listed, more] = usePages(rewrites, 200, "rewrites", at + 1);
-  const list = useRef<HTMLDivElement>(null);
+const isOf = ({ sites, source, lines }: OwnLoop, step: Rewrite) =>
+  sites.includes(step.site) || [source, ...lines].includes(step.source ?? -1);
+
+function uses({ rules }: Trace, { rule, before, after }: Rewrite): string {
+  const sides = [before, after].filter(({ latex }) => latex !== null);
+  const texts = sides.flatMap((side) => [side, ...side.where]).map(({ text }) => text);
+  return [rules[rule]?.statement, ...texts].join(" ");
+}
+
+export function CalculusView({ trace, target, isShown }: ViewProps) {
+  const loops = ownLoops(trace);
+  const [own, setOwn] = useState<{ after?: Target; loop: number; at: number }>({ loop: -1, at: 0 });
+  const asked = loops.findIndex(({ sites }) => sites[0] === target?.loop.sites[0]);
+  const place = own.after === target ? own : { after: target, loop: asked, at: 0 };
+  const [hasAlgebra, showAlgebra] = useState(false);
+  const loop: OwnLoop | undefined = loops[place.loop];
+  const within = trace.rewrites.filter((step) => !loop || isOf(loop, step));
+  const steps = within.filter(({ rule }) => hasAlgebra || !ALGEBRA.includes(rule));
+  const algebra = within.filter(({ rule }) => ALGEBRA.includes(rule)).length;
+  const last = steps.length - 1;
+  const at = Math.max(0, Math.min(place.at, last));
+  const choose = (at: number) => setOwn({ ...place, at: Math.max(0, Math.min(at, last)) });
+  const [listed, more] = usePages(steps, 200, "steps", at + 1);
+  const [frame, list] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
+  useEffect(() => {
+    // A docked panel that appears by itself must not take the keys from a cell.
+    if (isShown && document.activeElement?.closest(".phi-viewer")) {
+      frame.current?.focus({ preventScroll: true });
+    }
+  }, [frame, isShown]);
   useEffect(() => {
     const [pane, item] = [
       list.current,
@@ -46,41 +77,54 @@ export function CalculusView({ trace }: ViewProps) {
       const lowest = item.offsetTop + item.offsetHeight - pane.clientHeight;
       pane.scrollTop = Math.min(item.offsetTop, Math.max(pane.scrollTop, lowest));
     }
-  }, [at]);
+  }, [list, at]);
   const onKeyDown = (event: KeyboardEvent) => {
-    const targets = {
-      ArrowLeft: at - 1,
-      ArrowUp: at - 1,
-      ArrowRight: at + 1,
-      ArrowDown: at + 1,
-      Home: 0,
-      End: last,
-    };
-    if (event.key in targets) {
+    const moves = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -at, End: last };
+    if (event.key in moves && !(event.target as Element).matches("select, [role=separator]")) {
       event.preventDefault();
-      choose(targets[event.key as keyof typeof targets]);
+      choose(at + moves[event.key as keyof typeof moves]);
     }
   };
-  const rewrite = rewrites.at(at);
+  const step = steps.at(at);
   return (
-    <div className="phi-steps" tabIndex={0} onKeyDown={onKeyDown}>
-      {rewrite && (
-        <div className="phi-bar">
-          <button aria-disabled={at === 0} onClick={() => choose(at - 1)}>
-            ← Back
-          </button>
-          <button aria-disabled={at === last} onClick={() => choose(at + 1)}>
-            Next →
-          </button>
-          <span className="phi-hits" title="The arrow keys step too">
-            {at + 1} of {rewrites.length}
-          </span>
-          <Copy text={`${latexOf(rewrite.before)} \\;\\Rightarrow\\; ${latexOf(rewrite.after)}`}>
+    <div ref={frame} className="phi-steps" tabIndex={0} onKeyDown={onKeyDown}>
+      <div className="phi-bar">
+        <button aria-disabled={at === 0} onClick={() => choose(at - 1)}>
+          ← Back
+        </button>
+        <button aria-disabled={at >= last} onClick={() => choose(at + 1)}>
+          Next →
+        </button>
+        <span className="phi-hits" title="The arrow keys step too">
+          {Math.min(at + 1, steps.length)} of {steps.length}
+        </span>
+        {loops.length > 0 && (
+          <select
+            aria-label="Part"
+            value={place.loop}
+            onChange={(event) => setOwn({ ...place, loop: +event.target.value, at: 0 })}
+          >
+            <option value={-1}>the whole program</option>
+            {loops.map(({ source }, k) => (
+              <option key={k} value={k}>
+                loop on line {trace.sources[source ?? -1]?.line}
+              </option>
+            ))}
+          </select>
+        )}
+        {algebra > 0 && (
+          <label title="Steps that only tidy a derivative">
+            <input type="checkbox" checked={hasAlgebra} onChange={() => showAlgebra(!hasAlgebra)} />
+            algebra ({algebra})
+          </label>
+        )}
+        {step && (
+          <Copy text={`${latexOf(step.before)} \\;\\Rightarrow\\; ${latexOf(step.after)}`}>
             Copy as LaTeX
           </Copy>
-        </div>
-      )}
-      <div className="phi-master">
+        )}
+      </div>
+      <Split sizes={[24, 76]}>
         <div ref={list} className="phi-pane phi-list">
           {listed.map(({ rule, source }, k) => (
             <button key={k} aria-current={k === at} onClick={() => choose(k)}>
@@ -92,61 +136,76 @@ export function CalculusView({ trace }: ViewProps) {
           ))}
           {more}
         </div>
-        <div className="phi-pane phi-prose">
-          {rewrite ? (
-            <div className="phi-rewrite">
-              <h4>
-                {rewrite.rule}: {rules[rewrite.rule]?.title}
-              </h4>
-              <div className="phi-statement">{rules[rewrite.rule]?.statement}</div>
-              <Place trace={trace} source={rewrite.source} />
-              <div className="phi-before">
-                <small>Before</small>
-                <Formula side={rewrite.before} />
-              </div>
-              <div className="phi-after">
-                <small>After</small>
-                <Formula side={rewrite.after} />
-              </div>
-              <small>
-                In the pass “{rewrite.pass}”{rewrite.site && `, at ${rewrite.site}`}.
-                {rewrite.after.marked && " What changed is in colour."}
-              </small>
-            </div>
+        <div key={at} className="phi-pane phi-prose">
+          {step ? (
+            <Step trace={trace} step={step} earlier={steps.slice(0, at)} />
           ) : (
             <Message>No rule was applied.</Message>
           )}
-          <Declined trace={trace} />
+          <Declined trace={trace} loop={loop} />
         </div>
-      </div>
+      </Split>
     </div>
   );
 }
 
-function Declined({ trace }: { trace: Trace }) {
+function Step({ trace, step, earlier }: { trace: Trace; step: Rewrite; earlier: Rewrite[] }) {
+  const [rule, text] = [trace.rules[step.rule], uses(trace, step)];
+  const fresh = NOTATION.filter(
+    ({ found }) => found.test(text) && !earlier.some((each) => found.test(uses(trace, each))),
+  );
+  const [first, second] =
+    step.rule === "derivative" ? ["The value", "Its derivative"] : ["Before", "After"];
+  return (
+    <div className="phi-rewrite">
+      <h4>{rule?.title.includes(step.rule) ? rule.title : `${step.rule}: ${rule?.title}`}</h4>
+      <div className="phi-statement">{rule?.statement}</div>
+      {fresh.length > 0 && (
+        <div className="phi-notation">
+          {fresh.map(({ latex, meaning }) => (
+            <div key={latex}>
+              <Inline latex={latex} /> is {meaning}.
+            </div>
+          ))}
+        </div>
+      )}
+      <Place trace={trace} source={step.source} />
+      <div className="phi-before">
+        <small>{first}</small>
+        <Formula side={step.before} />
+      </div>
+      <div className="phi-after">
+        <small>{second}</small>
+        <Formula side={step.after} />
+      </div>
+      {step.after.marked && <small>What the other side does not have is in colour.</small>}
+    </div>
+  );
+}
+
+function Declined({ trace, loop }: { trace: Trace; loop?: OwnLoop }) {
+  const loops = trace.loops.filter(({ site }) => !loop || loop.sites.includes(site));
   const reasons = [
-    ...trace.loops.flatMap(({ site, source, declined }) =>
-      Object.entries(declined).map(([name, why]) => ({ what: `${name}, at ${site}`, why, source })),
+    ...loops.flatMap(({ source, declined }) =>
+      Object.entries(declined).map(([what, why]) => ({ what, why, source })),
     ),
-    ...trace.segments.flatMap(({ label, sources, declined }) =>
-      declined
-        ? [{ what: `symbolic, at ${label}`, why: declined, source: sources.at(0) ?? null }]
-        : [],
+    ...trace.segments.flatMap(({ sources, declined }) =>
+      declined && !loop ? [{ what: "symbolic", why: declined, source: sources.at(0) ?? null }] : [],
     ),
   ];
   const [shown, more] = usePages(reasons, 20, "reasons");
   return (
     reasons.length > 0 && (
-      <div className="phi-declined">
-        <h4>Declined</h4>
+      <details className="phi-declined">
+        <summary>Rewrites that were declined ({reasons.length})</summary>
         {shown.map(({ what, why, source }, k) => (
-          <div key={k}>
-            <b>{what}</b>: {why}
-            <Place trace={trace} source={source} />
-          </div>
+          <p key={k}>
+            <b>{what.replaceAll("_", " ")}</b>
+            {source !== null && `, line ${trace.sources[source]?.line}`}: {why}.
+          </p>
         ))}
         {more}
-      </div>
+      </details>
     )
   );
 }

@@ -5,6 +5,7 @@ import { Live, LogRow } from "../live";
 import { Message, Problem, useAsync, usePages } from "../parts/common";
 import { Diff } from "../parts/Diff";
 import { Figure } from "../parts/Figure";
+import { Split } from "../parts/Split";
 import { counted } from "../trace";
 import { ViewProps } from "./props";
 
@@ -17,20 +18,24 @@ interface Order {
 const bestFirst = (whole: boolean): Order =>
   whole ? { column: "speedup", sign: -1 } : { column: "time", sign: 1 };
 
-/** Empty cells come last. In a ranking, so does a row that failed or gave another result. */
+/**
+ * Empty cells come last. In a ranking, a trial comes after all that was measured afresh, since it
+ * may have been lucky; and then comes a row that failed or gave another result.
+ */
 function sorted(rows: LogRow[], { column, sign }: Order): LogRow[] {
   const isRanking = ["time", "speedup"].includes(column);
-  const rank = ({ cells }: LogRow) =>
-    cells[column][1] === null ? 2 : Number(isRanking && cells.status[0] !== "ok");
+  const doubt = ({ cells, isConfirmed }: LogRow) =>
+    ["ok", "unconfirmed"].includes(cells.status[0]) ? Number(!isConfirmed) : 2;
+  const rank = (row: LogRow) => (row.cells[column][1] === null ? 3 : isRanking ? doubt(row) : 0);
   return rows.toSorted((a, b) => {
     const [x, y] = [a, b].map((row) => row.cells[column][1] ?? 0);
     return rank(a) - rank(b) || sign * (x < y ? -1 : x > y ? 1 : 0);
   });
 }
 
-export function ExperimentsView({ live, status }: ViewProps) {
+export function ExperimentsView({ live, state }: ViewProps) {
   return live ? (
-    <Experiments live={live} measurements={status?.measurements ?? 0} />
+    <Experiments live={live} measurements={state?.measurements ?? 0} />
   ) : (
     <Message>The log is read by a running wb.Workbench, and there is none here.</Message>
   );
@@ -106,7 +111,7 @@ function Experiments({ live, measurements }: { live: Live; measurements: number 
         <Message>Nothing has been measured yet. Press Measure or Tune.</Message>
       )}
       {!!log?.rows.length && (
-        <div className="phi-halves">
+        <Split isStacked sizes={[42, 58]}>
           <div className="phi-pane">
             <table className="phi-log">
               <thead>
@@ -178,7 +183,7 @@ function Experiments({ live, measurements }: { live: Live; measurements: number 
               <Plot live={live} name={plot} rows={found} />
             )}
           </div>
-        </div>
+        </Split>
       )}
     </>
   );
@@ -191,7 +196,7 @@ function Plot({ live, name, rows }: { live: Live; name: string; rows: LogRow[] }
       [live, name, rows],
     ),
   );
-  return error ? <Problem>{error.message}</Problem> : value && <Figure json={value} />;
+  return error ? <Problem>{error.message}</Problem> : value && <Figure json={value} fills />;
 }
 
 function Difference({ live, rows }: { live: Live; rows: LogRow[] }) {

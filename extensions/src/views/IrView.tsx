@@ -1,15 +1,18 @@
 /** Source, SSA text and graph, side by side. */
 
-import { ReactNode, useMemo, useState } from "react";
+import { ReactNode, useEffect, useMemo, useRef, useState } from "react";
 import { Message } from "../parts/common";
+import { Search } from "../parts/Search";
 import { Graph } from "../program/Graph";
-import { Listing, Source } from "../program/Panes";
-import { Program, useProgram } from "../program/state";
+import { Listing, Panes, Source } from "../program/Panes";
+import { useProgram } from "../program/state";
 import { Line, Trace } from "../trace";
-import { textOf, ViewProps } from "./props";
+import { Target, textOf, ViewProps } from "./props";
 
-export function IrView({ trace }: ViewProps) {
-  const [wanted, choose] = useState(0);
+export function IrView({ trace, target }: ViewProps) {
+  const [own, choose] = useState<{ after?: Target; stage: number }>({ stage: 0 });
+  const has = ({ lines }: Trace["stages"][number]) => lines && loopRow(lines, target) >= 0;
+  const wanted = own.after === target ? own.stage : trace.stages.findIndex(has);
   const stage = trace.stages[wanted]?.lines ? wanted : 0;
   const lines = trace.stages[stage]?.lines;
   const key = useMemo(() => lines && textOf(lines), [lines]);
@@ -17,8 +20,12 @@ export function IrView({ trace }: ViewProps) {
     return <Message>It is handed to JAX as it is, so there is no IR.</Message>;
   }
   return (
-    <Ir key={key} trace={trace} lines={lines}>
-      <select aria-label="Stage" value={stage} onChange={(event) => choose(+event.target.value)}>
+    <Ir key={key} trace={trace} lines={lines} target={target}>
+      <select
+        aria-label="Stage"
+        value={stage}
+        onChange={(event) => choose({ after: target, stage: +event.target.value })}
+      >
         {trace.stages.map(
           ({ pass, lines }, k) =>
             lines && (
@@ -32,55 +39,38 @@ export function IrView({ trace }: ViewProps) {
   );
 }
 
-function Ir({ trace, lines, children }: { trace: Trace; lines: Line[]; children: ReactNode }) {
+const loopRow = (lines: Line[], target?: Target) =>
+  lines.findIndex(
+    ({ kind, text }) => kind === "loop" && text.includes(`${target?.loop.sites[0]},`),
+  );
+
+function Ir(props: { trace: Trace; lines: Line[]; target?: Target; children: ReactNode }) {
+  const { trace, target } = props;
   // The same lines come again with the slow parts of a trace, and need not be laid out again.
-  const program = useProgram(useState(lines)[0]);
+  const program = useProgram(useState(props.lines)[0]);
+  const shown = useRef<Target | undefined>(undefined);
+  useEffect(() => {
+    const row = shown.current === target ? -1 : loopRow(program.lines, target);
+    shown.current = target;
+    if (row >= 0) {
+      program.reveal(row);
+    }
+  });
   return (
     <>
       <div className="phi-bar">
-        {children}
-        <Search program={program} />
-        <span className="phi-legend">
-          <span className="phi-active">active*</span> <span className="phi-phi">φ node</span>
+        {props.children}
+        <Search texts={program.lines.map(({ text }) => text)} onFound={program.reveal} />
+        <span className="phi-legend phi-quiet">
+          <span className="phi-active">* has a derivative</span> ·{" "}
+          <span className="phi-costly">%</span> estimated share of the work
         </span>
       </div>
-      <div className="phi-panes">
+      <Panes>
         <Source trace={trace} program={program} />
         <Listing program={program} />
         <Graph program={program} name={trace.name} />
-      </div>
-    </>
-  );
-}
-
-function Search({ program }: { program: Program }) {
-  const [{ hits, at }, setFound] = useState<{ hits?: number[]; at: number }>({ at: 0 });
-  const show = (hits: number[] | undefined, at: number) => {
-    setFound({ hits, at });
-    if (hits?.length) {
-      program.reveal(hits[at]);
-    }
-  };
-  const find = (query: string) =>
-    program.lines.flatMap(({ text }, row) => (text.toLowerCase().includes(query) ? [row] : []));
-  return (
-    <>
-      <input
-        type="search"
-        placeholder="Search"
-        title="Enter goes to the next match, and Shift+Enter to the last"
-        onChange={({ target }) =>
-          show(target.value ? find(target.value.toLowerCase()) : undefined, 0)
-        }
-        onKeyDown={({ key, shiftKey }) =>
-          key === "Enter" &&
-          hits?.length &&
-          show(hits, (at + (shiftKey ? hits.length - 1 : 1)) % hits.length)
-        }
-      />
-      {hits && (
-        <span className="phi-hits">{hits.length ? `${at + 1} of ${hits.length}` : "no match"}</span>
-      )}
+      </Panes>
     </>
   );
 }

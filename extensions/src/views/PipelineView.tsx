@@ -1,8 +1,11 @@
 /** Each pass and what it changed, down to XLA's own code. */
 
-import { useEffect, useMemo, useRef, useState } from "react";
-import { classes, Message, usePages } from "../parts/common";
+import { useMemo, useRef, useState } from "react";
+import { classes, Message } from "../parts/common";
+import { Coloured } from "../parts/Coloured";
 import { Diff } from "../parts/Diff";
+import { Search } from "../parts/Search";
+import { Split } from "../parts/Split";
 import { counted, Trace } from "../trace";
 import { textOf, ViewProps, whyMissing } from "./props";
 
@@ -17,6 +20,7 @@ interface Step {
 }
 
 const HLO = "optimised HLO";
+const [LINE_HEIGHT, DRAWN] = [18, 200];
 
 function stepsOf({ stages, code, scheduled_code, xla }: Trace): Step[] {
   const [steps, runs] = [[] as Step[], new Map<string, number>()];
@@ -47,7 +51,7 @@ function stepsOf({ stages, code, scheduled_code, xla }: Trace): Step[] {
   return steps;
 }
 
-export function PipelineView({ trace, status }: ViewProps) {
+export function PipelineView({ trace, state }: ViewProps) {
   const all = useMemo(() => stepsOf(trace), [trace]);
   const [hidesIdle, setHidesIdle] = useState(true);
   const [wanted, choose] = useState("");
@@ -63,7 +67,7 @@ export function PipelineView({ trace, status }: ViewProps) {
           Hide the {all.filter(isIdle).length} passes that changed nothing
         </label>
       </div>
-      <div className="phi-master">
+      <Split sizes={[24, 76]}>
         <div className="phi-pane phi-list">
           {steps.map((each) => (
             <button key={each.key} aria-current={each === step} onClick={() => choose(each.key)}>
@@ -78,59 +82,82 @@ export function PipelineView({ trace, status }: ViewProps) {
           </p>
           {step.after === undefined ? (
             <Message>
-              {step.isMissing ? whyMissing("XLA's code", status) : "It changed nothing."}
+              {step.isMissing ? whyMissing("XLA's code", state) : "It changed nothing."}
             </Message>
           ) : step.before === undefined ? (
-            <Code text={step.after} fusions={step.name === HLO ? trace.xla?.fusions : undefined} />
+            <Code
+              text={step.after}
+              isLowLevel={step.name !== "generated code"}
+              fusions={step.name === HLO ? trace.xla?.fusions : undefined}
+            />
           ) : (
             <div className="phi-pane">
               <Diff before={step.before} after={step.after} />
             </div>
           )}
         </div>
-      </div>
+      </Split>
     </>
   );
 }
 
-function Code({ text, fusions }: { text: string; fusions?: NonNullable<Trace["xla"]>["fusions"] }) {
+interface CodeProps {
+  text: string;
+  isLowLevel: boolean;
+  fusions?: NonNullable<Trace["xla"]>["fusions"];
+}
+
+/** Only the lines that are in sight are drawn, so any number of them will do. */
+function Code({ text, isLowLevel, fusions }: CodeProps) {
   const lines = useMemo(() => text.split("\n"), [text]);
-  const [called, choose] = useState("");
-  const start = called ? lines.findIndex((line) => line.startsWith(`%${called} `)) : -1;
-  const end = start < 0 ? -1 : lines.indexOf("}", start);
-  const [shown, more] = usePages(lines, 1000, "lines", end);
+  const [[start, end], mark] = useState([-1, -1]);
   const pane = useRef<HTMLDivElement>(null);
-  useEffect(() => {
-    const mark = pane.current?.querySelector<HTMLElement>(".phi-marked");
-    pane.current?.scrollTo(0, (mark?.offsetTop ?? 0) - 20);
-  }, [start]);
+  const [top, setTop] = useState(0);
+  const goTo = (start: number, end: number) => {
+    mark([start, end]);
+    pane.current?.scrollTo(0, (start - 2) * LINE_HEIGHT);
+  };
+  const goToFusion = (called: string) => {
+    const start = lines.findIndex((line) => line.startsWith(`%${called} `));
+    goTo(start, start < 0 ? -1 : lines.indexOf("}", start));
+  };
+  const first = Math.max(0, top - DRAWN / 4);
   return (
     <>
-      {fusions && (
-        <select aria-label="Fusion" value={called} onChange={(event) => choose(event.target.value)}>
-          <option value="">{counted(fusions.length, "fusion")}: go to one</option>
-          {fusions.map(({ name, type, kind, calls }) => (
-            <option key={name} value={calls}>
-              {name}: {type}, {kind.toLowerCase()}
-            </option>
-          ))}
-        </select>
-      )}
-      <div ref={pane} className="phi-pane">
-        <div className="phi-wide">
-          {shown.map((line, k) => (
+      <div className="phi-bar">
+        <Search texts={lines} onFound={(row) => goTo(row, row)} />
+        {fusions && (
+          <select aria-label="Fusion" onChange={(event) => goToFusion(event.target.value)}>
+            <option value="">{counted(fusions.length, "fusion")}: go to one</option>
+            {fusions.map(({ name, type, kind, calls }) => (
+              <option key={name} value={calls}>
+                {name}: {type}, {kind.toLowerCase()}
+              </option>
+            ))}
+          </select>
+        )}
+      </div>
+      <div
+        ref={pane}
+        className="phi-pane"
+        onScroll={(event) => setTop(Math.floor(event.currentTarget.scrollTop / LINE_HEIGHT))}
+      >
+        <div
+          className="phi-wide phi-code"
+          style={{ height: lines.length * LINE_HEIGHT, paddingTop: first * LINE_HEIGHT }}
+        >
+          {lines.slice(first, first + DRAWN).map((line, k) => (
             <div
-              key={k}
+              key={first + k}
               className={classes(
                 "phi-line",
-                start <= k && k <= end && "phi-marked",
-                fusions && line.includes(" fusion(") && "phi-phi",
+                start <= first + k && first + k <= end && "phi-marked",
               )}
+              style={{ height: LINE_HEIGHT }}
             >
-              {line || " "}
+              <Coloured text={line} isLowLevel={isLowLevel} />
             </div>
           ))}
-          {more}
         </div>
       </div>
     </>

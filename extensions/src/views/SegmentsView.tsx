@@ -4,7 +4,7 @@ import { ReactNode, useMemo, useState } from "react";
 import { classes, Message } from "../parts/common";
 import { Graph } from "../program/Graph";
 import { Branch } from "../program/outline";
-import { Chip, Pane, Source } from "../program/Panes";
+import { Chip, Pane, Panes, Source } from "../program/Panes";
 import { colourOf, Program, useProgram } from "../program/state";
 import { Changes, counted } from "../trace";
 import { ViewProps } from "./props";
@@ -47,13 +47,13 @@ function Segments(props: ViewProps) {
         {counted(trace.segments.length, "segment")} at a limit of {trace.config.segment_limit}. What
         has no colour is linear, inactive or opaque, and is left to JAX.
       </div>
-      <div className="phi-panes">
+      <Panes>
         <Source trace={trace} program={program} />
         <Pane name="tree" program={program}>
           {program.roots.flatMap(region)}
         </Pane>
         <Graph program={program} name={trace.name} />
-      </div>
+      </Panes>
     </>
   );
 }
@@ -61,7 +61,7 @@ function Segments(props: ViewProps) {
 function Card({
   trace,
   live,
-  status,
+  state,
   number,
   program,
 }: ViewProps & { number: number; program: Program }) {
@@ -71,7 +71,7 @@ function Card({
   const action = (name: string, changes: Changes | null, otherwise: string) =>
     live && (
       <button
-        disabled={!changes || status?.isStale}
+        disabled={!changes || state?.is_stale}
         title={changes ? undefined : otherwise}
         onClick={(event) => (event.stopPropagation(), changes && live.decide(changes))}
       >
@@ -90,12 +90,21 @@ function Card({
     >
       <div className="phi-heading">
         <Chip segment={number} />
-        <b>{counted(segment.operations, "operation")}</b>
+        <b>Segment {number + 1}</b>
         {action("Split", segment.split, "It is one operation")}
         {action("Merge next", segment.merge, "No segment comes straight after it")}
       </div>
       <div>
         {listed(segment.inputs)} → {listed(segment.outputs)}
+      </div>
+      <div className="phi-sizes">
+        {(["primal", "derivative"] as const).map((part) => (
+          <div key={part}>
+            The {part === "primal" ? "value" : part} has a tree of{" "}
+            {counted(segment.swell[`${part}_after`].tree, "node")}, and a DAG of{" "}
+            {segment.swell[`${part}_after`].dag}.
+          </div>
+        ))}
       </div>
       <div className="phi-reuse">
         Reused: {segment.reuse.map(([name, uses]) => `${name} ×${uses}`).join(", ") || "nothing"}

@@ -9,8 +9,8 @@ import { ViewProps, whyMissing } from "./props";
 
 const [BLUE, SKY, VERMILION, ORANGE] = ["#0072B2", "#56B4E9", "#D55E00", "#E69F00"];
 const SERIES = [
-  { part: "primal", measure: "tree", name: "primal, tree", color: BLUE },
-  { part: "primal", measure: "dag", name: "primal, DAG", color: SKY },
+  { part: "primal", measure: "tree", name: "value, tree", color: BLUE },
+  { part: "primal", measure: "dag", name: "value, DAG", color: SKY },
   { part: "derivative", measure: "tree", name: "derivative, tree", color: VERMILION },
   { part: "derivative", measure: "dag", name: "derivative, DAG", color: ORANGE },
 ] as const;
@@ -27,14 +27,14 @@ function figure(data: Series[], xaxis: Layout["xaxis"], more: Partial<Layout> = 
     ? { type: "log", dtick: 1, range: [0, null] }
     : { rangemode: "tozero" };
   const layout: Partial<Layout> = {
-    height: 230,
+    height: 260,
     margin: { l: 55, r: 10, t: 25, b: 35 },
     paper_bgcolor: "rgba(0, 0, 0, 0)",
     plot_bgcolor: "rgba(0, 0, 0, 0)",
     legend: { orientation: "h", y: 1, yanchor: "bottom" },
     font: { size: 11 },
     xaxis: { ...grid, ...xaxis },
-    yaxis: { ...grid, ...scale, title: { text: "nodes" } },
+    yaxis: { ...grid, ...scale, title: { text: isLarge ? "nodes (log scale)" : "nodes" } },
     ...more,
   };
   return JSON.stringify({ data, layout });
@@ -79,12 +79,16 @@ function byLimit(limits: NonNullable<Trace["limits"]>, current: number): string 
   const line = { color: "grey", dash: "dash", width: 1 } as const;
   return figure(
     curves,
-    { type: "log", tickvals: x, title: { text: "segment limit (dashed: the current one)" } },
+    {
+      type: "log",
+      tickvals: x,
+      title: { text: "segment limit (log scale; dashed: the current one)" },
+    },
     { shapes: [{ type: "line", x0: current, x1: current, yref: "paper", y0: 0, y1: 1, line }] },
   );
 }
 
-export function SwellView({ trace, status }: ViewProps) {
+export function SwellView({ trace, state }: ViewProps) {
   const [when, setWhen] = useState<"before" | "after">("after");
   const formulas = trace.rewrites
     .map((rewrite, k) => ({ ...rewrite, number: k + 1 }))
@@ -116,7 +120,7 @@ export function SwellView({ trace, status }: ViewProps) {
       {trace.limits ? (
         <Figure json={byLimit(trace.limits, trace.config.segment_limit)} />
       ) : (
-        <Message>{whyMissing("the swell at other limits", status)}</Message>
+        <Message>{whyMissing("the swell at other limits", state)}</Message>
       )}
       <h4>Each rewrite</h4>
       {measured.length ? (

@@ -1,20 +1,23 @@
 /** The views of a trace. Cell output, files, widgets and panels all show this. */
 
-import { useState } from "react";
-import { Live, Status } from "../live";
+import { ReactNode, useState } from "react";
+import { Live, State } from "../live";
 import { classes, Guard, Message, Problem } from "../parts/common";
 import { summary, Trace } from "../trace";
 import { CalculusView } from "./CalculusView";
 import { ExperimentsView } from "./ExperimentsView";
 import { IrView } from "./IrView";
+import { OverviewView } from "./OverviewView";
 import { PipelineView } from "./PipelineView";
+import { Target } from "./props";
 import { SegmentsView } from "./SegmentsView";
 import { SwellView } from "./SwellView";
 
 export const VIEWS = {
+  Overview: OverviewView,
+  "Phi-calculus": CalculusView,
   IR: IrView,
   Pipeline: PipelineView,
-  "Phi-calculus": CalculusView,
   Segments: SegmentsView,
   Swell: SwellView,
   Experiments: ExperimentsView,
@@ -27,16 +30,22 @@ interface Props {
   /** Null until the first has come. */
   trace: Trace | Error | null;
   live?: Live;
-  status?: Status;
-  /** The one view to show, with no tabs. */
+  state?: State;
+  /** The one view to show, with no tabs. It may lead to others. */
   only?: ViewName;
+  children?: ReactNode;
 }
 
-export function Viewer({ trace, live, status, only }: Props) {
-  const [chosen, choose] = useState<ViewName>("IR");
-  const name = only ?? chosen;
-  const View = VIEWS[name];
-  const isWaiting = status?.isStale && !status.hasEnded;
+export function Viewer({ trace, live, state, only, children }: Props) {
+  const [chosen, setChosen] = useState<ViewName>(only ?? "Overview");
+  // A view that has been seen stays on the page, and so keeps its place.
+  const [seen, setSeen] = useState<Partial<Record<ViewName, Target | null>>>({ [chosen]: null });
+  const choose = (name: ViewName, target?: Target) => {
+    setSeen({ ...seen, [name]: target ?? seen[name] ?? null });
+    setChosen(name);
+  };
+  const tabs = VIEW_NAMES.filter((name) => (only ? name in seen : live || name !== "Experiments"));
+  const isWaiting = state?.is_stale && !state.hasEnded;
   const body = () => {
     if (trace === null) {
       return <Message>{isWaiting ? "Analysing…" : "There is no trace to show."}</Message>;
@@ -44,27 +53,29 @@ export function Viewer({ trace, live, status, only }: Props) {
     if (trace instanceof Error) {
       return <Problem>{trace.message}</Problem>;
     }
+    const shared = { trace, state, live: state?.hasEnded ? undefined : live, go: choose };
     return (
       <>
+        <div className={classes("phi-views", isWaiting && "phi-stale")}>
+          {VIEW_NAMES.filter((name) => name in seen).map((name) => {
+            const [View, isShown] = [VIEWS[name], name === chosen];
+            return (
+              <div
+                key={name}
+                className={classes("phi-view", !isShown && "phi-hidden")}
+                role="tabpanel"
+                aria-label={name}
+              >
+                <Guard of={trace}>
+                  <View {...shared} isShown={isShown} target={seen[name] ?? undefined} />
+                </Guard>
+              </div>
+            );
+          })}
+        </div>
         <div className={classes("phi-summary", !!trace.failure && "phi-problem")}>
           {summary(trace)}
-          {isWaiting && <span className="phi-quiet"> Updating…</span>}
-        </div>
-        {trace.notes.length > 0 && (
-          <div className="phi-notes">
-            {trace.notes.map((note, k) => (
-              <div key={k}>Note: {note}.</div>
-            ))}
-          </div>
-        )}
-        <div
-          className={classes("phi-view", isWaiting && "phi-stale")}
-          role="tabpanel"
-          aria-label={name}
-        >
-          <Guard key={name} of={trace}>
-            <View trace={trace} live={status?.hasEnded ? undefined : live} status={status} />
-          </Guard>
+          {isWaiting && <b> This is of the last config. Updating…</b>}
         </div>
       </>
     );
@@ -72,26 +83,29 @@ export function Viewer({ trace, live, status, only }: Props) {
   // JupyterLab would otherwise take the arrow keys and letters as a notebook's shortcuts.
   return (
     <div className="phi-viewer" data-lm-suppress-shortcuts="true">
-      {!only && !(trace instanceof Error) && (
+      {tabs.length > 1 && !(trace instanceof Error) && (
         <div className="phi-tabs" role="tablist">
-          {VIEW_NAMES.filter((each) => live || each !== "Experiments").map((each) => (
+          {tabs.map((name) => (
             <button
-              key={each}
+              key={name}
               role="tab"
-              aria-selected={each === name}
-              onClick={() => choose(each)}
+              aria-selected={name === chosen}
+              onClick={() => choose(name)}
             >
-              {each}
+              {name}
             </button>
           ))}
         </div>
       )}
-      {status?.hasEnded && (
+      {state?.hasEnded ? (
         <Problem>
           The kernel was restarted or shut down, so this is the last state it sent. Run the
           workbench’s cell again.
         </Problem>
+      ) : (
+        state?.outdated && <Problem>This is stale: {state.outdated} Run its cell again.</Problem>
       )}
+      {children}
       {body()}
     </div>
   );

@@ -1,0 +1,97 @@
+"""What a workbench knows of the notebook that it is in: its names for things, and its changes."""
+
+import ast
+import inspect
+import linecache
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType, FunctionType
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from workbench.api.calls import Function, name_of, unbound
+from workbench.frontend import syntax
+from workbench.frontend.python.source import codes_in, is_library_file
+
+_MISSING = object()
+
+
+def variable_for(value: Any) -> str | None:
+    names = vars(sys.modules["__main__"]).items()
+    return next((name for name, x in names if x is value and name[0] != "_"), None)
+
+
+def call_in(frame: FrameType | None) -> list[str] | None:
+    """The positional arguments of the call that a cell is making, as they are typed there."""
+    if frame is None or frame.f_locals is not frame.f_globals:
+        return None
+    at, text = (
+        inspect.getframeinfo(frame, 0).positions,
+        linecache.getlines(frame.f_code.co_filename),
+    )
+    try:
+        calls = [x for x in ast.walk(syntax.parse("".join(text))) if isinstance(x, ast.Call)]
+    except SyntaxError:
+        return None
+    for x in calls:
+        if at == (x.lineno, x.end_lineno, x.col_offset, x.end_col_offset) and x.args:
+            return list(map(ast.unparse, x.args))
+    return None
+
+
+def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str) -> list[str]:
+    """Python for the function and its arguments. `own` is that for the workbench that has them."""
+    if typed and not typed[0].startswith("*"):
+        return typed
+    name = variable_for(f) or (f"{own}.f" if get_ipython() or unbound(f) is not f else name_of(f))
+    return [
+        name,
+        *(
+            repr(x) if type(x) in (int, float, bool) else variable_for(x) or f"{own}.args[{k}]"
+            for k, x in enumerate(args)
+        ),
+    ]
+
+
+class Changes:
+    """After each cell, it says if the function's name, or a global that it reads, was set anew."""
+
+    def __init__(self, f: Function, changed: Callable[[str, bool], None]) -> None:
+        self._f, self._name, self._changed = f, variable_for(f), weakref.WeakMethod(changed)
+        self._seen = self._globals()
+        if (shell := get_ipython()) is not None:
+            shell.events.register("post_run_cell", self.check)
+
+    def close(self) -> None:
+        if (shell := get_ipython()) is not None and self.check in shell.events.callbacks[
+            "post_run_cell"
+        ]:
+            shell.events.unregister("post_run_cell", self.check)
+
+    def _globals(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        pending = [inspect.unwrap(unbound(self._f))]
+        for f in pending:
+            if isinstance(f, FunctionType) and not is_library_file(f.__code__.co_filename):
+                names = {name for code in codes_in(f.__code__) for name in code.co_names}
+                new = {x: f.__globals__[x] for x in names - found.keys() if x in f.__globals__}
+                found |= new
+                pending += [inspect.unwrap(unbound(x)) for x in new.values() if callable(x)]
+        return found
+
+    def check(self, *_: Any) -> None:
+        if (changed := self._changed()) is None:
+            return
+        if self._name and vars(sys.modules["__main__"]).get(self._name, _MISSING) is not self._f:
+            self.close()
+            changed(self._name, True)
+            return
+        before, self._seen = self._seen, self._globals()
+        for name in [x for x, own in before.items() if not _is_same(own, self._seen.get(x))][:1]:
+            changed(name, False)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)

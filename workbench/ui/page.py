@@ -1,0 +1,70 @@
+"""The one widget that is drawn, and the state that it shares with the page."""
+
+import traceback
+import uuid
+from pathlib import Path
+from typing import Any
+
+import anywidget
+from traitlets import Bool, Dict, Int, Unicode
+
+_HERE = Path(__file__).parent
+_ASSETS = ("app.js", "app.css", "plotly.js", "viz.js")
+
+
+class Page(anywidget.AnyWidget):
+    """`extensions/src/live.ts` has the types of these, as the page reads them."""
+
+    _esm = (_HERE / "loader.js").read_text("utf-8")
+
+    #: Its own id, which the page cannot otherwise read; and its place among the kernel's.
+    uid = Unicode().tag(sync=True)
+    number = Int().tag(sync=True)
+    #: The trace, as JSON. It may be of an earlier config, or lack the parts that take long.
+    trace = Unicode().tag(sync=True)
+    is_stale = Bool(True).tag(sync=True)
+    is_partial = Bool(True).tag(sync=True)
+    #: Why all that it shows is of a function that the notebook no longer has.
+    outdated = Unicode().tag(sync=True)
+    #: What the profile found; or, under "state", why there is none.
+    findings = Dict().tag(sync=True)
+    controls = Dict().tag(sync=True)
+    #: What the toolbar offers, and what is chosen there.
+    offers = Dict().tag(sync=True)
+    options = Dict().tag(sync=True)
+    python = Unicode().tag(sync=True)
+    can_undo = Bool(False).tag(sync=True)
+    #: The job that a workbench of this kernel is running, and how far this one's search is.
+    running = Unicode().tag(sync=True)
+    progress = Dict().tag(sync=True)
+    #: A cell is in `wait()`, where the kernel may not read the page's messages.
+    is_waiting = Bool(False).tag(sync=True)
+    status = Unicode().tag(sync=True)
+    failure = Dict().tag(sync=True)
+    #: It goes up when the log has new rows.
+    measurements = Int().tag(sync=True)
+
+    def __init__(self, **state: Any) -> None:
+        uid = uuid.uuid4().hex
+        super().__init__(model_id=uid, uid=uid, **state)
+
+    def say(self, text: str) -> None:
+        self.status = text
+
+    def fail(self, error: Exception | None) -> None:
+        """Show an error, with its traceback; or clear the last."""
+        if error is None:
+            self.failure = {}
+            return
+        heading, _, rest = f"{type(error).__name__}: {error}".partition("\n")
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        self.failure = {"heading": heading, "details": f"{rest}\n{frames}".strip()}
+
+    def send_asset(self, name: str) -> None:
+        """A host with no extension gets the views' code this way, once for each page."""
+        try:
+            text = (_HERE / "built" / _ASSETS[_ASSETS.index(name)]).read_bytes()
+        except (OSError, ValueError):
+            self.send({"asset": name, "error": "the views are not built: pip install the package"})
+        else:
+            self.send({"asset": name}, [text])

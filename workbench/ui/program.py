@@ -1,0 +1,50 @@
+"""A workbench's program as it is now. A function's meaning changes with the globals it reads."""
+
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from workbench import compat
+from workbench.api.preview import Previewer
+from workbench.api.subject import Subject
+from workbench.experiments.agreement import as_numbers
+from workbench.instruments.profiling import Profiler
+from workbench.ui.gains import Gains
+
+
+class Version:
+    """All that is kept of one program."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.previewer = subject, Previewer(subject)
+        #: The log's earlier rows with its fingerprint are of other data.
+        self.since = pd.Timestamp(0, tz="UTC")
+        self._by_device: dict[str, tuple[Profiler, Gains]] = {}
+
+    def on(self, device: str) -> tuple[Profiler, Gains]:
+        return self._by_device.setdefault(device, (Profiler(self.subject), Gains()))
+
+
+class Program:
+    def __init__(self, subject: Subject, on_change: Callable[[], None]) -> None:
+        self.now, self._on_change, self._lock = Version(subject), on_change, threading.Lock()
+
+    def renew(self) -> None:
+        """Trace the function again, and start afresh if it has become another program."""
+        with self._lock:
+            old, new = self.now.subject, replace(self.now.subject)
+            if new.is_traceable and (not old.is_traceable or _contents(new) != _contents(old)):
+                self.now = Version(new)
+                if old.is_traceable and old.fingerprint() == new.fingerprint():
+                    self.now.since = pd.Timestamp.now("UTC")
+                self._on_change()
+
+
+def _contents(subject: Subject) -> list[Any]:
+    """A fingerprint leaves out what the arrays that it closes over hold."""
+    arrays = as_numbers(compat.open_jaxpr(subject.traced.jaxpr)[1])
+    return [subject.fingerprint(), *(zlib.crc32(x.tobytes()) for x in arrays)]
