@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.cli import doctor, lab, logs, programs
+from workbench.cli import doctor, instruments, lab, logs, programs
 from workbench.driver import GROUPS
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.tables import FORMATS
@@ -22,7 +22,9 @@ _PROGRAM = (
     "The file supplies its arguments as NAME_args or example_args"
 )
 _SIZE = "a size of the gallery program (default: large), or a number for NAME_args to take"
-_STATUS = "The exit status is 1 if a program fails or results differ, and 2 for a wrong request."
+_STATUS = (
+    "The exit status is 1 if a program fails, differs or gives a NaN, and 2 for a wrong request."
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,7 +40,10 @@ def parser() -> argparse.ArgumentParser:
     def command(run: Callable[[argparse.Namespace], bool], *groups: Callable[[Add], None]) -> Add:
         # No abbreviations: a later release could not add a flag without breaking one.
         own = commands.add_parser(
-            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+            run.__name__.replace("_", "-"),
+            help=run.__doc__,
+            description=run.__doc__,
+            allow_abbrev=False,
         )
         own.set_defaults(run=run)
         own.add_argument("--json", action="store_true", help="print JSON instead of text")
@@ -51,6 +56,9 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(programs.compare, _compared, _device, _logged, _table)
     add("program", metavar="PROGRAM", help=_PROGRAM)
+
+    command(instruments.profile, _one_program, _device, _table)
+    command(instruments.find_nan, _one_program, _device)
 
     command(programs.tune, _one_program, _search, _device, _logged)
 

@@ -17,7 +17,7 @@ from workbench.experiments.export import as_json
 from workbench.gallery import BENCHMARKS
 
 
-def _argnums(options: Namespace, count: int) -> Argnums:
+def argnums_in(options: Namespace, count: int) -> Argnums:
     numbers: list[int] = options.argnums
     if outside := [k for k in numbers if not -count <= k < count]:
         raise UsageError(f"there is no argument {outside[0]}: the function is given {count}")
@@ -29,7 +29,7 @@ def explain(options: Namespace) -> bool:
     config = config_from(options.config)
     output.check_writable(options.output)
     with target(options.program, options.size) as (f, args, _):
-        argnums = _argnums(options, len(args))
+        argnums = argnums_in(options, len(args))
         found = explanation.explain(
             f, *args, argnums=argnums, has_aux=options.has_aux, config=config
         )
@@ -51,7 +51,7 @@ def compared(options: Namespace) -> pd.DataFrame:
             rows = comparisons.compare(
                 f,
                 *args,
-                argnums=_argnums(options, len(args)),
+                argnums=argnums_in(options, len(args)),
                 has_aux=options.has_aux,
                 config=configs,
                 rivals=rivals,
@@ -78,7 +78,7 @@ def tune(options: Namespace) -> bool:
     names = ("strategy", "schedule", "passes", "fast_math", "seed", "log", "store", "has_aux")
     chosen = {name: getattr(options, name) for name in (*names, "learn_from")}
     with target(options.program, options.size) as (f, args, _):
-        chosen["argnums"] = None if options.as_is else _argnums(options, len(args))
+        chosen["argnums"] = None if options.as_is else argnums_in(options, len(args))
         tuned = tuning.tune(
             f, *args, budget_s=options.budget, config=config, tags=options.tag, **chosen
         )

@@ -2,11 +2,13 @@
 
 import linecache
 import os
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.experiments.tables import duration, memory, times
+from workbench.experiments.columns import Row, records
+from workbench.experiments.tables import Table, duration, memory, times
 from workbench.instruments.nans import Origin
 from workbench.instruments.profiling import Profile, Timed
 from workbench.instruments.shares import Sample
@@ -73,6 +75,33 @@ def advice(profile: Profile) -> str | None:
             "tiles of its arrays. If its data never change, wb.bind may summarise them."
         )
     return None
+
+
+def as_table(name: str, profile: Profile) -> Table:
+    """The lines that take a thousandth of the time, or more."""
+
+    def cells(row: Row, prefix: str) -> list[str]:
+        share = "≈" * bool(row[f"{prefix}is_estimate"]) + f"{row[f'{prefix}share']:.1%}"
+        sweeps = (duration(row[f"{prefix}{x}_s"]) for x in ("forward", "backward"))
+        return [share, *sweeps, memory(row[f"{prefix}tape_bytes"] or None)]
+
+    sides = {"": "ours", "jax_": "JAX"} if profile.theirs else {"": "ours"}
+    rows = [
+        [
+            f"{os.path.basename(row['file'])}:{row['line']}",
+            textwrap.shorten(row["text"], 44, placeholder="…"),
+            *(cell for prefix in sides for cell in cells(row, prefix)),
+        ]
+        for row in records(profile.frame())
+        if max(row[f"{prefix}share"] for prefix in sides) >= 0.001
+    ]
+    header = (x for side in sides.values() for x in (side, "forward", "backward", "tape"))
+    notes = [
+        verdict(name, profile),
+        advice(profile),
+        "≈ marks an estimated part of a measured whole.",
+    ]
+    return Table(["line", "source", *header], rows, 2, list(filter(None, notes)))
 
 
 def findings(name: str, profile: Profile, nans: tuple[Origin | None, Origin | None]) -> Any:

@@ -43,17 +43,17 @@ class Section(NamedTuple):
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(trace: Trace) -> str:
     if trace["failure"]:
         return f"{trace['name']} is left to JAX: {trace['failure']}"
-    closed = sum(loop["closed"] for loop in trace["loops"])
-    loops, rewrites, segments = (
-        counted(len(trace[f"{x}s"]), x) for x in ("loop", "rewrite", "segment")
-    )
-    parts = [f"{closed} of {loops} closed"] * bool(trace["loops"]) + [rewrites, segments]
+    loops = trace.get("own_loops") or trace["loops"]
+    closed = f"{sum(loop['closed'] for loop in loops)} of {counted(len(loops), 'loop')} closed"
+    parts = [closed] * bool(loops) + [
+        counted(len(trace[f"{x}s"]), x) for x in ("rewrite", "segment")
+    ]
     return f"{trace['name']}: {', '.join(parts)}"
 
 
@@ -93,6 +93,8 @@ def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
     points += [
         f"declined to {name.replace('_', ' ')}: {why}" for name, why in loop["declined"].items()
     ]
+    own = (x for x in trace.get("own_loops", ()) if x["sites"][:1] == [loop["site"]])
+    points += [f"to try: {advice}" for x in own for advice in x["advice"]]
     return Item(f"{loop['site']}, {trips}: {verdict}", points)
 
 
@@ -179,7 +181,11 @@ def _text(block: Block) -> str:
         case Item(heading, points):
             return "\n".join([heading, *(f"  - {point}" for point in points)])
         case Step(heading, before, after):
-            return f"{heading}\n       {before['text']}\n    => {after['text']}"
+            where = [*before.get("where", ()), *after.get("where", ())]
+            names = (f"       where {x['text']} {x['words'] or ''}".rstrip() for x in where)
+            return "\n".join(
+                [heading, f"       {before['text']}", f"    => {after['text']}", *names]
+            )
         case Table(header, rows):
             cells = [list(map(str, row)) for row in (header, *rows)]
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -222,7 +228,10 @@ def escaped(text: Any) -> str:
 
 def _side(side: dict[str, Any], arrow: str, typeset: Typeset) -> str:
     body = typeset(side["latex"]) if side["latex"] else escaped(side["text"])
-    return f'<div class="phi-side">{arrow}{body}</div>'
+    where = (
+        f"where {typeset(x['latex'])} {escaped(x['words'] or '')}" for x in side.get("where", ())
+    )
+    return "".join(f'<div class="phi-side">{x}</div>' for x in (arrow + body, *where))
 
 
 def _html(block: Block, typeset: Typeset) -> str:

@@ -14,6 +14,8 @@ from workbench.ui.choices import Choices
 from workbench.ui.gains import Gains
 
 _LIMITS = (2, 4, 6, 10, 16, 25, 40, 60, 100, 200, 500, 1000, 2000, 5000, 20_000)
+#: Estimates within this factor of one another may be the wrong way round.
+_CLOSE = 1.25
 #: The fields of `Config` that have a control.
 _SETTINGS: dict[str, tuple[Sequence[Any], str]] = {
     "phi_calculus": ((True, False), "Rewrite loops and branches."),
@@ -47,13 +49,13 @@ class Row(NamedTuple):
         ), plain
 
     def worth(self, made: Choices) -> tuple[int, float]:
-        """Those that save time come first, and those that would lose it last."""
+        """First what saves time, then the close calls, and last what would lose time."""
         own, plain = self.compared(made)
         if self.seconds.keys() >= {own, plain}:
-            saved = self.seconds[plain] - self.seconds[own]
-            return (2 if saved > 0 else 0), saved if saved > 0 else self.seconds[
-                plain
-            ] / self.seconds[own]
+            gain = self.seconds[plain] / self.seconds[own]
+            if gain > _CLOSE:
+                return 3, self.seconds[plain] - self.seconds[own]
+            return (2, self.seconds[plain]) if gain > 1 / _CLOSE else (0, gain)
         decision = order.current().decisions.get(decision_of(self.key))
         return 1, decision.prior * (1 + (decision.group == "coarsening")) if decision else 2
 
@@ -124,6 +126,7 @@ def _row(site: Mapping[str, Any], made: Choices, detail: str = "") -> Row:
 def _by_place(trace: Trace, made: Choices) -> list[Group]:
     groups: dict[tuple[int | None, int | None], Group] = {}
     loops, labels = trace["own_loops"], {x["site"]: x["label"] for x in trace["segments"]}
+    derived: dict[int, dict[str, int]] = {}
     for site in _sites(trace):
         decision, source = order.current().decisions.get(site["name"]), site["source"]
         if decision is None or decision.site == "program":
@@ -134,7 +137,9 @@ def _by_place(trace: Trace, made: Choices) -> list[Group]:
         loop = next(iter(owners), None)
         detail = labels.get(site["site"], "").replace("_", " ") or site["operation"] or ""
         if loop is not None and site["site"] != next(iter(loops[loop]["sites"]), None):
-            detail = "in a loop made from it"
+            made_from = derived.setdefault(loop, {})
+            detail = f"derived loop {made_from.setdefault(site['site'], len(made_from) + 1)}"
+        source = source if loop is None else loops[loop]["source"]
         if (loop, source) not in groups:
             groups[loop, source] = Group(_title(trace, source, loop), [], source, loop)
         groups[loop, source].rows.append(_row(site, made, detail))

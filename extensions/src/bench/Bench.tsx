@@ -20,7 +20,7 @@ function Bench({ live }: { live: Live }) {
   return (
     <div ref={frame} className="phi-workbench" data-lm-suppress-shortcuts="true">
       <Toolbar live={live} state={state} hasControls={hasControls} onControls={toggle} />
-      <Split isStacked={width < NARROW} sizes={[68, 32]}>
+      <Split isStacked={width < NARROW} sizes={[71, 29]}>
         <Viewer trace={state.trace} live={live} state={state} />
         {hasControls && <Controls live={live} state={state} />}
       </Split>

@@ -119,7 +119,7 @@ function Row({ row, live, isOff }: { row: Control; live: Live; isOff: boolean })
       <small>{help}</small>
       {(estimated || measured) && (
         <div className="phi-gain">
-          Speed of {own} over {plain}:{" "}
+          <i>{own}</i> against <i>{plain}</i>:{" "}
           {estimated && <span title="For the work at this site">{estimated} estimated</span>}
           {estimated && measured && ", "}
           {measured && <b title="For the whole gradient">{measured} measured</b>}

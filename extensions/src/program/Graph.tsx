@@ -60,7 +60,7 @@ export function Graph({ program, name }: { program: Program; name: string }) {
   );
   const scaleBy = (factor: number) => svg.current && zooming.scaleBy(select(svg.current), factor);
 
-  // What was last folded or selected is kept in sight. At first, it is the top or a segment.
+  // What was last folded or selected is kept in sight. At first, it is a segment, or else what costs most.
   const sight = useRef<number | undefined>(undefined);
   const isPlaced = useRef(false);
   const look = useCallback(
@@ -90,7 +90,9 @@ export function Graph({ program, name }: { program: Program; name: string }) {
       if (element.clientWidth && !isPlaced.current) {
         isPlaced.current = true;
         fit(drawing.box, READABLE);
-        look(drawing.nodes.find(({ segment }) => segment !== undefined)?.start);
+        const [costliest] = drawing.nodes.toSorted((a, b) => b.cost - a.cost);
+        const first = drawing.nodes.find(({ segment }) => segment !== undefined) ?? costliest;
+        look(sight.current ?? first?.start);
       }
     });
     observer.observe(element);

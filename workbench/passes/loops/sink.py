@@ -112,7 +112,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
     summing = new_loop.built()
     for total, carry in zip(totals, summing.carries[carried:], strict=True):
         context.rewrote(SUNK, loop, spelled(total), Recurrence(summing, [carry]))
-    context.did(loop, "its outputs are summed as it goes, and not stored")
+    context.did(loop, "its outputs are summed as it goes")
     b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
     return pruned(b.finish(region.params, region.results, env))
 

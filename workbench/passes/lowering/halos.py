@@ -171,7 +171,7 @@ def _bordered(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
             new_loop.body.copy([op], new_loop.env)
     results = new_loop.compute(loop.body.results)
     exits, arrays = new_loop.finish([*results[: loop.carried], *buffers], results[loop.carried :])
-    context.did(loop, "shifted arrays are read from one buffer, and not copied")
+    context.did(loop, "its shifted arrays are read from one buffer, with no copies")
     count = sum(map(len, groups.values()))
     context.rewrote(BORDERED, loop, f"shifted copies: {count}", f"buffers: {len(buffers)}")
     return [*exits[: loop.carried], *arrays]
