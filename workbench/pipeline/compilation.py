@@ -62,6 +62,13 @@ def unobserved() -> Iterator[None]:
         _observer.reset(token)
 
 
+def _has_long_nest(body: Region, on: target.Target) -> bool:
+    """An inner loop's estimate is for one run of it, and a call is handed over only once."""
+    loops = (op for op in body.ops if isinstance(op, Loop))
+    nests = [op for op in loops if any(isinstance(x, Loop) for x in op.body.walk())]
+    return estimate.work(nests, on) > 10 * on.hand_over
+
+
 @dataclass
 class Compilation:
     """All that a run of the passes made. If it did not finish, `failure` says why."""
@@ -136,7 +143,8 @@ class Compilation:
         context.namer.name_all(captured)
         self._captured("capture", without_dead_state(captured, context))
         size = estimate.elements(self.body.ops)
-        context.is_inline = alone and size < context.target.inline_operations
+        is_small = size < context.target.inline_operations
+        context.is_inline = alone and is_small and not _has_long_nest(self.body, context.target)
         for op in self.body.walk():
             if isinstance(op, Loop):
                 context.listener.met(op)
