@@ -13,7 +13,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=int(os.environ.get("T",60000)))
 
 
 def chromium_path():
@@ -56,10 +56,10 @@ class Lab:
     """A page with a workspace of its own. It notes our errors, and requests to other hosts."""
 
     def __init__(self, browser, folder, address, token):
-        self.folder, self.faults = folder, []
+        self.folder, self.faults, self.server = folder, [], (address, token)
         permissions = ["clipboard-read", "clipboard-write"]
         self.page = page = browser.new_context(viewport=LAPTOP, permissions=permissions).new_page()
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(int(os.environ.get("T",60000)))
         page.on("pageerror", lambda x: "/phi-workbench/" in x.stack and self.faults.append(x.stack))
         local = (address, "data:", "blob:")
         page.on("request", lambda x: x.url.startswith(local) or self.faults.append(x.url))

@@ -173,7 +173,7 @@ def test_a_config_from_another_editor(file, capsys):
 def test_the_benchmark_runs_on_a_host_with_no_notebook_or_plotting_package():
     script = """
 import sys
-sys.modules.update(dict.fromkeys("IPython ipywidgets jinja2 jupyterlab plotly".split()))
+sys.modules.update(dict.fromkeys("IPython anywidget ipywidgets jinja2 jupyterlab plotly".split()))
 from workbench.cli import main
 sys.exit(main("bench hmc --size 100x1 --no-eager".split()))
 """

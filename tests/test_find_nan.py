@@ -2,6 +2,8 @@
 
 import traceback
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,8 +148,9 @@ def own_rule(x):
 @pytest.mark.parametrize("name", CASES)
 def test_it_names_the_line_the_phase_and_the_iteration(name):
     f, args, phase, iteration = CASES[name]
+    # JAX remembers a NumPy array's type from one precision in the other.
     with jax.enable_x64(len(name) % 2 == 0):
-        found = wb.find_nan(f, *args)
+        found = wb.find_nan(f, *copy.deepcopy(args))
     assert found.file == __file__ and found.text.endswith("# here"), found
     assert (found.phase, found.iteration) == (phase, iteration)
     assert not np.isfinite(found.result)

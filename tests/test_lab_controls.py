@@ -1,9 +1,10 @@
-"""The widget's controls, with a real JupyterLab and kernel."""
+"""The widget and its panels, with a real JupyterLab and kernel."""
 
+import json
 import re
 
 import pytest
-from lab import show
+from lab import Lab, show
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -13,14 +14,17 @@ pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("controls")]
 CELL = """
 import jax, jax.numpy as jnp, workbench as wb
 jax.config.update("jax_disable_most_optimizations", True)
+wb.instruments.profiling._TIMING_SECONDS = 0
 
 @wb.extend.rewrite("exp(a)·exp(b) = exp(a + b)")
 def one_exp(b, op):
     if op.kind == "mul" and all(x.made_by("exp") for x in op.args):
         return b.emit("exp", b.emit("add", *(x.op.args[0] for x in op.args)))
 
+TRIPS = 900
+
 def f(x):
-    y = jax.lax.fori_loop(0, 900, lambda _, y: 0.5 * y + x, x)
+    y = jax.lax.fori_loop(0, TRIPS, lambda _, y: 0.5 * y + x, x)
     a = jnp.sin(y) * y
     b = jnp.tanh(a) * a + jnp.cos(a)
     return jnp.sum(jnp.exp(b) * jnp.exp(-a) / (1 + b * b))
@@ -31,15 +35,16 @@ def f(x):
 
 @pytest.fixture(scope="module")
 def started(lab):
-    lab.open("own.ipynb", CELL)
+    lab.open("own.ipynb", CELL, "")
     lab.command("notebook:run-all-cells")
-    return lab.notebook.locator(".phi-workbench")
+    return lab.notebook.locator(".phi-workbench").first
 
 
 @pytest.fixture
 def bench(lab, started):
     expect(started.locator(".phi-summary")).to_be_visible()
     assert lab.run("bench.reset(); bench.wait()") == ""
+    started.get_by_placeholder("Find a decision").fill("")
     return started
 
 
@@ -47,36 +52,52 @@ def press(bench, name):
     bench.get_by_role("button", name=name, exact=True).click()
 
 
-def section(bench, group, name):
-    bench.get_by_label("Passes of").select_option(group)
-    header = bench.locator(
-        ".jupyter-widget-Collapse-header", has_text=re.compile(rf"^{name}( \(|$)")
-    )
-    if "Collapse-open" not in header.locator("..").get_attribute("class"):
-        header.click()
-    return header
+def more(bench):
+    if not bench.get_by_label("Strategy").count():
+        press(bench, "More")
 
 
 def control(bench, key):
-    """The dropdown of a decision at every site, or with "@", at its first."""
-    return bench.locator(f'select[title{"^" if key.endswith("@") else ""}="{key}"]').first
+    """The row of a decision at every site, or with "@", at its first."""
+    bench.get_by_placeholder("Find a decision").fill(key.rstrip("@"))
+    return bench.locator(f'.phi-row[data-key{"^" * key.endswith("@")}="{key}"]').first
 
 
-def test_the_segment_limit_changes_the_segments_and_can_be_undone(lab, bench):
-    section(bench, "coarsening", "segments")
-    cards = show(bench, "Segments").locator(".phi-card")
-    expect(cards).to_have_count(1)
-    expect(bench.locator(".phi-file")).to_have_text("notebook cell")
-    bench.locator(".noUi-base").click(position={"x": 25, "y": 1})
-    expect(bench.locator(".phi-boundary").first).to_contain_text("over the limit of")
-    assert cards.count() > 1
-    assert int(lab.run("print(bench.config.segment_limit)")) < 25
-    press(bench, "Undo")
-    expect(cards).to_have_count(1)
-    expect(bench.locator(".widget-readout")).to_have_text("auto: 1000")
+def decide(bench, key, label):
+    control(bench, key).locator("select").select_option(label=label)
 
 
-def test_a_click_splits_a_segment_and_another_merges_it(lab, bench):
+def run_cell(lab, code):
+    """In the notebook's second cell."""
+    script = """(code) => {
+        const { content } = [...jupyterapp.shell.widgets("main")].find((x) => x.sessionContext);
+        content.activeCellIndex = 1;
+        content.activeCell.model.sharedModel.setSource(code);
+    }"""
+    lab.page.evaluate(script, code)
+    lab.command("notebook:run-cell")
+
+
+def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
+    view = show(bench, "Overview")
+    expect(view.locator(".phi-verdict")).to_contain_text(re.compile(r"f takes .* JAX's .* line \d"))
+    expect(view.locator(".phi-ours", has_text="%").first).to_be_visible()
+    loop = view.locator(".phi-loop")
+    expect(loop).to_contain_text(re.compile(r"line 13, 900 trips: .*% of the time"))
+    expect(loop.locator(".phi-done")).to_contain_text("A closed form gives y")
+    press(bench, "Controls")
+    press(loop, "Its controls")
+    first = bench.locator(".phi-revealed .phi-row").first
+    expect(first).to_contain_text(re.compile(r"^close.*x estimated"))
+    expect(bench.locator(".phi-row[data-key*=gpu]")).to_have_count(0)
+    press(loop, "IR")
+    expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 trips")
+    press(show(bench, "Overview"), "Derivation")
+    lab.page.keyboard.press("End")
+    expect(bench.locator(".phi-after:visible")).to_contain_text("Its derivative")
+
+
+def test_segments_are_split_merged_and_limited(lab, bench):
     cards = show(bench, "Segments").locator(".phi-card")
     expect(cards.first.locator(".phi-reuse")).to_contain_text("a ×4")
     press(cards.first, "Split")
@@ -84,99 +105,179 @@ def test_a_click_splits_a_segment_and_another_merges_it(lab, bench):
     expect(cards.first).to_contain_text("the config cuts it: split at a")
     press(cards.first, "Merge next")
     expect(cards).to_have_count(1)
+    decide(bench, "segment_limit", "6")
+    expect(cards.first).to_contain_text("over the limit of 6")
+    press(bench, "Undo")
+    expect(cards).to_have_count(1)
 
 
-def test_a_decision_is_made_saved_copied_reset_and_loaded(lab, bench):
-    summary, header = bench.locator(".phi-summary"), section(bench, "coarsening", "close")
-    control(bench, "close@").select_option(label="False")
+def test_a_decision_is_measured_saved_copied_and_loaded(lab, bench):
+    summary, status = bench.locator(".phi-summary"), bench.locator(".phi-status")
+    before = int(lab.run("print(len(bench._experiments.rows()))"))
+    bench.get_by_role("button", name="Measure").dblclick()
+    expect(status).to_contain_text(re.compile(r"Measured [\d.]+x over jit\(grad\)"))
+    expect(bench.get_by_role("alert")).to_have_count(0)
+    assert int(lab.run("bench.wait(); print(len(bench._experiments.rows()))")) == before + 2
+
+    decide(bench, "close@", "off")
     expect(summary).to_contain_text("0 of 1 loop closed")
-    expect(header).to_contain_text("1 manual")
-    expect(show(bench, "Phi-calculus").locator(".phi-declined")).to_contain_text("switched off")
+    expect(status).to_have_count(0)
+    expect(control(bench, "close@")).to_contain_text(re.compile(r"estimated, [\d.]+x measured"))
+    expect(show(bench, "Overview")).to_contain_text("It is switched off in the config")
+    more(bench)
     press(bench, "Save")
-    expect(bench.locator(".phi-status")).to_contain_text("Saved")
-    saved = wb.Config.from_json((lab.folder / "config.json").read_text())
+    expect(status).to_contain_text("Saved")
+    saved = wb.Config.load(lab.folder / "config.json")
     press(bench, "Copy Python")
-    assert saved.decides("close") and f"wb.{saved!r}" in lab.clipboard()
-    lab.palette("Reset All Decisions")
+    assert saved.decides("close") and "(f, jnp.linspace(0, 1, 200)," in lab.clipboard()
+    assert lab.run(lab.clipboard().strip() + ".close(); print(config)") == repr(saved)
+
+    press(bench, "Reset")
     expect(summary).to_contain_text("1 of 1 loop closed")
-    bench.locator(".phi-toolbar").get_by_role("button", name="Load").click()
+    press(bench.locator(".phi-toolbar"), "Load")
     expect(summary).to_contain_text("0 of 1 loop closed")
     (lab.folder / "config.json").write_text('{"segment_limt": "<b>"}')
-    bench.locator(".phi-toolbar").get_by_role("button", name="Load").click()
+    press(bench.locator(".phi-toolbar"), "Load")
     expect(bench.get_by_role("alert")).to_contain_text("did you mean 'segment_limit'")
-    press(bench, "Reset")
+    lab.palette("Reset All Decisions")
     expect(bench.get_by_role("alert")).to_have_count(0)
 
 
 def test_the_users_own_pass_and_the_late_passes_have_controls(lab, bench):
-    steps = show(bench, "Phi-calculus").locator(".phi-list")
-    expect(steps).to_contain_text("one_exp")
-    section(bench, "coarsening", "one_exp")
-    control(bench, "one_exp").select_option(label="False")
-    expect(steps).not_to_contain_text("one_exp")
-    section(bench, "fusion", "fusion")
-    control(bench, "fuse@").select_option(label="cut")
+    view = show(bench, "Phi-calculus")
+    view.get_by_label("Part").select_option("-1")
+    expect(view.locator(".phi-list")).to_contain_text("one_exp")
+    decide(bench, "one_exp", "off")
+    expect(view.locator(".phi-list")).not_to_contain_text("one_exp")
+    decide(bench, "fuse@", "cut")
     show(bench, "Pipeline").get_by_role("button", name="fusion").click()
     expect(bench.locator(".phi-added", has_text="barrier").first).to_be_visible()
-    section(bench, "codegen", "XLA options")
-    control(bench, "vector_width").select_option(label="128")
-    expect(section(bench, "codegen", "XLA options")).to_contain_text("1 manual")
+    decide(bench, "vector_width", "128")
+    expect(bench.locator(".phi-badge")).to_have_text("1 set")
     assert "'vector_width': 128" in lab.run("print(bench.config)")
-    press(bench, "Controls")
-    expect(bench.locator(".phi-controls")).to_be_hidden()
-    press(bench, "Controls")
 
 
-def test_measure_tune_stop_and_find_the_trials_in_the_log(lab, bench):
-    status, view = bench.locator(".phi-status"), show(bench, "Experiments")
-    rows = view.locator("tbody tr")
-    press(bench, "Measure")
-    expect(status).to_contain_text(re.compile(r"Measured [\d.]+x over jit\(grad\)"))
-    expect(rows).to_have_count(2)
-
+def test_a_search_is_stopped_during_wait_and_its_trials_rank_last(lab, bench):
     lab.run("bench.config = wb.Config(decisions={'stable_form': False})")
-    bench.get_by_label("seconds").fill("900")
-    bench.get_by_title("Strategy").select_option("annealing")
-    bench.get_by_title("Schedule", exact=True).select_option("sequential")
-    bench.get_by_title("What to search").select_option("all of coarsening")
+    more(bench)
+    bench.get_by_label("Seconds").fill("900")
+    for label, choice in {"Strategy": "annealing", "Search": "coarsening"}.items():
+        bench.locator(".phi-toolbar").get_by_label(label).select_option(choice)
     press(bench, "Tune")
-    expect(bench.locator(".phi-controls .phi-figure .point").nth(2)).to_be_attached()
-    assert lab.run("print(6 * 7)") == "42"
+    expect(bench.get_by_role("progressbar")).to_have_attribute("max", "900")
+    run_cell(lab, "bench.wait(); print('waited')")
+    expect(bench.locator(".phi-status")).to_contain_text(re.compile(r"Trial [2-9]"))
     press(bench, "Stop")
-    expect(status).to_contain_text("Stopped. Tuned:")
+    expect(lab.notebook.locator(".jp-OutputArea-output", has_text="waited")).to_be_attached()
+    expect(bench.locator(".phi-status")).to_contain_text("Stopped. Tuned:")
     log = wb.load_log(lab.folder / "workbench-log.sqlite")
     trials = log[log.kind == "trial"]
-    assert list(log.origin[:2]) == ["manual", "manual"] and len(trials) >= 3
-    assert set(trials.strategy + " " + trials.schedule) == {"annealing sequential"}
-    assert set(trials.origin) == {"default", "coarsening"}
+    assert set(trials.strategy) == {"annealing"}
     assert trials.coarsening.str.contains("stable_form=False").all()
 
-    expect(rows).to_have_count(len(log))
-    expect(rows.first.locator(".phi-cell-variant")).to_have_text(log.variant[log.time_s.idxmin()])
-    expect(view.locator(".phi-figure .errorbar").first).to_be_attached()
-    view.get_by_role("button", name="variant").click()
-    expect(rows.locator(".phi-cell-variant")).to_have_text(sorted(log.variant))
-    view.get_by_label("Plot", exact=True).select_option("best_so_far")
-    expect(view.locator(".legendtext")).to_have_text("annealing")
-    view.get_by_placeholder("Filter").fill("manual")
-    expect(rows).to_have_count(2)
+    view = show(bench, "Experiments")
+    rows, own = view.locator("tbody tr"), log[log.fingerprint == trials.fingerprint.iloc[0]]
+    expect(rows).to_have_count(len(own))
+    statuses = rows.locator(".phi-cell-status").all_text_contents()
+    assert statuses.index("unconfirmed") == statuses.count("ok") >= 2
+    assert len(set(rows.locator(".phi-cell-run").all_text_contents())) == own.run.nunique()
+    title = view.locator(".xtitle")
+    expect(title).to_contain_text("log scale")
+    view.get_by_placeholder("Filter").fill("confirmation")
+    expect(rows).to_have_count(sum(own.origin == "confirmation"))
+    axis, pane = title.bounding_box(), view.locator(".phi-pane").last.bounding_box()
+    assert axis["y"] + axis["height"] <= pane["y"] + pane["height"] + 1
+    view.get_by_placeholder("Filter").fill("trial")
+    for k in (0, 1):
+        rows.nth(k).get_by_label("Pick").check()
+    expect(view.locator(".phi-config-diff :is(.phi-added, .phi-removed)").first).to_be_attached()
+    press(rows.first, "Load")
+    expect(control(bench, "stable_form")).to_have_class(re.compile("phi-manual"))
     view.get_by_placeholder("Filter").fill("")
 
-    other = trials[(trials.trial > 0) & (trials.status == "ok")].iloc[0]
-    for variant in ("coarsened", other.variant):
-        row = rows.filter(has=lab.page.get_by_text(variant, exact=True))
-        row.get_by_label("Pick").check()
-    expect(
-        view.locator(".phi-config-diff .phi-added", has_text="stable_form = false")
-    ).to_be_visible()
-    expect(view.locator(".phi-code-diff .phi-added").first).to_be_attached()
-    press(row, "Load")
-    expect(section(bench, "coarsening", "stable forms")).to_contain_text("1 manual")
-    assert lab.run("print(bench.config)") == repr(wb.Config.from_row(other))
+
+def test_a_changed_global_makes_another_program(lab, bench):
+    lab.run("bench.measure(); bench.wait()")
+    rows = show(bench, "Experiments").locator("tbody tr")
+    expect(rows.first).to_be_visible()
+    run_cell(lab, "TRIPS = 700")
+    try:
+        expect(bench.locator(".phi-status")).to_contain_text("A global that it reads has changed")
+        expect(rows).to_have_count(0)
+        expect(show(bench, "Overview")).to_contain_text("700 trips")
+    finally:
+        run_cell(lab, "TRIPS = 900")
+        expect(show(bench, "Overview")).to_contain_text("900 trips")
+
+
+def test_panels_follow_the_workbench_in_use_and_say_when_they_are_stale(lab, bench):
+    panel = lab.page.locator(".phi-panel")
+    run_cell(lab, "g = lambda x: jnp.sqrt(x - 1) * x\n(other := wb.Workbench(g, 1.0))")
+    lab.palette("Show the Overview Panel")
+    lab.command("docmanager:open", path="own.ipynb")
+    expect(panel.get_by_role("alert")).to_contain_text("starts in the derivative on line 1")
+    expect(panel.locator(".phi-bad")).to_contain_text("g = lambda")
+    lab.run("bench.config = wb.Config(segment_limit=9); bench.wait()")
+    expect(panel.locator(".phi-summary")).not_to_contain_text("loop")
+    press(bench, "Undo")
+    expect(panel.locator(".phi-summary")).to_contain_text("f: 1 of 1 loop closed")
+    press(lab.notebook.locator(".phi-workbench").last, "More")
+    run_cell(lab, "pass")
+    expect(panel).to_contain_text("its workbench is no longer in the notebook")
+    run_cell(lab, "g = jnp.cos")
+    expect(panel).to_contain_text("This is stale: g has been set anew")
+    lab.run("other.close()")
+    lab.page.evaluate(
+        "[...jupyterapp.shell.widgets('main')].find((x) => x.id.startsWith('phi')).dispose()"
+    )
+
+
+def test_the_launcher_a_reload_and_a_restart(lab, browser):
+    own = Lab(browser, lab.folder, *lab.server)
+    page, panel = own.page, own.page.locator(".phi-panel")
+    page.locator(".jp-LauncherCard:visible", has_text="Workbench").click()
+    expect(own.notebook.locator(".phi-heat")).to_contain_text("def bgd(")
+    own.palette("Show the Segments Panel")
+    expect(panel.locator(".phi-summary")).to_contain_text("bgd: 1 of 1 loop closed")
+    own.command("docmanager:open", path="Untitled.ipynb")
+    own.command("docmanager:save")
+    with page.expect_response(lambda x: "/api/workspaces/" in x.url and x.request.method == "PUT"):
+        own.command("application:toggle-left-area")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    own.settle()
+    expect(panel.get_by_role("button", name="Split").first).to_be_visible()
+    own.command("docmanager:open", path="Untitled.ipynb")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(panel.get_by_role("alert")).to_contain_text("The kernel was restarted")
+    expect(panel.get_by_role("button", name="Split")).to_have_count(0)
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.context.close()
+    assert not own.faults
+
+
+def test_it_works_in_a_host_without_the_extension(lab, bench, browser):
+    (settings := lab.folder / ".jupyter" / "labconfig" / "page_config.json").parent.mkdir()
+    settings.write_text(json.dumps({"disabledExtensions": {"phi-workbench": True}}))
+    lab.command("docmanager:save")
+    try:
+        own = Lab(browser, lab.folder, *lab.server)
+    finally:
+        settings.unlink()
+    assert not own.page.evaluate("jupyterapp.commands.hasCommand('phi-workbench:panel')")
+    own.command("docmanager:open", path="own.ipynb")
+    widget = own.notebook.locator(".phi-workbench").first
+    expect(widget.locator(".phi-verdict")).to_contain_text("The gradient of f")
+    drawn = {"IR": ".phi-node", "Phi-calculus": ".katex", "Swell": ".point"}
+    for name, mark in drawn.items():
+        expect(show(widget, name).locator(mark).first).to_be_attached()
+    decide(widget, "close@", "off")
+    expect(widget.locator(".phi-summary")).to_contain_text("0 of 1 loop closed")
+    own.page.context.close()
+    assert not own.faults
 
 
 def test_an_error_in_the_program_shows_in_place(lab, bench):
-    lab.open("broken.ipynb", "import workbench as wb; wb.Workbench(lambda x: x.nothing, 1.0)")
-    lab.command("notebook:run-all-cells")
+    run_cell(lab, "(other := wb.Workbench(lambda x: x.nothing, 1.0))")
     expect(lab.notebook.get_by_role("alert")).to_contain_text("AttributeError")
-    lab.discard()
+    run_cell(lab, "other.close()")

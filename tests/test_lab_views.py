@@ -16,6 +16,7 @@ from support import FIXTURES
 
 import workbench as wb
 from workbench.api.explanation import MIME_TYPE
+from workbench.trace.details import xla_of
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("views")]
 
@@ -51,7 +52,27 @@ def test_a_trace_opens_from_the_file_browser(lab, opened):
     expect(lab.page.locator(".phi-summary")).to_contain_text("bgd: 1 of 1 loop closed")
 
 
+def test_the_overview_opens_first_and_says_why_a_loop_is_not_closed(opened):
+    def f(rate, rows):
+        def step(level, row):
+            level = jnp.tanh(rate * level + row)
+            jax.debug.print("{}", level)
+            return level, None
+
+        return jax.lax.fori_loop(0, 9, lambda _, y: y * y, jax.lax.scan(step, 0.0, rows)[0])
+
+    viewer = opened("own.phitrace", json.dumps(wb.explain(f, 0.5, jnp.ones(70)).trace))
+    expect(viewer.locator(".phi-verdict")).to_contain_text("2 loops, of which 2 must still")
+    expect(viewer.locator(".phi-heat tr", has_text="jnp.tanh")).to_contain_text(
+        re.compile(r"≈\d\d%")
+    )
+    printing, squaring = (viewer.locator(".phi-loop").nth(k) for k in (0, 1))
+    expect(printing).to_contain_text(re.compile(r"70 trips.*Nothing.*has effects.*Return what is"))
+    expect(squaring).to_contain_text("multiplies two parts of what depends on y")
+
+
 def test_source_text_and_graph_mark_each_other(bgd):
+    show(bgd, "IR")
     source = bgd.locator(".phi-source .phi-line", has_text="d = jnp.mean")
     line = bgd.locator(".phi-listing .phi-line", has_text="d*: f64 = div")
     line.hover()
@@ -67,6 +88,7 @@ def test_source_text_and_graph_mark_each_other(bgd):
 
 
 def test_folding_searching_and_stages(bgd):
+    show(bgd, "IR")
     bgd.locator(".phi-is-region text").click()
     expect(bgd.locator(".phi-is-folded")).to_contain_text("1000 trips")
     expect(node(bgd, "d = div")).to_have_count(0)
@@ -79,7 +101,11 @@ def test_folding_searching_and_stages(bgd):
     expect(bgd.locator(".phi-listing")).to_contain_text("scalar_power")
 
 
-def test_pan_zoom_and_export(lab, bgd):
+def test_pan_zoom_resize_and_export(lab, bgd):
+    handle = show(bgd, "IR").get_by_role("separator").last
+    width = bgd.locator(".phi-graph").bounding_box()["width"]
+    handle.press("ArrowLeft")
+    assert bgd.locator(".phi-graph").bounding_box()["width"] > width
     target, mouse = node(bgd, "d = div"), lab.page.mouse
     before, frame = target.bounding_box(), bgd.locator(".phi-graph").bounding_box()
     mouse.move(frame["x"] + 5, frame["y"] + 5)
@@ -116,9 +142,22 @@ def test_the_pipeline_goes_down_to_the_fusions(bgd):
     expect(view.locator(".phi-marked").first).to_be_in_viewport()
 
 
+def test_long_hlo_is_whole_and_a_tab_keeps_its_place(opened):
+    hlo = "\n".join(f"  %add.{k} = f64[] add(%x, %y)" for k in range(9000))
+    viewer = opened("long.phitrace", json.dumps(TRACE | {"xla": xla_of("", hlo)}))
+    view = show(viewer, "Pipeline")
+    view.get_by_role("button", name="optimised HLO").click()
+    view.get_by_placeholder("Search").fill("add.8765")
+    expect(view.locator(".phi-marked .phi-token-type")).to_be_in_viewport()
+    show(viewer, "Swell")
+    expect(show(viewer, "Pipeline").locator(".phi-marked", has_text="add.8765")).to_be_in_viewport()
+
+
 def test_stepping_through_the_derivation(lab, bgd):
     view = show(bgd, "Phi-calculus")
-    view.get_by_role("button", name="Next").click()
+    lab.page.keyboard.press("ArrowRight")
+    expect(view.locator(".phi-hits")).to_contain_text("2 of")
+    view.get_by_label("algebra").check()
     at = [rewrite["rule"] for rewrite in TRACE["rewrites"]].index("C6")
     for _ in range(at - 1):
         lab.page.keyboard.press("ArrowRight")
@@ -128,16 +167,23 @@ def test_stepping_through_the_derivation(lab, bgd):
     view.get_by_role("button", name="Copy as LaTeX").click()
     assert lab.clipboard().endswith(TRACE["rewrites"][at]["after"]["latex"])
     lab.page.keyboard.press("Home")
+    defined = []
     for number, rewrite in enumerate(TRACE["rewrites"], 1):
         expect(view.locator(".phi-hits")).to_have_text(f"{number} of {len(TRACE['rewrites'])}")
         formulas = sum(rewrite[side]["latex"] is not None for side in ("before", "after"))
-        expect(view.locator(".katex")).to_have_count(formulas)
+        expect(view.locator(".phi-formula .katex")).to_have_count(formulas)
+        defined += view.locator(".phi-notation > div").all_text_contents()
         lab.page.keyboard.press("ArrowDown")
+    assert sum("at the start of a trip" in x for x in defined) == 1
 
 
 def test_segments_and_swell(bgd):
     view, segments = show(bgd, "Segments"), TRACE["segments"]
     expect(view.locator(".phi-boundary")).to_contain_text([x["boundary"] for x in segments])
+    trees = [
+        f"derivative has a tree of {x['swell']['derivative_after']['tree']} " for x in segments
+    ]
+    expect(view.locator(".phi-sizes")).to_contain_text(trees)
     view.locator(".phi-card").last.hover()
     expect(view.locator(".phi-node.phi-marked.phi-colour-1")).to_have_count(
         segments[1]["operations"]
@@ -158,19 +204,20 @@ def test_segments_and_swell(bgd):
         bgd.page.wait_for_function(script, arg=[by_segment.element_handle(), sizes])
 
 
-def test_a_large_program_opens_folded_and_says_why_a_loop_is_not_closed(opened):
+def test_a_large_program_opens_folded(opened):
     def f(x):
         x = jax.lax.fori_loop(0, 50, lambda _, y: jnp.sin(y), x)
         return reduce(lambda y, k: jnp.tanh(y) + k, range(400), x)
 
     config = wb.Config(decisions={"reroll": False}, symbolic_budget=0)
     viewer = opened("large.phitrace", json.dumps(wb.explain(f, 1.0, config=config).trace))
-    expect(viewer.locator(".phi-is-folded")).to_have_count(17)
     expect(viewer.locator(".phi-notes")).to_contain_text("past the budget")
+    expect(show(viewer, "IR").locator(".phi-is-folded")).to_have_count(17)
+    expect(viewer.locator(".phi-node", has_text="%").first).to_be_attached()
     for _ in range(13):
         viewer.get_by_label("Unfold").first.click()
     expect(viewer.locator(".phi-graph")).to_contain_text("up to 600 are drawn")
-    expect(show(viewer, "Phi-calculus").locator(".phi-declined")).to_contain_text("close, at loop-")
+    expect(show(viewer, "Phi-calculus").locator(".phi-declined")).to_contain_text("close, line")
     expect(show(viewer, "Swell")).to_contain_text("This trace leaves out")
 
 
@@ -188,7 +235,12 @@ def test_what_is_in_a_trace_stays_text(lab, opened):
 
     viewer = opened("hostile.phitrace", json.dumps(spoiled(TRACE)))
     expect(viewer.locator(".phi-summary")).to_contain_text(markup)
-    drawn = {"IR": ".phi-node", "Pipeline": ".phi-added", "Phi-calculus": ".katex"}
+    drawn = {
+        "Overview": ".phi-loop",
+        "IR": ".phi-node",
+        "Pipeline": ".phi-added",
+        "Phi-calculus": ".katex",
+    }
     for name, mark in (drawn | {"Segments": ".phi-node", "Swell": ".point"}).items():
         expect(show(viewer, name).locator(mark).first).to_be_attached()
         expect(viewer.locator("#injected, img, a[href]")).to_have_count(0)
@@ -220,7 +272,7 @@ def test_explain_shows_in_a_saved_notebook_with_no_kernel_and_in_the_dark(lab):
         path="saved.ipynb",
         kernelPreference={"shouldStart": False, "canStart": False},
     )
-    label = node(lab.notebook, "return").locator("text")
+    label = node(show(lab.notebook, "IR"), "return").locator("text")
     expect(label).to_have_css("fill", re.compile(r"rgba?\(0, 0, 0"))
     expect(lab.notebook.locator(".phi-explanation")).to_contain_text("Segments")
     assert lab.page.evaluate("[...jupyterapp.serviceManager.sessions.running()].length") == 0

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -35,15 +37,16 @@ def test_what_is_made_automatic_during_a_search_stays_so():
 def test_any_workbench_stops_a_search_and_what_was_tuned_before_is_kept():
     old = wb.Workbench(jnp.sin, 1.0)
     old._push(Choices(tuned={"segment_limit": 6}))
-    old._bar.budget.value = 900
+    old._page.options = old._page.options | {"budget": 900}
+    old.tune()
     old.tune()
     new = wb.Workbench(jnp.sin, 1.0)
     with pytest.raises(RuntimeError, match="running already"):
         new.measure()
-    new._bar.stop.click()
+    new._received({"command": "stop"})
     for each in (old, new):
         each.wait()
-    assert old.config.segment_limit == 6 and not new._bar.measure.disabled
+    assert old.config.segment_limit == 6 and not new._page.running
 
 
 def test_its_own_rows_are_listed_beside_a_corrupt_log():
@@ -91,11 +94,31 @@ def test_with_no_log_it_keeps_its_own_rows_and_a_file_that_is_no_config_is_safe(
     bench.measure()
     bench.wait()
     assert list(bench._experiments.rows().origin) == ["manual", "manual"]
-    assert json.loads(bench._views.trace)["stages"][0]["lines"][0]["text"].endswith("f64):")
+    assert json.loads(bench._page.trace)["stages"][0]["lines"][0]["text"].endswith("f64):")
     (path := Path("config.json")).write_text('{"precious": 1}')
-    bench._bar.save.click()
-    assert "is not overwritten" in bench._bar._error.value
+    bench._received({"command": "save"})
+    assert "is not overwritten" in bench._page.failure["heading"]
     assert list(Path().iterdir()) == [path] and "precious" in path.read_text()
+
+
+def test_an_interrupt_of_wait_stops_the_search():
+    bench = wb.Workbench(jnp.sin, 1.0, log=None)
+    bench._page.options = bench._page.options | {"budget": 900}
+    bench.tune()
+    with mock.patch("workbench.ui.workbench.wait_for", side_effect=[KeyboardInterrupt, None]):
+        bench.wait()
+    bench.wait()
+    assert bench._page.status.startswith("Stopped.")
+
+
+def test_a_function_with_effects_is_run_only_when_asked():
+    calls = []
+    bench = wb.Workbench(lambda x: (jax.debug.callback(calls.append, x), jnp.sin(x))[1], 1.0)
+    bench.wait()
+    assert not calls and "effects" in bench._page.findings["why"]
+    bench._received({"command": "profile"})
+    bench.wait()
+    assert calls and bench._page.findings["verdict"].startswith("The gradient of f takes")
 
 
 def test_a_large_program_says_what_its_trace_leaves_out(monkeypatch):

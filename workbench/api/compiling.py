@@ -154,7 +154,8 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
     """If JAX fails too, the fault is in the user's code, and JAX's error is the one to raise."""
     try:
         # A trace of its own, so that a failure leaves no stray effect in the enclosing one.
-        return unwrapped(jax.jit(lambda: wrapped(ours()), inline=True)())
+        # Inlining it would give every operation this line in place of the user's.
+        return unwrapped(jax.jit(lambda: wrapped(ours()))())
     except FloatingPointError:
         raise
     except Exception as error:

@@ -122,7 +122,7 @@ class Shares:
         def is_whole(node: _Node) -> bool:
             return all(x.name not in events for inner in node.inner for x in inner.walk())
 
-        kernels = [x for x in _kernels(self._nodes, is_whole) if x.name in events]
+        kernels = [_usual(x) for x in _kernels(self._nodes, is_whole) if x.name in events]
         return kernels, events.times(x.name for x in kernels)
 
     def _is_one_kernel(self, node: _Node) -> bool:
@@ -139,12 +139,7 @@ class Shares:
         self, own: Computation, outer: Source | None
     ) -> Iterator[tuple[Instruction, Source]]:
         """One that XLA made, such as a copy, has the line of its reader, or of what it reads."""
-        found: dict[str, Source | None] = {}
-        for x in own.values():
-            inside = self._module.called(x) if x.opcode in ("fusion", "call") else ()
-            parts = (x, *(y for each in inside for y in reversed(each.values())))
-            labelled = (self._labels.source_in(y.attributes) for y in parts)
-            found[x.name] = next(filter(None, labelled), None)
+        found = {x.name: self._labelled(x) for x in own.values()}
         for x in reversed(own.values()):
             found |= {name: found[x.name] for name in x.operands if not found.get(name)}
         for x in own.values():
@@ -152,6 +147,12 @@ class Shares:
             if source := found[x.name] or next(read, outer):
                 found[x.name] = source
                 yield from [(x, source)] * (x.opcode not in FREE)
+
+    def _labelled(self, x: Instruction) -> Source | None:
+        """Its own line, or else the last of those that it runs."""
+        inside = (y for each in self._module.called(x) for y in reversed(each.values()))
+        own = self._labels.source_in(x.attributes)
+        return own or next(filter(None, map(self._labelled, inside)), None)
 
     def _node(
         self, x: Instruction, own: Computation, at: Place, runs: float, is_forward: bool
@@ -174,7 +175,8 @@ class Shares:
             for arm, has_loop in zip(inner, looping, strict=True)
             for node in arm
         ]
-        seconds = 0 if nodes else self._seconds(x, [own[k] for k in x.operands if k in own])
+        operands = [own[k] for k in x.operands if k in own]
+        seconds = self._on.flop if nodes else self._seconds(x, operands)
         return _Node(x, at, runs, seconds, is_forward, nodes)
 
     def _seconds(self, x: Instruction, operands: list[Instruction]) -> float:
@@ -201,6 +203,6 @@ def _is_loop(node: _Node) -> bool:
 
 
 def _usual(node: _Node) -> _Node:
-    """Without what is taken not to run, where nothing is timed."""
+    """Without the fallbacks, which are taken not to run where they are not seen to."""
     inner = (x for x in node.inner if not x.is_fallback)
     return node._replace(inner=list(map(_usual, inner)))
