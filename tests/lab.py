@@ -13,7 +13,8 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
-expect.set_options(timeout=int(os.environ.get("T",60000)))
+PATIENCE_MS = int(os.environ.get("T", 60_000))
+expect.set_options(timeout=PATIENCE_MS)
 
 
 def chromium_path():
@@ -59,7 +60,7 @@ class Lab:
         self.folder, self.faults, self.server = folder, [], (address, token)
         permissions = ["clipboard-read", "clipboard-write"]
         self.page = page = browser.new_context(viewport=LAPTOP, permissions=permissions).new_page()
-        page.set_default_timeout(int(os.environ.get("T",60000)))
+        page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", lambda x: "/phi-workbench/" in x.stack and self.faults.append(x.stack))
         local = (address, "data:", "blob:")
         page.on("request", lambda x: x.url.startswith(local) or self.faults.append(x.url))
@@ -72,7 +73,12 @@ class Lab:
 
     def command(self, name, **args):
         script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})"
-        self.page.evaluate(script, [name, args])
+        self.evaluate(script, [name, args])
+
+    def evaluate(self, function, argument=None):
+        """Playwright's own would wait for ever, as on a dialog or a busy kernel."""
+        late = f"new Promise((_, fail) => setTimeout(fail, {PATIENCE_MS}, 'no answer in time'))"
+        return self.page.evaluate(f"(x) => Promise.race([({function})(x), {late}])", argument)
 
     def palette(self, label):
         self.command("apputils:activate-command-palette")
@@ -104,7 +110,7 @@ class Lab:
             await future.done;
             return text.trim();
         }"""
-        return self.page.evaluate(script, code)
+        return self.evaluate(script, code)
 
     def discard(self):
         """Close the current document, with no question about saving it."""

@@ -68,14 +68,15 @@ def decide(bench, key, label):
 
 
 def run_cell(lab, code):
-    """In the notebook's second cell."""
+    """In the notebook's second cell. One that waits is left running."""
     script = """(code) => {
         const { content } = [...jupyterapp.shell.widgets("main")].find((x) => x.sessionContext);
         content.activeCellIndex = 1;
         content.activeCell.model.sharedModel.setSource(code);
+        const done = jupyterapp.commands.execute("notebook:run-cell").then(() => {});
+        return code.includes("wait()") || done;
     }"""
-    lab.page.evaluate(script, code)
-    lab.command("notebook:run-cell")
+    lab.evaluate(script, code)
 
 
 def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
@@ -149,6 +150,7 @@ def test_the_users_own_pass_and_the_late_passes_have_controls(lab, bench):
     expect(view.locator(".phi-list")).to_contain_text("one_exp")
     decide(bench, "one_exp", "off")
     expect(view.locator(".phi-list")).not_to_contain_text("one_exp")
+    lab.run("bench.wait()")
     decide(bench, "fuse@", "cut")
     show(bench, "Pipeline").get_by_role("button", name="fusion").click()
     expect(bench.locator(".phi-added", has_text="barrier").first).to_be_visible()
@@ -240,7 +242,7 @@ def test_the_launcher_a_reload_and_a_restart(lab, browser):
     own.palette("Show the Segments Panel")
     expect(panel.locator(".phi-summary")).to_contain_text("bgd: 1 of 1 loop closed")
     own.command("docmanager:open", path="Untitled.ipynb")
-    own.command("docmanager:save")
+    own.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
     with page.expect_response(lambda x: "/api/workspaces/" in x.url and x.request.method == "PUT"):
         own.command("application:toggle-left-area")
     page.on("dialog", lambda dialog: dialog.accept())
@@ -248,10 +250,10 @@ def test_the_launcher_a_reload_and_a_restart(lab, browser):
     own.settle()
     expect(panel.get_by_role("button", name="Split").first).to_be_visible()
     own.command("docmanager:open", path="Untitled.ipynb")
-    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    own.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(panel.get_by_role("alert")).to_contain_text("The kernel was restarted")
     expect(panel.get_by_role("button", name="Split")).to_have_count(0)
-    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    own.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.context.close()
     assert not own.faults
 

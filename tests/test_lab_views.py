@@ -63,7 +63,7 @@ def test_the_overview_opens_first_and_says_why_a_loop_is_not_closed(opened):
 
     viewer = opened("own.phitrace", json.dumps(wb.explain(f, 0.5, jnp.ones(70)).trace))
     expect(viewer.locator(".phi-verdict")).to_contain_text("2 loops, of which 2 must still")
-    expect(viewer.locator(".phi-heat tr", has_text="jnp.tanh")).to_contain_text(
+    expect(viewer.locator(".phi-heat tr", has_text="jnp.tanh").first).to_contain_text(
         re.compile(r"≈\d\d%")
     )
     printing, squaring = (viewer.locator(".phi-loop").nth(k) for k in (0, 1))
