@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # An install copies these, so it is done again when one changes.
-COPIED := pyproject.toml extensions/package-lock.json $(shell find extensions/src -type f)
+COPIED := pyproject.toml extensions/package-lock.json extensions/build.mjs $(shell find extensions/src -type f)
 
 .PHONY: lab test lint bench wheel clean
 
@@ -26,7 +26,7 @@ wheel: $(BIN)/pip
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf $(VENV) dist extensions/labextension extensions/lib extensions/node_modules
+	rm -rf $(VENV) dist extensions/labextension extensions/lib extensions/node_modules workbench/ui/built
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: set PYTHON" if sys.version_info < (3, 11) else 0)'

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from lab import Lab, chromium, server, show
 
 import workbench as wb
-from workbench.gallery import EXAMPLES
+from workbench.gallery import BENCHMARKS, FITTED
 
 SETUP = """
 import jax, workbench as wb
@@ -20,7 +20,7 @@ from workbench.gallery import EXAMPLES
 jax.config.update("jax_enable_x64", True)
 wb.Workbench
 """
-LIMIT = "/limit of (\\d+)/.exec(document.querySelector('.phi-view').textContent)[1]"
+IN_SIGHT = "document.querySelector('.phi-workbench')?.innerText"
 
 
 def seconds(act: Callable[[], Any], lab: Lab, condition: str) -> float:
@@ -30,31 +30,28 @@ def seconds(act: Callable[[], Any], lab: Lab, condition: str) -> float:
     return time.perf_counter() - start
 
 
-def change(lab: Lab, x: int) -> float:
-    """From a click on the limit's slider until the new segments are drawn."""
+def change(lab: Lab, limit: str) -> float:
+    """From choosing a segment limit until the new segments are drawn."""
     lab.run("bench.wait()")
-    before = lab.page.evaluate(LIMIT)
-    lab.notebook.locator(".noUi-base").hover(position={"x": x, "y": 1})
-
-    def click() -> None:
-        lab.page.mouse.down()
-        lab.page.mouse.up()
-
-    return seconds(click, lab, f"{LIMIT} != {before} && !document.querySelector('p.phi-corner')")
+    control = lab.notebook.locator("[data-key=segment_limit] select")
+    drawn = f"{IN_SIGHT}.includes('limit of {limit}')"
+    return seconds(lambda: control.select_option(label=limit), lab, drawn)
 
 
 def gallery(lab: Lab) -> None:
     lab.open("gallery.ipynb", "(bench := wb.Workbench(f, *args))")
     lab.run(SETUP)
-    print("program          from the cell to the graph   a changed limit, median of 3")
-    for name in EXAMPLES:
+    print("program          the Overview   then its profile   a changed limit, median of 3")
+    for name in (x for x in BENCHMARKS if x not in FITTED):
         lab.run(f"f, args = EXAMPLES[{name!r}].at()")
         lab.command("notebook:clear-all-cell-outputs")
-        drawn = "document.querySelector('.phi-node')"
+        drawn = "document.querySelector('.phi-heat')"
         first = seconds(lambda: lab.command("notebook:run-all-cells"), lab, drawn)
+        timed = seconds(lambda: None, lab, f"{IN_SIGHT}.includes('The gradient of')")
         show(lab.notebook, "Segments")
-        changes = sorted(change(lab, x) for x in (45, 70, 95))
-        print(f"{name:<16} {first:>24.2f} s {changes[1]:>28.2f} s", flush=True)
+        lab.notebook.get_by_placeholder("Find a decision").fill("segment_limit")
+        changes = sorted(change(lab, x) for x in ("6", "16", "40"))
+        print(f"{name:<16} {first:>10.2f} s {timed:>16.2f} s {changes[1]:>28.2f} s", flush=True)
         lab.run("bench.wait(); bench.close()")
     lab.command("docmanager:save")
 
@@ -65,9 +62,12 @@ def large(lab: Lab) -> None:
 
     trace = wb.explain(chain, 1.0, config=wb.Config(decisions={"reroll": False})).full_trace
     (lab.folder / "large.phitrace").write_text(json.dumps(trace))
-    drawn = "document.querySelector('.jp-MimeDocument .phi-is-folded')"
+    drawn = "document.querySelector('.jp-MimeDocument .phi-heat')"
     took = seconds(lambda: lab.command("docmanager:open", path="large.phitrace"), lab, drawn)
-    print(f"a trace of {len(trace['stages'][0]['lines']):,} lines opens in {took:.2f} s")
+    drawn = "document.querySelector('.jp-MimeDocument .phi-is-folded')"
+    graph = seconds(lambda: show(lab.page.locator(".jp-MimeDocument"), "IR"), lab, drawn)
+    lines = len(trace["stages"][0]["lines"])
+    print(f"a trace of {lines:,} lines opens in {took:.2f} s, and its graph in {graph:.2f} s")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
-PATIENCE_MS = int(os.environ.get("T", 60_000))
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 

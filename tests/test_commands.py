@@ -170,12 +170,16 @@ def test_a_config_from_another_editor(file, capsys):
     assert json.loads(Path("t.phitrace").read_text())["config"]["segment_limit"] == 8
 
 
-def test_the_benchmark_runs_on_a_host_with_no_notebook_or_plotting_package():
+def test_the_commands_run_on_a_host_with_no_notebook_or_plotting_package():
     script = """
-import sys
-sys.modules.update(dict.fromkeys("IPython anywidget ipywidgets jinja2 jupyterlab plotly".split()))
+import runpy, sys
+absent = "IPython anywidget ipywidgets jinja2 jupyterlab latex2mathml plotly"
+sys.modules.update(dict.fromkeys(absent.split()))
 from workbench.cli import main
-sys.exit(main("bench hmc --size 100x1 --no-eager".split()))
+for command in ("bench --no-eager", "explain", "profile", "find-nan"):
+    assert main(f"{command} hmc --size 100x1".split()) == 0
+sys.argv[1:] = ["log"]
+runpy.run_module("workbench", run_name="__main__")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

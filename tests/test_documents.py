@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,10 @@ def test_each_rule_fires_where_the_manual_says():
         assert {rule for rule, own in rows if own == name} <= rules(wb.explain(f, *args).trace), (
             name
         )
+
+
+def test_a_bare_host_needs_all_but_the_packages_for_pages():
+    whole = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    pages = ("anywidget", "ipywidgets", "jinja2", "jupyterlab", "latex2mathml", "plotly")
+    bare = (ROOT / "requirements-bare.txt").read_text("utf-8").splitlines()[1:]
+    assert bare == [x for x in whole if not x.startswith(pages)]

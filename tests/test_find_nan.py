@@ -1,8 +1,7 @@
 """`find_nan` names the line that is marked `# here`, with its phase and iteration."""
 
-import traceback
-
 import copy
+import traceback
 
 import jax
 import jax.numpy as jnp

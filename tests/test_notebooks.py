@@ -27,7 +27,7 @@ WORKBENCHES = """
 import gc
 for bench in [x for x in gc.get_objects() if type(x) is wb.Workbench]:
     bench.wait()
-    assert bench._views.trace and not bench._bar._error.value, bench._bar._error.value
+    assert bench._page.trace and not bench._page.failure, bench._page.failure
 """
 
 

@@ -64,6 +64,16 @@ def test_it_names_the_line_with_the_work(program):
     assert table.is_estimate[0] == (f is called_in_a_loop)
 
 
+@pytest.mark.parametrize("trips", [0, 900], ids=["no loop", "a closed loop"])
+def test_all_the_time_is_on_the_users_lines(trips):
+    def f(x):
+        y = lax.fori_loop(0, trips, lambda _, y: 0.5 * y + x, x) if trips else x
+        return jnp.sum(jnp.sin(y) * y)
+
+    table = wb.profile(f, noise(0, 200))
+    assert set(table.file) == {__file__} and table.share.sum() == pytest.approx(1)
+
+
 def test_a_tape_is_counted_at_its_loop():
     def f(x):
         x = lax.scan(lambda x, _: (jnp.sin(x), None), x, length=50)[0]

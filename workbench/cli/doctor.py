@@ -13,7 +13,7 @@ from workbench.experiments import machine
 from workbench.xla.options import FLAGS, usable
 
 _EXTENSION = "phi-workbench"
-_PACKAGES = "numpy sympy pandas plotly jupyterlab ipywidgets distributed".split()
+_PACKAGES = "numpy sympy pandas plotly jupyterlab ipywidgets anywidget distributed".split()
 
 
 def doctor(options: Namespace) -> bool:
