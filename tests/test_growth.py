@@ -110,3 +110,13 @@ def test_a_few_readings_of_a_large_state_do_not_store_it():
 
     args = noise(0, 40, 40), noise(1, 100, 40)
     assert temp_bytes(wb.coarsen(f), *args) < 4 * temp_bytes(f, *args)
+
+
+def test_a_deep_chain_in_one_segment_is_coarsened():
+    def f(x):
+        for k in range(300):
+            x = jnp.tanh(x) + k / 300
+        return x
+
+    own = wb.Config(strict=True, decisions={"reroll": False})
+    assert len(wb.explain(f, 1.0, config=own).trace["segments"]) == 1

@@ -10,6 +10,7 @@ from workbench.api.jitting import jit
 from workbench.api.staging import CoarseningError, CoarseningWarning
 from workbench.api.transforms import coarsen, grad, value_and_grad
 from workbench.config import Config, ConfigWarning
+from workbench.experiments.ablate import ablate
 from workbench.experiments.compare import compare
 from workbench.experiments.export import export_log
 from workbench.experiments.log import LogError, load_log, merge_logs
@@ -34,6 +35,7 @@ __all__ = [
     "LogError",
     "Tuned",
     "Workbench",
+    "ablate",
     "bind",
     "coarsen",
     "compare",

@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench.driver import Choice, Decision
 from workbench.driver.decisions import UNATTACHED
+from workbench.driver.passes import USE_PASS
 from workbench.ir.sites import Site
 from workbench.passes import order
 
@@ -214,6 +215,15 @@ def _check_decision(key: str, choice: Any) -> None:
         raise ValueError(
             f"decision {name!r} takes one of {', '.join(map(repr, choices))}, not {choice!r}"
         )
+    if decision is USE_PASS and "@" in key:
+        check_optional(key.partition("@")[2])
+
+
+def check_optional(name: str) -> None:
+    if name not in (pipeline := order.current()).by_name:
+        raise ValueError(unknown("pass", name, pipeline.optional))
+    if name not in pipeline.optional:
+        raise ValueError(f"the pass {name!r} has no switch, since a right answer depends on it")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

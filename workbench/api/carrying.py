@@ -79,7 +79,7 @@ def warn_of_unmatched(compilation: Compilation, *, has_lowered: bool = True) -> 
         key
         for key in compilation.config.decisions
         if "@" in key and key not in compilation.context.used
-        if (own := decision_named(key)).site != "kernel" and own.name not in unknown
+        if (own := decision_named(key)).site not in ("kernel", "pass") and own.name not in unknown
     ]
     said = [*compilation.context.adjusted]
     if lost:

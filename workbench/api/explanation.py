@@ -2,18 +2,25 @@
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from workbench import devices
-from workbench.api.calls import Argnums, Function, traced_numbers
+from workbench.api import modules
+from workbench.api.calls import Argnums, Function, traced_numbers, unwrapped, wrapped
 from workbench.api.compiling import differentiate
 from workbench.api.staging import Untraceable, fall_back, without_tracing
+from workbench.api.statics import Static
 from workbench.api.subject import Subject
 from workbench.config import Config, checked
+from workbench.export.derivatives import Derivative, derivatives_in
+from workbench.export.module import ExportError, Result, Signature, module_of
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, observed
 from workbench.trace import details, views
@@ -30,11 +37,12 @@ _MOST_DETAILED = 2000
 class Explanation:
     """What coarsening did to a function. Print it, or leave it at the end of a notebook cell."""
 
-    def __init__(self, compilation: Compilation, staged: Any) -> None:
-        self._compilation, self._staged = compilation, staged
+    def __init__(self, compilation: Compilation, subject: Subject, staged: Any) -> None:
+        self._compilation, self._subject, self._staged = compilation, subject, staged
+        self._is_gradient = subject.argnums is not None
         self._x64, self._device = jax.enable_x64.value, devices.current()
         #: What is shown, as JSON data, less the parts that only `full_trace` has.
-        self.trace: Trace = trace_of(compilation)
+        self.trace: Trace = trace_of(compilation, is_gradient=self._is_gradient)
 
     @property
     def code(self) -> str | None:
@@ -52,6 +60,30 @@ class Explanation:
         """The function as captured, in SSA form."""
         stages = self.trace["stages"]
         return ir_text(self.trace, stages[0]["lines"]) if stages else ""
+
+    @cached_property
+    def derivatives(self) -> list[Derivative]:
+        """Each segment's and each closed loop's, as SymPy and as LaTeX."""
+        with jax.enable_x64(self._x64):
+            return [] if self._compilation.failure else derivatives_in(self._compilation.record)
+
+    def to_module(self) -> str:
+        """The source of a module that defines `value_and_grad`, and needs only JAX and NumPy.
+
+        It raises ValueError if something prevents that, and names it.
+        """
+        subject, staged = self._subject, self._staged
+        if staged is None or subject.argnums is None or isinstance(subject.f, modules.Pure):
+            why = self._compilation.failure or "its arguments hold state"
+            why = why if self._is_gradient else "no argument is differentiated"
+            raise ExportError(f"the derivative of {subject.name} cannot be written out: {why}")
+        with jax.enable_x64(self._x64), devices.using(self._device):
+            signature = _signature(subject, staged)
+            return module_of(subject.name, staged.jaxpr, signature, devices.backend())
+
+    def save_module(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_module()`."""
+        Path(path).write_text(self.to_module(), "utf-8")
 
     @cached_property
     def full_trace(self) -> Trace:
@@ -72,7 +104,7 @@ class Explanation:
             hlo = launch.compiled_with(lowered, config, context, options).as_text()
             if compilation.every_site and not config.decides(PARTITIONS.name):
                 with_partitions(context, hlo)
-            return trace_of(compilation) | {
+            return trace_of(compilation, is_gradient=self._is_gradient) | {
                 "xla": details.xla_of(lowered.as_text(), hlo),
                 "limits": details.limit_curve(compilation),
             }
@@ -95,17 +127,34 @@ class Explanation:
         return {MIME_TYPE: self.to_json()}
 
 
+def _signature(subject: Subject, staged: Any) -> Signature:
+    assert subject.argnums is not None
+    args, results = staged.in_tree.unflatten(staged.jaxpr.in_avals)[0][0], staged.out_tree
+    leaves = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Static))
+    value, _ = unwrapped(results.unflatten(list(map(Result, range(results.num_leaves)))))
+    is_tuple, start = isinstance(subject.argnums, Sequence), results.children()[0].num_leaves
+    numbers = np.atleast_1d(subject.argnums).tolist()
+    counts = [len(jax.tree.leaves(subject.args[k])) for k in numbers]
+    return Signature(
+        [[x.value] if isinstance(x, Static) else None for x in leaves],
+        subject.traced.names,
+        value,
+        list(zip(numbers, accumulate(counts, initial=start), strict=False)),
+        is_tuple,
+    )
+
+
 def explain(
     f: Function,
     *args: Any,
-    argnums: Argnums = 0,
+    argnums: Argnums | None = 0,
     has_aux: bool = False,
     config: Config | None = None,
 ) -> Explanation:
     """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
 
     Of these arrays, only the shapes and dtypes count. Nothing is run but the work on data that are
-    bound or closed over.
+    bound or closed over. With `argnums=None`, it is `coarsen(f)` that is explained.
     """
     return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
 
@@ -113,9 +162,14 @@ def explain(
 def explained(subject: Subject, config: Config, *, every_site: bool = False) -> Explanation:
     subject = subject.pure
     plain, argnums = subject.by_jax(subject.f), subject.argnums
-    assert argnums is not None
-
-    checks = []
+    if argnums is None and subject.is_traceable:
+        with observed(every_site=every_site) as found:
+            function = subject.function(config)
+            traced = jax.jit(lambda args: wrapped(function(*unwrapped(args)))).trace(
+                subject.staged[0]
+            )
+        return Explanation(found[0], subject, traced)
+    checks, argnums = [], () if argnums is None else argnums
 
     def staged(args: Any) -> Any:
         results, arithmetic = differentiate(subject.by_jax, subject.f, args, {}, argnums, config)
@@ -132,8 +186,8 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         if checks[-1].is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
-            return Explanation(found[0], traced)
+            return Explanation(found[0], subject, traced)
     without_tracing(lambda: plain(*subject.args), failure)
     compilation = Compilation.start(subject.name, config, is_recorded=True)
     fall_back(compilation, failure)
-    return Explanation(compilation, None)
+    return Explanation(compilation, subject, None)

@@ -12,6 +12,8 @@ from workbench.passes import order
 from workbench.pipeline.compilation import Compilation
 from workbench.trace.document import Trace, trace_of
 
+_LONG = 1000
+
 
 class Previewer:
     """It runs the passes that simplify the value again only if their own settings have changed."""
@@ -28,6 +30,14 @@ class Previewer:
                 return None
             (compilation := self._simplified(config).fork(config)).finish()
             return trace_of(compilation)
+        return None
+
+    def outline(self, config: Config) -> Trace | None:
+        """The trace with no derivative yet, for a program whose derivative will take seconds."""
+        with suppress(Exception):
+            whole, jaxpr = Compilation.start(self._subject.name, config), self._subject.traced.jaxpr
+            if len(jaxpr.eqns) > _LONG and whole.coarsens(jaxpr):
+                return trace_of(self._simplified(config))
         return None
 
     def _simplified(self, config: Config) -> Compilation:

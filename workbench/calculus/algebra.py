@@ -91,10 +91,11 @@ def _factors(product: Expr) -> list[tuple[Expr, int]] | None:
 @ALGEBRA.on(Mul, CANCEL)
 def _cancelled(r: Rewriter, product: Expr) -> Expr | None:
     factors = _factors(product) or []
-    for x, sign in factors:
-        if sign == 1 and (x, -1) in factors and not x.is_Number:
-            factors.remove((x, 1))
-            factors.remove((x, -1))
+    # Equal terms are one object. Comparing two others could walk the whole of both.
+    below = {id(x): k for k, (x, sign) in reversed(list(enumerate(factors))) if sign == -1}
+    for k, (x, sign) in enumerate(factors):
+        if sign == 1 and id(x) in below and not x.is_Number:
+            factors = [each for j, each in enumerate(factors) if j not in (k, below[id(x)])]
             # Many factors would be multiplied afresh, in an order that might overflow.
             if sum(not factor.is_Number for factor, _ in factors) > 2:
                 return None

@@ -13,6 +13,7 @@ from workbench.cli.parser import parser
 from workbench.cli.targets import UsageError
 from workbench.config import ConfigMismatch
 from workbench.experiments.log import LogError
+from workbench.experiments.programs import ProgramError, imported
 from workbench.experiments.runs import labelled
 from workbench.frontend.python import ConversionError
 from workbench.tuning.store import StoreError
@@ -30,8 +31,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(words)
     try:
         with devices.using(options.device), labelled(command=shlex.join(["workbench", *words])):
+            for path in options.rules:
+                imported(path)
             return 0 if options.run(options) else _FAILED
-    except (UsageError, ConfigMismatch, StoreError, LogError, devices.DeviceError) as error:
+    except (
+        UsageError,
+        ProgramError,
+        ConfigMismatch,
+        StoreError,
+        LogError,
+        devices.DeviceError,
+    ) as error:
         print(f"workbench: {error}", file=sys.stderr)
         return _MISUSED
     except ConversionError as error:

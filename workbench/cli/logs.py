@@ -6,12 +6,13 @@ import pandas as pd
 
 from workbench.cli import output
 from workbench.cli.programs import compared
-from workbench.cli.targets import UsageError, target
+from workbench.cli.targets import UsageError
 from workbench.experiments import rerun as reruns
 from workbench.experiments import tables
 from workbench.experiments.columns import records
 from workbench.experiments.export import export_log
 from workbench.experiments.log import DEFAULT_LOG, load_log, merge_logs
+from workbench.experiments.programs import program_named
 from workbench.gallery import EXAMPLES
 
 _SHORT_ID = 8
@@ -90,7 +91,8 @@ def rerun(options: Namespace) -> bool:
     if spec in EXAMPLES:
         rows = reruns.rerun(row, log=options.log)
     else:
-        with target(spec, row["size"]) as (f, args, _):
+        seed = 0 if row["strategy"] else row["seed"] or 0
+        with program_named(spec).at(row["size"], seed) as (f, args, _):
             rows = reruns.rerun(row, f, *args, log=options.log)
     output.show(options, rows, tables.comparison(rows))
     return output.all_agree(rows)

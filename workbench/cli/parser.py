@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.cli import doctor, instruments, lab, logs, programs
+from workbench.cli import doctor, instruments, lab, logs, programs, sweeps
 from workbench.driver import GROUPS
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.tables import FORMATS
@@ -34,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
         epilog=_STATUS,
     )
     whole.add_argument("--version", action="version", version=__version__)
-    whole.set_defaults(device=None)
+    whole.set_defaults(device=None, rules=[])
     commands = whole.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], bool], *groups: Callable[[Add], None]) -> Add:
@@ -53,6 +53,9 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(programs.explain, _one_program, _device)
     add("--output", type=Path, metavar="FILE", help="save the trace, as NAME.phitrace")
+    add(
+        "--module", type=Path, metavar="FILE", help="write the derivative for JAX alone, as NAME.py"
+    )
 
     add = command(programs.compare, _compared, _device, _logged, _table)
     add("program", metavar="PROGRAM", help=_PROGRAM)
@@ -62,13 +65,27 @@ def parser() -> argparse.ArgumentParser:
 
     command(programs.tune, _one_program, _search, _device, _logged)
 
-    add = command(programs.bench, _device, _logged, _table)
-    add("programs", nargs="*", metavar="PROGRAM", help="default: the gallery's JAX programs")
+    add = command(sweeps.bench, _device, _logged, _table, _rules)
+    add(
+        "programs",
+        nargs="*",
+        metavar="PROGRAM",
+        help=f"{_PROGRAM}. Default: the gallery's first 20",
+    )
     add("--size", help="only this size, such as large")
     add("--paper", action="store_true", help="the paper's 18 configurations, beside its figures")
     add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
     add("--no-eager", action="store_true", help="skip the slow un-jitted baseline")
     add("--report", type=Path, metavar="FILE", help="write a report: .html, .md or .tex")
+
+    add = command(sweeps.ablate, _argnums, _device, _logged, _table, _rules)
+    add("programs", nargs="+", metavar="PROGRAM", help=_PROGRAM)
+    add("--size", "--sizes", nargs="+", help=f"{_SIZE}; or several")
+    add("--seed", "--seeds", type=int, nargs="+", default=[0], help="of the data (default: 0)")
+    add("--passes", nargs="+", metavar="NAME", help="default: each that changes the program")
+    add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
+    add("--fresh", action="store_true", help="measure again what the log already has")
+    add("--report", type=Path, metavar="FILE", help="write a report, with the plot if it is .html")
 
     add = command(logs.report, _compared, _device, _logged)
     add("program", nargs="?", metavar="PROGRAM", help="measure this now, and not report the log")
@@ -89,7 +106,7 @@ def parser() -> argparse.ArgumentParser:
     add("--export", type=Path, metavar="FILE", help="write the rows as .csv or .parquet")
     add("--merge-into", type=Path, metavar="FILE", help="add the logs, whole, to this one")
 
-    add = command(logs.rerun, _device, _table)
+    add = command(logs.rerun, _device, _table, _rules)
     add("id", metavar="ID", help="the id of a row, or its start, as `workbench log` lists it")
     add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
 
@@ -110,11 +127,17 @@ def _argnums(add: Add) -> None:
     add("--has-aux", action="store_true", help="the function returns its value and more")
 
 
+def _rules(add: Add) -> None:
+    text = "a Python file that adds rules or passes with workbench.extend; may be repeated"
+    add("--rules", type=Path, action="append", default=[], metavar="FILE", help=text)
+
+
 def _one_program(add: Add) -> None:
     add("program", metavar="PROGRAM", help=_PROGRAM)
     add("--size", help=_SIZE)
     add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
     _argnums(add)
+    _rules(add)
 
 
 def _compared(add: Add) -> None:
@@ -128,6 +151,7 @@ def _compared(add: Add) -> None:
         **several,
     )
     _argnums(add)
+    _rules(add)
 
 
 def _device(add: Add) -> None:

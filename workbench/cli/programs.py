@@ -9,12 +9,11 @@ from workbench import tuning
 from workbench.api import explanation
 from workbench.api.calls import Argnums
 from workbench.cli import output
-from workbench.cli.targets import UsageError, config_from, example_named, function_in, target
-from workbench.experiments import bench as benchmarks
+from workbench.cli.targets import UsageError, config_from, target
 from workbench.experiments import compare as comparisons
-from workbench.experiments import paper, tables
+from workbench.experiments import tables
 from workbench.experiments.export import as_json
-from workbench.gallery import BENCHMARKS
+from workbench.experiments.programs import function_in, program_named
 
 
 def argnums_in(options: Namespace, count: int) -> Argnums:
@@ -27,7 +26,8 @@ def argnums_in(options: Namespace, count: int) -> Argnums:
 def explain(options: Namespace) -> bool:
     """Show the IR, the rewrites, the segments and the generated derivative."""
     config = config_from(options.config)
-    output.check_writable(options.output)
+    for path in (options.output, options.module):
+        output.check_writable(path)
     with target(options.program, options.size) as (f, args, _):
         argnums = argnums_in(options, len(args))
         found = explanation.explain(
@@ -36,18 +36,21 @@ def explain(options: Namespace) -> bool:
     if options.output is not None:
         with output.writing(options.output):
             found.save(options.output)
+    if options.module is not None:
+        with output.writing(options.module):
+            found.save_module(options.module)
     print(found.to_json() if options.json else found)
     return True
 
 
 def compared(options: Namespace) -> pd.DataFrame:
     """With configs given, the default is measured beside them."""
+    program, found = program_named(options.program), []
     configs = {comparisons.COARSENED: config_from(None)}
     configs |= {str(path): config_from(path) for path in options.config}
-    rivals = {spec: function_in(spec)[0] for spec in options.rival}
-    found = []
+    rivals = {spec: function_in(spec) for spec in options.rival}
     for size in options.size:
-        with target(options.program, size) as (f, args, twin):
+        with program.at(size) as (f, args, twin):
             rows = comparisons.compare(
                 f,
                 *args,
@@ -94,31 +97,3 @@ def tune(options: Namespace) -> bool:
         with output.writing(options.output):
             tuned.config.save(options.output)
     return True
-
-
-def bench(options: Namespace) -> bool:
-    """Time the gallery, with and without phi-calculus."""
-    config = config_from(options.config)
-    if options.report is not None:
-        output.check_report(options.report)
-    cases = [
-        (example, size)
-        for example in map(example_named, options.programs or BENCHMARKS)
-        for size in example.sizes
-        if options.size in (None, size)
-        and (not options.paper or (example.name, size) in paper.SPEEDUPS)
-    ]
-    if not cases:
-        wanted = "is in the paper" if options.paper else f"has the size {options.size!r}"
-        raise UsageError(f"none of these programs {wanted}")
-    found = []
-    for k, (example, size) in enumerate(cases, 1):
-        output.say(f"{k} of {len(cases)}: {example.name} {size}")
-        own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
-        found.append(benchmarks.benchmark(example, size, config, **own))
-    rows = pd.concat(found, ignore_index=True)
-    beside = [paper.beside_the_paper(rows)] * options.paper
-    output.show(options, rows, benchmarks.summary(rows), *beside)
-    if options.report is not None:
-        output.write_report(rows, options.report, "The phi-workbench benchmark")
-    return output.all_agree(rows)

@@ -1,7 +1,10 @@
 """All that differs between supported JAX versions, and every private import of JAX."""
 
+import os
+
 from workbench.compat.calls import call_primitive
 from workbench.compat.compiling import (
+    KERNEL_CALL,
     compiling_afresh,
     editing_hlo,
     in_one_kernel,
@@ -37,10 +40,12 @@ from workbench.compat.jaxprs import (
     weakly_typed,
     with_equations,
     with_jaxprs,
+    without_context,
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 
 __all__ = [
+    "KERNEL_CALL",
     "call_primitive",
     "compiling_afresh",
     "defined_at",
@@ -78,4 +83,7 @@ __all__ = [
     "wide_primitive",
     "with_equations",
     "with_jaxprs",
+    "without_context",
 ]
+
+hide_from_source_lines(os.path.dirname(__file__))

@@ -19,8 +19,9 @@ from workbench.compat.jaxprs import open_jaxpr, split_tracers
 _hook_lock = threading.Lock()
 
 
+KERNEL_CALL = "kernel_call"
 _kernel = call_primitive(
-    "kernel_call",
+    KERNEL_CALL,
     lambda _, jaxpr: core.jaxpr_as_fun(jaxpr),
     {"inlineable": "false", "xla_cpu_small_call": "true"},
 )

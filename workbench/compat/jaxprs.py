@@ -57,6 +57,10 @@ def own_context(eqn: core.JaxprEqn) -> Any:
     return None if eqn.ctx is _core.JaxprEqnContext() else eqn.ctx
 
 
+def without_context(eqn: core.JaxprEqn) -> Any:
+    return eqn.replace(ctx=_core.JaxprEqnContext())
+
+
 def is_spread(aval: Any) -> bool:
     """Whether an array's type has an explicit sharding, or varies inside a `shard_map`."""
     manual = aval.manual_axis_type

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench.driver.context import Context
-from workbench.driver.decisions import Decision
+from workbench.driver.decisions import Decision, switch
 from workbench.driver.records import Stage
 from workbench.ir.analysis import mark_activity
 from workbench.ir.nodes import Region
@@ -14,6 +14,9 @@ from workbench.ir.verify import verify
 
 #: A phase may look at this many nodes for each that it starts with, and at so many more.
 _VISITS_PER_NODE, _SPARE_VISITS = 60, 100_000
+
+#: Its sites are the names of the passes. The tuner does not search it.
+USE_PASS = switch("use_pass", "pass", "Run the pass, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Pass:
     decisions: tuple[Decision[Any], ...] = ()
     #: It is left out when phi-calculus is switched off.
     is_phi_calculus: bool = True
+    #: A config may not switch it off.
+    is_needed: bool = False
+    #: What must still be done if a config does.
+    otherwise: Callable[[Region, Context], Region | None] | None = None
+    #: The user's rule that it was made from: a function, or two SymPy expressions.
+    origin: Any = None
 
 
 class Phase(NamedTuple):
@@ -46,13 +55,21 @@ def drive(phase: Phase, region: Region, context: Context) -> Region | None:
             break
         each = due.pop(0)
         context.stage = each.name
-        if (changed := each.run(region, context)) is not None:
+        if (changed := _run(each, region, context)) is not None:
             region = result = settled(changed, context)
             size, due = _size(region), list(passes) if phase.repeats else due
         if changed is not None or each in unlisted:
             context.listener.staged(Stage(each.name, region))
             unlisted = [x for x in unlisted if x is not each]
     return result
+
+
+def _run(each: Pass, region: Region, context: Context) -> Region | None:
+    is_set = not each.is_needed and context.settings.key(USE_PASS.name, each.name) is not None
+    if not is_set or context.decide(USE_PASS, each.name, True):
+        return each.run(region, context)
+    context.listener.noted(f"the config switches off the pass '{each.name}'")
+    return each.otherwise(region, context) if each.otherwise else None
 
 
 def settled(region: Region, context: Context) -> Region:

@@ -63,8 +63,18 @@ class Pipeline:
         return [key for key in keys if key.partition("@")[0] in names]
 
     @cached_property
+    def by_name(self) -> dict[str, Pass]:
+        phases = (*self.value, *self.derivative, *self.schedule, *self.lowering)
+        return {each.name: each for each in self.passes(phases)}
+
+    @cached_property
+    def optional(self) -> list[str]:
+        """The passes that a config may switch off."""
+        return [name for name, each in self.by_name.items() if not each.is_needed]
+
+    @cached_property
     def declared(self) -> list[Declared]:
-        passes = self.passes((*self.value, *self.derivative, *self.schedule, *self.lowering))
+        passes = self.by_name.values()
         return [*self.first, *(Declared(x.name, x.help, x.decisions) for x in passes), *self.last]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The benchmark: every gallery program, with and without phi-calculus, beside JAX."""
+"""The benchmark: programs with and without the rewrites of loops and branches, beside JAX."""
 
 import statistics
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from workbench.experiments.columns import Row, frame, records
 from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.programs import Program, of_example
 from workbench.experiments.runs import Tags, labelled, new_row
 from workbench.experiments.tables import Table, duration, memory, times
 from workbench.experiments.timing import seconds
@@ -23,29 +24,34 @@ from workbench.gallery import FITTED, Example
 from workbench.ir.nodes import Loop, Region
 
 WITHOUT_PHI = "without phi"
+_NO_PHI = (
+    "With no phi, no loop or branch is rewritten: there is no rerolling, hoisting or vectorising "
+    "either. The command ablate says what each pass is worth."
+)
 
 #: Operation by operation, a gradient takes up to a millisecond for each operation of the value.
 _MOST_EAGER_OPERATIONS = 12_000
 
 
 def benchmark(
-    example: Example,
-    size: str,
+    example: Example | Program,
+    size: str | None,
     config: Config | None = None,
     *,
     eager: bool = True,
     log: FilePath | None = DEFAULT_LOG,
     tags: Tags = None,
 ) -> pd.DataFrame:
-    """The rows of one program at one size, in float64."""
+    """The rows of one program at one size."""
     configs = {
         WITHOUT_PHI: replace(checked(config), phi_calculus=False),
         COARSENED: checked(config),
     }
-    with jax.enable_x64(True), labelled(origin="bench", target=example.name, size=size, seed=0):
-        (f, args), twin = example.at(size), example.baseline(size)
+    program = example if isinstance(example, Program) else of_example(example)
+    with program.at(size) as (f, args, twin), labelled(origin="bench"):
         rows = records(compare(f, *args, config=configs, baseline=twin, log=log, tags=tags))
-        if samples := eager and _eager_seconds(twin, args):
+        is_jitted = rows[0]["variant"] == BASELINE
+        if samples := eager and is_jitted and _eager_seconds(twin or f, args):
             rows.append(_eager_row(rows[0], samples))
             Writer(log).append(rows[-1:])
     # Each executable keeps memory mapped, and a process may have only so many maps.
@@ -68,7 +74,7 @@ def _eager_row(first: Row, samples: list[float]) -> Row:
 
 def _eager_seconds(f: Function, args: Sequence[Any]) -> list[float]:
     """The paper's kind of baseline: each operation is dispatched from Python, in loops too."""
-    jaxpr = jax.make_jaxpr(f)(*args)
+    jaxpr = jax.make_jaxpr(lambda x: f(x, *args[1:]))(args[0])
     inputs = len(jaxpr.in_avals)
     body = capture("f", jaxpr, [None] * inputs, [False] * inputs).body
     if _operations_run(body) > _MOST_EAGER_OPERATIONS:
@@ -86,7 +92,7 @@ def cases(rows: pd.DataFrame) -> list[dict[str, Row]]:
     """For each whole run of the benchmark among `rows`, its rows by variant."""
     runs = rows[rows.origin == "bench"].groupby("run", sort=False)
     found = [{row["variant"]: row for row in records(own)} for _, own in runs]
-    return [case for case in found if case.keys() >= {BASELINE, WITHOUT_PHI, COARSENED}]
+    return [case for case in found if case.keys() >= {WITHOUT_PHI, COARSENED}]
 
 
 def _group(row: Row) -> str:
@@ -97,16 +103,19 @@ def summary(rows: pd.DataFrame) -> Table:
     """A line for each program and size, and the geometric means."""
     found, cells, notes = cases(rows), [], []
     for case in found:
-        theirs, without, ours = case[BASELINE], case[WITHOUT_PHI], case[COARSENED]
+        without, ours = case[WITHOUT_PHI], case[COARSENED]
+        theirs = case[ours["baseline"]]
         cells.append(
             [
                 ours["program"],
-                ours["size"],
+                ours["size"] or "",
                 duration(case.get(UNJITTED, {}).get("time_s")),
-                duration(theirs["time_s"]),
+                duration(case.get(BASELINE, {}).get("time_s")),
                 times(without["speedup"]),
                 times(ours["speedup"]),
-                f"{theirs['compile_s']:.1f} -> {ours['compile_s']:.1f}",
+                " -> ".join(
+                    f"{x['compile_s']:.1f}" if x["compile_s"] else "-" for x in (theirs, ours)
+                ),
                 f"{memory(theirs['temp_bytes'])} -> {memory(ours['temp_bytes'])}",
                 f"{max(without['error'], ours['error']):.0e}",
             ]
@@ -121,6 +130,7 @@ def summary(rows: pd.DataFrame) -> Table:
                 f"geometric mean of {len(chosen)} {label}: "
                 f"{without_phi} without phi-calculus, {with_phi} with it"
             )
+    notes += [_NO_PHI] * bool(found)
     header = "program size eager jit(grad)".split()
     header += ["no phi", "with phi", "compile, s", "temporary memory", "error"]
     return Table(header, cells, 2, notes)

@@ -41,10 +41,15 @@ _CONVERSIONS: dict[str, Any] = {
 
 
 def _for_spreadsheets(rows: pd.DataFrame) -> pd.DataFrame:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe is first."""
     table = rows.drop(columns="trace", errors="ignore")
     for name in {"samples", "tags"}.intersection(table):
         table[name] = [json.dumps(_CONVERSIONS[name](x), ensure_ascii=False) for x in table[name]]
+    return inert(table)
+
+
+def inert(table: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe is first."""
+    table = table.copy()
     for name in table.select_dtypes(["string", "object"]):
-        table[name] = table[name].replace(r"^(\s*[=+@-]|[\t\r])", r"'\1", regex=True)
+        table[name] = table[name].replace(r"^(\s*[=+@-](?!$)|[\t\r])", r"'\1", regex=True)
     return table

@@ -9,13 +9,17 @@ import pandas as pd
 
 from workbench.api.calls import Function
 from workbench.api.subject import Subject
-from workbench.config import Config, ConfigMismatch
+from workbench.config import Config, ConfigMismatch, ConfigWarning
 from workbench.devices import DeviceLike
+from workbench.experiments.columns import unpacked
 from workbench.experiments.compare import compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES
+from workbench.passes import order
+from workbench.trace.document import fired
+from workbench.warning import warn
 
 
 def rerun(
@@ -33,16 +37,24 @@ def rerun(
     if isinstance(row, pd.DataFrame):
         raise TypeError("rerun takes one row, such as log.iloc[0], and not a DataFrame")
     known = {name: row[name] for name in ("size", "target", "config") if isinstance(row[name], str)}
-    config = Config.from_row(row) if known.pop("config", None) else Config()
+    _check_extensions(row)
+    has_config = known.pop("config", None)
+    try:
+        config = {row["variant"]: Config.from_row(row)} if has_config else None
+    except ValueError as error:
+        raise ConfigMismatch(f"the row's config needs a pass that is not added: {error}") from None
+    # A search's seed is its own, and not that of the data.
+    is_seeded = not pd.isna(row["seed"]) and pd.isna(row["strategy"])
+    seed = int(row["seed"]) if is_seeded else None
     argnums, twin = json.loads(row["argnums"]), None
     argnums = tuple(argnums) if isinstance(argnums, list) else argnums
-    with jax.enable_x64(bool(row["x64"])), labelled(origin="rerun", **known):
+    with jax.enable_x64(bool(row["x64"])), labelled(origin="rerun", seed=seed, **known):
         if f is None:
             if (example := EXAMPLES.get(known.get("target", ""))) is None:
                 raise TypeError(
                     f"{row['program']} is not from the gallery: call rerun(row, f, *args)"
                 )
-            (f, args), twin = example.at(known["size"]), example.baseline(known["size"])
+            (f, args), twin = example.at(known["size"], seed or 0), example.baseline(known["size"])
         subject = Subject(f, args, argnums, has_aux=bool(row["has_aux"]))
         _check_same(row, subject)
         return compare(
@@ -56,6 +68,26 @@ def rerun(
             log=log,
             tags=tuple(row["tags"]),
         )
+
+
+def _check_extensions(row: Any) -> None:
+    """The first release's traces do not list the user's passes, but have their decisions."""
+    if not isinstance(row["trace"], str):
+        return
+    trace, pipeline = unpacked(row["trace"]), order.current()
+    if "added" in trace:
+        used, known = {*trace["added"]}.intersection(fired(trace)), set(pipeline.by_name)
+    else:
+        used, known = {x["name"] for x in trace["decisions"]}, set(pipeline.decisions)
+    if missing := sorted(used - known):
+        raise ConfigMismatch(
+            f"the row was measured with {', '.join(missing)}, which is not added now. Define it "
+            "again first, or give its file to the command as --rules FILE.py"
+        )
+    if new := [
+        x.added.name for x in pipeline.added if x.added.name not in trace.get("added", used)
+    ]:
+        warn(f"the row was measured without {', '.join(new)}, which is added now", ConfigWarning)
 
 
 def _check_same(row: Any, subject: Subject) -> None:

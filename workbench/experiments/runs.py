@@ -28,13 +28,17 @@ _labels: ContextVar[Row | None] = ContextVar("labels", default=None)
 
 
 @contextmanager
-def labelled(**labels: Any) -> Iterator[None]:
+def labelled(**given: Any) -> Iterator[None]:
     """Within this, every row has these columns: what a command or a widget knows of its caller."""
-    token = _labels.set((_labels.get() or {}) | labels)
+    token = _labels.set(labels() | given)
     try:
         yield
     finally:
         _labels.reset(token)
+
+
+def labels() -> Row:
+    return _labels.get() or {}
 
 
 def tags_of(tags: Tags) -> tuple[str, ...]:
@@ -66,9 +70,9 @@ class Run:
         self._subject, self._writer = subject, writer
         self._shared = {
             "run": uuid.uuid4().hex[:16],
-            **_described(subject),
+            **described(subject),
             **machine.described(),
-            **(_labels.get() or {}),
+            **labels(),
             **{name: value for name, value in shared.items() if value is not None},
         }
 
@@ -115,7 +119,7 @@ def config_columns(config: Config) -> Row:
     }
 
 
-def _described(subject: Subject) -> Row:
+def described(subject: Subject) -> Row:
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(subject.choices[0])]
     return {
         "program": subject.name,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from workbench.experiments.columns import COLUMNS, Row, records
+from workbench.experiments.export import inert
 from workbench.experiments.labels import named
 from workbench.trace.views import escaped
 
@@ -160,21 +161,31 @@ def as_latex(table: Table) -> str:
     return "\n\n".join(["\n".join([*lines, r"\end{tabular}"]), *map(escaped, table.notes)])
 
 
+def as_csv(table: Table) -> str:
+    """It has no place for the notes."""
+    cells = pd.DataFrame([table.header, *table.rows], dtype="string")
+    return str(inert(cells).to_csv(index=False, header=False, lineterminator="\n")).rstrip("\n")
+
+
 FORMATS: dict[str, Callable[[Table], str]] = {
     "text": as_text,
     "markdown": as_markdown,
     "latex": as_latex,
+    "csv": as_csv,
 }
 
 
 class Comparison(pd.DataFrame):
     """Rows of the log that show as their table. Whatever is made from them is a plain DataFrame."""
 
+    def _table(self) -> Table:
+        return comparison(self)
+
     def _is_whole(self) -> bool:
         return list(self.columns) == list(COLUMNS)
 
     def __repr__(self) -> str:
-        return as_text(comparison(self)) if self._is_whole() else str(super().__repr__())
+        return as_text(self._table()) if self._is_whole() else str(super().__repr__())
 
     def _repr_html_(self) -> str | None:
-        return as_html(comparison(self)) if self._is_whole() else super()._repr_html_()
+        return as_html(self._table()) if self._is_whole() else super()._repr_html_()

@@ -44,6 +44,13 @@ def capture_values(jaxpr: Any, platform: str) -> Region:
     return builder.finish(params, _ValueReader(builder, platform).read(jaxpr, params))
 
 
+def capture_as_run(jaxpr: Any, platform: str, names: Sequence[str]) -> Region:
+    """The same after the last passes, and with no request to XLA left in it."""
+    params = [Value(type_of(x), name=name) for x, name in zip(jaxpr.in_avals, names, strict=True)]
+    builder = Builder()
+    return builder.finish(params, _FinalReader(builder, platform).read(jaxpr, params))
+
+
 def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Value]) -> list[Value]:
     """Append what the JAX function `fn` does to `args`. Passes use it to borrow JAX's rules."""
     # A product of vectors may become one of matrices, which an accelerator would round harder.
@@ -296,3 +303,14 @@ class _ValueReader(Reader):
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])
         return super().equation(eqn, args)
+
+
+class _FinalReader(_ValueReader):
+    def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name == LATE_CALL:
+            rewritten = params["rewrite"](params["jaxpr"], [self.platform])
+            return self.read(jax.make_jaxpr(rewritten)(*params["jaxpr"].in_avals), args)
+        if name in ("jit", compat.KERNEL_CALL, *CHECKPOINTS):
+            return self.read(params["jaxpr"], args)
+        return super().equation(compat.without_context(eqn), args)

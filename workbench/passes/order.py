@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from workbench.driver import Pass, Phase, switch
 from workbench.driver.decisions import UNATTACHED
+from workbench.driver.passes import USE_PASS
 from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
 from workbench.passes.data.distinct import DISTINCT_ROWS
@@ -56,6 +57,7 @@ SHARING = Pass(
     "Computes what is repeated once, and folds constants.",
     lambda region, _: rewritten(region),
     is_phi_calculus=False,
+    is_needed=True,
 )
 
 
@@ -71,7 +73,7 @@ def _phase(*passes: Pass, repeats: bool = False) -> Phase:
 
 
 PROGRAM = Declared(
-    "program", "Whether, and within what limits, the program is coarsened.", (COARSEN,)
+    "program", "Whether, and within what limits, the program is coarsened.", (COARSEN, USE_PASS)
 )
 
 BUILT_IN = Pipeline(

@@ -191,8 +191,10 @@ class Compilation:
         context = self.context
         self.lowered, context.stage, context.namer = None, "capture", Namer(shares_sites=True)
         captured = capture_values(jaxpr, context.backend)
+        modules = [module for module in (self.scheduled, self.module) if module]
+        files = {module.file for module in modules}
         for op in captured.walk():
-            for module in filter(None, (self.scheduled, self.module)):
+            for module in modules:
                 if isinstance(op, Loop) and (own := module.op_at(op.source)):
                     # The sweeps of a loop are decided on, and shown, as that loop.
                     op.site = own.site if own.site in self.loops else _HELPERS
@@ -200,7 +202,8 @@ class Compilation:
             # JAX caches the traces of the runtime, with the lines of their first caller.
             if isinstance(op, Loop) and not op.site and is_generated(op.source):
                 op.site = _HELPERS
-            op.source = origin_of(op.source)
+            is_foreign = op.source and is_generated(op.source) and op.source.file not in files
+            op.source = None if is_foreign else origin_of(op.source)
         self._captured(SWEEPS, captured)
         if self.apply(self.pipeline.lowering):
             self.lowered = self._emitted()

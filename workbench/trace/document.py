@@ -52,6 +52,7 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
         "jax": jax.__version__,
         "backend": context.backend,
         "config": json.loads(compilation.config.to_json()),
+        "added": [x.added.name for x in compilation.pipeline.added],
         "failure": compilation.failure,
         "notes": [*record.notes, *(_unused_decisions(compilation) if succeeded else ())],
         "sources": sources.lines,
@@ -88,6 +89,11 @@ def ir_text(trace: Trace, lines: Sequence[Mapping[str, Any]]) -> str:
     return annotated((line["text"], quoted(line.get("source"))) for line in lines)
 
 
+def fired(trace: Trace) -> list[str]:
+    """The stages that changed the program, each once."""
+    return list(dict.fromkeys(x["pass"] for x in trace["stages"] if x["lines"] is not None))
+
+
 def _code(compilation: Compilation, is_gradient: bool) -> str | None:
     module = compilation.module
     if module is None or not is_gradient:
@@ -101,7 +107,7 @@ def _code(compilation: Compilation, is_gradient: bool) -> str | None:
 def _unused_decisions(compilation: Compilation) -> list[str]:
     made = {chosen.set_by for chosen in compilation.record.decisions.values()}
     sited = (key for key in compilation.config.decisions if "@" in key and key not in made)
-    unused = [key for key in sited if decision_named(key).site != "kernel"]
+    unused = [key for key in sited if decision_named(key).site not in ("kernel", "pass")]
     return [f"the config sets {key}, but this program has no such decision" for key in unused]
 
 

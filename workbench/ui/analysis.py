@@ -23,7 +23,7 @@ from workbench.ui.turns import TURNS
 _PAUSE_SECONDS = 0.4
 #: Unasked, JAX is not made to compile more equations than this.
 _MOST_EQUATIONS = 5000
-_NO_SITES: Trace = {"decisions": [], "segments": [], "own_loops": []}
+_NO_SITES: Trace = {"decisions": [], "segments": [], "own_loops": [], "stages": []}
 
 
 class _Wanted(NamedTuple):
@@ -59,7 +59,10 @@ class Analysis:
 
     def _preview(self, wanted: _Wanted) -> None:
         with devices.using(wanted.device):
-            trace = wanted.version.previewer(wanted.choices.config)
+            previewer, config = wanted.version.previewer, wanted.choices.config
+            if not self._page.trace and (outline := previewer.outline(config)):
+                self._page.trace = json.dumps(outline, separators=(",", ":"))
+            trace = previewer(config)
         if trace is not None:
             self._show(wanted, trace, is_partial=True)
         self.queues[1].run(partial(self._whole, wanted, trace is not None))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workbench.config import Config
+from workbench.driver.passes import USE_PASS
 from workbench.experiments.tables import times
 from workbench.passes import order
-from workbench.trace.document import Trace
+from workbench.trace.document import Trace, fired
 from workbench.trace.views import counted
 from workbench.tuning.space import decision_of
 from workbench.ui.choices import Choices
@@ -107,7 +108,8 @@ def controls(trace: Trace, made: Choices, gains: Gains) -> dict[str, Any]:
 
 def _sites(trace: Trace) -> list[dict[str, Any]]:
     """An option that this device does not have is left with one choice."""
-    return [x for x in trace["decisions"] if len(x["choices"]) > 1 or x["set_by"]]
+    sites = (x for x in trace["decisions"] if x["name"] != USE_PASS.name)
+    return [x for x in sites if len(x["choices"]) > 1 or x["set_by"]]
 
 
 def _row(site: Mapping[str, Any], made: Choices, detail: str = "") -> Row:
@@ -174,6 +176,15 @@ def _for_the_whole(trace: Trace, made: Choices) -> Iterator[Group]:
     everywhere = (x for x in decisions.values() if x.name in names and x.site != "program")
     rows = [Row(x.name, x.help, x.choices, None, detail=f"every {x.site}") for x in everywhere]
     yield Group("Everywhere at once", rows)
+    yield Group("Whole passes", list(_passes(trace, made)))
+
+
+def _passes(trace: Trace, made: Choices) -> Iterator[Row]:
+    pipeline, changed = order.current(), fired(trace)
+    for name in pipeline.optional:
+        if (key := f"{USE_PASS.name}@{name}") in made.settings or name in changed:
+            usual = made.settings.get(USE_PASS.name, True)
+            yield Row(key, pipeline.by_name[name].help, USE_PASS.choices, usual, detail=name)
 
 
 def searchable(trace: Trace) -> list[str]:

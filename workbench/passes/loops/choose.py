@@ -1,6 +1,6 @@
 """The chooser: for each loop, which strategies are legal, which pay, and what the config says."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -68,9 +68,12 @@ def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | N
     return Checkpointed(quiet, context, b.ops).build(b)
 
 
-def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
-    if not isinstance(op, Loop) or op.is_settled or not any(result.active for result in op.results):
-        return None
+def _as_in_jax(context: Context, b: Builder, op: Loop) -> Sequence[Value] | None:
+    context.did(op, "it is differentiated as it is written")
+    return _as_written(context, b, op)
+
+
+def _in_its_mode(context: Context, b: Builder, op: Loop) -> Sequence[Value] | None:
     if (shut := why_shut(op)) or not context.settings.phi_calculus:
         context.listener.declined(op, "close", shut or "phi-calculus is switched off")
         return _as_written(context, b, op)
@@ -86,16 +89,22 @@ def _in_its_mode(context: Context, b: Builder, op: Op) -> Sequence[Value] | None
     return legal[name].build(b)
 
 
-def _run(region: Region, context: Context) -> Region | None:
-    if not any(isinstance(op, Loop) for op in region.walk()):
-        return None
-    return if_rewritten(region, partial(_in_its_mode, context))
+def _run(
+    way: Callable[..., Sequence[Value] | None], region: Region, context: Context
+) -> Region | None:
+    def rule(b: Builder, op: Op) -> Sequence[Value] | None:
+        is_open = isinstance(op, Loop) and not op.is_settled
+        return way(context, b, op) if is_open and any(x.active for x in op.results) else None
+
+    has_loop = any(isinstance(op, Loop) for op in region.walk())
+    return if_rewritten(region, rule) if has_loop else None
 
 
 GENERAL_LOOPS = Pass(
     "general loops",
     "Chooses how each remaining loop is differentiated.",
-    _run,
+    partial(_run, _in_its_mode),
     (MODE, *(decision for mode in MODES for decision in mode.decisions)),
     is_phi_calculus=False,
+    otherwise=partial(_run, _as_in_jax),
 )

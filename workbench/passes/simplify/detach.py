@@ -83,5 +83,9 @@ def _run(region: Region, context: Context) -> Region | None:
 
 
 DETACHING = Pass(
-    "detach", "Stops the derivative of values that only steer.", _run, is_phi_calculus=False
+    "detach",
+    "Stops the derivative of values that only steer.",
+    _run,
+    is_phi_calculus=False,
+    is_needed=True,
 )

@@ -295,6 +295,11 @@ def _products(region: Region, context: Context) -> Region | None:
 # The first runs before anything is hoisted out of a loop, and so out of its arm. The second runs
 # after loops are closed, since its many gates would hide their structure.
 SHIELD_SINGULARITIES = Pass(
-    "shield", "Gates what is not taken and may have an infinite slope.", _singularities
+    "shield",
+    "Gates what is not taken and may have an infinite slope.",
+    _singularities,
+    is_needed=True,
 )
-SHIELD_PRODUCTS = Pass("shield products", "Gates what is not taken and may hold NaN.", _products)
+SHIELD_PRODUCTS = Pass(
+    "shield products", "Gates what is not taken and may hold NaN.", _products, is_needed=True
+)

@@ -1,0 +1,83 @@
+"""The commands that measure several programs. Each returns whether all went well."""
+
+from argparse import Namespace
+
+import pandas as pd
+
+from workbench.cli import output
+from workbench.cli.targets import UsageError, config_from
+from workbench.config import check_optional
+from workbench.experiments import ablate as ablations
+from workbench.experiments import ablation, paper
+from workbench.experiments import bench as benchmarks
+from workbench.experiments.export import inert
+from workbench.experiments.programs import Program, program_named
+from workbench.gallery import BENCHMARKS
+
+
+def bench(options: Namespace) -> bool:
+    """Time programs beside JAX, with and without the rewrites of loops and branches."""
+    programs = list(map(program_named, options.programs or BENCHMARKS))
+    config = config_from(options.config)
+    if options.report is not None:
+        output.check_report(options.report)
+    cases = [
+        (program, size)
+        for program in programs
+        for size in _sizes(program, options.size)
+        if not options.paper or (program.spec, size) in paper.SPEEDUPS
+    ]
+    if not cases:
+        wanted = "is in the paper" if options.paper else f"has the size {options.size!r}"
+        raise UsageError(f"none of these programs {wanted}")
+    found = []
+    for k, (program, size) in enumerate(cases, 1):
+        output.say(f"{k} of {len(cases)}: {program.spec} {size or ''}".rstrip())
+        own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
+        found.append(benchmarks.benchmark(program, size, config, **own))
+    rows = pd.concat(found, ignore_index=True)
+    beside = [paper.beside_the_paper(rows)] * options.paper
+    output.show(options, rows, benchmarks.summary(rows), *beside)
+    if options.report is not None:
+        output.write_report(rows, options.report, "The phi-workbench benchmark")
+    return output.all_agree(rows)
+
+
+def _sizes(program: Program, wanted: str | None) -> list[str | None]:
+    if program.sizes:
+        return [size for size in program.sizes if wanted in (None, size)]
+    return [wanted if program.sizes is None else None]
+
+
+def ablate(options: Namespace) -> bool:
+    """Switch off each pass that changes a program, and say what it is worth."""
+    if options.report is not None:
+        output.check_report(options.report)
+    # A program's file may add the passes that the config and --passes name.
+    for spec in options.programs:
+        program_named(spec)
+    try:
+        for name in options.passes or ():
+            check_optional(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    rows = ablations.ablate(
+        options.programs,
+        sizes=options.size,
+        seeds=options.seed,
+        passes=options.passes,
+        argnums=options.argnums[0] if len(options.argnums) == 1 else tuple(options.argnums),
+        has_aux=options.has_aux,
+        config=config_from(options.config),
+        log=options.log,
+        tags=options.tag,
+        resume=not options.fresh,
+        progress=output.say,
+    )
+    if options.format == "csv" and not options.json:
+        print(inert(rows.worths).to_csv(index=False, lineterminator="\n"), end="")
+    else:
+        output.show(options, rows, ablation.table_of(rows))
+    if options.report is not None:
+        output.write_report(rows, options.report, "What each pass is worth")
+    return output.all_agree(rows)
