@@ -4,6 +4,7 @@ import os
 import jax
 import pytest
 
+from workbench.experiments import timing
 from workbench.passes import order
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
@@ -12,6 +13,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # The workers share a GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# No test depends on a time, so a round of timing may be brief.
+timing.interleaved.__kwdefaults__["sample_s"] = 0.001
 # Tracing makes many small objects, and a tenth of the time would go on looking through them.
 gc.set_threshold(100_000, 20, 20)
 

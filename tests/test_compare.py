@@ -181,6 +181,17 @@ wb.compare(f, x, device=second)
 tuned = wb.tune(f, 1.0, argnums=0, device="cpu:1", max_trials=1, progress=False)
 assert tuned.fn(2.0)[1].devices() == {second}
 assert set(wb.load_log().device) == {"cpu:1"} and len(tuned.trials) == 2
+
+def g(w, x):
+    return (jax.numpy.tanh(w * x) ** 2).sum()
+
+for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
+    x = jax.device_put(jax.numpy.arange(8.0), jax.NamedSharding(mesh, jax.P("rows")))
+    assert Subject(g, (0.3, x), 1).compiled(wb.Config()).call()[1].devices() == {first, second}
+    with jax.set_mesh(mesh):
+        rows = wb.compare(g, 0.3, x)
+    assert set(rows.status) == {"ok"} and set(rows.device_kind) == {"2 × cpu"}
 """
     subprocess.run([sys.executable, "-W", "error::RuntimeWarning", "-c", script], check=True)
 

@@ -2,20 +2,30 @@
 
 import html
 import math
+import os
 import re
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import sympy
 from playwright.sync_api import expect
 from support import FIXTURES
 
 import workbench as wb
+from workbench.cli import main
 from workbench.experiments import tables
+from workbench.experiments.columns import unpacked
 from workbench.reports.mathml import typeset
 
+DAY = pd.Timedelta(days=1)
 HOSTILE = r'</script><img src=x onerror="window.ran=1"> $a_b$ \input{x} 5% & a|b'
 
 
@@ -52,12 +62,14 @@ def test_best_so_far_has_a_line_for_each_strategy(log):
 
 def test_contributions_multiply_up_to_the_speedup(log):
     run = log[log.strategy == "evolutionary"]
-    last = wb.plots.contributions(run).data[-1]
+    factors = [1 + x for bar in wb.plots.contributions(run).data for x in bar.x]
     default = run.speedup[(run.kind == "comparison") & (run.variant == "default")].item()
-    assert last.base[0] + last.x[0] == pytest.approx(default * run.best_speedup.dropna().iloc[-1])
+    assert math.prod(factors) == pytest.approx(default * run.best_speedup.dropna().iloc[-1])
     run = log[log.run == log.run[log.origin == "bench"].iloc[0]]
-    bars = traces(wb.plots.contributions(run))
-    assert bars["phi-calculus"].base[0] == run.speedup[run.variant == "without phi"].item()
+    run = run.assign(speedup=run.variant.map({"without phi": 0.5, "coarsened": 3.0}))
+    bars = wb.plots.contributions(run).data
+    assert [(x.base, *x.x, *x.text) for x in bars] == [(1, -0.5, "0.5x"), (1, 5, "6x")]
+    assert bars[0].y != bars[1].y
 
 
 def test_a_lone_row_without_phi_calculus_has_no_contribution(log):
@@ -102,7 +114,7 @@ def test_parallel_coordinates(log):
     limit, speedup = wb.plots.decisions(log[log.program == "cartpole"]).data[0].dimensions
     assert (limit.label, [limit.ticktext[k] for k in limit.values]) == (
         "segment_limit",
-        ["8", "auto"],
+        ["8", "default"],
     )
     assert speedup.label == "speedup"
 
@@ -143,16 +155,110 @@ def test_a_baseline_is_no_headline(log):
     assert 'class="headline"' not in wb.report(rows, "r.html").read_text("utf-8")
 
 
-def test_the_python_that_a_report_gives_repeats_it():
-    def cube(x):
-        return x**3
+def test_scaling_keeps_configs_functions_and_releases_apart():
+    def f(x):
+        return jnp.sum(x * x)
 
-    config = wb.Config(segment_limit=9)
-    page = wb.report(wb.compare(cube, 1.0, config=config), "r.html").read_text("utf-8")
+    first = wb.compare(f, sizes={n: (jnp.ones(n),) for n in (3, 5)})
+
+    def f(x):
+        return jnp.sum(jnp.sin(x))
+
+    second = wb.compare(f, sizes={n: (jnp.ones(n),) for n in (7, 9)})
+    ours = first[first.variant == "coarsened"]
+    others = {"config": wb.Config(segment_limit=9).to_json()}, {"jax": "0.0.1"}
+    changed = [ours.assign(time_s=1.0, **other).astype(ours.dtypes) for other in others]
+    for rows, count in ((second, 4), *((x, 3) for x in changed)):
+        lines = wb.plots.scaling(pd.concat([first, rows])).data
+        assert len({line.name for line in lines}) == count
+        assert {line.x for line in lines} <= {(3, 5), (7, 9)}
+        assert tuple(ours.time_s) in [line.y for line in lines]
+
+
+def test_the_decisions_are_those_of_the_last_program(log):
+    later = log[log.program == "cartpole"].assign(measured_at=log.measured_at.max() + DAY)
+    rows = pd.concat([log[log.kind == "trial"], later])
+    assert "cartpole" in wb.plots.decisions(rows).layout.title.text
+
+
+def headlines(rows):
+    page = wb.report(rows, "r.html").read_text("utf-8")
+    return list(map(html.unescape, re.findall(r'class="headline">(.*?)</p>', page)))
+
+
+def test_a_headline_is_of_every_run(log):
+    row = log[log.variant == "coarsened"][:1]
+
+    def run(k, speedup, **more):
+        own = {"speedup": speedup, "speedup_low": speedup - 0.1, "speedup_high": speedup + 0.1}
+        at = row.measured_at + k * DAY
+        return row.assign(run=str(k), measured_at=at, **own, **more).astype(row.dtypes)
+
+    rows = [
+        run(0, 9),
+        run(1, 5),
+        run(2, 4),
+        run(3, 0.5, variant="other", config='{"segment_limit": 9}'),
+    ]
+    (text,) = headlines(pd.concat(rows))
+    assert "coarsened, the quickest of 2 configs, is quicker than jit(grad): 5.00x" in text
+    assert "3 runs, which gave 4.00x to 9.00x" in text
+
+
+def test_one_config_has_one_name(log):
+    tuned = log[(log.kind == "comparison") & (log.variant == "default")][:1]
+    earlier = {"run": "0", "variant": "coarsened", "measured_at": tuned.measured_at - DAY}
+    rows = pd.concat([tuned.assign(**earlier).astype(tuned.dtypes), tuned])
+    assert "default" not in wb.report(rows, "r.md").read_text("utf-8") + str(headlines(rows))
+    assert [x.name for x in wb.plots.speedups(rows).data] == ["coarsened"]
+
+
+SCALE, TABLE = 0.5, np.linspace(1, 2, 100)
+
+
+class Rates(NamedTuple):
+    growth: float
+    cap: Any
+
+
+@jax.jit
+def damped(x):
+    return jnp.exp(-x) * jnp.exp(x * x) * SCALE + TABLE[3]
+
+
+def test_a_reports_script_measures_the_same_in_a_fresh_process(tmp_path):
+    def model(rates, x, trips=3):
+        for _ in range(trips + extra):
+            x = damped(x) * rates.growth
+        return jnp.sum(x * rates.cap["k"])
+
+    extra, (a, b) = 1, sympy.symbols("a b")
+    sizes = {n: (Rates(0.1, {"k": jnp.ones(1)}), jnp.linspace(0, 1, n)) for n in (5, 500)}
+    configs = {HOSTILE: wb.Config(segment_limit=9), "off": wb.Config(decisions={"reroll": False})}
+    wb.compare(partial(model, trips=2), sizes=sizes, config=configs)
+    Path("c.json").write_text('{"decisions": {"close": false}}')
+    assert main("compare oscillator --size small --config c.json".split()) == 0
+    Path("c.json").unlink()
+    wb.extend.identity("one_exp", sympy.exp(a) * sympy.exp(b), sympy.exp(a + b))
+    with jax.enable_x64(False):
+        wb.compare(lambda x: damped(x), 0.5, rivals={"again": damped})
+    page = wb.report(first := wb.load_log(), "r.html").read_text("utf-8")
     code = html.unescape(re.search(r'<pre class="commands">(.*?)</pre>', page, re.S)[1])
-    code = code.replace('jax.config.update("jax_enable_x64", True)', "")
-    exec(code, {"wb": wb, "cube": cube, "args": (1.0,)})
-    assert wb.Config.from_row(wb.load_log().iloc[3]) == config
+    assert code == wb.report(first, "again.py").read_text("utf-8")
+    (folder := tmp_path / "elsewhere").mkdir()
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run([sys.executable, "../again.py"], cwd=folder, env=os.environ | quick, check=True)
+    second = wb.load_log(folder / "workbench-log.sqlite")
+    same = "program size fingerprint shapes dtypes variant config status x64".split()
+    pd.testing.assert_frame_equal(second[same], first[same])
+    assert "one_exp" in unpacked(second.trace.dropna().iloc[-1])["rules"]
+
+
+def test_a_script_says_what_the_log_has_no_code_for():
+    f = jax.custom_jvp(jnp.sin)
+    f.defjvps(lambda t, _, x: t * jnp.cos(x))
+    code = wb.report(wb.compare(f, 1.0), "again.py").read_text("utf-8")
+    assert "_f = sin  # The log has no code for this, so define it first" in code
 
 
 @pytest.mark.browser
@@ -160,7 +266,8 @@ def test_a_report_in_a_browser_with_no_network(browser, log):
     def f(x):
         return jax.lax.fori_loop(0, 900, lambda _, y: y * x + 1, 0.0)  # </pre><b id="in-source">
 
-    rows = pd.concat([log, wb.compare(f, 0.5, rivals={HOSTILE: f}, tags=HOSTILE)])
+    ablated = wb.ablate([(jnp.tanh, (0.5,))], passes=["segments"])
+    rows = pd.concat([log, ablated, wb.compare(f, 0.5, rivals={HOSTILE: f}, tags=HOSTILE)])
     page, requests, errors = browser.new_context(offline=True).new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", errors.append)

@@ -136,12 +136,25 @@ class Subject:
         return False
 
     @cached_property
+    def spread(self) -> int:
+        """The devices that its arguments are sharded over, or that JAX's mesh has."""
+        arrays = (x for x in self.call.leaves if isinstance(x, jax.Array))
+        concrete = (x for x in arrays if not isinstance(x, jax.core.Tracer))
+        return max(
+            [1, jax.sharding.get_abstract_mesh().size, *(len(x.devices()) for x in concrete)]
+        )
+
+    def _placed(self, arrays: Any) -> Any:
+        """What is sharded stays as it is, and JAX puts the rest beside it."""
+        return jax.device_put(arrays, devices.current() if self.spread == 1 else None)
+
+    @cached_property
     def _on_device(self) -> "Subject":
         """With its arrays on the device, so that every executable shares them."""
 
         def moved(leaf: Any) -> Any:
             is_array = isinstance(wrapped(leaf), jax.Array | np.ndarray) and not is_too_fine(leaf)
-            return jax.device_put(leaf, devices.current()) if is_array else leaf
+            return self._placed(leaf) if is_array else leaf
 
         args, kwargs = jax.tree.map(moved, (self.pure.args, self.pure.kwargs))
         return Subject(self.pure.f, args, self.pure.argnums, kwargs=kwargs)
@@ -149,7 +162,7 @@ class Subject:
     def _lowered(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""
         leaves, tree = jax.tree.flatten(self._on_device.choices[choice])
-        leaves = jax.device_put(leaves, devices.current())
+        leaves = self._placed(leaves)
 
         def measured(*leaves: Any) -> Any:
             args, kwargs = unwrapped(jax.tree.unflatten(tree, leaves))

@@ -94,7 +94,7 @@ def parser() -> argparse.ArgumentParser:
         type=Path,
         default=Path("report.html"),
         metavar="FILE",
-        help=".html, .md or .tex",
+        help=".html, .md or .tex; or .py, for the script that repeats it",
     )
     add("--title")
     _selection(add)

@@ -33,7 +33,7 @@ class Pass:
     is_needed: bool = False
     #: What must still be done if a config does.
     otherwise: Callable[[Region, Context], Region | None] | None = None
-    #: The user's rule that it was made from: a function, or two SymPy expressions.
+    #: The user's rule, if it was made from one.
     origin: Any = None
 
 

@@ -127,7 +127,9 @@ def _same_run(
     earlier: pd.DataFrame, subject: Subject, tags: Tags, configs: Mapping[str, Config], trace: Trace
 ) -> list[Row]:
     """The last run of these configs on this program. A rule that was edited gives other code."""
-    shared = described(subject) | machine.described() | labels() | {"tags": tags_of(tags)}
+    shared = (
+        described(subject) | machine.described(subject.spread) | labels() | {"tags": tags_of(tags)}
+    )
     shared.pop("command", None)
     settings = [json.loads(config.to_json()) for config in configs.values()]
     runs = earlier[earlier.program == shared["program"]].groupby("run", sort=False)

@@ -76,7 +76,8 @@ def compare(
             say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
             variants, failed = _variants(subject, configs, rivals, baseline, say)
             say("timing")
-            run = Run(subject, writer, size=size, tags=labels, options=options)
+            others = {"rivals": rivals, "baseline": baseline}
+            run = Run(subject, writer, others, size=size, tags=labels, options=options)
             run.add(*_measured(run, subject, variants), *failed)
             rows += run.rows
     for row in (row for row in rows if row["status"] != "ok"):

@@ -36,7 +36,9 @@ def versions() -> dict[str, str]:
     }
 
 
-def described() -> dict[str, str]:
+def described(count: int = 1) -> dict[str, str]:
+    """For work that is spread over `count` devices."""
     device = devices.current()
-    own = {"device": devices.name_of(device), "device_kind": device.device_kind, "machine": host()}
+    kind = f"{count} × " * (count > 1) + device.device_kind
+    own = {"device": devices.name_of(device), "device_kind": kind, "machine": host()}
     return own | versions()

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,9 @@ from workbench.driver import GROUPS
 from workbench.experiments import machine
 from workbench.experiments.columns import Row, packed
 from workbench.experiments.log import Writer
+from workbench.experiments.recipe import recipe
 from workbench.experiments.timing import paired_ratio
+from workbench.gallery import EXAMPLES
 from workbench.trace.details import swell_of
 from workbench.trace.document import trace_of
 
@@ -65,16 +68,27 @@ class Variant(NamedTuple):
 
 
 class Run:
-    def __init__(self, subject: Subject, writer: Writer, **shared: Any) -> None:
+    def __init__(
+        self, subject: Subject, writer: Writer, others: Mapping[str, Any] = {}, **shared: Any
+    ) -> None:
+        """The `others` are further arguments of the call, such as its rivals."""
+        self._others = others
         self.rows: list[Row] = []
         self._subject, self._writer = subject, writer
         self._shared = {
             "run": uuid.uuid4().hex[:16],
             **described(subject),
-            **machine.described(),
+            **machine.described(subject.spread),
             **labels(),
             **{name: value for name, value in shared.items() if value is not None},
         }
+
+    @cached_property
+    def _recipe(self) -> dict[str, Any]:
+        subject, is_known = self._subject, self._shared.get("target") in EXAMPLES
+        f = partial(subject.f, **subject.kwargs) if subject.kwargs else subject.f
+        own = {} if is_known else {"f": f, "args": subject.args}
+        return recipe(own | {key: x for key, x in self._others.items() if x})
 
     def add(self, *rows: Mapping[str, Any]) -> None:
         whole = [new_row() | self._shared | dict(row) for row in rows]
@@ -102,6 +116,7 @@ class Run:
         }
         if compilation := executable.compilation:
             trace = trace_of(compilation, is_gradient=self._subject.argnums is not None)
+            trace |= {"call": self._recipe}
             row |= swell_of(compilation.record.segments) | {"trace": packed(trace)}
         return row | (config_columns(variant.config) if variant.config else {})
 

@@ -18,7 +18,7 @@ from workbench.driver.passes import settled
 from workbench.extend import generating
 from workbench.extend.comparing import differences
 from workbench.extend.generating import SIDE
-from workbench.extend.rules import pass_of
+from workbench.extend.rules import Written, pass_of
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import emit
 from workbench.ir.nodes import Program, Region
@@ -130,8 +130,8 @@ def _pass_of(given: Any) -> Pass:
         return known[given]
     if not callable(given):
         raise TypeError(f"check takes a rule, a Pass or a name, not {type(given).__name__}")
-    registered = (each for each in known.values() if each.origin is given)
-    return next(registered, None) or pass_of(given, "the_rule", "", True, None)
+    registered = (each for each in known.values() if each.origin and each.origin.match is given)
+    return next(registered, None) or pass_of("the_rule", Written(given, "", True))
 
 
 def _applied(each: Pass, config: Config, region: Region) -> Region | None:

@@ -150,7 +150,7 @@ def trees_for(each: Pass) -> Iterator[Tree]:
         names = sorted(each.origin.before.free_symbols, key=str)
         yield _tree(each.origin.before, dict(zip(names, VARIABLES, strict=False)))
         return
-    words = list(_constants(each.origin or each.run, set()))
+    words = list(_constants(each.origin.match if each.origin else each.run, set()))
     kinds = [x for x in dict.fromkeys(words) if isinstance(x, str) and x in TABLE]
     numbers = [float(x) for x in words if type(x) in (int, float) and abs(x) < 1e6]
     numbers = list(dict.fromkeys([2.0, 1.0, 0.0, 0.5, -1.0, *numbers]))[:10]

@@ -59,7 +59,11 @@ class Identity:
             ):
                 raise ValueError(f"a rule in SymPy cannot hold {node}: use wb.extend.rewrite")
 
-    def __call__(self, b: Builder, op: Op) -> Value | None:
+    @property
+    def statement(self) -> str:
+        return f"{self.before} = {self.after}"
+
+    def match(self, b: Builder, op: Op) -> Value | None:
         if not op.result.type.is_float:
             return None
         bound = next(_matches_of(self.before, op, {}), None)

@@ -1,7 +1,7 @@
 """A rule of the user's as a pass: from a function, or from two SymPy expressions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from sympy import Expr
 
@@ -17,6 +17,14 @@ from workbench.passes.order import register
 Match = Callable[[Builder, Op], Value | None]
 
 
+class Written(NamedTuple):
+    """A rule that is a function, with what `rewrite` was given."""
+
+    match: Match
+    statement: str
+    default: bool
+
+
 def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]:
     """A decorator that adds a rule: a function from an operation to its replacement, or to None.
 
@@ -25,7 +33,7 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
     """
 
     def add(match: Match) -> Match:
-        register(pass_of(match, match.__name__, statement, default, match.__doc__))
+        register(pass_of(match.__name__, Written(match, statement, default)))
         return match
 
     return add
@@ -33,11 +41,11 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
 
 def identity(name: str, before: Expr, after: Expr, *, default: bool = True) -> Pass:
     """Add the rule that `before` is replaced by `after`. Each symbol stands for any value."""
-    match = Identity(before, after, default)
-    return register(pass_of(match, name, f"{match.before} = {match.after}", default, None))
+    return register(pass_of(name, Identity(before, after, default)))
 
 
-def pass_of(match: Any, name: str, statement: str, default: bool, help: str | None) -> Pass:
+def pass_of(name: str, origin: Written | Identity) -> Pass:
+    match, statement, default = origin.match, origin.statement, origin.default
     entry = rule(name, name.replace("_", " "), statement)
     decision = switch(name, "value", f"Apply {statement}.")
 
@@ -55,4 +63,5 @@ def pass_of(match: Any, name: str, statement: str, default: bool, help: str | No
 
         return if_rewritten(region, replace)
 
-    return Pass(name, help or statement, run, (decision,), is_phi_calculus=False, origin=match)
+    help = match.__doc__ or statement
+    return Pass(name, help, run, (decision,), is_phi_calculus=False, origin=origin)

@@ -3,10 +3,11 @@
 One that finds no rows of the kind it needs gives an empty figure that says what it needs.
 """
 
-from workbench.plots.comparisons import scaling, segment_limit, speedups, tradeoffs
+from workbench.plots.comparisons import ablation, scaling, segment_limit, speedups, tradeoffs
 from workbench.plots.searches import best_so_far, contributions, decisions
 
 __all__ = [
+    "ablation",
     "best_so_far",
     "contributions",
     "decisions",
@@ -16,4 +17,4 @@ __all__ = [
     "tradeoffs",
 ]
 
-ALL = (speedups, scaling, best_so_far, contributions, tradeoffs, segment_limit, decisions)
+ALL = (speedups, ablation, scaling, best_so_far, contributions, tradeoffs, segment_limit, decisions)

@@ -5,6 +5,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from workbench.driver import GROUPS
+from workbench.experiments.ablation import cases_in, passes_in, worths
 from workbench.experiments.compare import BASELINE
 from workbench.experiments.labels import named
 from workbench.experiments.tables import duration, memory
@@ -23,7 +24,7 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
     other = (" (over " + rows.baseline + ")").where(rows.baseline != BASELINE, "")
     rows = rows.assign(case=cases(rows) + (": " + rows.label + other).map(text).astype("string"))
     figure = go.Figure()
-    for variant, own in rows.groupby("variant", sort=False):
+    for variant, own in rows.groupby("series", sort=False):
         figure.add_scatter(
             name=text(variant),
             x=own.speedup.tolist(),
@@ -50,16 +51,53 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
     )
 
 
+def ablation(rows: pd.DataFrame) -> go.Figure:
+    """What each pass is worth to each program, with its 95% interval."""
+    found = worths(rows).dropna(subset="worth")
+    names = passes_in(found)
+    found = found.assign(case=cases_in(found))[found["pass"].isin(names)]
+    figure, programs = go.Figure(), found.case.nunique()
+    for k, (case, own) in enumerate(found.groupby("case", sort=False)):
+        figure.add_scatter(
+            name=text(case),
+            x=own.worth.tolist(),
+            y=own["pass"].map(text).tolist(),
+            mode="markers",
+            orientation="h",
+            offsetgroup=str(k),
+            marker={"size": 8, "symbol": k // len(PALETTE) % 20},
+            error_x={
+                "array": (own.high - own.worth).tolist(),
+                "arrayminus": (own.worth - own.low).tolist(),
+                "width": 0,
+            },
+            hovertemplate="%{y}: %{x:.3r}x",
+        )
+    if figure.data:
+        figure.add_vline(1, line={"color": "grey", "dash": "dot", "width": 1})
+    order = {"categoryorder": "array", "categoryarray": list(map(text, names))}
+    return finished(
+        figure,
+        "What each pass is worth, with 95% intervals",
+        "an ablation",
+        xaxis=logarithmic("time without the pass, over the time with it", [1, *found.worth], ratio),
+        yaxis={"type": "category", "autorange": "reversed", **order},
+        scattermode="group",
+        showlegend=True,
+        height=max(240, 110 + min(16 + 6 * programs, 50) * len(names)),
+    )
+
+
 def scaling(rows: pd.DataFrame) -> go.Figure:
     """Time against the problem's size, for each variant that was measured at several sizes."""
     rows = _compared(rows).dropna(subset="size")
     rows = rows[rows.groupby("program")["size"].transform("nunique") > 1]
     numbers = pd.to_numeric(rows["size"], errors="coerce")
     is_numeric = bool(numbers.notna().all() and (numbers > 0).all())
-    rows = rows.assign(case=cases(rows, by=("device",)), x=numbers if is_numeric else rows["size"])
+    rows = rows.assign(case=cases(rows, has_size=False), x=numbers if is_numeric else rows["size"])
     figure, colour, dashes = go.Figure(), colours(), ("dot", "solid", "dash", "dashdot")
-    variants, has_several = list(rows.variant.unique()), rows.case.nunique() > 1
-    for (case, variant), own in rows.groupby(["case", "variant"], sort=False):
+    variants, has_several = list(rows.label.unique()), rows.case.nunique() > 1
+    for (case, variant), own in rows.groupby(["case", "label"], sort=False):
         line = own.groupby("x", sort=is_numeric).time_s.median()
         figure.add_scatter(
             name=f"{case}, {text(variant)}" if has_several else text(variant),
@@ -85,7 +123,7 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
 def tradeoffs(rows: pd.DataFrame) -> go.Figure:
     """Run time against compile time, and against temporary memory."""
     rows = named(rows).dropna(subset=["time_s", "compile_s"])
-    rows = rows.assign(case=cases(rows), series=rows.variant.where(rows.kind != "trial", "trials"))
+    rows = rows.assign(case=cases(rows), series=rows.series.where(rows.kind != "trial", "trials"))
     figure, colour = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.04), colours()
     for k, (series, own) in enumerate(rows.groupby("series", sort=False)):
         size, symbol = 5 if series == "trials" else 9, k // len(PALETTE) % 20

@@ -53,17 +53,16 @@ def best_so_far(rows: pd.DataFrame) -> go.Figure:
 def _factors(run: pd.DataFrame) -> dict[str, float]:
     """Factors whose product is the run's speedup."""
     compared = run[(run.kind == "comparison") & (run.variant != run.baseline)]
-    speedup = dict(zip(compared.variant, compared.speedup, strict=True))
     if not (trials := run[run.kind == "trial"]).empty:
         steps = (trials.best_speedup / trials.best_speedup.shift()).groupby(trials.origin).prod()
-        first = {"default coarsening": speedup[DEFAULT]} if DEFAULT in speedup else {}
+        first = dict(compared[compared.variant == DEFAULT][["label", "speedup"]].to_numpy())
         return first | dict(steps[steps != 1])
     ours = records(compared.dropna(subset=["config", "speedup"]))
     by_settings = {frozenset(settings_of(row["config"]).items()): row["speedup"] for row in ours}
     for settings, whole in by_settings.items():
         without = by_settings.get(settings ^ {("phi_calculus", False)})
         if without and ("phi_calculus", False) not in settings:
-            return {"segments": without, "phi-calculus": whole / without}
+            return {"segments": without, "loops and branches": whole / without}
     return {}
 
 
@@ -71,41 +70,45 @@ def contributions(rows: pd.DataFrame) -> go.Figure:
     """The factor that each pass added to a speedup.
 
     In a search, a new best is credited to the pass whose change made it. A comparison with and
-    without phi-calculus is split into those two parts.
+    without `phi_calculus` is split into what segments give, and all rewrites of loops and branches.
     """
     rows = named(rows).assign(case=cases)
-    bars: dict[str, list[tuple[str, float, float]]] = {}
+    bars: list[tuple[str, str, float]] = []
     seen = Counter[str]()
     for (case, _), run in rows.groupby(["case", "run"], sort=False):
         if factors := _factors(run):
             seen[case] += 1
-            label, start = case + f", run {seen[case]}" * (seen[case] > 1), 1.0
-            for name, factor in factors.items():
-                bars.setdefault(name, []).append((label, start, factor))
-                start *= factor
-    figure = go.Figure()
-    for name, own in bars.items():
-        labels, starts, gains = zip(*own, strict=True)
+            label = case + f", run {seen[case]}" * (seen[case] > 1)
+            bars += [(name, f"{label}: {text(name)}", x) for name, x in factors.items()]
+    figure, table = go.Figure(), pd.DataFrame(bars, columns=["name", "label", "factor"])
+    # Each bar starts at 1x, so that a loss points the other way.
+    for name, own in table.groupby("name", sort=False):
         figure.add_bar(
             name=text(name),
-            y=labels,
-            base=starts,
-            x=(np.array(starts) * (np.array(gains) - 1)).tolist(),
-            text=[f"{gain:.3g}x" for gain in gains],
+            y=own.label.tolist(),
+            base=1,
+            x=(own.factor - 1).tolist(),
+            text=[f"{factor:.3g}x" for factor in own.factor],
             hovertemplate="%{y}: %{text}",
-            textposition="inside",
+            textposition="outside",
+            cliponaxis=False,
             orientation="h",
-            opacity=0.85,
         )
+    if figure.data:
+        figure.add_vline(1, line={"color": "grey", "dash": "dot", "width": 1})
+    ends = np.log10([1, *table.factor])
+    room = 0.12 * max(np.ptp(ends), 0.1)
+    axis = logarithmic("factor", [1, *table.factor], ratio)
+    order = {"categoryorder": "array", "categoryarray": table.label.tolist()}
     return finished(
         figure,
         "Each pass's contribution",
         "a search, or a comparison with and without phi-calculus",
-        xaxis=logarithmic("speedup", [1, *(a * b for x in bars.values() for _, a, b in x)], ratio),
-        yaxis={"type": "category", "autorange": "reversed"},
+        xaxis=axis | {"range": [ends.min() - room, ends.max() + room]},
+        yaxis={"type": "category", "autorange": "reversed", **order},
         barmode="overlay",
-        showlegend=True,
-        height=max(220, 110 + 28 * seen.total()),
+        showlegend=False,
+        height=max(220, 110 + 22 * len(table)),
     )
 
 
@@ -116,24 +119,26 @@ def _dimension(key: str, choices: list[Any]) -> dict[str, Any]:
         "label": text(key).replace("@", "<br>"),
         "values": list(map(levels.index, choices)),
         "tickvals": list(range(len(levels))),
-        "ticktext": ["auto", *map(text, made)],
+        "ticktext": ["default", *map(text, made)],
     }
 
 
 def decisions(rows: pd.DataFrame) -> go.Figure:
-    """Parallel coordinates of the decisions that vary most, for the program measured last."""
+    """Parallel coordinates of the decisions that vary most, for the last program that has any."""
     rows = named(rows).dropna(subset=["config", "speedup"])
+    rows = rows.assign(case=cases(rows))
+    rows = rows[rows.groupby("case").config.transform("nunique") > 1]
+    rows = rows.merge(rows[["case"]].tail(1))
     if (rows.kind == "trial").any():
         rows = rows[rows.kind == "trial"]
-    same = ["program", "size", "device", "baseline"]
-    rows = rows.merge(rows[same].tail(1))
+    rows = rows.merge(rows[["baseline"]].tail(1))
     settings = list(map(settings_of, rows.config))
     columns = {key: [x.get(key) for x in settings] for key in sorted(set().union(*settings))}
     unusual = {key: len(x) - Counter(x).most_common(1)[0][1] for key, x in columns.items()}
     varied = sorted(filter(unusual.get, columns), key=lambda key: -unusual[key])
     figure, title = go.Figure(), "Decisions"
     if varied:
-        title += f" for {text(rows.program.iloc[0])}"
+        title += f" for {rows.case.iloc[0]}"
         if len(varied) > _MOST_DECISIONS:
             title += f": the {_MOST_DECISIONS} of {len(varied)} that vary most"
         speedup = rows.speedup.tolist()

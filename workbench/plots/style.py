@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+
+from workbench.plots.batch import keep_plots
 
 #: Okabe and Ito's colours, which most colour-blind readers can tell apart, and a grey.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999")
@@ -25,16 +28,20 @@ def text(name: Any) -> str:
     return html.escape(str(name), quote=False).replace("$", "&#36;")
 
 
-def cases(rows: pd.DataFrame, *, by: tuple[str, ...] = ("size", "device")) -> pd.Series:
-    """A label for each row: its program, and those of `by` that are not the same throughout."""
+def cases(rows: pd.DataFrame, *, has_size: bool = True) -> pd.Series:
+    """A label for each row: its program, and whatever else of it is not the same throughout."""
     label = rows.program
-    for name in (name for name in by if rows[name].nunique(dropna=False) > 1):
-        label = label + (" " + rows[name]).fillna("")
-    return label.map(text).astype("string")
+    for name in ("size", "device", "device_kind", "machine", "jax")[not has_size :]:
+        # A later one is needed only if it tells apart what the earlier do not.
+        among = rows[name] if name in ("size", "device") else rows[name].groupby(label)
+        if np.any(among.nunique(dropna=False) > 1):
+            label = label + (" JAX " * (name == "jax") or " ") + rows[name].fillna("")
+    return label.str.replace("  ", " ").str.strip().map(text).astype("string")
 
 
 def finished(figure: go.Figure, title: str, needs: str, **layout: Any) -> go.Figure:
     """It has no background and grey text, so that it suits a light page and a dark one."""
+    keep_plots()
     axes = {"gridcolor": _GRID, "linecolor": _GRID, "zeroline": False, "automargin": True}
     figure.update_xaxes(**axes).update_yaxes(**axes).update_layout(
         template="none",

@@ -12,16 +12,17 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from workbench import plots
-from workbench.experiments import bench, tables
+from workbench.experiments import ablation, bench, tables
 from workbench.experiments.columns import Row, records, unpacked
 from workbench.experiments.database import FilePath
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.tables import Table
 from workbench.reports.mathml import typeset
+from workbench.reports.script import script_of
 from workbench.trace import views
 from workbench.tuning import Tuned
-from workbench.tuning.confirm import DEFAULT, REJECTED
+from workbench.tuning.confirm import REJECTED
 
 _TABLE_FORMATS = {".md": tables.as_markdown, ".tex": tables.as_latex}
 #: Past this many programs and sizes, the table says it better than a sentence for each.
@@ -31,7 +32,8 @@ _MOST_HEADLINES = 4
 def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = None) -> Path:
     """Write a report of what `compare`, `tune` or `load_log` returned.
 
-    A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables.
+    A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables, and
+    `.py` the script that measures it all again.
     """
     rows, path = in_order(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
     check_name(path)
@@ -39,6 +41,8 @@ def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = No
         raise ValueError("there are no measurements to report")
     if write := _TABLE_FORMATS.get(path.suffix.lower()):
         text = "\n\n".join(map(write, _tables(rows).values())) + "\n"
+    elif path.suffix.lower() == ".py":
+        text = script_of(rows)
     else:
         text = _page(rows, title or f"Speedups of {_listed(rows.program.unique())}")
     path.write_text(text, "utf-8", errors="replace")
@@ -46,9 +50,9 @@ def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = No
 
 
 def check_name(path: Path) -> None:
-    if path.suffix.lower() not in (".html", *_TABLE_FORMATS):
+    if path.suffix.lower() not in (".html", ".py", *_TABLE_FORMATS):
         raise ValueError(
-            f"cannot write a report to {path}: its name must end in .html, .md or .tex"
+            f"cannot write a report to {path}: its name must end in .html, .md, .tex or .py"
         )
 
 
@@ -78,20 +82,26 @@ def _page(rows: pd.DataFrame, title: str) -> str:
         programs=list(_programs(labelled)),
         machines=_machines(rows),
         has_search=bool((rows.kind == "trial").any()),
-        commands=list(dict.fromkeys(_commands(rows))),
+        script=script_of(rows),
         plotly=Markup(get_plotlyjs()),
     )
 
 
 def _ours(rows: pd.DataFrame, by: list[str]) -> list[Row]:
-    """For each group, the quickest of the workbench's variants in its last comparison."""
+    """For each group, the quickest of the workbench's variants.
+
+    Of one that was measured several times, it is the middle run, and `speedups` has them all.
+    """
     rows = rows[(rows.kind == "comparison") & rows.config.notna() & (rows.variant != REJECTED)]
-    last = rows.groupby(by, sort=False, dropna=False).run.transform("last")
-    ranked = records(rows[rows.run == last])
-    best: dict[str, Row] = {}
-    for row in ranked:
-        best[row["run"]] = max(best.get(row["run"], row), row, key=_merit)
-    return list(best.values())
+    found = []
+    for _, group in rows.groupby(by, sort=False, dropna=False):
+        variants = []
+        for _, own in group.groupby(["size", "label"], sort=False, dropna=False):
+            runs = sorted(records(own), key=_merit)
+            middle = runs[(len(runs) - 1) // 2 * (runs[0]["status"] == "ok")]
+            variants.append(middle | {"speedups": [row["speedup"] for row in runs]})
+        found.append(max(variants, key=_merit) | {"variants": len(variants)})
+    return found
 
 
 def _merit(row: Row) -> tuple[bool, float]:
@@ -103,14 +113,20 @@ def _case(row: Row) -> str:
 
 
 def _headlines(rows: pd.DataFrame) -> Iterator[str]:
-    found = _ours(rows[rows.variant != rows.baseline], ["program", "size", "device"])
+    by = ["program", "size", "device", "device_kind", "machine", "jax", "baseline"]
+    found = _ours(rows[rows.variant != rows.baseline], by)
     for row in found if len(found) <= _MOST_HEADLINES else ():
-        label = "the default config" if row["label"] == DEFAULT else row["label"]
-        start = f"{_case(row)} on {row['device']}: {label}"
+        start = f"{_case(row)} on {row['device']}, with JAX {row['jax']}: {row['label']}"
+        start += f", the quickest of {row['variants']} configs," * (row["variants"] > 1)
         figures = f"{tables.times(row['speedup'])}, 95% interval {tables.interval(row)}"
-        if row["status"] != "ok":
+        if len(runs := row["speedups"]) > 1:
+            ends = " to ".join(map(tables.times, (min(runs), max(runs))))
+            figures += f", in the middle one of {len(runs)} runs, which gave {ends}"
+        if row["status"] == "not finite":
+            yield f"{start} gives a NaN or an infinity, so no speedup is claimed."
+        elif row["status"] != "ok":
             yield f"{start} does not agree with {row['baseline']}, so no speedup is claimed."
-        elif row["speedup_low"] <= 1 <= row["speedup_high"]:
+        elif row["speedup_low"] <= 1 <= row["speedup_high"] or min(runs) < 1 < max(runs):
             yield f"{start} cannot be told apart from {row['baseline']} ({figures})."
         else:
             verdict = "quicker" if row["speedup"] > 1 else "slower"
@@ -121,6 +137,7 @@ def _tables(rows: pd.DataFrame) -> dict[str, Table]:
     found = {
         "Beside the paper": beside_the_paper(rows),
         "The benchmark": bench.summary(rows),
+        "What each pass is worth": ablation.table_of(rows),
         "Measurements": tables.comparison(rows[rows.kind == "comparison"]),
         "Searches": _searches(named(rows[rows.kind == "trial"])),
     }
@@ -172,32 +189,3 @@ def _machines(rows: pd.DataFrame) -> Table:
         for own, dates in days.groupby([rows[name] for name in names], sort=False)
     ]
     return Table([*(x.replace("_", " ") for x in names), "measured"], cells, len(names) + 1)
-
-
-def _commands(rows: pd.DataFrame) -> Iterator[str]:
-    for _, own in rows.groupby("run", sort=False):
-        run = records(own)
-        yield run[0]["command"] or _python(run)
-
-
-def _python(run: list[Row]) -> str:
-    first = run[0]
-    types = zip(json.loads(first["dtypes"]), json.loads(first["shapes"]), strict=True)
-    lines = [f"# args: {', '.join(f'{dtype}{shape}' for dtype, shape in types)}"]
-    lines += ["# Bind the function's keywords, if it has any, as they were."]
-    lines += ['jax.config.update("jax_enable_x64", True)'] * first["x64"]
-    call = f"{first['program']}, *args, argnums={json.loads(first['argnums'])}"
-    call += ", has_aux=True" * first["has_aux"] + f", device={first['device']!r}"
-    configs = [
-        f"    {row['variant']!r}: wb.Config.from_json({row['config']!r}),"
-        for row in run
-        if row["config"] and row["kind"] == "comparison"
-    ]
-    own = f", {first['options']}" if first["options"] else ""
-    if first["strategy"]:
-        search = ", ".join(f"{name}={first[name]!r}" for name in ("strategy", "schedule", "seed"))
-        lines.append(f"wb.tune({call}, {search}{own})")
-        own = ""
-    if configs:
-        lines += ["configs = {", *configs, "}", f"wb.compare({call}, config=configs{own})"]
-    return "\n".join(lines)

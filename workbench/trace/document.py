@@ -10,6 +10,7 @@ from workbench.config import decision_named
 from workbench.cost import estimate
 from workbench.cost.target import Target
 from workbench.driver.records import Chosen, LoopRecord, SegmentRecord, Stage
+from workbench.frontend.python.source import is_own_file
 from workbench.ir.analysis import active_positions
 from workbench.ir.names import spoken
 from workbench.ir.nodes import Op, Program, Region, Value
@@ -30,7 +31,9 @@ _MOST_REUSED = 12
 
 
 def sources_of(compilation: Compilation) -> Sources:
-    return Sources(op.source for _, first in compilation.record.stages[:1] for op in first.walk())
+    """Where `f` is a function of JAX's own, the nearest line is the one of ours that calls it."""
+    found = (op.source for _, first in compilation.record.stages[:1] for op in first.walk())
+    return Sources(x for x in found if x and not is_own_file(x.file))
 
 
 def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:

@@ -1,0 +1,77 @@
+"""The Python that measures a report's programs again, at its sizes and with its configs."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from workbench.experiments.columns import Row, records, unpacked
+from workbench.experiments.recipe import PRELUDE
+from workbench.gallery import EXAMPLES
+
+_END = 'print(pd.concat(measured)[["program", "size", "variant", "time_s", "speedup"]].to_string())'
+
+
+def script_of(rows: pd.DataFrame) -> str:
+    """Each run is a paragraph. One that was made twice is there once."""
+    runs = ("\n".join(_lines(records(own))) for _, own in rows.groupby("run", sort=False))
+    head = PRELUDE.replace("import sympy", "import pandas as pd\nimport sympy")
+    return "\n\n".join([head, "measured = []", *dict.fromkeys(runs), _END]) + "\n"
+
+
+def _lines(run: list[Row]) -> Iterator[str]:
+    first, traces = run[0], (unpacked(row["trace"]) for row in run if row["trace"])
+    call = next(traces, {}).get("call") or {"setup": [], "passes": {}, "parts": {}}
+    yield f"# {_remark(first['program'])} {_remark(first['size'] or '')}".rstrip()
+    yield from [f"# From: {_remark(first['command'])}"] if first["command"] else ()
+    yield f"with jax.enable_x64({bool(first['x64'])}):"
+    passes = call["passes"].items()
+    body = [
+        *call["setup"],
+        *(text or f"# Add the pass {name!r} here, as it was." for name, text in passes),
+        *_subject(first, call["parts"]),
+        *_measuring(run, call["parts"]),
+        *(f"wb.extend.unregister({name!r})" for name, text in passes if text),
+    ]
+    yield from (f"    {line}".rstrip() for text in body for line in text.split("\n"))
+
+
+def _remark(text: str) -> str:
+    return repr(text)[1:-1]
+
+
+def _subject(first: Row, parts: dict[str, Any]) -> Iterator[str]:
+    if first["target"] in EXAMPLES:
+        seed = 0 if first["strategy"] else first["seed"] or 0
+        yield f"_f, _args = EXAMPLES[{first['target']!r}].at({first['size']!r}, seed={seed})"
+        return
+    name = first["program"] if first["program"].isidentifier() else "f"
+    types = zip(json.loads(first["dtypes"]), json.loads(first["shapes"]), strict=True)
+    listed = _remark(", ".join(f"{dtype}{shape}" for dtype, shape in types))
+    missing = "  # The log has no code for this, so define it first"
+    yield f"_f = {parts.get('f') or f'{name}{missing}.'}"
+    yield f"_args = {parts.get('args') or f'args{missing}: {listed}'}"
+
+
+def _measuring(run: list[Row], parts: dict[str, Any]) -> Iterator[str]:
+    first = run[0]
+    shared = f"argnums={json.loads(first['argnums'])}" + ", has_aux=True" * bool(first["has_aux"])
+    shared += f", device={first['device']!r}" + f", tags={first['tags']!r}" * bool(first["tags"])
+    if first["strategy"]:
+        search = ", ".join(f"{name}={first[name]!r}" for name in ("strategy", "schedule", "seed"))
+        arguments = ", ".join(filter(None, ["_f, *_args", shared, search, first["options"]]))
+        yield f"wb.tune({arguments})"
+    others = [f"{key}={parts[key]}" for key in ("rivals", "baseline") if parts.get(key)]
+    if first["target"] in EXAMPLES and "baseline" not in parts and not first["strategy"]:
+        others.append(f"baseline=EXAMPLES[{first['target']!r}].baseline({first['size']!r})")
+    if first["options"] and not first["strategy"] and (not parts or None in parts.values()):
+        yield f"# It may also need: {_remark(first['options'])}"
+    configs = [row for row in run if row["config"] and row["kind"] == "comparison"]
+    if configs:
+        yield "_configs = {"
+        yield from (f"    {x['variant']!r}: wb.Config.from_json({x['config']!r})," for x in configs)
+        yield "}"
+        given = f"sizes={{{first['size']!r}: _args}}" if first["size"] else "*_args"
+        arguments = ", ".join(["_f", given, shared, "config=_configs", *others])
+        yield f"measured.append(wb.compare({arguments}))"
