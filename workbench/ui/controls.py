@@ -22,7 +22,10 @@ _SETTINGS: dict[str, tuple[Sequence[Any], str]] = {
     "phi_calculus": ((True, False), "Rewrite loops and branches."),
     "segment_limit": (_LIMITS, "The largest expression in a segment."),
     "memory_limit": ((2**20, 2**25, 2**28, 2**33), "The most bytes in one loop's tape."),
-    "symbolic_budget": ((0, 1000, 100_000), "The most operations that go to SymPy."),
+    "symbolic_budget": (
+        (0, 1000, 100_000),
+        "The most operations that are differentiated symbolically.",
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""One segment's way through SymPy: elevated, simplified, differentiated and lowered again."""
+"""One segment's way through the calculus: elevated, simplified, differentiated and lowered again."""
 
 from collections.abc import Collection, Sequence
 
