@@ -10,9 +10,7 @@ import itertools
 import statistics
 import tempfile
 import time
-import timeit
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import casadi as ca
@@ -28,7 +26,7 @@ UNROLLED = 10
 #: and take longer to build.
 FANS = 20, 200
 OPTIONS = {"cse": True, "ad_weight": 1}
-#: Forward mode is tried for up to so many parameters. With 17, it loses and takes a minute to build.
+#: Forward mode is tried for up to so many parameters. With 17, it loses, and builds for a minute.
 MOST_FORWARD = 8
 
 
@@ -181,17 +179,14 @@ def by_pointer(function: Any, params: Any) -> Callable[..., Any]:
     return call
 
 
-def quickest(fold: Fold, args: Any, folder: str) -> tuple[float, str, float, Callable[..., Any]]:
-    """Its time, its name, the time to build it, and the call."""
-    count, ways = sum(leaf.size for leaf in jax.tree.leaves(args[0])), []
+def ways_of(fold: Fold, params: Any, folder: str) -> Iterator[tuple[str, Any, float]]:
+    """Each with its call, and the seconds that it took to build."""
+    count = sum(leaf.size for leaf in jax.tree.leaves(params))
     modes = [("reverse", fan) for fan in FANS] + [("forward", FANS[0])] * (count <= MOST_FORWARD)
     for (mode, fan), (kind, where) in itertools.product(modes, {"VM": None, "C": folder}.items()):
         began = time.perf_counter()
-        both = differentiated(fold, count, mode, fan, where)
-        built, call = time.perf_counter() - began, by_pointer(both, args[0])
-        took = min(timeit.repeat(partial(call, *args), number=1, repeat=5))
-        ways.append((took, f"{mode}, {kind}, fan {fan}", built, call))
-    return min(ways)
+        call = by_pointer(differentiated(fold, count, mode, fan, where), params)
+        yield f"{mode}, {kind}, fan {fan}", call, time.perf_counter() - began
 
 
 def main() -> None:
@@ -203,14 +198,15 @@ def main() -> None:
         f, args = EXAMPLES[name].at("large")
         fold = FOLDS[name](*map(np.asarray, args[1:]), **f.keywords)
         with tempfile.TemporaryDirectory() as folder:
-            _, way, built, call = quickest(fold, args, folder)
-            rows = wb.compare(f, *args, rivals={"CasADi": call}, log=None)
+            ways = list(ways_of(fold, args[0], folder))
+            rows = wb.compare(f, *args, rivals={way: call for way, call, _ in ways}, log=None)
         assert (rows.status == "ok").all(), rows
-        theirs, ours, casadi = rows.itertuples()
+        theirs, ours, *others = rows.itertuples()
+        casadi, (way, _, built) = max(zip(others, ways, strict=True), key=lambda x: x[0].speedup)
         ratios.append(ours.speedup / casadi.speedup)
         print(
             f"{name:11} {theirs.time_s * 1e3:6.2f} ms; ours {ours.speedup:6.2f}x, built in "
-            f"{ours.compile_s:.1f} s; CasADi {casadi.speedup:6.2f}x ({way}), built in {built:.1f} s",
+            f"{ours.compile_s:.1f} s; CasADi {casadi.speedup:6.2f}x ({way}), in {built:.1f} s",
             flush=True,
         )
     mean = statistics.geometric_mean(ratios)

@@ -14,12 +14,21 @@ NOTEBOOKS = [x for x in sorted(ROOT.glob("notebooks/**/*.ipynb")) if "checkpoint
 #: What is run after the cell that is tagged "parameters", to make a notebook brief.
 BRIEFLY = {
     "your_function": "budget_s = 1",
+    "new_rule": "sizes, seeds = [500], [0]",
     "joint_tuning": "points = 1024",
     "paper": "programs, sizes_of_each = ['hmc'], 1",
     "strategies": "strategies, seeds, budget_s = ['random', 'model'], [0], 3",
     "hyperparameters": "outer_steps = 10",
     "state_space": "resamples = 2",
     "nuts": "records, weeks = 1000, 30; length = {'num_warmup': 150, 'num_samples': 200}",
+}
+#: For the exercise that names it, answers that do the work unchanged, which must not be accepted.
+UNCHANGED = {
+    "def closed_savings": [
+        "closed_savings = savings",
+        "closed_savings = lambda s, r, d, n: savings(s, r, d, round(n))",
+    ],
+    "def affine_step": ["affine_step = lambda w, rate, xx, xy: step(w, rate, 1)"],
 }
 UNOPTIMISED = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
 # A workbench works in the background, and shows an error in place of raising it.
@@ -43,7 +52,8 @@ def cells_to_run(name, cells):
         if "parameters" in cell.metadata.get("tags", ()):
             yield BRIEFLY[name]
         if solution:
-            yield solution[1] + cell.source.splitlines()[-1]
+            wrong = [x for name, own in UNCHANGED.items() if name in solution[1] for x in own]
+            yield from (f"{x}\n{cell.source.splitlines()[-1]}" for x in (*wrong, solution[1]))
     yield WORKBENCHES
 
 
@@ -60,4 +70,5 @@ def test_it_runs(path, tmp_path):
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=folder)
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
     assert printed.count("Right.") == prose.count("Solution") == printed.count("Not answered yet.")
+    assert printed.count("Not yet") == sum(len(x) for key, x in UNCHANGED.items() if key in prose)
     assert "CoarseningWarning" not in printed

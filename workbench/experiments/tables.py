@@ -178,6 +178,12 @@ FORMATS: dict[str, Callable[[Table], str]] = {
 class Comparison(pd.DataFrame):
     """Rows of the log that show as their table. Whatever is made from them is a plain DataFrame."""
 
+    def as_table(self, format: str = "latex") -> str:
+        """The table that they show as, in "latex", "markdown", "csv" or "text"."""
+        if format not in FORMATS:
+            raise ValueError(f"there is no format {format!r}; there are: {', '.join(FORMATS)}")
+        return FORMATS[format](self._table())
+
     def _table(self) -> Table:
         return comparison(self)
 

@@ -3,6 +3,7 @@
 One that finds no rows of the kind it needs gives an empty figure that says what it needs.
 """
 
+from workbench.plots.batch import keep_plots
 from workbench.plots.comparisons import ablation, scaling, segment_limit, speedups, tradeoffs
 from workbench.plots.searches import best_so_far, contributions, decisions
 
@@ -11,6 +12,7 @@ __all__ = [
     "best_so_far",
     "contributions",
     "decisions",
+    "keep_plots",
     "scaling",
     "segment_limit",
     "speedups",

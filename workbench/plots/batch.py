@@ -9,6 +9,7 @@ from IPython.core.getipython import get_ipython
 
 
 def keep_plots() -> None:
+    """Call this before a plotly figure of your own. Those of `workbench.plots` need no call."""
     kernel = getattr(get_ipython(), "kernel", None)
     # A program that runs a notebook says that nobody is there to answer `input`.
     is_batch = (

@@ -1,4 +1,4 @@
-"""One segment's way through the calculus: elevated, simplified, differentiated and lowered again."""
+"""One segment as an expression: elevated, simplified, differentiated and lowered again."""
 
 from collections.abc import Collection, Sequence
 
