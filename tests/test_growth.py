@@ -74,7 +74,7 @@ def test_a_loop_with_very_many_variables_runs_as_written():
         return sum(repeat(3, lambda ws: [w * rate for w in ws], leaves))
 
     trace = wb.explain(f, 0.5, list(jnp.arange(300.0))).trace
-    assert "the rules take up to 256" in reasons(trace)
+    assert "300 variables, over 256" in reasons(trace)
 
 
 def warping(a, b):

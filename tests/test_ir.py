@@ -40,7 +40,7 @@ def test_the_text_form_has_every_kind_of_phi_and_the_users_names():
         r"level\*: f64 = φL\(0\., \w+\)",
         r"row: f64 = data\[trip\]",
         r"gap\*: f64 = sub row, level +# \d+: gap = row - level",
-        r"level_1\*: f64 = φL'\(0\., \w+\)",
+        r"level_2\*: f64 = φL'\(0\., level_1\)",
         r"gaps\*: f64\[5\] = stacked gap",
         r"spread\*: f64 = φ\[\w+\]\(\w+, \w+\)",
         r"while again",

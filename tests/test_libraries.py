@@ -126,7 +126,7 @@ def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss)
     tuned = wb.tune(loss, model, X, Y, argnums=0, max_trials=2, log=None, progress=False)
     bench = wb.Workbench(loss, model, X, Y, log=None)
     bench.wait()
-    assert "model_layers_0" in bench._views.trace
+    assert "model_layers_0" in bench._page.trace
     after = as_numbers([x for x in jax.tree.leaves(model) if hasattr(x, "dtype")])
     assert all(map(np.array_equal, before, after))
     assert_close(

@@ -37,9 +37,11 @@ _MOST_DETAILED = 2000
 class Explanation:
     """What coarsening did to a function. Print it, or leave it at the end of a notebook cell."""
 
-    def __init__(self, compilation: Compilation, subject: Subject, staged: Any) -> None:
+    def __init__(
+        self, compilation: Compilation, staged: Any, subject: Subject | None = None
+    ) -> None:
         self._compilation, self._subject, self._staged = compilation, subject, staged
-        self._is_gradient = subject.argnums is not None
+        self._is_gradient = subject is None or subject.argnums is not None
         self._x64, self._device = jax.enable_x64.value, devices.current()
         #: What is shown, as JSON data, less the parts that only `full_trace` has.
         self.trace: Trace = trace_of(compilation, is_gradient=self._is_gradient)
@@ -73,6 +75,8 @@ class Explanation:
         It raises ValueError if something prevents that, and names it.
         """
         subject, staged = self._subject, self._staged
+        if subject is None:
+            raise ExportError("only what `explain` returns can be written out")
         if staged is None or subject.argnums is None or isinstance(subject.f, modules.Pure):
             why = self._compilation.failure or "its arguments hold state"
             why = why if self._is_gradient else "no argument is differentiated"
@@ -168,7 +172,7 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
             traced = jax.jit(lambda args: wrapped(function(*unwrapped(args)))).trace(
                 subject.staged[0]
             )
-        return Explanation(found[0], subject, traced)
+        return Explanation(found[0], traced, subject)
     checks, argnums = [], () if argnums is None else argnums
 
     def staged(args: Any) -> Any:
@@ -186,8 +190,8 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         if checks[-1].is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
-            return Explanation(found[0], subject, traced)
+            return Explanation(found[0], traced, subject)
     without_tracing(lambda: plain(*subject.args), failure)
     compilation = Compilation.start(subject.name, config, is_recorded=True)
     fall_back(compilation, failure)
-    return Explanation(compilation, subject, None)
+    return Explanation(compilation, None, subject)

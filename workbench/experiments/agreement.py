@@ -36,7 +36,7 @@ def as_numbers(results: Any) -> list[np.ndarray]:
 def product_error(device: Any, precision: Any) -> float:
     """The relative error of a float32 matrix product there. A GPU or TPU keeps 10 or 7 bits."""
     a = np.random.default_rng(0).standard_normal((256, 256), np.float32)
-    with compat.outside_any_trace():
+    with compat.outside_any_trace(), jax.set_mesh(None):
         got = jnp.matmul(own := jax.device_put(a, device), own, precision=precision)
     return relative_error(got, a.astype(float) @ a)
 
