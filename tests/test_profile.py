@@ -45,6 +45,14 @@ def same_function_twice(a, b):
     return jnp.sum(root[0]), unused.shape
 
 
+def solved_in_a_loop(rate, rows):
+    def step(level, row):
+        level = jnp.linalg.solve(np.eye(12) + rate * np.tri(12), level + row)  # slow
+        return jnp.abs(level), None
+
+    return jnp.sum(lax.scan(step, rows[0], rows)[0])
+
+
 PROGRAMS = [
     (product, noise(0, 700, 700), noise(1, 700, 700)),
     (called_in_a_loop, 0.3, noise(0, 30_000)),
@@ -62,6 +70,13 @@ def test_it_names_the_line_with_the_work(program):
     np.testing.assert_allclose(table.seconds, table.forward_s + table.backward_s)
     assert table.jax_forward_s[0] > 0 and table.jax_backward_s[0] > 0
     assert table.is_estimate[0] == (f is called_in_a_loop)
+
+
+@pytest.mark.parametrize("mode", ["tape", "tangents"])
+def test_a_library_call_from_inside_jax_keeps_the_users_line(mode):
+    config = wb.Config(decisions={"mode": mode})
+    table = wb.profile(solved_in_a_loop, 0.3, noise(0, 5000, 12), config=config)
+    assert table.text[0].endswith("# slow")
 
 
 @pytest.mark.parametrize("trips", [0, 900], ids=["no loop", "a closed loop"])

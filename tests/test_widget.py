@@ -16,6 +16,8 @@ from workbench.driver import GROUPS
 from workbench.gallery import EXAMPLES
 from workbench.tuning.arguments import searched_by
 from workbench.ui.choices import Choices
+from workbench.ui.controls import controls
+from workbench.ui.gains import Gains
 
 
 def test_a_choice_by_hand_overrules_the_tuner():
@@ -73,6 +75,13 @@ def test_the_preview_is_the_code_that_runs(name):
         # The whole trace goes on to the sweeps.
         assert first["stages"] == whole["stages"][: len(first["stages"])]
         assert all(x in whole[key] for key in ("rewrites", "decisions") for x in first[key])
+
+
+def test_a_rewrite_that_has_no_estimate_is_listed_before_what_is_not_done():
+    f, args = EXAMPLES["factors"].at("small")
+    trace = wb.explain(f, *args).trace
+    loop = controls(trace, Choices(), Gains())["groups"][0]
+    assert "write_out_algebra" in [row["name"] for row in loop["rows"][:4]]
 
 
 def test_its_python_makes_the_same_workbench():

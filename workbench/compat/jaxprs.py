@@ -143,12 +143,14 @@ def own_source_lines() -> Iterator[None]:
 
 
 def rebind(eqn: core.JaxprEqn) -> Callable[..., list[Any]]:
-    """A function that applies the equation's primitive, with its parameters, to new operands."""
+    """A function that applies the equation's primitive, with its parameters, to new operands.
+
+    It gets its caller's line. The equation's own may be of a function that JAX traced only once.
+    """
     primitive, params, context = eqn.primitive, eqn.params, eqn.ctx
-    traceback = eqn.source_info.traceback
 
     def apply(*args: Any) -> list[Any]:
-        with _source_info.user_context(traceback), context.manager:
+        with context.manager:
             out = primitive.bind(*args, **primitive.get_bind_params(params))
         return list(out) if primitive.multiple_results else [out]
 

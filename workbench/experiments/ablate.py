@@ -82,6 +82,7 @@ def ablate(
                 found = _same_run(earlier, subject, tags, configs, trace)
                 if progress is not None:
                     step = f"{k} of {len(cases)}: {name or subject.name} {size or ''}".rstrip()
+                    step += f", seed {seed}" * (len(seeds) > 1)
                     progress(step + ", from the log" * bool(found))
                 rows += found or records(compare(f, *args, config=configs, baseline=twin, **own))
         # Each executable keeps memory mapped, and a process may have only so many maps.

@@ -65,7 +65,7 @@ class Counterexample:
             at = ", ".join(f"{name} = {x!s}" for name, x in self.args.items())
             what = "value" if self.by is None else f"derivative by {self.by}"
             dtype = next(iter(self.args.values())).dtype
-            outcome = f"the {what} should be {self.expected:}, and is {self.got:}"
+            outcome = f"the {what} should be {self.expected!s}, and is {self.got!s}"
         return f"{chosen}The pass turns\n{before}\ninto\n{after}\nAt {at} in {dtype}, {outcome}."
 
     __repr__ = __str__

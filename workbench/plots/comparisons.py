@@ -81,7 +81,7 @@ def ablation(rows: pd.DataFrame) -> go.Figure:
         "What each pass is worth, with 95% intervals",
         "an ablation",
         xaxis=logarithmic("time without the pass, over the time with it", [1, *found.worth], ratio),
-        yaxis={"type": "category", "autorange": "reversed", **order},
+        yaxis={"type": "category", "autorange": "reversed", "tickson": "boundaries", **order},
         scattermode="group",
         showlegend=True,
         height=max(240, 110 + min(16 + 6 * programs, 50) * len(names)),

@@ -53,7 +53,10 @@ class Row(NamedTuple):
         ), plain
 
     def worth(self, made: Choices) -> tuple[int, float]:
-        """First what saves time, then the close calls, and last what would lose time."""
+        """First what saves time, then the close calls, and last what would lose time.
+
+        A rewrite of a loop that is made with no estimate is one that always saves.
+        """
         own, plain = self.compared(made)
         if self.seconds.keys() >= {own, plain}:
             gain = self.seconds[plain] / self.seconds[own]
@@ -61,6 +64,8 @@ class Row(NamedTuple):
                 return 3, self.seconds[plain] - self.seconds[own]
             return (2, self.seconds[plain]) if gain > 1 / _CLOSE else (0, gain)
         decision = order.current().decisions.get(decision_of(self.key))
+        if decision and decision.site == "loop" and self.default is True:
+            return 3, 0
         return 1, decision.prior * (1 + (decision.group == "coarsening")) if decision else 2
 
     def shown(self, made: Choices, gains: Gains) -> dict[str, Any]:
