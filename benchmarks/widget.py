@@ -20,6 +20,15 @@ from workbench.gallery import EXAMPLES
 jax.config.update("jax_enable_x64", True)
 wb.Workbench
 """
+#: Its steps follow no pattern, so it cannot be rolled up into a loop.
+CHAIN = """
+import jax.numpy as jnp, numpy as np
+
+def chain(x):
+    for k, pick in enumerate(np.random.default_rng(0).integers(0, 3, 2500)):
+        x = (jnp.tanh, jnp.sin, jnp.cos)[pick](x) + k / 2500
+    return x
+"""
 IN_SIGHT = "document.querySelector('.phi-workbench')?.innerText"
 
 
@@ -70,9 +79,18 @@ def large(lab: Lab) -> None:
     print(f"a trace of {lines:,} lines opens in {took:.2f} s, and its graph in {graph:.2f} s")
 
 
+def large_and_live(lab: Lab) -> None:
+    lab.open("large.ipynb", "wb.Workbench(chain, 1.0)")
+    lab.run(SETUP + CHAIN)
+    drawn = "document.querySelector('.jp-NotebookPanel:not(.lm-mod-hidden) .phi-heat')"
+    took = seconds(lambda: lab.command("notebook:run-all-cells"), lab, drawn)
+    print(f"the widget of a program of 5,000 operations shows in {took:.2f} s")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, chromium() as browser, server(Path(name)) as found:
         lab = Lab(browser, Path(name), *found)
         gallery(lab)
         large(lab)
+        large_and_live(lab)
         lab.close()

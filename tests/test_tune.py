@@ -332,3 +332,11 @@ def test_a_file_that_the_command_loads_reaches_the_worker(tmp_path, monkeypatch)
     (path := tmp_path / "model.py").write_text("def f(x):\n    return x**2\nf_args = (1.0,)\n")
     with target(f"{path}:f", None) as (f, args, _):
         assert len(wb.tune(f, *args, argnums=0, max_trials=1, **QUIET).trials) == 2
+
+
+@pytest.mark.parametrize("passes", ["coarsening", "layout"])
+def test_a_default_that_is_slower_than_jax_has_jaxs_code_tried_first(passes, monkeypatch):
+    monkeypatch.setattr(confirm.Start, "is_behind", lambda _: True)
+    tuned = wb.tune(pairs, POINTS, argnums=0, passes=passes, max_trials=1, **QUIET)
+    first = settings_of(tuned.trials.config.iloc[1])
+    assert (first.get("coarsen") is False) == (passes == "coarsening")

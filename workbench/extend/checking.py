@@ -100,7 +100,8 @@ def check(
         raise ValueError("values must have a number at the least")
     # A config takes only the decisions that exist, and these may be of a pass that is not added.
     decisions = [replace(decision) for decision in each.decisions]
-    choices = [{x.name: choice} for x in decisions for choice in x.choices if choice is not False]
+    # The first choice is often to do nothing, and it takes every program to find that out.
+    choices = [{x.name: own} for x in decisions for own in x.choices[::-1] if own is not False]
     configs = [Config(decisions=x) for x in choices or [{}]]
     own, has_applied = [x for f, args in programs for x in _own_cases(f, args)], False
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):

@@ -17,6 +17,11 @@ _LONGEST = 300
 _CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input")
 
 
+def short_name(file: str) -> str:
+    """A folder's name would tell whoever is sent a trace nothing that they need."""
+    return "notebook cell" if _CELL.search(file) else os.path.basename(file)
+
+
 class Sources:
     """The lines in order. The rest of a trace names one by its position here."""
 
@@ -28,8 +33,7 @@ class Sources:
         self._positions: dict[Source, int] = {}
         names = Counter[str]()
         for file, numbers in by_file.items():
-            # A folder's name would tell whoever is sent the trace nothing that they need.
-            name = "notebook cell" if _CELL.search(file) else os.path.basename(file)
+            name = short_name(file)
             names[name] += 1
             name += f" ({names[name]})" * (names[name] > 1)
             for number in sorted(numbers.union(*_functions_around(file, numbers))):

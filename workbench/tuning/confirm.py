@@ -21,6 +21,7 @@ DEFAULT, TUNED, REJECTED = "default", "tuned", "best trial"
 #: A gain is claimed only if the whole of its interval is above this.
 _SURELY = 1.03
 _ROUNDS, _SAMPLE_SECONDS = 31, 0.012
+_BEHIND, _NOISE_SECONDS = 1.1, 50e-6
 
 
 class Start(NamedTuple):
@@ -33,6 +34,12 @@ class Start(NamedTuple):
         calls = (self.executable.call, self.evaluator.default.call, self.evaluator.default.call)
         round_s = sum(max(seconds(call), _SAMPLE_SECONDS) for call in calls)
         return max(min(0.1 * budget_s, _ROUNDS * round_s), 9 * round_s)
+
+    def is_behind(self) -> bool:
+        """Whether the default is plainly slower than the baseline. A brief call is too noisy."""
+        calls = {DEFAULT: self.evaluator.default.call, BASELINE: self.executable.call}
+        took = {name: min(seconds(call) for _ in range(3)) for name, call in calls.items()}
+        return took[DEFAULT] > _BEHIND * took[BASELINE] + _NOISE_SECONDS
 
 
 class Outcome(NamedTuple):

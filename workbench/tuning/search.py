@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from workbench.passes import order
 from workbench.tuning.evaluate import Request
 from workbench.tuning.peak import products_of
 from workbench.tuning.pools import Pool
@@ -64,6 +65,8 @@ class Search:
     stop: threading.Event = field(default_factory=threading.Event)
     #: The default's, if it has products to speak of.
     share_of_peak: float | None = None
+    #: The default is slower than JAX, so JAX's own code is tried early.
+    is_behind: bool = False
 
     def __post_init__(self) -> None:
         self._start, self._steps = time.monotonic(), 0
@@ -80,6 +83,10 @@ class Search:
         warm = default.settings | {k: x for k, x in stored if space.is_free(k, default.sites[k])}
         if space.is_new(warm, default):
             self._queued.append(Step("store", Candidate(warm, default)))
+        site, plain = default.sites.get(order.COARSEN.name), {order.COARSEN.name: False}
+        may_leave = site and site.group in self.groups and space.is_free(order.COARSEN.name, site)
+        if self.is_behind and may_leave and space.is_new(plain, default):
+            self._queued.append(Step("coarsening", Candidate(plain, default)))
 
     def run(self, pool: Pool) -> None:
         self._explore(pool)

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
 
 from workbench.config import Config
 from workbench.cost import estimate
@@ -11,6 +10,7 @@ from workbench.ir import sites as named
 from workbench.ir.nodes import Loop, Op
 from workbench.ir.table import definition, is_elementwise, largest_size
 from workbench.passes.schedule.tiling import TILE
+from workbench.trace.sources import short_name
 from workbench.tuning.space import Site
 
 #: The settings of `Config` that are searched as if they were decisions.
@@ -50,7 +50,7 @@ def sites_of(record: Record, base: Config) -> dict[str, Site]:
             weight,
             key_of(name, site.former()) if isinstance(site, named.Site) else None,
             tuple(twins),
-            f"{Path(source.file).name}:{source.line}" if source else "",
+            f"{short_name(source.file)}:{source.line}" if source else "",
             {"share": chosen.weight, **_traits(chosen.at), **chosen.traits},
             dict(chosen.estimates),
             _kernels(chosen),

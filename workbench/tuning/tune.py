@@ -168,6 +168,7 @@ def tune(
             manual,
             stop or threading.Event(),
             share_of_peak(default, start.evaluator.default.call),
+            start.is_behind(),
         )
         with suppress(KeyboardInterrupt):
             _run(search, start.evaluator, fingerprint, worker, executor)

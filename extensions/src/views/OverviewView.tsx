@@ -15,7 +15,7 @@ const LEAST_SHARE = 0.005;
 const LATE_STAGES = ["whole computation", "sweeps"];
 
 const sentence = (text: string) =>
-  `${text.replace(/^its? |^an? |^the /, (x) => x[0].toUpperCase() + x.slice(1))}.`;
+  `${text.replace(/^(its?|an?|the|what|line|no) /, (x) => x[0].toUpperCase() + x.slice(1))}.`;
 const percent = ({ share, isEstimate }: Spent) =>
   share < LEAST_SHARE ? "<1%" : `${isEstimate ? "≈" : ""}${Math.round(100 * share)}%`;
 
