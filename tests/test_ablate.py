@@ -2,12 +2,14 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sympy
 from jax import lax
 from support import check, noise
 
@@ -117,6 +119,8 @@ def test_an_interrupted_sweep_resumes_unless_a_rule_has_changed(monkeypatch):
     wb.ablate(programs, **own)
     wb.ablate(programs[1], resume=False, **own)
     assert measured == [growth, bump, growth]
+    wb.ablate((growth, (-0.5,)), **own)
+    assert measured[3:] == [growth]
 
 
 def test_the_command_with_a_file_its_rules_sizes_and_seeds(capsys):
@@ -166,3 +170,19 @@ def test_rerun_names_the_rule_that_is_missing():
 def test_a_wrong_request_is_refused_before_any_work(arguments, message, capsys):
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err and wb.load_log().empty
+
+
+def test_a_report_heads_with_every_pass_and_writes_a_rule_whatever_its_symbols():
+    gamma, e = sympy.symbols("gamma E")
+    wb.extend.identity("mine", sympy.exp(gamma) * sympy.exp(e), sympy.exp(gamma + e))
+    rows = wb.ablate((bump, (noise(0, 3),)), passes=["mine"], seeds=[0, 1])
+    rows.loc[rows.variant == "without mine", "speedup"] = 9
+    page = wb.report(rows, "r.html").read_text("utf-8")
+    assert ": coarsened " in re.search('class="headline">.*', page)[0] and ">seed<" in page
+    wb.extend.unregister("mine")
+    exec(wb.report(rows[rows.seed == 0], "r.py").read_text("utf-8"), scope := {})
+    assert list(scope["measured"][0].status) == ["ok"] * 3
+
+    wb.extend.identity("mine", sympy.sin(e) * sympy.cos(e), sympy.sin(2 * e) / 2)
+    with pytest.warns(wb.ConfigWarning, match="is not as it was"):
+        wb.rerun(rows.iloc[1], bump, noise(0, 3))

@@ -20,6 +20,7 @@ WRONG = {
     "an overflow": (exp(a + b), exp(a) * exp(b), "value"),
     "an expanded square": ((a - b) ** 2, a**2 - 2 * a * b + b**2, None),
     "a rough constant": (sin(a) ** 2 + cos(a) ** 2, 1.00001, "value"),
+    "a cap": (exp(a), exp(sympy.Min(a, 500)), "value"),
     "a kink": (Max(a, 0), (a + Abs(a)) / 2, "derivative"),
 }
 RIGHT = {
@@ -27,6 +28,7 @@ RIGHT = {
     "inverses": (log(exp(a)), a),
     "a circle": (sin(a) ** 2 + cos(a) ** 2, 1),
     "a magnitude": (sqrt(a * a), Abs(a)),
+    "near overflow": (sympy.sinh(a), 2 * sympy.sinh(a / 2) * sympy.cosh(a / 2)),
     "a quotient": (sin(a) / cos(a), sympy.tan(a)),
     "an odd function": (tanh(a - b) + tanh(c), tanh(c) - tanh(b - a, evaluate=False)),
 }
@@ -151,3 +153,18 @@ def test_an_identity_sees_through_stable_forms_and_goes_to_the_tuners_worker():
 def test_an_identity_that_cannot_be_used_says_why(before, after, message):
     with pytest.raises((TypeError, ValueError), match=message):
         identity("mine", before, after)
+
+
+def test_a_rule_is_not_passed_where_the_original_is_never_finite():
+    with pytest.raises(ValueError, match="not finite at any"):
+        check(identity("mine", log(a), a), values=[-1, -2])
+
+
+def test_ordinary_mistakes_are_named():
+    with pytest.raises(TypeError, match="what the rule says"):
+        wb.extend.rewrite(lambda b, op: None)
+    assert "Is it 'sin'?" in str(check(lambda b, op: b.emit("sine", op.args[0])))
+    assert "such as op.result, and not Op" in str(check(lambda b, op: op))
+    for wrong in ({"programs": [jnp.sin]}, {"values": {"a": [1]}}):
+        with pytest.raises(TypeError, match=f"{next(iter(wrong))} is"):
+            check(identity("mine", log(a), a), **wrong)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -180,3 +181,45 @@ def test_explain_takes_what_compare_does(argnums):
     explanation = wb.explain(savings, 0.05, 3.0, argnums=argnums, config=config(close=True))
     assert explanation.full_trace["loops"][0]["closed"]
     assert ("value_and_grad" in explanation.code) == (argnums is not None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Raised:
+    base: jax.Array
+    power: int = field(metadata={"static": True})
+
+
+def test_a_module_refuses_arguments_that_are_nested_otherwise():
+    both = loaded(wb.explain(lambda x, w, b: x * x * (b if w is None else w), 2.0, 3.0, None))
+    assert both(2.0, 3.0, None) == (12, 12)
+    with pytest.raises(TypeError, match="nested as"):
+        both(2.0, None, 3.0)
+    both = loaded(wb.explain(lambda x: x.base**x.power, Raised(jnp.array(3.0), 2)))
+    assert both(Raised(jnp.array(5.0), 2))[1].base == 10
+    with pytest.raises(TypeError, match="nested as"):
+        both(Raised(jnp.array(5.0), 3))
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: jnp.abs(jnp.fft.fft(x)).sum(), lambda x: jnp.abs(jnp.exp(1j * x) * x).sum()]
+)
+def test_a_module_may_have_complex_numbers(f):
+    assert_close(
+        loaded(wb.explain(f, noise(0, 8)))(noise(1, 8)), jax.value_and_grad(f)(noise(1, 8))
+    )
+
+
+@pytest.mark.parametrize(
+    ("f", "at"),
+    [
+        (lambda x: jnp.expm1(x) / x, 1e-9),
+        (lambda x: x * jax.nn.softplus(x), 800.0),
+        (lambda x: jnp.log1p(x) ** 2, 1e-17),
+    ],
+)
+def test_a_formula_keeps_its_stable_functions(f, at):
+    (found,) = wb.explain(f, 1.0).derivatives
+    (x,), (result,) = found.inputs, found.values
+    slope = sympy.lambdify(x, found.slope(result, x))(at)
+    np.testing.assert_allclose(slope, jax.grad(f)(at), rtol=1e-6)

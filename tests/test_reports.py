@@ -241,7 +241,7 @@ def test_a_reports_script_measures_the_same_in_a_fresh_process(tmp_path):
     Path("c.json").unlink()
     wb.extend.identity("one_exp", sympy.exp(a) * sympy.exp(b), sympy.exp(a + b))
     with jax.enable_x64(False):
-        wb.compare(lambda x: damped(x), 0.5, rivals={"again": damped})
+        wb.compare(lambda x: damped(x), 0.7, rivals={"again": damped})
     page = wb.report(first := wb.load_log(), "r.html").read_text("utf-8")
     code = html.unescape(re.search(r'<pre class="commands">(.*?)</pre>', page, re.S)[1])
     assert code == wb.report(first, "again.py").read_text("utf-8")

@@ -145,6 +145,7 @@ def _signature(subject: Subject, staged: Any) -> Signature:
         value,
         list(zip(numbers, accumulate(counts, initial=start), strict=False)),
         is_tuple,
+        jax.tree.structure(tuple(subject.args)),
     )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import sympy
 from sympy import Expr, Rational, exp, log
+from sympy.codegen.cfunctions import expm1, log1p
+from sympy.codegen.numpy_nodes import logaddexp
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -46,4 +48,13 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "times_sigmoid_slope": lambda k, x: k * _slope(x),
     "times_exp": lambda x, power: x * exp(power),
     "relu": lambda x: sympy.Max(x, 0),
+}
+
+#: The same, for an expression that is to be computed: those above would overflow or lose digits.
+STABLE_MEANINGS: dict[str, Callable[..., Any]] = MEANINGS | {
+    "log1p": log1p,
+    "expm1": expm1,
+    "exp_minus_one": expm1,
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    "softplus": lambda x: logaddexp(0, x),
 }

@@ -22,7 +22,7 @@ from workbench.experiments.compare import COARSENED, Progress, compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, LogError, load_log
 from workbench.experiments.programs import Program, at_sizes, of_function, program_named
-from workbench.experiments.runs import Tags, described, labelled, labels, tags_of
+from workbench.experiments.runs import Tags, data_digest, described, labelled, labels, tags_of
 from workbench.passes import order
 from workbench.trace.document import Trace, fired
 
@@ -55,7 +55,7 @@ def ablate(
         seeds: Those of the data. A program that takes none is measured again for each.
         passes: Switch off only these. By default, it is each that changes the program.
         config: The config that they are taken from.
-        resume: Take from the log whatever it has of the same code, on this machine.
+        resume: Take from the log whatever it has of the same code and data, on this machine.
     """
     base, seeds = checked(config), _listed(seeds)
     wanted = order.current().optional if passes is None else _listed(passes)
@@ -127,7 +127,7 @@ def _logged(log: FilePath | None) -> pd.DataFrame:
 def _same_run(
     earlier: pd.DataFrame, subject: Subject, tags: Tags, configs: Mapping[str, Config], trace: Trace
 ) -> list[Row]:
-    """The last run of these configs on this program. A rule that was edited gives other code."""
+    """The last run of these configs on these data. A rule that was edited gives other code."""
     shared = (
         described(subject) | machine.described(subject.spread) | labels() | {"tags": tags_of(tags)}
     )
@@ -139,6 +139,9 @@ def _same_run(
         is_same = ours and all(ours[0][key] == x for key, x in shared.items())
         if is_same and [json.loads(row["config"]) for row in ours] == settings:
             logged = unpacked(ours[0]["trace"]) if ours[0]["trace"] else {}
-            if all(logged.get(key) == trace[key] for key in ("code", "scheduled_code")):
+            has_data = logged.get("call", {}).get("data") == data_digest(subject)
+            if has_data and all(
+                logged.get(key) == trace[key] for key in ("code", "scheduled_code")
+            ):
                 return records(own)
     return []

@@ -81,7 +81,7 @@ class _Writer:
     def added(self, added: Added) -> str:
         each, after = added
         if isinstance(rule := each.origin, Identity):
-            sides = ", ".join(f"sympy.S({str(x)!r})" for x in (rule.before, rule.after))
+            sides = ", ".join(self.spelled(x) for x in (rule.before, rule.after))
             return f"wb.extend.identity({each.name!r}, {sides}, default={rule.default})"
         if isinstance(rule, Written):
             decorator = f"wb.extend.rewrite({rule.statement!r}, default={rule.default})"
@@ -112,7 +112,8 @@ class _Writer:
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             own = {each.name: getattr(x, each.name) for each in dataclasses.fields(x)}
             return self._call(self.spelled(type(x)), (), own)
-        return f"sympy.S({str(x)!r})" if isinstance(x, sympy.Expr) else self._named(x)
+        # Printed plainly, a symbol such as gamma would be read back as SymPy's function.
+        return f"sympy.S({sympy.srepr(x)!r})" if isinstance(x, sympy.Expr) else self._named(x)
 
     def _call(self, function: str, args: Any, keywords: Mapping[str, Any]) -> str:
         own = (f"{key}={self.spelled(x)}" for key, x in keywords.items())

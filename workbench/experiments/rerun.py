@@ -15,6 +15,7 @@ from workbench.experiments.columns import unpacked
 from workbench.experiments.compare import compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
+from workbench.experiments.recipe import recipe
 from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES
 from workbench.passes import order
@@ -88,6 +89,11 @@ def _check_extensions(row: Any) -> None:
         x.added.name for x in pipeline.added if x.added.name not in trace.get("added", used)
     ]:
         warn(f"the row was measured without {', '.join(new)}, which is added now", ConfigWarning)
+    then, now = trace.get("call"), recipe({})
+    if then and used and not new:
+        is_same = all(now["passes"][name] == then["passes"][name] for name in used)
+        if not is_same or not set(now["setup"]) <= set(then["setup"]):
+            warn("an added rule or pass is not as it was when the row was measured", ConfigWarning)
 
 
 def _check_same(row: Any, subject: Subject) -> None:

@@ -1,5 +1,6 @@
 """A run: the rows that one comparison or one search adds to the log."""
 
+import hashlib
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from workbench.api.subject import Executable, Subject
 from workbench.config import Config, decision_named
 from workbench.driver import GROUPS
 from workbench.experiments import machine
+from workbench.experiments.agreement import as_numbers
 from workbench.experiments.columns import Row, packed
 from workbench.experiments.log import Writer
 from workbench.experiments.recipe import recipe
@@ -50,6 +52,14 @@ def tags_of(tags: Tags) -> tuple[str, ...]:
     if not isinstance(tags, Iterable | None):
         raise TypeError(f"tags must be a string, several strings or a mapping, not {tags!r}")
     return (tags,) if isinstance(tags, str) else tuple(map(str, tags or ()))
+
+
+def data_digest(subject: Subject) -> str:
+    """Of the numbers in its arguments, and in the arrays that it closes over."""
+    digest = hashlib.blake2b(digest_size=8)
+    for x in as_numbers([subject.staged[0], subject.traced.jaxpr.consts]):
+        digest.update(x.tobytes())
+    return digest.hexdigest()
 
 
 def new_row() -> Row:
@@ -88,7 +98,10 @@ class Run:
         subject, is_known = self._subject, self._shared.get("target") in EXAMPLES
         f = partial(subject.f, **subject.kwargs) if subject.kwargs else subject.f
         own = {} if is_known else {"f": f, "args": subject.args}
-        return recipe(own | {key: x for key, x in self._others.items() if x})
+        written = recipe(own | {key: x for key, x in self._others.items() if x})
+        return written | (
+            {"data": data_digest(subject)} if self._shared.get("origin") == "ablate" else {}
+        )
 
     def add(self, *rows: Mapping[str, Any]) -> None:
         whole = [new_row() | self._shared | dict(row) for row in rows]

@@ -58,9 +58,11 @@ def interval(row: Row) -> str:
 
 
 def comparison(rows: pd.DataFrame) -> Table:
-    """Program, size, device and baseline are shown only where they differ between rows."""
+    """Program, size, device, seed and baseline are shown only where they differ between rows."""
     rows = named(rows)
     shown = [x for x in ("program", "size", "device") if rows[x].nunique(dropna=False) > 1]
+    if rows.seed[rows.origin == "ablate"].nunique() > 1:
+        rows, shown = rows.assign(seed=rows.seed.astype("string")), [*shown, "seed"]
     shown += ["label", *["baseline"] * (rows.baseline.nunique() > 1)]
     cells, notes = [], []
     for row in records(rows):

@@ -11,7 +11,7 @@ import sympy
 from sympy import Expr, Symbol
 
 from workbench.calculus.formula import parsed
-from workbench.calculus.ordinary import MEANINGS
+from workbench.calculus.ordinary import STABLE_MEANINGS
 from workbench.calculus.sides import Pushed, Stated
 from workbench.calculus.terms import postorder
 from workbench.driver.records import Record
@@ -186,10 +186,10 @@ class _Reader:
 
     def _applied(self, op: Op) -> Any:
         args, entry = list(map(self._leaf, op.args)), definition(op)
-        if op.kind in MEANINGS and all(x.dtype != bool for x in op.args):
+        if op.kind in STABLE_MEANINGS and all(x.dtype != bool for x in op.args):
             # SymPy would try to prove which is the larger.
             lazily = {"evaluate": False} if op.kind in ("max", "min") else {}
-            return MEANINGS[op.kind](*args, **op.params, **lazily)
+            return STABLE_MEANINGS[op.kind](*args, **op.params, **lazily)
         if op.kind == "and" and sympy.true in args:
             return args[args[0] is sympy.true]
         if op.kind == "select" and op.result.type.is_float and not args[0].has(sympy.Piecewise):

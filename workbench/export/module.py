@@ -1,6 +1,7 @@
 """The whole value and gradient as a module that needs only JAX and NumPy."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,17 +21,23 @@ from workbench.ir.table import definition
 
 #: More numbers than this do not belong in a source file.
 LARGEST_CONSTANT = 100_000
+#: The part of an object's name that differs between processes.
+_ADDRESS = " at 0x[0-9a-fA-F]+"
 
 _HEAD = '''"""The value and gradient of {name}, written by phi-workbench with JAX {jax}.
 
 Call `value_and_grad` as you would call {name}, with arguments of the types in TYPES.
 """
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+#: How the arguments are nested, with whatever is static in them.
+STRUCTURE = {structure!r}
 #: For each leaf of the arguments: its dtype and shape; or, in a list, the value that is built in.
 TYPES = {types}
 '''
@@ -44,9 +51,9 @@ def _compiled(*leaves):
 def value_and_grad(*args):
     if jax.config.jax_enable_x64 != {x64}:
         raise TypeError("this derivative needs jax_enable_x64 to be {x64}")
-    leaves, arrays = jax.tree.leaves(args), []
-    if len(leaves) != len(TYPES):
-        raise TypeError(f"the arguments have {{len(leaves)}} leaves, and not {{len(TYPES)}}")
+    (leaves, structure), arrays = jax.tree.flatten(args), []
+    if (found := re.sub({address!r}, "", str(structure))) != STRUCTURE:
+        raise TypeError(f"the arguments are nested as {{found}}, and not as {{STRUCTURE}}")
     for k, (leaf, wanted) in enumerate(zip(leaves, TYPES)):
         if isinstance(wanted, tuple):
             arrays.append(leaf := jnp.asarray(leaf))
@@ -78,6 +85,7 @@ class Signature(NamedTuple):
     #: The position of each argument that is differentiated, and of its first result.
     gradients: Sequence[tuple[int, int]]
     is_tuple: bool
+    structure: Any
 
 
 @dataclass
@@ -108,8 +116,10 @@ def module_of(name: str, jaxpr: Any, signature: Signature, platform: str) -> str
     results = f"{value}, {tuple_of(slopes) if signature.is_tuple else slopes[0]}"
     code = module.source.partition("runtime as rt\n")[2]
     lines = (line for line in code.split("\n") if not line.endswith("is in the namespace"))
-    head = _HEAD.format(name=name, jax=jax.__version__, types=f"[{', '.join(types)}]")
-    entry = _ENTRY.format(entry=module.entry, results=results, x64=jax.enable_x64.value)
+    structure, listed = re.sub(_ADDRESS, "", str(signature.structure)), f"[{', '.join(types)}]"
+    head = _HEAD.format(name=name, jax=jax.__version__, structure=structure, types=listed)
+    own = {"results": results, "x64": jax.enable_x64.value, "address": _ADDRESS}
+    entry = _ENTRY.format(entry=module.entry, **own)
     return "\n\n".join([head, *helpers]).rstrip("\n") + "\n" + "\n".join(lines) + entry
 
 

@@ -14,6 +14,7 @@ _INDEXING = "indices_are_sorted={indices_are_sorted}, unique_indices={unique_ind
 
 #: Each is a format string over the primitive's parameters, and gives a result of `args`.
 _CALLS = {
+    "add_any": "lax.add(*args)",
     "pad": "lax.pad(*args, {padding_config})",
     "tile": "jnp.tile(*args, {reps})",
     "convert_element_type": "lax.convert_element_type(*args, {new_dtype})",

@@ -1,7 +1,7 @@
 """`check`: trying a user's rule or pass on generated programs, at hard values."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import product
@@ -16,7 +16,7 @@ from workbench.cost import target
 from workbench.driver import Context, Pass
 from workbench.driver.passes import settled
 from workbench.extend import generating
-from workbench.extend.comparing import differences
+from workbench.extend.comparing import differences, is_ever_finite
 from workbench.extend.generating import SIDE
 from workbench.extend.rules import Written, pass_of
 from workbench.ir.builder import rewritten
@@ -29,11 +29,11 @@ from workbench.runtime.tangents import is_real
 
 #: The plainest come first, so that a counterexample has them if it can.
 HARD_VALUES = tuple(
-    sign * x
-    for x in (1.0, 2.0, 0.5, 0.0, 3.7, 0.1, 20.0, 1e-4, 88.0, 100.0, 1e4, 1e-10, 1e10, 1e-30, 1e30)
+    sign * float(x)
+    for x in (1.0, 2, 0.5, 0, 3.7, 0.1, 20, 1e-4, 88, 100, 700, 1e4, 1e-10, 1e10, 1e-30, 1e30)
     for sign in (1, -1)
 )
-_POINTS, _MOST_NUMBERS = 1000, 10**6
+_POINTS, _MOST_NUMBERS = 1024, 10**6
 #: The search ends with so many programs, or so many in a row that are no more.
 _MOST_PROGRAMS, _PATIENCE = 12, 3000
 
@@ -64,6 +64,8 @@ class Counterexample:
         with np.printoptions(threshold=12, precision=9):
             at = ", ".join(f"{name} = {x!s}" for name, x in self.args.items())
             what = "value" if self.by is None else f"derivative by {self.by}"
+            if self.by is not None and any(np.ndim(x) for x in self.args.values()):
+                what += ", of a weighted sum of the results,"
             dtype = next(iter(self.args.values())).dtype
             outcome = f"the {what} should be {self.expected!s}, and is {self.got!s}"
         return f"{chosen}The pass turns\n{before}\ninto\n{after}\nAt {at} in {dtype}, {outcome}."
@@ -76,6 +78,8 @@ class _Case(NamedTuple):
     region: Callable[[Any], Region]
     #: The user's own arguments, if it is their program.
     given: Sequence[Any] | None = None
+    #: It may be finite though what the pass replaces is not, as in an arm that is not taken.
+    is_whole: bool = False
 
 
 def check(
@@ -88,35 +92,47 @@ def check(
     """A small program and arguments at which a rule or a pass is wrong; or None if none is found.
 
     Every choice of its decisions is tried, for value and derivative, in float64 and float32. It is
-    wrong where the original is finite, and it differs by more than rounding explains.
+    wrong where the original is finite, and the two differ in over half the digits.
 
     Args:
         rule_or_pass: A `Pass`, the function of a rule, or the name of one that has been added.
         programs: Pairs of a function and its arguments, to try after the generated programs.
         values: The numbers that arguments are drawn from. Narrow them to where the rule is meant.
     """
+    if isinstance(values, Mapping):
+        raise TypeError("values is one list of numbers, from which every argument is drawn")
     each, numbers = _pass_of(rule_or_pass), np.asarray(values, float).ravel()
     if not numbers.size:
         raise ValueError("values must have a number at the least")
+    programs = list(programs)
+    if not all(isinstance(x, tuple | list) and len(x) == 2 for x in programs):
+        raise TypeError("programs is a list of pairs, such as [(f, (x, y))]")
     # A config takes only the decisions that exist, and these may be of a pass that is not added.
     decisions = [replace(decision) for decision in each.decisions]
     # The first choice is often to do nothing, and it takes every program to find that out.
     choices = [{x.name: own} for x in decisions for own in x.choices[::-1] if own is not False]
     configs = [Config(decisions=x) for x in choices or [{}]]
-    own, has_applied = [x for f, args in programs for x in _own_cases(f, args)], False
+    own = [x for f, args in programs for x in _own_cases(f, args)]
+    finite: dict[bool, bool] = {}
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
         for config in configs:
             for case in (*_generated(each, config), *own):
-                if _is_idle(each, config, case.region(np.float64)):
+                if _is_idle(each, config, region := case.region(np.float64)):
                     continue
-                has_applied = True
+                if not finite.get(case.is_whole):
+                    points = _points(case, region, numbers, seed)
+                    finite[case.is_whole] = is_ever_finite(region, points)
                 for dtype in (np.float64, np.float32):
                     if found := _tried(each, config, case, dtype, numbers, seed):
                         return found
-    if not has_applied:
+    if not finite:
         raise ValueError(
             f"{each.name} changes none of the programs that were tried, so nothing was checked. "
             "Give one that it changes, as programs=[(f, args)]"
+        )
+    if not finite[min(finite)]:
+        raise ValueError(
+            f"what {each.name} replaces is not finite at any of the values, so nothing was checked"
         )
     return None
 
@@ -170,7 +186,7 @@ def _generated(each: Pass, config: Config) -> Iterator[_Case]:
             for own in dict.fromkeys([shape, *[square] * (len(found) == 1)]):
                 yield _Case(partial(tree.region, own))
             idle = 0
-    yield from (_Case(partial(generating.captured, *x)) for x in generating.PROGRAMS)
+    yield from (_Case(partial(generating.captured, *x), is_whole=True) for x in generating.PROGRAMS)
 
 
 def _own_cases(f: Callable[..., Any], args: Sequence[Any]) -> Iterator[_Case]:

@@ -59,6 +59,10 @@ def differences(
             yield Difference(int(point), position, old[k][point], new[k][point])
 
 
+def is_ever_finite(region: Region, points: Sequence[np.ndarray]) -> bool:
+    return any(np.isfinite(x).any() for x in _results(region, points))
+
+
 def _differentiated(region: Region) -> Region:
     """It gives the value, and the gradient of a weighted sum of that by each argument."""
     function = as_function(region.ops, region.params, region.results)
@@ -66,7 +70,8 @@ def _differentiated(region: Region) -> Region:
 
     def weighted(*args: Any) -> tuple[Any, Any]:
         flat = jnp.concatenate([jnp.ravel(x) for x in function(*args)])
-        return jnp.sum(flat * (1 + np.arange(flat.size) % 7 / 4).astype(flat.dtype)), flat
+        # A weight over 1 could make an overflow that the user would not meet.
+        return jnp.sum(flat * (1 - np.arange(flat.size) % 7 / 8).astype(flat.dtype)), flat
 
     has_while = any(isinstance(op, Loop) and op.length is None for op in region.walk())
     both = (jax.jacfwd if has_while else jax.grad)(weighted, varied, has_aux=True)

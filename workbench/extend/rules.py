@@ -32,6 +32,9 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
     place where the rule applies, and `default` is its choice there.
     """
 
+    if not isinstance(statement, str):
+        raise TypeError('rewrite takes what the rule says, as in @rewrite("log(exp(a)) = a")')
+
     def add(match: Match) -> Match:
         register(pass_of(match.__name__, Written(match, statement, default)))
         return match
@@ -53,6 +56,9 @@ def pass_of(name: str, origin: Written | Identity) -> Pass:
         def replace(b: Builder, op: Op) -> Sequence[Value] | None:
             if len(op.results) != 1 or (new := match(b, op)) is None:
                 return None
+            if not isinstance(new, Value):
+                kind = type(new).__name__
+                raise TypeError(f"{name} must return a value, such as op.result, and not {kind}")
             if new.type != op.result.type:
                 raise TypeError(f"{name} replaces a value of {op.result.type} by {new.type}")
             site = fingerprint(op.kind, [op])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -56,7 +57,11 @@ class Builder:
     def emit(self, kind: str, *operands: Value | float, **params: Any) -> Value:
         """The result of a known operation. A Python number takes the dtype of the last operand."""
         args = _as_values(operands)
-        entry = TABLE[kind]
+        if (entry := TABLE.get(kind)) is None:
+            nearest = difflib.get_close_matches(kind, TABLE, n=1)
+            raise KeyError(
+                f"there is no operation {kind!r}" + "".join(f". Is it {x!r}?" for x in nearest)
+            )
         if entry.infer is None:
             raise ValueError(f"a builder cannot emit {kind!r}, whose types only JAX knows")
         type = entry.infer(*(arg.type for arg in args), **params)

@@ -14,6 +14,7 @@ from plotly.offline import get_plotlyjs
 from workbench import plots
 from workbench.experiments import ablation, bench, tables
 from workbench.experiments.columns import Row, records, unpacked
+from workbench.experiments.compare import COARSENED
 from workbench.experiments.database import FilePath
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
@@ -114,7 +115,9 @@ def _case(row: Row) -> str:
 
 def _headlines(rows: pd.DataFrame) -> Iterator[str]:
     by = ["program", "size", "device", "device_kind", "machine", "jax", "baseline"]
-    found = _ours(rows[rows.variant != rows.baseline], by)
+    # An ablation's program is the one with every pass.
+    is_ablated = (rows.origin == "ablate") & (rows.variant != COARSENED)
+    found = _ours(rows[(rows.variant != rows.baseline) & ~is_ablated], by)
     for row in found if len(found) <= _MOST_HEADLINES else ():
         start = f"{_case(row)} on {row['device']}, with JAX {row['jax']}: {row['label']}"
         start += f", the quickest of {row['variants']} configs," * (row["variants"] > 1)
