@@ -83,7 +83,8 @@ class Search:
         warm = default.settings | {k: x for k, x in stored if space.is_free(k, default.sites[k])}
         if space.is_new(warm, default):
             self._queued.append(Step("store", Candidate(warm, default)))
-        site, plain = default.sites.get(order.COARSEN.name), {order.COARSEN.name: False}
+        plain: Settings = {order.COARSEN.name: False}
+        site = default.sites.get(order.COARSEN.name)
         may_leave = site and site.group in self.groups and space.is_free(order.COARSEN.name, site)
         if self.is_behind and may_leave and space.is_new(plain, default):
             self._queued.append(Step("coarsening", Candidate(plain, default)))
