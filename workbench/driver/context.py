@@ -145,7 +145,8 @@ class Context:
         elif new.nbytes > self.settings.memory_limit:
             reason = f"it would need about {new.nbytes / 2**20:,.0f} MiB"
         else:
-            reason = new.doubt or f"it would take about {_micro(new)}, against {_micro(old)} now"
+            times = f"{_micro(new)}, against {_micro(old)} as it is"
+            reason = new.doubt or f"the estimate is that it would take about {times}"
         self.decline(decision, loop, reason)
         return approved
 
