@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import jax
 import pytest
@@ -13,6 +14,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # The workers share a GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Some tests interrupt themselves, and a shell has a job in the background ignore that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # No test depends on a time, so a round of timing may be brief.
 timing.interleaved.__kwdefaults__["sample_s"] = 0.001
 # Tracing makes many small objects, and a tenth of the time would go on looking through them.
