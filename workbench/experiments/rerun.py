@@ -89,8 +89,8 @@ def _check_extensions(row: Any) -> None:
         x.added.name for x in pipeline.added if x.added.name not in trace.get("added", used)
     ]:
         warn(f"the row was measured without {', '.join(new)}, which is added now", ConfigWarning)
-    then, now = trace.get("call"), recipe({})
-    if then and used and not new:
+    elif used and (then := trace.get("call")):
+        now = recipe({})
         is_same = all(now["passes"][name] == then["passes"][name] for name in used)
         if not is_same or not set(now["setup"]) <= set(then["setup"]):
             warn("an added rule or pass is not as it was when the row was measured", ConfigWarning)

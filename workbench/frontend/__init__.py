@@ -4,5 +4,5 @@ import os
 
 from workbench import compat
 
-# An opaque operation is applied from here, and belongs to the line of generated code that calls it.
+# Converted control flow and opaque operations are applied from here, and have their callers' lines.
 compat.hide_from_source_lines(os.path.dirname(__file__))

@@ -55,7 +55,7 @@ class Row(NamedTuple):
     def worth(self, made: Choices) -> tuple[int, float]:
         """First what saves time, then the close calls, and last what would lose time.
 
-        A rewrite of a loop that is made with no estimate is one that always saves.
+        A rewrite of a loop that is made with no estimate is taken to save time.
         """
         own, plain = self.compared(made)
         if self.seconds.keys() >= {own, plain}:

@@ -1,12 +1,10 @@
 """Tracing a user's function with its control flow converted, and what to try if that fails."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from workbench import compat
 from workbench.frontend.python.blocks import check_frozen
 from workbench.frontend.python.effects import home_of
 from workbench.frontend.python.faults import diagnosed
@@ -26,8 +24,6 @@ from workbench.frontend.python.source import is_library_module
 
 T = TypeVar("T")
 Function = Callable[..., Any]
-
-compat.hide_from_source_lines(os.path.dirname(__file__))
 
 
 def as_argument(tracer: Any, kind: type) -> None:
