@@ -183,12 +183,16 @@ def test_a_search_is_stopped_during_wait_and_its_trials_rank_last(lab, bench):
     statuses = rows.locator(".phi-cell-status").all_text_contents()
     assert statuses.index("unconfirmed") == statuses.count("ok") >= 2
     assert len(set(rows.locator(".phi-cell-run").all_text_contents())) == own.run.nunique()
-    title = view.locator(".xtitle")
-    expect(title).to_contain_text("log scale")
+    expect(view.locator(".xtitle")).to_contain_text("log scale")
     view.get_by_placeholder("Filter").fill("confirmation")
     expect(rows).to_have_count(sum(own.origin == "confirmation"))
-    axis, pane = title.bounding_box(), view.locator(".phi-pane").last.bounding_box()
-    assert axis["y"] + axis["height"] <= pane["y"] + pane["height"] + 1
+    # A redraw replaces the title, so it is found and measured in one step.
+    is_whole = """(pane) => {
+        const { top, bottom } = pane.getBoundingClientRect();
+        const title = pane.querySelector(".xtitle")?.getBoundingClientRect();
+        return title?.top > top && title.bottom <= bottom + 1;
+    }"""
+    lab.page.wait_for_function(is_whole, arg=view.locator(".phi-pane").last.element_handle())
     view.get_by_placeholder("Filter").fill("trial")
     for k in (0, 1):
         rows.nth(k).get_by_label("Pick").check()
