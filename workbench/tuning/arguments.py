@@ -3,7 +3,9 @@
 import difflib
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -20,8 +22,25 @@ from workbench.tuning.space import Settings, decision_of
 from workbench.tuning.strategies import STRATEGIES, Strategy
 from workbench.warning import warn
 
+_PATH = (str, os.PathLike, type(None))
+#: What each argument must be, and the test of that.
+_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "executor": ("a Dask client or None", lambda x: x is None or hasattr(x, "get_executor")),
+    "stop": ("a threading.Event or None", lambda x: not x or hasattr(x, "is_set")),
+    "store": ("a path or None", lambda x: isinstance(x, _PATH)),
+    "learn_from": (
+        "a log's path, several, or its rows",
+        lambda x: isinstance(x, (*_PATH, Iterable)),
+    ),
+    "passes": ("a pass's name, or several", lambda x: isinstance(x, Iterable)),
+    "enqueue": ("a dict or a Config, or several", lambda x: isinstance(x, Config | Iterable)),
+    "seed": ("a whole number", lambda x: x is None or (isinstance(x, Real) and x % 1 == 0)),
+}
+
 
 def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings:
+    if not isinstance(given, Mapping | Config):
+        raise TypeError(f"enqueue takes dicts of decisions and Configs, not {reprlib.repr(given)}")
     if isinstance(given, Config):
         sets_limit = given.segment_limit != Config().segment_limit
         given = {
@@ -70,20 +89,23 @@ def check_limits(**limits: Any) -> None:
             raise ValueError(f"{name} must be a positive number{unit}, not {limit!r}")
 
 
-def check_arguments(f: Any, strategy: Any, schedule: Any, executor: Any, learn_from: Any) -> None:
+def check_arguments(f: Any, strategy: Any, schedule: Any, learn_from: Any) -> None:
     if not callable(f):
         raise TypeError(f"Expected a callable value, got {f}")
-    if (
-        not (isinstance(strategy, type) and issubclass(strategy, Strategy))
-        and strategy not in STRATEGIES
-    ):
+    is_own = isinstance(strategy, type) and issubclass(strategy, Strategy)
+    if not is_own and str(strategy) not in STRATEGIES:
         raise ValueError(unknown("strategy", str(strategy), STRATEGIES))
     if learn_from is not None and strategy != "model":
         raise ValueError(f"only the strategy 'model' learns from a log, and not {strategy!r}")
-    if schedule not in SCHEDULES:
+    if str(schedule) not in SCHEDULES:
         raise ValueError(unknown("schedule", str(schedule), SCHEDULES))
-    if executor is not None and not hasattr(executor, "get_executor"):
-        raise TypeError(f"executor must be a Dask client or None, not {type(executor).__name__}")
+
+
+def check_kinds(**given: Any) -> None:
+    for name, value in given.items():
+        wanted, fits = _KINDS[name]
+        if not fits(value):
+            raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
 def keywords_for(
@@ -119,7 +141,7 @@ def searched_by(passes: Sequence[str]) -> set[str]:
     known |= {group: {x.name for x in decisions if x.group == group} for group in GROUPS}
     for name in ("coarsening", "segments"):
         known[name].add("segment_limit")
-    names = [passes] if isinstance(passes, str) else list(passes)
+    names = [passes] if isinstance(passes, str) else list(map(str, passes))
     for name in (name for name in names or ["(none)"] if name not in known):
         raise ValueError(unknown("pass", name, known))
     return {decision for name in names for decision in known[name]}

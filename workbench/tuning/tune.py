@@ -23,6 +23,7 @@ from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
 from workbench.tuning.arguments import (
     check_arguments,
+    check_kinds,
     check_limits,
     checked_program,
     enqueued,
@@ -103,7 +104,16 @@ def tune(
         kwargs: Keyword arguments of `f`. Those that `tune` has no use for may be given directly.
     """
     began, base = time.monotonic(), checked(config)
-    check_arguments(f, strategy, schedule, executor, learn_from)
+    check_arguments(f, strategy, schedule, learn_from)
+    check_kinds(
+        executor=executor,
+        stop=stop,
+        store=store,
+        learn_from=learn_from,
+        passes=passes,
+        enqueue=enqueue,
+        seed=seed,
+    )
     wanted = searched_by(passes)
     groups = [group for group in GROUPS if not wanted.isdisjoint(searched_by(group))]
     left_out = searched_by(groups) - wanted
@@ -115,7 +125,7 @@ def tune(
     )
     given = keywords_for(f, args, kwargs, keywords, inspect.signature(tune).parameters)
     problem, writer = Problem(f, args, argnums, base, has_aux=has_aux, kwargs=given), Writer(log)
-    sets = [enqueue] if isinstance(enqueue, Mapping | Config) else enqueue
+    sets = [enqueue] if isinstance(enqueue, Mapping | Config | str) else enqueue
     manual = [enqueued(problem, each) for each in sets]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
