@@ -17,6 +17,7 @@ from workbench.gallery import EXAMPLES
 FUSES_ALL = {
     "kernel_bytes": math.inf,
     "stream_bytes": math.inf,
+    "heeds_order": False,
     "forced_work": 0,
     "keeps_barriers": True,
 }

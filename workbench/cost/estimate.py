@@ -11,6 +11,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
+from workbench.cost.accesses import can_be_ordered
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
@@ -281,15 +282,24 @@ class Sweep(NamedTuple):
         is_small = touched < on.facts["kernel_bytes"]
         return bool(is_small or widest_kernel(self.body) < on.facts["forced_work"])
 
+    def scans_much(self, on: Target) -> bool:
+        """Whether its arrays are too large for it to be one kernel as it stands."""
+        # A kernel may read every one of the arrays. No known limit is under 16 KiB.
+        total = self.trips * self.streamed
+        return bool(total >= 2**14 and total >= on.facts["stream_bytes"])
+
     def block(self, on: Target) -> int | None:
         """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""
         if not self.may_be_one_kernel(on):
             return None
-        # A kernel may read every one of the arrays. No known limit is under 16 KiB.
-        total = self.trips * self.streamed
-        if total < 2**14 or total < on.facts["stream_bytes"]:
+        if not self.scans_much(on):
             return 0
         return int(0.75 * on.facts["stream_bytes"] / self.streamed) or None
+
+    def least_block(self, on: Target) -> int | None:
+        """The same, where it needs none if its reads and writes can be put in order."""
+        block = self.block(on)
+        return 0 if block and can_be_ordered(self.body, self.rows, on) else block
 
     def seconds(self, on: Target, block: int | None) -> float:
         """As one kernel, in blocks if `block` is not 0; or with None, a kernel at a time."""
@@ -305,7 +315,7 @@ class Sweep(NamedTuple):
         return start + self.trips * trip + copying
 
     def least_seconds(self, on: Target) -> float:
-        return min(self.seconds(on, None), self.seconds(on, self.block(on)))
+        return min(self.seconds(on, None), self.seconds(on, self.least_block(on)))
 
 
 def value_sweep(loop: Loop, on: Target) -> Sweep:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workbench import compat
+from workbench import compat, runtime
 
 #: No code is run, so LLVM need not work on it.
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
@@ -61,6 +61,20 @@ def stream_bytes() -> float:
     return 0
 
 
+def heeds_order() -> bool:
+    """Whether such a loop may read arrays of any size, if each read waits for the last."""
+
+    def step(state: list[Array], _: None) -> Any:
+        table, index, *totals = state
+        rows = []
+        for _total in totals:
+            rows.append(lax.optimization_barrier(lax.dynamic_index_in_dim(table, index, 0, False)))
+            index = runtime.after(rows[-1] > 0, index) + 1
+        return [table, index, *map(jnp.multiply, totals, rows)], None
+
+    return _is_one_kernel(step, [_floats(2**20), 0, *[_floats()] * 9])
+
+
 def forced_work() -> int:
     """The operations that a kernel of a trip may have, if XLA makes one of a loop when asked."""
 
@@ -84,5 +98,6 @@ def keeps_barriers() -> bool:
 
 
 PROBES: dict[str, Callable[[], Any]] = {
-    probe.__name__: probe for probe in (kernel_bytes, stream_bytes, forced_work, keeps_barriers)
+    probe.__name__: probe
+    for probe in (kernel_bytes, stream_bytes, heeds_order, forced_work, keeps_barriers)
 }

@@ -44,8 +44,8 @@ def fence(x: Array) -> Array:
 
 
 def after(flag: Array, index: Array) -> Array:
-    """`index`, which XLA then cannot have before `flag`."""
-    return index + jnp.where(flag, lax.optimization_barrier(jnp.zeros((), index.dtype)), 0)
+    """`index`, which XLA then cannot have before `flag`. LLVM sees that the term is 0."""
+    return index + (jnp.asarray(flag, index.dtype) >> 1)
 
 
 def all_finite(tree: Any) -> Array:

@@ -120,12 +120,6 @@ def _held(b: Builder, read: Op, env: Env) -> None:
     env[read.result] = b.emit("fence", env[read.result])
 
 
-def _after(b: Builder, start: Value, read: Value) -> Value:
-    """`start`, which XLA cannot have before `read`."""
-    first = b.reshape(b.sliced(read, [range(1)] * len(read.shape)), ())
-    return b.emit("after", b.emit("gt", first, 0), start)
-
-
 def _ordered(body: Region) -> Region | None:
     used_by, b, env = users(body.ops), Builder(), Env()
     updates = {op.args[0]: op for op in body.ops if _is_update(op)}
@@ -145,7 +139,7 @@ def _ordered(body: Region) -> Region | None:
                     if read.result not in env:
                         b.copy(cone(body.ops, read.args, stop=env), env)
                         _held(b, read, env)
-                    start = _after(b, start, env[read.result])
+                    start = b.after(env[read.result], start)
             env[op.result] = b.emit("update", array, part, start, *rest)
         elif not any(x in env for x in op.results):
             b.copy([op], env)

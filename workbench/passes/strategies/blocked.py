@@ -1,7 +1,7 @@
 """A long sweep as a loop over blocks of trips.
 
-Some releases of XLA make one kernel of a loop only if the arrays that it scans are small. Those of
-a block are.
+Some releases of XLA make one kernel of a loop that is not `ordered` only if the arrays that it
+scans are small. Those of a block are, at the cost of copying them.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Blocked(Replacement):
         "block", "loop", "Run a long loop in blocks that are each one kernel.", "fusion"
     )
     step = "blocks", "Runs long loops in blocks, where XLA needs that to make one kernel of them."
-    after = "in place"
+    after = "in order"
 
     @cached_property
     def _sweep(self) -> Sweep:

@@ -90,7 +90,7 @@ class Taped(Mode):
             seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
             # JAX stores slopes too. If the tape then needs blocks, other threads copy each of them.
             taped = forward._replace(rows=[*forward.rows] * (1 if stores == "state" else 3))
-            seconds += 2 * on.hand_over * bool(taped.block(on))
+            seconds += 2 * on.hand_over * bool(taped.least_block(on))
             found[stores] = Estimate(seconds, forward.trips * forward.streamed)
         if any(getattr(op, "primitive", "") in CHECKPOINTS for op in self.loop.body.walk()):
             # That would store what the program has asked to have computed again.
