@@ -82,7 +82,7 @@ def _lowered(compilation: Compilation, run: Callable[[], Any], *, is_final: bool
         return run()
     closed, shapes = jax.make_jaxpr(lambda: wrapped(run()), return_shape=True)()
     jaxpr, tracers = compat.split_tracers(closed)
-    if compat.is_lowered_as_it_is(jaxpr):
+    if compat.can_be_called_late(jaxpr):
         rewrite = lowering.Lowering(compilation, fall_back)
         if is_final:
             rewrite.first(jaxpr)

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from workbench.compat.jaxprs import open_jaxpr
+from workbench.compat.jaxprs import expanded, open_jaxpr
 
 
 def call_primitive(
@@ -58,12 +58,16 @@ def call_primitive(
     pe.custom_partial_eval_rules[primitive] = rules.split
     pe.partial_eval_jaxpr_custom_rules[primitive] = rules.split_under_checkpoint
     pe.dce_rules[primitive] = rules.pruned
+    primitive.to_lojax = rules.expand  # type: ignore[method-assign]
     return primitive
 
 
 class _Rules:
     def __init__(self, primitive: core.Primitive) -> None:
         self.primitive, self.bind = primitive, primitive.bind
+
+    def expand(self, *args: Any, jaxpr: Any, **params: Any) -> Any:
+        return self.bind(*args, jaxpr=expanded(jaxpr), **params)
 
     def jvp(self, primals: Any, tangents: Any, jaxpr: Any, **params: Any) -> Any:
         moved = [not isinstance(x, Zero) for x in tangents]

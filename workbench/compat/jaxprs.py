@@ -1,7 +1,7 @@
 """Reading jaxprs, their source lines, and the state of JAX's tracing."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import source_info_util as _source_info
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax.extend import core
 
 
@@ -72,6 +73,21 @@ def is_unset(parameter: Any) -> bool:
     if isinstance(parameter, jax.sharding.NamedSharding):
         return bool(parameter.mesh.are_all_axes_manual) and not any(parameter.spec)
     return parameter is None
+
+
+def class_of(params: Mapping[str, Any]) -> type | None:
+    """The class that defines a primitive, for one that JAX expands only under `jit`."""
+    return type(params["_prim"]) if "_prim" in params else None
+
+
+def _is_from(eqn: core.JaxprEqn, *modules: str) -> bool:
+    own = class_of(eqn.params) if eqn.primitive.name == "call_hi_primitive" else None
+    return own is not None and own.__module__.startswith(modules)
+
+
+def is_numpy_function(eqn: core.JaxprEqn) -> bool:
+    """Whether it is one that some releases keep whole until then, such as `searchsorted`."""
+    return _is_from(eqn, "jax._src.numpy.")
 
 
 def holds_code(eqn: core.JaxprEqn) -> bool:
@@ -212,9 +228,24 @@ def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | Non
     return None
 
 
-def is_lowered_as_it_is(jaxpr: Any) -> bool:
-    """Whether it only prints, if that, and has no primitive that JAX expands only under `jit`."""
-    return jaxpr.effects <= {_debugging.debug_effect} and not open_jaxpr(jaxpr)[0].is_high
+def can_be_called_late(jaxpr: Any) -> bool:
+    """Whether it only prints, if that, and a `call_primitive` can differentiate all of it."""
+    return jaxpr.effects <= {_debugging.debug_effect} and _has_forward_rules(open_jaxpr(jaxpr)[0])
+
+
+def _has_forward_rules(jaxpr: core.Jaxpr) -> bool:
+    def has_one(eqn: core.JaxprEqn) -> bool:
+        if inner := list(core.jaxprs_in_params(eqn.params)):
+            return all(map(_has_forward_rules, inner))
+        is_known = is_numpy_function(eqn) or _is_from(eqn, "jax._src.lax.control_flow.solves")
+        return is_known or not eqn.primitive.is_high(*(x.aval for x in eqn.invars), **eqn.params)
+
+    return not jaxpr.is_high or all(map(has_one, jaxpr.eqns))
+
+
+def expanded(jaxpr: Any) -> Any:
+    """A closed jaxpr, with each primitive that JAX expands only under `jit` expanded."""
+    return _partial_eval.lower_jaxpr2(jaxpr) if open_jaxpr(jaxpr)[0].is_high else jaxpr
 
 
 def with_equations(jaxpr: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Any:

@@ -15,8 +15,8 @@ from workbench.cost.accesses import can_be_ordered
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
-from workbench.ir.table import UNKNOWN, Cost, definition, is_native, largest_size, linear_operands
-from workbench.ops.kept import SCATTERS
+from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
+from workbench.ops.kept import DRAWS, SCATTERS
 from workbench.ops.small import LARGEST_ORDER
 
 #: The trips assumed of a loop that ends when its data say so.
@@ -36,17 +36,10 @@ _STEPS = {
     Cost.MULTIPLY_ADD: 4,
     Cost.TRANSCENDENTAL: 20,
 }
+#: The same for the hash behind a random draw, which is the least that one of any size takes.
+_HASH_STEPS = 100
 #: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
 _SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
-#: Primitives with no entry that XLA compiles together with their neighbours.
-_PLAIN_PRIMITIVES = (
-    "platform_index",
-    "shift_",
-    "bitcast",
-    "random_",
-    "threefry",
-    "optimization_barrier",
-)
 #: What a kernel reads and writes, in values like its result.
 _VALUES_PER_KERNEL = 3
 #: What XLA counts for a row beside the row: its index, its place in the state, and its operands.
@@ -54,7 +47,7 @@ _BYTES_PER_ROW = 48
 #: Before and after a loop, XLA copies its state and clears its outputs.
 _LAUNCHES_PER_LOOP = 10
 #: Past these bytes, an array may be only so many times as large as a loop's own tape.
-_LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
+LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
 
 
 class Estimate(NamedTuple):
@@ -107,8 +100,7 @@ def is_library_call(op: Op) -> bool:
     if not ends_kernel(op) or can_spell_out(op):
         return False
     if isinstance(op, Opaque):
-        is_plain = definition(op) is UNKNOWN and op.primitive.startswith(_PLAIN_PRIMITIVES)
-        return not op.holds_small_code and not is_plain
+        return not op.holds_small_code and not op.is_arithmetic
     return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
 
 
@@ -149,7 +141,11 @@ def work(ops: Iterable[Op], on: Target, rows: int = 1, *, up_to: Cost | None = N
 def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
     if op.regions:
         inside = max(work(arm.ops, on, rows, up_to=up_to) for arm in _arms(op))
-        return trips(op) * inside if isinstance(op, Loop) else inside
+        if not isinstance(op, Loop):
+            return inside
+        return trips(op) * max(inside, 0 if up_to else latency(op, on))
+    if isinstance(op, Opaque) and op.primitive in DRAWS:
+        return _HASH_STEPS * on.latency + 2 * rows * op.results[0].size * on.transcendental
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
     if rows > 1 and op.kind in ("window", "update"):
@@ -252,7 +248,7 @@ def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
     largest = max((*hidden, *(x.type.nbytes for x in varying)), default=0)
     nbytes, rows = (2 + DERIVATIVE) * trips(loop) * largest, (*loop.reads, *loop.writes)
     taped = sum(x.type.nbytes for x in (*residuals(ops), *(row for _, row in rows)))
-    grows = nbytes > _LITTLE_MEMORY and largest > _MOST_GROWTH * taped
+    grows = nbytes > LITTLE_MEMORY and largest > _MOST_GROWTH * taped
     doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
     return Estimate(0, nbytes, doubt if grows else None)
 

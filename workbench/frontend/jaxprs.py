@@ -18,6 +18,7 @@ from workbench.ir.constants import constant
 from workbench.ir.emit import is_generated, origin_of
 from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
 from workbench.ir.sites import Site
+from workbench.ops.hashes import MOST_HASHED
 from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL
 
@@ -302,6 +303,8 @@ class _ValueReader(Reader):
             return self.read(params["jaxpr"], args)
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])
+        if draw := compat.opened_draw(eqn, MOST_HASHED):
+            return self.with_(self.b, False).read(draw, args)
         return super().equation(eqn, args)
 
 

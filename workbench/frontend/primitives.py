@@ -23,6 +23,13 @@ _PLAIN_CALLS = frozenset(
     """checkpoint closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call jit
     linear_map reduce reduce_window remat2 scan while""".split()
 )
+#: The starts of the names of more primitives that call no library.
+_ARITHMETIC = tuple(
+    """bitcast complex conj imag iota_2x32 optimization_barrier platform_index random_ real
+    shift_""".split()
+)
+#: The real operations that one on complex numbers is worth. A function takes several, unvectorised.
+_PER_COMPLEX, _PER_COMPLEX_FUNCTION = 4, 16
 
 
 def type_of(aval: Any) -> Type:
@@ -57,6 +64,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
             inner_work=_inner_work(eqn),
+            is_arithmetic=eqn.primitive.name.startswith(_ARITHMETIC) or _cost_of(eqn) is not None,
             holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
             holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
@@ -83,7 +91,8 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in TABLE or name.startswith("scatter"):
         return TABLE.get(name, UNKNOWN).is_pinned
-    return compat.is_unbatchable_draw(eqn) or (name not in _PLAIN_CALLS and compat.holds_code(eqn))
+    is_plain = name in _PLAIN_CALLS or compat.is_numpy_function(eqn)
+    return compat.is_unbatchable_draw(eqn) or (not is_plain and compat.holds_code(eqn))
 
 
 def largest_in(eqn: core.JaxprEqn) -> int:
@@ -91,7 +100,19 @@ def largest_in(eqn: core.JaxprEqn) -> int:
     return max((type_of(x.aval).nbytes for own in _within(eqn) for x in own.outvars), default=0)
 
 
+def _cost_of(eqn: core.JaxprEqn) -> Cost | None:
+    """If the table would read it, but for its dtypes, as arithmetic or as moving elements."""
+    name = eqn.primitive.name
+    entries = (x for x in TABLE.values() if name in x.primitives and (x.elementwise or x.moves))
+    is_foreign = not all(type_of(x.aval).is_plain for x in (*eqn.invars, *eqn.outvars))
+    return next((x.cost for x in entries), None) if is_foreign else None
+
+
 def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:
+    if (cost := _cost_of(eqn)) is not None:
+        times = _PER_COMPLEX_FUNCTION if cost is Cost.TRANSCENDENTAL else _PER_COMPLEX
+        is_complex = any(jnp.iscomplexobj(x.aval) for x in eqn.outvars)
+        return {cost: (times if is_complex else 1) * sum(type_of(x.aval).size for x in eqn.outvars)}
     if eqn.primitive.name != "custom_jvp_call":
         return {}
     found = dict[Cost, float]()

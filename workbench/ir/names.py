@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from workbench import compat
 from workbench.ir.nodes import Op, Opaque, Value
 
 _AUTOMATIC = re.compile(r"v\d+")
@@ -56,6 +57,8 @@ class Names:
 
 def spoken(op: Op) -> str:
     """What a user would call an operation."""
+    if isinstance(op, Opaque) and (own := compat.class_of(op.params)):
+        return own.__name__.lower()
     if isinstance(op, Opaque):
         return op.primitive.rpartition(":")[2].strip("_").removesuffix("_impl")
     return {"select": "where", "integer_pow": "pow", "dot": "matmul"}.get(op.kind, op.kind)

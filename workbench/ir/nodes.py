@@ -179,6 +179,8 @@ class Opaque(Op):
     holds_loop: bool = False
     #: It holds code, in which no product, factorisation or solve is large.
     holds_small_code: bool = False
+    #: XLA compiles it together with its neighbours, though the table has no entry for it.
+    is_arithmetic: bool = False
     #: For code with no loop, the elements that it computes by each `Cost`.
     inner_work: Mapping[Any, float] = field(default_factory=dict)
 

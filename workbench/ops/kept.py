@@ -9,7 +9,7 @@ from jax import lax
 
 from workbench.ir.nodes import Op, Opaque
 from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
-from workbench.ops import small
+from workbench.ops import hashes, small
 
 
 def _kept(primitive: str, **facts: Any) -> None:
@@ -54,6 +54,7 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
+DRAWS = ("random_bits", "random_fold_in", "random_split")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
 _COMBINING: list[Any] = [lambda _, new: new, jnp.add, lax.sub]
 for _primitive, _combine in zip(SCATTERS, _COMBINING, strict=True):
@@ -147,5 +148,6 @@ _kept(
         / max(op.args[1].shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
     ),
 )
+_kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL, spelt_out=hashes.threefry)
 # It draws other numbers each time that it runs, though JAX gives it no effect.
 _kept("rng_uniform", slopes=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)

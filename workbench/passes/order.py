@@ -19,6 +19,7 @@ from workbench.passes.loops.guards import GUARDS
 from workbench.passes.loops.hoist import HOISTING
 from workbench.passes.loops.indexing import INDEXING
 from workbench.passes.loops.invariants import INVARIANTS
+from workbench.passes.loops.keys import KEYS
 from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
@@ -82,7 +83,7 @@ BUILT_IN = Pipeline(
             OPENING, DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
-        _phase(INVARIANTS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
+        _phase(INVARIANTS, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),

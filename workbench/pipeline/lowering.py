@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
+from workbench import compat
 from workbench.frontend.primitives import strong
 from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.pipeline.compilation import Compilation
@@ -41,11 +42,13 @@ class Lowering:
 
     def first(self, jaxpr: Any) -> None:
         """Rewrite it now, in case that it is lowered as it is."""
+        jaxpr = compat.expanded(jaxpr)
         self._first = jaxpr, self._rewritten(self._compilation, jaxpr)
 
     def __call__(self, jaxpr: Any, platforms: Sequence[str]) -> Function:
         if tuple(platforms) != ("cpu",):
             return _as_it_is(jaxpr)
+        jaxpr = compat.expanded(jaxpr)
         if self._first is not None and self._first[0] is jaxpr:
             return self._first[1]
         compilation = self._compilation.fork(self._compilation.config)

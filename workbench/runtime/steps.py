@@ -18,8 +18,10 @@ def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     # A softplus is read from this primitive, but so are functions as cheap as `relu`.
     costly.discard("custom_jvp_call")
 
-    def is_stored(primitive: Any, *_: Any, **__: Any) -> bool:
-        return stores == "costly" and primitive.name in costly
+    def is_stored(primitive: Any, *operands: Any, **_: Any) -> bool:
+        # Some releases fail to store a complex number.
+        is_real = not any(getattr(getattr(x, "dtype", 0), "kind", 0) == "c" for x in operands)
+        return stores == "costly" and primitive.name in costly and is_real
 
     return jax.checkpoint(step, prevent_cse=False, policy=is_stored)
 

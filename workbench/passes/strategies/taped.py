@@ -46,7 +46,8 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
 
 
 def _is_costly(op: Op) -> bool:
-    return not op.regions and definition(op).is_worth_storing
+    is_repeated = isinstance(op, Opaque) and op.is_arithmetic
+    return not op.regions and definition(op).is_worth_storing and not is_repeated
 
 
 def _indexed(loop: Loop) -> set[Value]:
