@@ -211,3 +211,24 @@ def test_misuse():
         wb.jit(lax.sin, config="tuned.json")
     with pytest.raises(TypeError, match="static_argnum'"):
         wb.jit(lax.sin, static_argnum=0)
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        wb.coarsen,
+        wb.grad,
+        lambda f: wb.jit(f, config=wb.Config(decisions={"vector_width": 128})),
+        lambda f: wb.bind(lambda x, k: f(k * x), k=1.0),
+    ],
+)
+@pytest.mark.parametrize("outer", [jax.grad, jax.vmap, jax.jacfwd])
+def test_a_transformation_of_ours_is_lowered_whole(ours, outer):
+    """JAX's transformations copy attributes, and ours has one named `lower`."""
+    warnings.simplefilter("ignore", wb.ConfigWarning)
+    x, inner = jnp.arange(3.0) if outer is jax.vmap else 2.0, ours(lambda x: x**4)
+    plain = (lambda x: 4 * x**3) if ours is wb.grad else (lambda x: x**4)
+    jitted = jax.jit(outer(inner))
+    assert_close(jitted.lower(x).compile()(x), outer(plain)(x))
+    assert_close(jitted.trace(x).lower().compile()(x), outer(plain)(x))
+    assert not hasattr(outer(inner), "lower")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, check, config, noise
+from support import assert_close, check, config, noise, rules
 
 import workbench as wb
 
@@ -126,3 +126,46 @@ def test_collectives_under_a_named_axis():
         jax.vmap(g, axis_name="i")(x) for g in (wb.grad(f, config=config()), jax.grad(f))
     )
     assert_close(ours, theirs)
+
+
+def _cubic_root(p, y):
+    def newton(f, x):
+        return lax.fori_loop(0, 6, lambda _, x: x - f(x) / jax.grad(f)(x), x)
+
+    return lax.custom_root(lambda x: x + p[0] * x**3 - y, y, newton, lambda g, r: r / g(1.0))
+
+
+KNOTS = np.linspace(-3, 3, 20)
+#: Some releases keep each of these whole until it is lowered.
+EXPANDED_LATE = {
+    "interp": lambda p, y: jnp.interp(y, KNOTS, jnp.sin(KNOTS * p[0])),
+    "ldexp": lambda p, y: jnp.ldexp(jnp.sin(y * p[0]), -1),
+    "custom_root": _cubic_root,
+}
+
+
+@pytest.mark.parametrize("name", EXPANDED_LATE)
+def test_what_jax_expands_late_leaves_a_loop_its_rules(name):
+    def f(p):
+        def step(s, _):
+            s = jnp.linalg.solve(jnp.eye(2) + p[1] * jnp.outer(s, s), s)
+            return s + EXPANDED_LATE[name](p, s[0]), None
+
+        return jnp.sum(lax.scan(step, jnp.ones(2), length=5)[0])
+
+    p, options = jnp.array([0.3, 0.2]), {"scalars": False, "mode": "tape"}
+    assert "small-algebra" in rules(check(f, p, **options))
+    ours = jax.jit(jax.hessian(wb.coarsen(f, config=config(**options)))).lower(p)
+    assert "lapack" not in ours.as_text()
+    assert_close(ours.compile()(p), jax.jit(jax.hessian(f))(p))
+
+
+@pytest.mark.parametrize("store", ["all", "costly", "state"])
+def test_a_tape_may_hold_complex_numbers(store):
+    def f(p):
+        def step(z, x):
+            return z * jnp.exp(1j * p * jnp.imag(x * jnp.conj(z))), z
+
+        return jnp.sum(lax.scan(step, 1 + 0j, jnp.exp(1j * noise(0, 20)))[1].imag)
+
+    check(f, 0.4, mode="tape", store=store)

@@ -5,6 +5,7 @@ from typing import Any
 
 from workbench.api.calls import Function
 from workbench.api.transforms import coarsening
+from workbench.api.wrapping import JIT_METHODS, in_place_of
 from workbench.config import Config, checked
 from workbench.pipeline import launch
 
@@ -26,8 +27,4 @@ def jit(f: Function | None = None, /, *, config: Config | None = None, **options
     def function(*args: Any, **kwargs: Any) -> Any:
         return jitted(*args, **kwargs)
 
-    functools.update_wrapper(function, f, updated=())
-    # These are what a jitted function offers beside being called.
-    for name in ("lower", "trace", "eval_shape", "clear_cache"):
-        setattr(function, name, getattr(jitted.whole, name))
-    return function
+    return in_place_of(f, function, **{name: getattr(jitted.whole, name) for name in JIT_METHODS})

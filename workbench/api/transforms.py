@@ -17,6 +17,7 @@ from workbench.api.compiling import coarsened, differentiate, differentiated_pos
 from workbench.api.data import unstaged
 from workbench.api.staging import Staged
 from workbench.api.statics import Static
+from workbench.api.wrapping import in_place_of
 from workbench.config import Config, checked
 from workbench.pipeline import launch
 
@@ -138,13 +139,8 @@ def _differentiated(way: Function, f: Function, options: _Options, config: Any) 
     return _in_place_of(f, function, config)
 
 
-def _in_place_of(f: Function, function: Any, config: Config) -> Function:
-    """`function`, with the name and help of `f`, and with `lower` as a jitted function has it."""
-
+def _in_place_of(f: Function, function: Function, config: Config) -> Function:
     def lower(*args: Any, **kwargs: Any) -> Any:
-        # `jit` would take over the attributes of `function`, and with them this very one.
-        jitted = launch.Jitted(functools.partial(function), config)
-        return jitted.whole.lower(*args, **kwargs)
+        return launch.Jitted(function, config).whole.lower(*args, **kwargs)
 
-    function.lower = lower
-    return functools.update_wrapper(function, f, updated=())
+    return in_place_of(f, function, lower=lower)

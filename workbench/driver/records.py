@@ -54,6 +54,10 @@ class Chosen(NamedTuple):
         return self.at.source if self.at else None
 
 
+#: What is said of a loop when one of its sweeps is.
+IS_ONE_KERNEL = "it is compiled as one kernel"
+
+
 class Reason(str):
     """Why a rewrite is not made, with what the user could change."""
 

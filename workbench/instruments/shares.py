@@ -130,10 +130,9 @@ class Shares:
         x = node.instruction
         if x.opcode != "call" or "xla_cpu_small_call" not in x.attributes:
             return False
-        loops = (y.instruction for y in node.walk() if _is_loop(y))
-        states = (y for loop in loops for y in self._module.called(loop)[0].values())
-        nbytes = sum(y.nbytes for y in states if y.opcode == "get-tuple-element")
-        return bool(nbytes < self._on.facts["stream_bytes"])
+        calls = (y.instruction for y in node.walk() if y.instruction.opcode != "fusion")
+        inside = (own for y in calls for own in self._module.called(y))
+        return all(self._module.is_in_order(own, self._on.facts["stream_bytes"]) for own in inside)
 
     def _located(
         self, own: Computation, outer: Source | None

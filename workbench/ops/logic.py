@@ -174,15 +174,16 @@ elementwise(
     is_transparent=True,
 )
 
-elementwise(
-    "fence",
-    "rt.fence({0})",
-    primitives={},
-    slopes=Derivative.BY_JAX,
-    is_piecewise_linear=True,
-    is_transparent=True,
-    cost=Cost.DIVISION,
-)
+for _kind in ("fence", "held"):
+    elementwise(
+        _kind,
+        f"rt.{_kind}({{0}})",
+        primitives={},
+        slopes=Derivative.BY_JAX,
+        is_piecewise_linear=True,
+        is_transparent=True,
+        cost=Cost.DIVISION,
+    )
 
 elementwise(
     "after",

@@ -17,7 +17,7 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
-from workbench.runtime.predicates import after, everywhere, fence, gate
+from workbench.runtime.predicates import after, everywhere, fence, gate, held
 from workbench.runtime.stable import (
     exp_minus_one,
     rescued_sum,
@@ -43,6 +43,7 @@ __all__ = [
     "fence",
     "forced_power",
     "gate",
+    "held",
     "is_in_range",
     "is_sound",
     "is_well_conditioned",

@@ -98,6 +98,25 @@ class Module:
             names = re.findall(r"[\w.-]+", " ".join(listed))
         return [self._computations[name] for name in names if name in self._computations]
 
+    def is_in_order(self, own: Computation, nbytes: float) -> bool:
+        """Whether each kernel that touches over `nbytes` waits for the last one that does."""
+        waiting: set[str] | None = None
+        for x in own.values():
+            is_behind = waiting is None or not waiting.isdisjoint(x.operands)
+            if x.opcode not in FREE and self._touched(x, own) > nbytes:
+                if not is_behind:
+                    return False
+                waiting = {x.name}
+            elif waiting and is_behind:
+                waiting.add(x.name)
+        return True
+
+    def _touched(self, x: Instruction, around: Computation) -> int:
+        inner = () if x.opcode == "fusion" else self.called(x)
+        inside = (self._touched(y, own) for own in inner for y in own.values())
+        read = sum(around[name].nbytes for name in x.operands if name in around)
+        return max([x.nbytes + read, *inside])
+
     def _called(self, x: Instruction) -> Computation:
         return next(iter(self.called(x)), {})
 

@@ -14,6 +14,7 @@ import jax
 
 from workbench.cost import estimate
 from workbench.driver import Context, Pass, switch
+from workbench.driver.records import IS_ONE_KERNEL
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
 from workbench.ir.table import UNKNOWN, definition
@@ -68,7 +69,7 @@ def _forced(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     fits = 2 * sum(c.init.type.nbytes for c in loop.carries) <= context.settings.memory_limit
     if not context.approve(ONE_KERNEL, loop, None if fits else "it would copy too large a state"):
         return None
-    context.did(loop, "it is compiled as one kernel")
+    context.did(loop, IS_ONE_KERNEL)
     return b.append(replace(loop, one_kernel=True))
 
 

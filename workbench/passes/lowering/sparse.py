@@ -117,7 +117,7 @@ def _is_read(op: Op) -> bool:
 def _held(b: Builder, read: Op, env: Env) -> None:
     """XLA would repeat the read in each of its users, and some of those come after the update."""
     b.copy([read], env)
-    env[read.result] = b.emit("fence", env[read.result])
+    env[read.result] = b.emit("held", env[read.result])
 
 
 def _ordered(body: Region) -> Region | None:

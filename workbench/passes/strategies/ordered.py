@@ -11,6 +11,7 @@ from workbench.cost import estimate
 from workbench.cost.accesses import can_be_ordered, is_access
 from workbench.cost.estimate import Estimate, Sweep
 from workbench.driver import switch
+from workbench.driver.records import IS_ONE_KERNEL
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Op, Shape, Value
@@ -84,7 +85,7 @@ class Ordered(Replacement):
         return Estimate(self._sweep.seconds(self.on, 0))
 
     def build(self, b: Builder) -> Sequence[Value]:
-        self.context.did(self.loop, "it is compiled as one kernel")
+        self.context.did(self.loop, IS_ONE_KERNEL)
         loop, new = self.loop, LoopBuilder(b, self.loop)
         inner, queue, env = new.body, _Queue(new.body), new.env
         env |= {x.entry: new.carry(x.init, x.entry.name) for x in loop.carries}
