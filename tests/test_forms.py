@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from support import check, noise
 
+import workbench as wb
 from workbench.cost import target
 
 
@@ -50,3 +51,17 @@ def test_what_the_tape_stores():
         for store in ("all", "costly", "state")
     }
     assert len(codes) == 3
+
+
+def test_a_long_formula_on_large_arrays_is_left_to_jax():
+    def f(p, x):
+        for k in range(120):
+            x = jnp.tanh(p[0] * x + k / 90) if k % 3 else x * p[1]
+        return jnp.sum(x)
+
+    def declined(size):
+        settings = wb.Config(decisions={"reroll": False})
+        trace = wb.explain(f, noise(0, 2), noise(1, size), config=settings).trace
+        return {"long formula" in (x["declined"] or "") for x in trace["segments"]}
+
+    assert (declined(5000), declined(50)) == ({True}, {False})

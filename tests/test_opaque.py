@@ -169,3 +169,33 @@ def test_a_tape_may_hold_complex_numbers(store):
         return jnp.sum(lax.scan(step, 1 + 0j, jnp.exp(1j * noise(0, 20)))[1].imag)
 
     check(f, 0.4, mode="tape", store=store)
+
+
+def test_a_small_complex_product_calls_no_library(rtol):
+    def f(p):
+        def step(psi, u):
+            turn = jnp.array([[jnp.cos(u), 1j * jnp.sin(u)], [1j * jnp.sin(u), jnp.cos(u)]])
+            return jnp.einsum("bij,bj->bi", jnp.stack([turn, turn @ turn.T.conj() * u]), psi), None
+
+        return jnp.sum(abs(lax.scan(step, jnp.eye(2) + 1j, p)[0]) ** 2)
+
+    trace = check(f, 1 + noise(0, 6) / 9, rtol=rtol, precompute=False)
+    assert "small-algebra" in rules(trace) and "dot_general" not in trace["scheduled_code"]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_short_sort_in_a_loop_is_jaxs_even_for_ties_zeros_and_nan(axis):
+    values = [np.nan, -np.nan, -0.0, 0.0, 1.0, 1.0, -np.inf, np.inf, -2.0]
+    rows = np.random.default_rng(0).choice(values, (40, 3, 8))
+
+    def f(p, rows):
+        def step(x, row):
+            row = jnp.where(x < 9, row, 0)
+            return jnp.sin(p * x), (jnp.sort(row, axis), jnp.argsort(row, axis))
+
+        return lax.scan(step, 1.0, rows)
+
+    ours = jax.jit(wb.value_and_grad(f, has_aux=True, config=config(postpone=False)))
+    assert "stablehlo.sort" not in ours.lower(0.9, rows).as_text()
+    for got, want in zip(ours(0.9, rows)[0][1], f(0.9, rows)[1], strict=True):
+        assert np.asarray(got).tobytes() == np.asarray(want).tobytes()

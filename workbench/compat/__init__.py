@@ -14,7 +14,6 @@ from workbench.compat.compiling import (
 from workbench.compat.draws import opened_draw
 from workbench.compat.jaxprs import (
     can_be_called_late,
-    class_of,
     defined_at,
     equations,
     expanded,
@@ -29,6 +28,7 @@ from workbench.compat.jaxprs import (
     is_unbatchable_draw,
     is_unset,
     library_function,
+    name_of_class,
     open_jaxpr,
     outside_any_trace,
     own_context,
@@ -52,7 +52,6 @@ __all__ = [
     "KERNEL_CALL",
     "call_primitive",
     "can_be_called_late",
-    "class_of",
     "compiling_afresh",
     "defined_at",
     "editing_hlo",
@@ -72,6 +71,7 @@ __all__ = [
     "is_unset",
     "library_function",
     "linear_primitive",
+    "name_of_class",
     "one_minus_square",
     "open_jaxpr",
     "opened_draw",

@@ -75,14 +75,14 @@ def is_unset(parameter: Any) -> bool:
     return parameter is None
 
 
-def class_of(params: Mapping[str, Any]) -> type | None:
-    """The class that defines a primitive, for one that JAX expands only under `jit`."""
-    return type(params["_prim"]) if "_prim" in params else None
+def name_of_class(params: Mapping[str, Any]) -> str | None:
+    """For a primitive that JAX expands only under `jit`, that of the class that defines it."""
+    return type(params["_prim"]).__name__.lower() if "_prim" in params else None
 
 
-def _is_from(eqn: core.JaxprEqn, *modules: str) -> bool:
-    own = class_of(eqn.params) if eqn.primitive.name == "call_hi_primitive" else None
-    return own is not None and own.__module__.startswith(modules)
+def _is_from(eqn: core.JaxprEqn, module: str) -> bool:
+    is_call = eqn.primitive.name == "call_hi_primitive"
+    return is_call and type(eqn.params["_prim"]).__module__.startswith(module)
 
 
 def is_numpy_function(eqn: core.JaxprEqn) -> bool:

@@ -16,7 +16,7 @@ from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
 from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
-from workbench.ops.kept import DRAWS, SCATTERS
+from workbench.ops.kept import SCATTERS
 from workbench.ops.small import LARGEST_ORDER
 
 #: The trips assumed of a loop that ends when its data say so.
@@ -36,8 +36,6 @@ _STEPS = {
     Cost.MULTIPLY_ADD: 4,
     Cost.TRANSCENDENTAL: 20,
 }
-#: The same for the hash behind a random draw, which is the least that one of any size takes.
-_HASH_STEPS = 100
 #: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
 _SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
 #: What a kernel reads and writes, in values like its result.
@@ -144,8 +142,6 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         if not isinstance(op, Loop):
             return inside
         return trips(op) * max(inside, 0 if up_to else latency(op, on))
-    if isinstance(op, Opaque) and op.primitive in DRAWS:
-        return _HASH_STEPS * on.latency + 2 * rows * op.results[0].size * on.transcendental
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
     if rows > 1 and op.kind in ("window", "update"):
@@ -158,7 +154,8 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
     rates = {Cost.FREE: 0, Cost.CHEAP: on.flop, Cost.TRANSCENDENTAL: on.transcendental}
     parts = op.inner_work if isinstance(op, Opaque) and op.inner_work else {cost: entry.units(op)}
-    return sum(
+    waiting = op.steps * on.latency if isinstance(op, Opaque) else 0
+    return waiting + sum(
         rates.get(min(own, up_to) if up_to and own <= Cost.TRANSCENDENTAL else own, on.division)
         * (waste * rows * size + on.vector_length - 1)
         for own, size in parts.items()

@@ -30,6 +30,9 @@ _ARITHMETIC = tuple(
 )
 #: The real operations that one on complex numbers is worth. A function takes several, unvectorised.
 _PER_COMPLEX, _PER_COMPLEX_FUNCTION = 4, 16
+_DRAWS = ("random_bits", "random_fold_in", "random_split")
+#: A step of a search waits for a load and a comparison. A hash is as long as ten such rounds.
+_STEPS_PER_ROUND, _ROUNDS_PER_HASH = 10, 10
 
 
 def type_of(aval: Any) -> Type:
@@ -63,6 +66,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
             is_filled=bool(fill and not math.isnan(fill)),
+            steps=_STEPS_PER_ROUND * _rounds(eqn),
             inner_work=_inner_work(eqn),
             is_arithmetic=eqn.primitive.name.startswith(_ARITHMETIC) or _cost_of(eqn) is not None,
             holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
@@ -108,7 +112,16 @@ def _cost_of(eqn: core.JaxprEqn) -> Cost | None:
     return next((x.cost for x in entries), None) if is_foreign else None
 
 
+def _rounds(eqn: core.JaxprEqn) -> int:
+    """The trips of the loop that JAX makes of a draw or of a binary search."""
+    if compat.is_numpy_function(eqn) and compat.name_of_class(eqn.params) == "searchsorted":
+        return max(type_of(eqn.invars[0].aval).shape).bit_length()
+    return _ROUNDS_PER_HASH * (eqn.primitive.name in _DRAWS)
+
+
 def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:
+    if rounds := _rounds(eqn):
+        return {Cost.DIVISION: rounds * type_of(eqn.outvars[0].aval).size}
     if (cost := _cost_of(eqn)) is not None:
         times = _PER_COMPLEX_FUNCTION if cost is Cost.TRANSCENDENTAL else _PER_COMPLEX
         is_complex = any(jnp.iscomplexobj(x.aval) for x in eqn.outvars)

@@ -57,8 +57,8 @@ class Names:
 
 def spoken(op: Op) -> str:
     """What a user would call an operation."""
-    if isinstance(op, Opaque) and (own := compat.class_of(op.params)):
-        return own.__name__.lower()
+    if isinstance(op, Opaque) and (own := compat.name_of_class(op.params)):
+        return own
     if isinstance(op, Opaque):
         return op.primitive.rpartition(":")[2].strip("_").removesuffix("_impl")
     return {"select": "where", "integer_pow": "pow", "dot": "matmul"}.get(op.kind, op.kind)

@@ -181,6 +181,8 @@ class Opaque(Op):
     holds_small_code: bool = False
     #: XLA compiles it together with its neighbours, though the table has no entry for it.
     is_arithmetic: bool = False
+    #: It takes as long as this many additions in a row, however few its elements.
+    steps: int = 0
     #: For code with no loop, the elements that it computes by each `Cost`.
     inner_work: Mapping[Any, float] = field(default_factory=dict)
 

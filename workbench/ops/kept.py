@@ -10,6 +10,7 @@ from jax import lax
 from workbench.ir.nodes import Op, Opaque
 from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
 from workbench.ops import hashes, small
+from workbench.ops.reductions import subscripts
 
 
 def _kept(primitive: str, **facts: Any) -> None:
@@ -54,7 +55,6 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
-DRAWS = ("random_bits", "random_fold_in", "random_split")
 SCATTERS = ("scatter", "scatter-add", "scatter-sub")
 _COMBINING: list[Any] = [lambda _, new: new, jnp.add, lax.sub]
 for _primitive, _combine in zip(SCATTERS, _COMBINING, strict=True):
@@ -149,5 +149,19 @@ _kept(
     ),
 )
 _kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL, spelt_out=hashes.threefry)
+
+
+def _complex_product(op: Op) -> small.Spelling | None:
+    """Any other that the table did not read as a `dot` has a precision or a dtype of its own."""
+    (a, b), dims = op.args, op.params["dimension_numbers"]
+    is_complex = a.dtype == b.dtype == op.result.dtype and jnp.issubdtype(
+        a.dtype, jnp.complexfloating
+    )
+    if not (is_complex and a.size and b.size):
+        return None
+    return small.product(op, *subscripts(len(a.shape), len(b.shape), dims))
+
+
+_kept("dot_general", domain=nowhere_known, cost=Cost.LIBRARY, spelt_out=_complex_product)
 # It draws other numbers each time that it runs, though JAX gives it no effect.
 _kept("rng_uniform", slopes=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)

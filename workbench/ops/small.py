@@ -135,23 +135,27 @@ def lu(op: Op) -> Spelling | None:
 
 
 def sort(op: Op) -> Spelling | None:
-    """By one key of integers, as when a permutation is inverted. Ties keep their order."""
+    """By one key. As in JAX, ties keep their order, the two zeros tie, and NaN comes last."""
     key, axis = op.args[0], op.params["dimension"]
 
-    def spelt(*arrays: Array) -> list[Array]:
-        keys, places = jnp.moveaxis(arrays[0], axis, -1), np.arange(key.shape[axis])
-        own, other = keys[..., None], keys[..., None, :]
-        is_before = (other < own) | (
-            (other == own) & (places < places[:, None])[(None,) * (keys.ndim - 1)]
-        )
-        is_there = (
-            jnp.sum(is_before, -1)[..., None, :] == places[:, None][(None,) * (keys.ndim - 1)]
-        )
-        moved = (jnp.where(is_there, jnp.moveaxis(x, axis, -1)[..., None, :], 0) for x in arrays)
-        return [jnp.moveaxis(jnp.sum(x, -1, x.dtype), -1, axis) for x in moved]
+    def is_less(x: Array, y: Array) -> Array:
+        return (x < y) | ((x == x) & (y != y)) if key.type.is_float else x < y
 
-    are_integers = all(x.type.is_plain and x.dtype.kind in "iu" for x in op.args)
-    is_short = are_integers and 0 < key.shape[axis] <= LARGEST_ORDER
+    def spelt(*arrays: Array) -> list[Array]:
+        count = key.shape[axis]
+        rows = [[_at(x, k, axis) for x in arrays] for k in range(count)]
+        # Swapping only neighbours keeps the order of ties.
+        for turn in range(count):
+            for k in range(turn % 2, count - 1, 2):
+                swaps, pairs = (
+                    is_less(rows[k + 1][0], rows[k][0]),
+                    list(zip(*rows[k : k + 2], strict=True)),
+                )
+                rows[k] = [lax.select(swaps, y, x) for x, y in pairs]
+                rows[k + 1] = [lax.select(swaps, x, y) for x, y in pairs]
+        return [lax.concatenate(parts, axis) for parts in zip(*rows, strict=True)]
+
+    is_short = all(x.type.is_plain and x.size for x in op.args) and key.shape[axis] <= LARGEST_ORDER
     return spelt if is_short and op.params["num_keys"] == 1 else None
 
 

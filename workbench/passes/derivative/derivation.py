@@ -20,7 +20,7 @@ from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.prune import pruned
 
 #: On arrays of this size, memory and XLA's choice of kernels decide the time, and not arithmetic.
-_LARGE = 4096
+LARGE = 4096
 
 
 class Derivation:
@@ -83,7 +83,7 @@ class Derivation:
         t = self.terms
         rows = self.differential.weights.values()
         slopes = (w.slope for row in rows for x, w in row.items() if t.size(x) > 1)
-        return any(t.size(x) >= _LARGE and t.size(x) > max(t.facts(x).shape) for x in slopes)
+        return any(t.size(x) >= LARGE and t.size(x) > max(t.facts(x).shape) for x in slopes)
 
     def _stored(self, factors: Sequence[Expr], taped: Collection[Value]) -> int:
         varying: set[Expr] = set()

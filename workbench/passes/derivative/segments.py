@@ -16,7 +16,7 @@ from workbench.ir.builder import rewritten
 from workbench.ir.nodes import Loop, Op, Region, Spliced, Value
 from workbench.ir.sites import fingerprint
 from workbench.ir.table import definition, linear_operands
-from workbench.passes.derivative.derivation import Derivation
+from workbench.passes.derivative.derivation import LARGE, Derivation
 from workbench.passes.derivative.partition import Segment, cut, partition
 
 SYMBOLIC = switch("symbolic", "segment", "Use the segment's symbolic derivative, not JAX's own.")
@@ -30,6 +30,8 @@ DERIVATIVE = rule(
 
 #: A smaller segment is cut only if the config says so: the tuner is not offered it.
 _FEWEST_TO_CUT = 6
+#: XLA stores what passes between the many segments of a longer formula on large arrays.
+_LONGEST_ON_ARRAYS = 250
 
 
 def with_segments(region: Region, context: Context, within: str | None = None) -> Region:
@@ -52,11 +54,13 @@ def _segmented(
 
     uses = Counter([*region.results, *(value for op in region.ops for value in operands(op))])
     ops: list[Op] = []
+    length = sum(x.active and x.size >= LARGE for op in region.ops for x in op.results)
+    is_long = within is None and length > _LONGEST_ON_ARRAYS
     parts = list(partition(region.ops, context.settings.segment_limit, is_known))
     for part in _merged(parts, context):
         if isinstance(part, Segment):
             for segment in _cut(part, context):
-                ops += _spliced(segment, uses, context, within, taped)
+                ops += _spliced(segment, uses, context, within, taped, is_long)
         elif part.regions and not part.is_settled and any(r.active for r in part.results):
             regions = [_inner(part, inner, context, taped) for inner in part.regions]
             ops.append(replace(part, regions=regions))
@@ -106,6 +110,7 @@ def _spliced(
     context: Context,
     within: str | None,
     taped: Collection[Value],
+    is_long: bool,
 ) -> list[Op]:
     ops, listener = segment.ops, context.listener
     is_linear = all(
@@ -130,6 +135,8 @@ def _spliced(
     context.elevated, context.segments = context.elevated + len(ops), context.segments + 1
     label = f"segment_{context.segments}"
     objection = derivation.objection(taped, is_outermost=within is None)
+    if is_long and any(op.result.size >= LARGE for op in ops):
+        objection = "it is part of a long formula on large arrays, which is quicker in JAX's form"
     symbolic = context.decide(SYMBOLIC, site, objection is None, at=ops[0])
     if listener.is_recording:
         record = SegmentRecord(
