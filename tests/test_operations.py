@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from support import assert_close, config, noise
 
 import workbench as wb
@@ -75,6 +76,8 @@ SAMPLES = {
     "custom_linear_solve": (jnp.linalg.solve, SQUARE, A),
     "sort": (jnp.sort, A),
     "conv_general_dilated": (jnp.convolve, ROW, A[0, :2]),
+    "dot_general": (jnp.matmul, A + 1j * B, B.T + 0j),
+    "threefry2x32": (lambda k: threefry2x32_p.bind(k, k, k, k)[0], np.arange(3, dtype="uint32")),
     "rng_uniform": (lambda a, b: lax.rng_uniform(a, b, (3,)), 0.0, 1.0),
 }
 #: Those that only passes make, with their parameters and operands.
@@ -250,7 +253,11 @@ def test_an_untaken_elementwise_operation_adds_nothing(kind, params):
         np.testing.assert_allclose(slopes, want, rtol=1e-6, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", [x for x in SAMPLES if TABLE[x].domain is not everywhere])
+#: A product that is kept is only taken for singular, as a primitive with no entry is.
+SINGULAR = [x for x in SAMPLES if TABLE[x].domain is not everywhere and x != "dot_general"]
+
+
+@pytest.mark.parametrize("kind", SINGULAR)
 def test_an_untaken_operation_on_arrays_adds_nothing(kind):
     own, first, *rest = SAMPLES[kind]
 

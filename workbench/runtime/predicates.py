@@ -50,7 +50,7 @@ def held(x: Array) -> Array:
 
 def after(flag: Array, index: Array) -> Array:
     """`index`, which XLA then cannot have before `flag`. LLVM sees that the term is 0."""
-    return index + (jnp.asarray(flag, index.dtype) >> 1)
+    return index + (jnp.asarray(flag, "int32") >> 1).astype(index.dtype)
 
 
 def all_finite(tree: Any) -> Array:
