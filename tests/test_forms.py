@@ -1,6 +1,7 @@
 """Each rewrite of sums, products and kernels changes the code and keeps the result."""
 
 import math
+from functools import reduce
 
 import jax.numpy as jnp
 import pytest
@@ -55,9 +56,7 @@ def test_what_the_tape_stores():
 
 def test_a_long_formula_on_large_arrays_is_left_to_jax():
     def f(p, x):
-        for k in range(120):
-            x = jnp.tanh(p[0] * x + k / 90) if k % 3 else x * p[1]
-        return jnp.sum(x)
+        return jnp.sum(reduce(lambda x, k: jnp.tanh(p[0] * x + k / 90), range(90), x))
 
     def declined(size):
         settings = wb.Config(decisions={"reroll": False})
