@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands
-from workbench.ir.nodes import Op, Opaque, Value
+from workbench.ir.nodes import Op, Value, kind_of
 
 #: XLA adds up all the arrays of a kernel, which may have this many.
 _ARRAYS_PER_KERNEL = 8
@@ -18,13 +18,9 @@ def is_large(x: Value, on: Target) -> bool:
     return bool(_ARRAYS_PER_KERNEL * x.type.nbytes >= on.facts["stream_bytes"])
 
 
-def _kind(op: Op) -> str:
-    return op.primitive if isinstance(op, Opaque) else op.kind
-
-
 def is_access(op: Op, on: Target) -> bool:
     """Whether it reads or writes a small part of a large array."""
-    if _kind(op) not in ("slice", "window", "take", "gather", "update"):
+    if kind_of(op) not in ("slice", "window", "take", "gather", "update"):
         return False
     if op.kind == "slice" and max(op.params["strides"]) > 1:
         return False

@@ -285,3 +285,8 @@ class Program:
 
     name: str
     body: Region
+
+
+def kind_of(op: Op) -> str:
+    """Its kind, or the name of its primitive if it is opaque."""
+    return op.primitive if isinstance(op, Opaque) else op.kind

@@ -19,6 +19,7 @@ from workbench.ir.nodes import (
     Spliced,
     Type,
     Value,
+    kind_of,
 )
 
 _MARGIN = 64
@@ -107,7 +108,7 @@ class _Printer:
                     with self.names.scope():
                         yield from _indented(self.function(heading, inner))
             else:
-                kind = op.primitive if isinstance(op, Opaque) else op.kind
+                kind = kind_of(op)
                 yield _whole(self.plain(op), "phi" if op.kind == "select" else kind, op)
 
     def plain(self, op: Op) -> str:

@@ -13,7 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 from workbench.ir.fingerprint import former_site
-from workbench.ir.nodes import Op, Opaque, Region, Value
+from workbench.ir.nodes import Op, Region, Value, kind_of
 from workbench.ir.table import definition
 
 
@@ -89,7 +89,7 @@ class Namer:
 
     def name(self, op: Op, fixed: set[Value] | None = None) -> None:
         stem = _surroundings(op, fixed or set())
-        name = f"{_kind(op)}-{digest(stem, self._issued[stem])}"
+        name = f"{kind_of(op)}-{digest(stem, self._issued[stem])}"
         op.site = Site(name, op.site.former) if isinstance(op.site, Site) else name
         self._issued[stem] += 1
 
@@ -112,10 +112,6 @@ class Namer:
                 seen.add(op.site)
 
 
-def _kind(op: Op) -> str:
-    return op.primitive if isinstance(op, Opaque) else op.kind
-
-
 def _is_fixed(op: Op, fixed: set[Value]) -> bool:
     """Whether it is computed from constants alone, and so would be folded if they were smaller."""
     return not op.regions and all(x.is_const or x in fixed for x in op.args)
@@ -123,7 +119,7 @@ def _is_fixed(op: Op, fixed: set[Value]) -> bool:
 
 def _arithmetic(ops: Iterable[Op], fixed: set[Value]) -> list[str]:
     entries = ((op, definition(op)) for op in ops if not _is_fixed(op, fixed))
-    return [_kind(op) for op, entry in entries if not entry.moves and not entry.is_transparent]
+    return [kind_of(op) for op, entry in entries if not entry.moves and not entry.is_transparent]
 
 
 def _surroundings(op: Op, fixed: set[Value]) -> str:
@@ -132,10 +128,10 @@ def _surroundings(op: Op, fixed: set[Value]) -> str:
         return f"{op.kind}{list(inside)}"
     if _is_fixed(op, fixed):
         return "constant"
-    return f"{_kind(op)}{[_origin(x, fixed) for x in op.args]}"
+    return f"{kind_of(op)}{[_origin(x, fixed) for x in op.args]}"
 
 
 def _origin(value: Value, fixed: set[Value]) -> str:
     while (op := value.op) is not None and definition(op).is_transparent:
         value = op.args[-1]
-    return "constant" if value.is_const or value in fixed else _kind(op) if op else "given"
+    return "constant" if value.is_const or value in fixed else kind_of(op) if op else "given"

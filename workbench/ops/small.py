@@ -147,10 +147,8 @@ def sort(op: Op) -> Spelling | None:
         # Swapping only neighbours keeps the order of ties.
         for turn in range(count):
             for k in range(turn % 2, count - 1, 2):
-                swaps, pairs = (
-                    is_less(rows[k + 1][0], rows[k][0]),
-                    list(zip(*rows[k : k + 2], strict=True)),
-                )
+                swaps = is_less(rows[k + 1][0], rows[k][0])
+                pairs = list(zip(rows[k], rows[k + 1], strict=True))
                 rows[k] = [lax.select(swaps, y, x) for x, y in pairs]
                 rows[k + 1] = [lax.select(swaps, x, y) for x, y in pairs]
         return [lax.concatenate(parts, axis) for parts in zip(*rows, strict=True)]
