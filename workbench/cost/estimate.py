@@ -307,6 +307,12 @@ class Sweep(NamedTuple):
         copying = blocks * 4 * (2 + len(self.rows)) * on.launch
         return start + self.trips * trip + copying
 
+    def by_xla(self, on: Target) -> float:
+        return self.least_seconds(on)
+
+    def as_kernel(self, on: Target) -> float:
+        return self.least_seconds(on) / 2
+
     def least_seconds(self, on: Target) -> float:
         return min(self.seconds(on, None), self.seconds(on, self.least_block(on)))
 

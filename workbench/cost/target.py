@@ -20,6 +20,7 @@ import jaxlib.version
 import platformdirs
 
 from workbench import devices
+from workbench.compiler.backends.cpu.machine import Machine, host
 from workbench.cost.probes import PROBES
 
 #: It is part of a cache file's name, and changes whenever a probe does.
@@ -91,6 +92,10 @@ class Target:
     #: An executable with fewer operations, with each loop's body counted once, is not handed over.
     inline_operations: int
     facts: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def machine(self) -> Machine:
+        return host()
 
     def taping(self, nbytes: float) -> float:
         """For a byte of a tape of this size."""

@@ -56,6 +56,8 @@ class Context:
     is_inline: bool = False
     #: The config was tuned for another size or program, so a choice may have to be fitted to this.
     is_carried: bool = False
+    #: Why this lowering may have no kernels of our own, such as that it is for export.
+    kernels_obstacle: str | None = None
     #: The keys of the config that have found a site, and what was changed to make one fit.
     used: set[str | None] = field(default_factory=set)
     adjusted: list[str] = field(default_factory=list)

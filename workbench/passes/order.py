@@ -27,7 +27,7 @@ from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
 from workbench.passes.lowering.halos import HALOS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
 from workbench.passes.lowering.late_rows import ROWS_AFTER
-from workbench.passes.lowering.one_kernel import KERNELS
+from workbench.passes.lowering.kernels import KERNELS
 from workbench.passes.lowering.powers import SPELT_POWERS
 from workbench.passes.lowering.shared_values import SHARED_VALUES
 from workbench.passes.lowering.sparse import SPARSE_UPDATES, UPDATES_IN_PLACE
@@ -92,15 +92,15 @@ BUILT_IN = Pipeline(
         _phase(
             PRODUCTS_AFTER,
             PRODUCTS_BEFORE,
+            SPARSE_UPDATES,
+            KERNELS,
             WEIGHTS,
             ROWS_AFTER,
             HALOS,
-            SPARSE_UPDATES,
             SMALL_ALGEBRA,
             SPELT_POWERS,
             UPDATES_IN_PLACE,
             SHARED_VALUES,
-            KERNELS,
         ),
     ),
     first=(PROGRAM,),

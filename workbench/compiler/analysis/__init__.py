@@ -1,0 +1,1 @@
+"""Analyses that passes and back ends share."""

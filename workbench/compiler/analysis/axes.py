@@ -1,0 +1,257 @@
+"""Independent axes: those along which every slice is computed apart from the others.
+
+Such an axis is a batch, whether `vmap` made it or the program was batched by hand. Sums across it
+are allowed, so long as only linear operations follow: each part of the batch then gives a partial
+result, and the true one is the sum of those.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from workbench.ir.analysis import cone, dependents, operands
+from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
+from workbench.ir.table import definition, following_axis, is_elementwise, linear_operands
+
+Axis = tuple[Value, int]
+#: Axes of one operation's operands and results that run in step.
+Group = list[Axis]
+
+#: Elementwise primitives that the table does not know as such.
+_ELEMENTWISE = frozenset(
+    """bitcast_convert_type clz nextafter population_count shift_left shift_right_arithmetic
+    shift_right_logical threefry2x32""".split()
+)
+
+
+def _same_axes(*values: Value) -> Iterator[Group]:
+    """The last of `values` has the full shape, to which the others may be broadcast."""
+    for k, n in enumerate(values[-1].shape):
+        yield [(x, k) for x in values if x.shape and x.shape[k] == n]
+
+
+def _indexed_groups(op: Op) -> Iterator[Group]:
+    """Of a gather or a scatter."""
+    (array, indices, *_), dims = op.args, op.params["dimension_numbers"]
+    window_dims, collapsed, index_map, batching, indices_batching = dims
+    windows, wholes = (
+        (op.result, [array]) if len(op.args) == 2 else (op.args[2], [array, op.result])
+    )
+    spanned = (k for k in range(len(array.shape)) if k not in (*collapsed, *batching))
+    for k, own in zip(spanned, window_dims, strict=True):
+        if array.shape[k] == windows.shape[own] and k not in index_map:
+            yield [(windows, own), *((x, k) for x in wholes)]
+    outer = (k for k in range(len(windows.shape)) if k not in window_dims)
+    for k, own in enumerate(outer):
+        if k in indices_batching:
+            axis = batching[indices_batching.index(k)]
+            yield [(indices, k), (windows, own), *((x, axis) for x in wholes)]
+        elif kind_of(op) in ("gather", "scatter-add"):
+            yield [(indices, k), (windows, own)]
+
+
+def _loop_groups(loop: Loop) -> Iterator[Group]:
+    for carry in loop.carries:
+        yield from _same_axes(*carry)
+    for array, row in (*loop.reads, *loop.writes):
+        yield from ([(array, k + 1), (row, k)] for k in range(len(row.shape)))
+
+
+def groups(op: Op) -> Iterator[Group]:
+    """An axis that is in none of them mixes its slices. One with no result in it is summed."""
+    kind = kind_of(op)
+    if isinstance(op, Loop):
+        yield from _loop_groups(op)
+    elif isinstance(op, Branch):
+        for k, result in enumerate(op.results):
+            yield from _same_axes(*(arm.results[k] for arm in op.regions), result)
+    elif is_elementwise(op) or kind in _ELEMENTWISE or kind == "broadcast":
+        yield from _same_axes(*op.args, *op.results)
+    elif kind in ("window", "update"):
+        parts = [*op.args[: 1 + (kind == "update")], op.result]
+        yield from (x for x in _same_axes(*parts) if len(x) == len(parts))
+    elif kind == "take":
+        (x, indices), axis = op.args, op.params["axis"]
+        sources = [(x, k) for k in range(len(x.shape))]
+        sources[axis : axis + 1] = [(indices, k) for k in range(len(indices.shape))]
+        yield from ([own, (op.result, k)] for k, own in enumerate(sources))
+    elif kind == "gather" or kind.startswith("scatter"):
+        yield from _indexed_groups(op)
+    else:
+        yield from _followed_groups(op)
+
+
+def _followed_groups(op: Op) -> Iterator[Group]:
+    found: dict[int, Group] = {}
+    for position, x in enumerate(op.args):
+        for k in range(len(x.shape)):
+            if (axis := following_axis(op, position, k)) is not None:
+                found.setdefault(axis, [(op.result, axis)]).append((x, k))
+    yield from found.values()
+    if op.kind == "sum":
+        yield from ([(op.args[0], k)] for k in op.params["axes"])
+    if op.kind == "dot":
+        pairs = zip(*op.params["dims"][0], strict=True)
+        yield from ([(op.args[0], i), (op.args[1], j)] for i, j in pairs)
+
+
+def _unmoved(x: Value) -> Value:
+    while op := x.made_by("reshape", "broadcast"):
+        x = op.args[0]
+    return x
+
+
+def _test_of_members(loop: Loop) -> Op | None:
+    """The `any` that keeps a while loop going, if a member that has stopped never changes again.
+
+    Each part of the batch may then stop as soon as its own members have.
+    """
+    if loop.length is not None or not (test := loop.carries[0].next.made_by("any")):
+        return None
+    running = next((c for c in loop.carries if c.next is test.args[0]), None)
+    if running is None or len(running.entry.shape) != 1:
+        return None
+    others = [c for c in loop.carries[1:] if c is not running and c.next is not running.next]
+    for carry in others:
+        choice = carry.next.made_by("select")
+        if not choice or _unmoved(choice.args[0]) is not running.entry:
+            return None
+        if choice.args[2] is not carry.entry:
+            return None
+    frozen = {c.next for c in others}
+    reads = {x for op in cone(loop.body.ops, [running.next], frozen) for x in operands(op)}
+    return test if reads.isdisjoint(loop.body.params) else None
+
+
+def _touched(op: Op) -> list[Value]:
+    ports = (x for region in op.regions for x in (*region.params, *region.results))
+    return [*op.args, *op.results, *ports]
+
+
+@dataclass
+class Batch:
+    """Operations that can be run on any part of a batch."""
+
+    ops: list[Op]
+    size: int
+    #: The batch's axis in each value that has one, at any depth, and in the operands from outside.
+    axes: dict[Value, int]
+    #: The values that are only one part's share of the true ones.
+    partial: set[Value]
+
+    def sums_members(self, op: Op) -> bool:
+        is_reduced = not op.regions and op.results[0] in self.partial
+        return is_reduced and any(x in self.axes for x in op.args)
+
+
+class Batches:
+    """Finds the batches in a list of operations."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._ops = list(ops)
+        self._inside = {op: list(Region([], [op], []).walk()) for op in ops}
+
+    @cached_property
+    def _tests(self) -> set[Op]:
+        loops = (x for own in self._inside.values() for x in own if isinstance(x, Loop))
+        return set(filter(None, map(_test_of_members, loops)))
+
+    @cached_property
+    def _links(self) -> dict[Axis, list[tuple[Op, Op, Group]]]:
+        """For each axis: its groups, each with its operation and the outermost one around that."""
+        found = defaultdict(list)
+        for outer, inside in self._inside.items():
+            for op in inside:
+                for group in [[(op.args[0], 0)]] if op in self._tests else groups(op):
+                    for axis in group:
+                        found[axis].append((outer, op, group))
+        return found
+
+    def around(self, loop: Loop) -> Batch | None:
+        """The largest batch that runs through a loop, with all the work before and after it."""
+        axes = [(c.entry, k) for c in loop.carries for k, n in enumerate(c.entry.shape) if n > 1]
+        axes.sort(key=lambda x: (-x[0].shape[x[1]], -x[0].size))
+        tried = set[Axis]()
+        for axis in (x for x in axes if x not in tried):
+            tried |= self._reached(axis, {loop})
+            if not self._judged(axis, [loop], {loop})[1] and (batch := self._grown(loop, axis)):
+                return batch
+        return None
+
+    def _grown(self, loop: Loop, axis: Axis) -> Batch | None:
+        """An operation that does not fit goes before the batch or after it, with all beyond it."""
+        after = dependents(self._ops, loop.results)
+        later = {op for op in self._ops if not after.isdisjoint(op.results)}
+        ops = cone(self._ops, after)
+        while True:
+            batch, misfits = self._judged(axis, ops, later)
+            if not misfits:
+                batch.ops = cone(
+                    ops, (x for op in ops if self._has_members(op, batch) for x in op.results)
+                )
+                return batch
+            if not (misfits := misfits - {loop}):
+                return None
+            gone = dependents(ops, (x for op in misfits & later for x in op.results))
+            earlier = set(cone(ops, (x for op in misfits - later for x in op.results)))
+            ops = [op for op in ops if op not in earlier and gone.isdisjoint(op.results)]
+
+    def _has_members(self, op: Op, batch: Batch) -> bool:
+        return any(x in batch.axes for inner in self._inside[op] for x in _touched(inner))
+
+    def _reached(self, axis: Axis, ops: set[Op]) -> set[Axis]:
+        found, work = {axis}, [axis]
+        while work:
+            linked = (
+                x for outer, _, group in self._links[work.pop()] if outer in ops for x in group
+            )
+            fresh = {x for x in linked if x not in found}
+            found |= fresh
+            work += fresh
+        return found
+
+    def _judged(self, axis: Axis, ops: list[Op], later: set[Op]) -> tuple[Batch, set[Op]]:
+        """The batch along an axis, and those of `ops` that do not fit in it."""
+        reached = self._reached(axis, set(ops))
+        batch = Batch(ops, axis[0].shape[axis[1]], dict(reached), set())
+        doubled = {x for x, k in reached if batch.axes[x] != k}
+        misfits = set()
+        for outer in ops:
+            fits = all(
+                x not in doubled and any(own is op for _, own, _ in self._links[x, batch.axes[x]])
+                for op in self._inside[outer]
+                for x in _touched(op)
+                if x in batch.axes
+            )
+            fits = self._spread_partial(outer, batch) and fits
+            # What the loop does not feed is worth moving in only if it is computed member by member.
+            if not fits or (outer not in later and not all(x in batch.axes for x in outer.results)):
+                misfits.add(outer)
+        return batch, misfits
+
+    def _spread_partial(self, op: Op, batch: Batch) -> bool:
+        """Mark the partial results of `op`, and say whether it is linear in all that is partial."""
+        partial, size = batch.partial, -1
+        if not op.regions:
+            given = [k for k, x in enumerate(op.args) if x in partial]
+            is_summed = op.results[0] not in batch.axes and any(x in batch.axes for x in op.args)
+            if op in self._tests or not (given or is_summed):
+                return True
+            partial.update(op.results)
+            is_scaled = len(given) == 1 and given[0] in definition(op).scales
+            is_linear = is_scaled or set(given) <= set(linear_operands(op))
+            is_filled = kind_of(op) == "gather" and op.params["fill_value"] not in (None, 0)
+            is_exact = op.results[0].dtype.kind == "f" or op.kind not in ("convert", "div")
+            return is_linear and is_exact and not is_filled and op.results[0] not in batch.axes
+        while size < (size := len(partial)):
+            if isinstance(op, Loop):
+                partial.update(c.entry for c in op.carries if {c.init, c.next} & partial)
+                partial.update(c.exit for c in op.carries if c.entry in partial)
+                partial.update(row for array, row in op.reads if array in partial)
+                partial.update(array for array, row in op.writes if row in partial)
+            else:
+                arms = zip(op.results, *(arm.results for arm in op.regions), strict=True)
+                partial.update(x for x, *own in arms if not partial.isdisjoint(own))
+            fits = [self._spread_partial(x, batch) for arm in op.regions for x in arm.ops]
+        return all(fits)

@@ -1,0 +1,71 @@
+"""Loading kernels into the process, and registering them with XLA.
+
+XLA cannot unregister a target, so code stays until the process ends. Only the machine code is kept.
+"""
+
+import hashlib
+import threading
+from importlib import resources
+
+import jax
+import llvmlite.binding as llvm
+
+from workbench.compiler.backends.cpu.machine import Machine
+
+#: The most that `runtime.ll` has room for.
+MOST_THREADS = 64
+
+
+def with_handler(kernel: str, buffers: int, threads: int) -> str:
+    """A module that defines `@kernel`, with the entry point that XLA calls."""
+    return f"""{kernel}
+declare void @team_fork(ptr, ptr, ptr, i64, i64)
+declare ptr @team_handle(ptr, ptr, ptr, i64)
+define ptr @handler(ptr %frame) {{
+  %list = alloca [{buffers} x ptr]
+  %error = call ptr @team_handle(ptr %frame, ptr @kernel, ptr %list, i64 {threads})
+  ret ptr %error
+}}"""
+
+
+def runtime() -> str:
+    return resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
+
+
+class _Loader:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jit: llvm.LLJIT | None = None
+        self._libraries: dict[str, llvm.ResourceTracker] = {}
+
+    def _link(self, name: str, code: bytes, *exports: str) -> None:
+        library = llvm.JITLibraryBuilder().add_object_img(code)
+        if "runtime" in self._libraries:
+            library.add_jit_library("runtime")
+        library.add_current_process()
+        for symbol in exports:
+            library.export_symbol(symbol)
+        self._libraries[name] = library.link(self._jit, name)
+        # A helper thread may still be on its way out of the code when Python shuts down.
+        self._libraries[name].detach()
+
+    def __call__(self, source: str, machine: Machine) -> str:
+        """The name of the target. JAX's persistent cache holds only that, so it is a digest."""
+        digest = hashlib.blake2b(f"{machine}{source}".encode(), digest_size=16).hexdigest()
+        name = f"workbench_kernel_{digest}"
+        with self._lock:
+            if self._jit is None:
+                code = machine.object_code(runtime())
+                self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+                self._link("runtime", code, "team_fork", "team_handle")
+            if name not in self._libraries:
+                self._link(name, machine.object_code(source), "handler")
+                # Until the back end exists, a registration is only queued.
+                jax.devices("cpu")
+                jax.ffi.register_ffi_target(
+                    name, jax.ffi.pycapsule(self._libraries[name]["handler"])
+                )
+        return name
+
+
+load = _Loader()

@@ -1,0 +1,170 @@
+"""Cutting a batch into chunks, each of which runs all its loops before the next one starts.
+
+A chunk's tape is then small enough to stay in the cache between its forward and reverse loops. Sums
+across the batch are taken for each chunk and added afterwards in a fixed order, so the number of
+threads changes no bit of a result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.compiler.analysis.axes import Batch, Batches
+from workbench.compiler.backends.kernel.editing import made, with_operands
+from workbench.compiler.backends.kernel.reductions import with_size
+from workbench.compiler.backends.kernel.schedule import Chunking
+from workbench.ir.analysis import dependents, operands
+from workbench.ir.constants import constant, uniform
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Type, Value
+from workbench.ir.table import definition, linear_operands
+
+
+@dataclass(eq=False, kw_only=True)
+class Chunks(Op):
+    """Runs its body for each chunk, on the chunk's number and its part of each operand.
+
+    A result with a batch axis is joined along that. Any other is stacked, a row for each chunk.
+    """
+
+    kind: str = "chunks"
+    size: int
+    chunking: Chunking
+    #: The batch axis of each value inside that has one.
+    axes: dict[Value, int]
+
+    @property
+    def body(self) -> Region:
+        return self.regions[0]
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.chunking.members)
+
+
+def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) -> Region:
+    """`choose` is asked about each batch that runs through one of the outermost loops."""
+    region, done = with_operands(region, _unshared), set[Op]()
+    while loop := next((x for x in region.ops if isinstance(x, Loop) and x not in done), None):
+        done.add(loop)
+        batch = Batches(region.ops).around(loop)
+        if batch and (chunking := choose(loop, batch)):
+            region = _Cutter(batch, chunking).applied_to(region)
+    return region
+
+
+def _unshared(ops: list[Op], x: Value) -> Value:
+    """One array of zeros may start both a batch's state and a weight's gradient of its shape."""
+    op = x.made_by("broadcast")
+    if x.shape and (number := uniform(x)) is not None:
+        return made(ops, "broadcast", [constant(number)], x.type)
+    return made(ops, "broadcast", op.args, x.type) if op and not op.args[0].shape else x
+
+
+class _Cutter:
+    def __init__(self, batch: Batch, chunking: Chunking) -> None:
+        self._batch, self._chunking = batch, chunking
+        self._number = Value(Type((), np.dtype(np.int64)))
+        self._env: dict[Value, Value] = {}
+        self._axes: dict[Value, int] = {}
+        self._inputs: list[Value] = []
+        self._ops: list[Op] = []
+        members, flag = chunking.members, Type((), BOOL)
+        last, self._repeated = divmod(batch.size - 1, members)[0], -batch.size % members
+        self._is_first = made(self._ops, "eq", [self._number, constant(np.int64(0))], flag)
+        is_whole = made(self._ops, "lt", [self._number, constant(np.int64(last))], flag)
+        is_new = constant(np.arange(members) >= self._repeated)
+        self._is_new = made(self._ops, "or", [is_whole, is_new], is_new.type)
+        self._axes[self._is_new] = 0
+
+    def applied_to(self, region: Region) -> Region:
+        batch, inside = self._batch, set(self._batch.ops)
+        results = [x for op in batch.ops for x in op.results]
+        rest, after = [op for op in region.ops if op not in inside], dependents(region.ops, results)
+        needed = {*region.results, *(x for op in rest for x in operands(op))}
+        exported = [x for x in results if x in needed]
+        ops = self._copied(batch.ops, self._ops)
+        count, later = -(-batch.size // self._chunking.members), list[Op]()
+        wholes = [x if x in batch.axes else self._joined(later, x, count) for x in exported]
+        params = [self._number, *(self._env[x] for x in self._inputs)]
+        chunks = Chunks(
+            args=self._inputs,
+            results=wholes,
+            regions=[Region(params, ops, [self._env[x] for x in exported])],
+            size=batch.size,
+            chunking=self._chunking,
+            axes=self._axes,
+        )
+        earlier = [op for op in rest if after.isdisjoint(op.results)]
+        later += [op for op in rest if not after.isdisjoint(op.results)]
+        return Region(region.params, [*earlier, chunks, *later], region.results)
+
+    def _joined(self, ops: list[Op], x: Value, count: int) -> Value:
+        """The stack of every chunk's `x`. The operations that give the true one go in `ops`."""
+        stack, rank = Value(x.type.with_shape((count, *x.shape))), len(x.shape) + 1
+        if x in self._batch.partial:
+            ops.append(Op(kind="sum", args=[stack], results=[x], params={"axes": (0,)}))
+        else:
+            type = x.type.with_shape((1, *x.shape))
+            first = made(ops, "slice", [stack], type, starts=(0,) * rank, strides=(1,) * rank)
+            ops.append(Op(kind="reshape", args=[first], results=[x]))
+        return stack
+
+    def _define(self, x: Value) -> Value:
+        axis = self._batch.axes.get(x)
+        shape = x.shape if axis is None else with_size(x.shape, axis, self._chunking.members)
+        new = self._env[x] = Value(x.type.with_shape(shape), name=x.name)
+        self._axes |= {} if axis is None else {new: axis}
+        return new
+
+    def _use(self, x: Value) -> Value:
+        if x in self._env or x not in self._batch.axes:
+            return self._env.get(x, x)
+        self._inputs.append(x)
+        return self._define(x)
+
+    def _kept_if(self, ops: list[Op], flag: Value, x: Value) -> Value:
+        kept = made(ops, "select", [flag, x, constant(0, x.dtype)], x.type)
+        self._axes |= {kept: self._axes[x]} if x in self._axes else {}
+        return kept
+
+    def _share(self, ops: list[Op], x: Value, whole: Value) -> Value:
+        """`x` as a term of `whole`. What every chunk has in full counts in the first alone."""
+        is_full = whole in self._batch.partial and x not in self._batch.partial and uniform(x) != 0
+        return self._kept_if(ops, self._is_first, self._use(x)) if is_full else self._use(x)
+
+    def _counted_once(self, ops: list[Op], x: Value) -> Value:
+        """With zeros for the members that the chunk before has too."""
+        if not self._repeated or x not in self._axes:
+            return x
+        shape = with_size((1,) * len(x.shape), self._axes[x], self._chunking.members)
+        flag = made(ops, "reshape", [self._is_new], Type(shape, BOOL))
+        self._axes[flag] = self._axes[x]
+        return self._kept_if(ops, flag, x)
+
+    def _operands(self, ops: list[Op], op: Op) -> list[Value]:
+        batch, args = self._batch, list(map(self._use, op.args))
+        if isinstance(op, Loop):
+            args[: op.carried] = [self._share(ops, c.init, c.entry) for c in op.carries]
+        elif not op.regions and op.results[0] in batch.partial:
+            for k in linear_operands(op):
+                if op.args[k] not in batch.axes:
+                    args[k] = self._share(ops, op.args[k], op.result)
+            for k in (*linear_operands(op), *definition(op).scales):
+                args[k] = self._counted_once(ops, args[k])
+        return args
+
+    def _region(self, op: Op, region: Region) -> Region:
+        params = list(map(self._define, region.params))
+        ops = self._copied(region.ops, [])
+        assert isinstance(op, Loop | Branch)
+        pairs = zip(region.results, op.results, strict=True)
+        return Region(params, ops, [self._share(ops, x, whole) for x, whole in pairs])
+
+    def _copied(self, old: Sequence[Op], ops: list[Op]) -> list[Op]:
+        for op in old:
+            args = self._operands(ops, op)
+            regions = [self._region(op, region) for region in op.regions]
+            results = list(map(self._define, op.results))
+            ops.append(replace(op, args=args, regions=regions, results=results))
+        return ops

@@ -1,0 +1,184 @@
+"""What a kernel can hold, and a region rewritten in terms of the operations that it emits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from workbench import compat
+from workbench.compiler.backends.kernel import pairs
+from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
+from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS
+from workbench.compiler.backends.kernel.elements import MOVEMENTS
+from workbench.compiler.backends.kernel.updates import SCATTERS
+from workbench.frontend.jaxprs import capture_values
+from workbench.ir.builder import Builder
+from workbench.ir.constants import constant, foldable
+from workbench.ir.names import spoken
+from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Value
+from workbench.ir.prune import pruned
+from workbench.ir.table import TABLE, definition, is_native
+from workbench.ops.kept import CHECKPOINTS
+
+#: Elementwise primitives that the table does not read.
+_PRIMITIVES = {*(ARITHMETIC.keys() - TABLE.keys()), "threefry2x32", "gather", "pad", *SCATTERS}
+#: A library packs a product's operands, which pays once two of its three matrices are this large.
+_LARGE_MATRIX = 2**20
+#: A loop is unrolled if that gives up to this many operations, and so is a scatter of a few windows.
+_MOST_UNROLLED, _MOST_WINDOWS = 48, 4
+
+
+def _decomposition(op: Opaque) -> Callable[..., Sequence[Any]] | None:
+    if pairs.has_pairs(op) and op.primitive not in CHECKPOINTS:
+        return pairs.on_pairs(op)
+    rule = DECOMPOSITIONS.get(op.primitive)
+    return rule and rule(op)
+
+
+def _is_emitted(op: Op) -> bool:
+    if not isinstance(op, Opaque):
+        is_known = op.kind in ARITHMETIC or op.kind in MOVEMENTS or op.kind in ("dot", "update")
+        return is_known or bool(definition(op).combines)
+    if op.primitive == "bitcast_convert_type" and op.args[0].shape != op.result.shape:
+        return False
+    is_applied = op.primitive == "scatter" and op.params["update_jaxpr"] is not None
+    return op.primitive in _PRIMITIVES and not is_applied and not pairs.has_pairs(op)
+
+
+def own_obstacle(op: Op) -> str | None:
+    """Why no kernel can hold this operation, whatever is inside it."""
+    if isinstance(op, Opaque) and op.effects:
+        return f"has effects ({spoken(op)})"
+    for x in (*op.args, *op.results):
+        if not (x.type.is_plain or pairs.is_pair(x.type)):
+            return f"computes with {x.dtype or 'a mutable array'}"
+        if not x.size:
+            return "has an empty array"
+    if isinstance(op, Loop | Branch):
+        return "has a loop of no iterations" if getattr(op, "length", None) == 0 else None
+    if op.kind == "dot" and sorted(x.type.nbytes for x in (*op.args, op.result))[1] > _LARGE_MATRIX:
+        return "has a large matrix product, which XLA's library does better"
+    if _is_emitted(op) or (isinstance(op, Opaque) and _decomposition(op)):
+        return None
+    return f"calls {spoken(op)}, which kernels do not have"
+
+
+def obstacle(op: Op) -> tuple[Op, str] | None:
+    """The first operation at any depth that no kernel can hold, and why."""
+    for inner in Region([], [op], []).walk():
+        if why := own_obstacle(inner):
+            return inner, why
+        if isinstance(inner, Opaque) and inner.primitive in CHECKPOINTS:
+            body = _traced(inner, _decomposition(inner))
+            if found := next(filter(None, map(obstacle, body.ops)), None):
+                return inner, found[1]
+    return None
+
+
+def decomposed(region: Region) -> Region:
+    """A copy, in which each complex or key array is two: among the parameters and results too."""
+    return pruned(_Decomposer().region(Builder(), region))
+
+
+def _traced(op: Opaque, function: Any) -> Region:
+    """Kernels have every dtype, whether or not the program has turned on 64-bit ones."""
+    is_whole = op.primitive in CHECKPOINTS
+    types = [[x.type] if is_whole else pairs.part_types(x.type) for x in op.args]
+    shapes = [tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in own) for own in types]
+    x64 = jax.enable_x64.value if is_whole else True
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        jaxpr = jax.make_jaxpr(function)(*(own if len(own) > 1 else own[0] for own in shapes))
+        return capture_values(compat.expanded(jaxpr), "cpu")
+
+
+def _has_few_static_windows(op: Opaque) -> bool:
+    """Such a gather or scatter is slices and updates, which leave a small array in registers."""
+    indices = op.args[1] if op.primitive == "gather" or op.primitive in SCATTERS else None
+    return bool(indices and foldable(indices) and math.prod(indices.shape[:-1]) <= _MOST_WINDOWS)
+
+
+class _Decomposer:
+    def __init__(self) -> None:
+        self._env: dict[Value, list[Value]] = {}
+        self._traces: dict[Any, Region] = {}
+
+    def _parts(self, values: Sequence[Value]) -> list[Value]:
+        return [part for x in values for part in self._env.get(x) or self._constant(x)]
+
+    def _constant(self, x: Value) -> list[Value]:
+        if not pairs.is_pair(x.type):
+            return [x]
+        with compat.outside_any_trace():
+            self._env[x] = [constant(np.asarray(own)) for own in pairs.taken_apart(x.const, x.type)]
+        return self._env[x]
+
+    def _bind(self, values: Sequence[Value], parts: Sequence[Value]) -> None:
+        rest = iter(parts)
+        self._env |= {x: [next(rest) for _ in pairs.part_types(x.type)] for x in values}
+
+    def _fresh(self, values: Sequence[Value]) -> list[Value]:
+        parts = [Value(type, name=x.name) for x in values for type in pairs.part_types(x.type)]
+        self._bind(values, parts)
+        return parts
+
+    def region(self, b: Builder, region: Region) -> Region:
+        params = self._fresh(region.params)
+        return b.finish(params, self._inlined(b, region, params))
+
+    def _inlined(self, b: Builder, region: Region, args: Sequence[Value]) -> list[Value]:
+        self._bind(region.params, args)
+        for op in region.ops:
+            self._bind(op.results, self._op(b, op, self._parts(op.args)))
+        return self._parts(region.results)
+
+    def _op(self, b: Builder, op: Op, args: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Loop):
+            return self._loop(b, op, args)
+        if isinstance(op, Branch):
+            arms = [self.region(b.nested(), arm) for arm in op.regions]
+            return b.append(replace(op, args=args, regions=arms, results=self._fresh(op.results)))
+        if is_native(op):
+            return (
+                args
+                if op.kind in ("barrier", "stop_gradient")
+                else [b.emit(op.kind, *args, **op.params)]
+            )
+        assert isinstance(op, Opaque)
+        if _is_emitted(op):
+            op = replace(op, args=args, results=[x.fresh() for x in op.results])
+            unrolled = definition(op).spelt_out if _has_few_static_windows(op) else None
+            if not (function := unrolled and unrolled(op)):
+                return b.append(op)
+        elif not (function := _decomposition(op)):
+            raise NotImplementedError(f"it {own_obstacle(op)}")
+        key = op.identity, *(x.type for x in op.args)
+        self._traces[key] = self._traces.get(key) or _traced(op, function)
+        return self._inlined(b, self._traces[key], args)
+
+    def _loop(self, b: Builder, loop: Loop, args: list[Value]) -> list[Value]:
+        """A variable that never changes is replaced by its first value."""
+        carried = len(self._parts(loop.args[: loop.carried]))
+        if loop.length and loop.length * sum(1 for _ in loop.body.walk()) <= _MOST_UNROLLED:
+            return self._unrolled(b, loop, args[:carried], args[carried:])
+        params, inner = self._fresh(loop.body.params), b.nested()
+        fixed = {x for c in loop.carries if c.next is c.entry for x in self._env[c.entry]}
+        fixed -= set(params[: loop.length is None])
+        given = [arg if x in fixed else x for x, arg in zip(params, args, strict=True)]
+        results = self._inlined(inner, loop.body, given)
+        body, exits = inner.finish(params, results), self._fresh(loop.results)
+        b.append(replace(loop, args=args, regions=[body], results=exits, carried=carried))
+        return [args[k] if k < carried and params[k] in fixed else x for k, x in enumerate(exits)]
+
+    def _unrolled(self, b: Builder, loop: Loop, state: list[Value], xs: list[Value]) -> list[Value]:
+        rows = {}
+        for k in range(loop.length or 0)[:: -1 if loop.reverse else 1]:
+            results = self._inlined(b, loop.body, [*state, *(b.row(x, k) for x in xs)])
+            state, rows[k] = results[: len(state)], results[len(state) :]
+        return [*state, *map(b.stack, zip(*map(rows.get, sorted(rows)), strict=True))]  # type: ignore[arg-type]

@@ -1,0 +1,229 @@
+"""Loop nests over the positions of an array: tiled, vectorised, and split where an operand is.
+
+A nest is split at the edges of the pads and concatenations that it reads. The bounds of the indices
+then tell in each piece where an element comes from, so a stencil's interior has no tests.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, lanes_of
+from workbench.compiler.backends.kernel.ir import Node
+from workbench.compiler.backends.kernel.layout import Layout
+from workbench.compiler.backends.kernel.schedule import Schedule
+from workbench.compiler.backends.kernel.views import Buffer, Probe, View, ViewBuilder
+
+#: Outer axes are split only while the copies of the body stay within this many instructions.
+_MOST_CODE = 2500
+#: Threads share a loop of this many instructions; or of fewer inside another, which keeps them awake.
+_SHARED_ONCE, _SHARED_OFTEN = 400_000, 16_000
+#: A body this short is unrolled once, and so is an axis this short inside the lanes' axis.
+_SHORT_BODY, _SHORT_AXIS = 16, 4
+
+
+class Span(NamedTuple):
+    """`count` tiles of `size` indices each."""
+
+    start: int
+    count: int
+    size: int
+
+
+class Sum(NamedTuple):
+    """A reduction that a nest carries. Its positions have zeros along the reduced axes."""
+
+    start: Callable[[Position], Node]
+    #: From the total so far and the position of a term, to the new total.
+    add: Callable[[Node, Position], Node]
+    #: Joins two totals.
+    combine: Callable[[Node, Node], Node]
+    finish: Callable[[Position, Node], None]
+
+
+def _spans(n: int, step: int, tile: int, cuts: Collection[int]) -> Iterator[Span]:
+    """`step` indices go in one vector. A vector with a cut inside it is a span of its own."""
+    edges = {0, n, n - n % step}
+    for cut in cuts:
+        edges |= {min(max(x, 0), n) for x in (cut - cut % step, cut + -cut % step)}
+    for start, limit in pairwise(sorted(edges)):
+        count, rest = divmod(limit - start, tile)
+        if count:
+            yield Span(start, count, tile)
+        if rest:
+            yield Span(limit - rest, 1, rest)
+
+
+class Nest:
+    """The axes that are kept run outside those that are `reduced`, whose totals are in registers."""
+
+    def __init__(
+        self,
+        b: ViewBuilder,
+        schedule: Schedule,
+        layout: Layout,
+        probe: Probe,
+        reduced: Collection[int] = (),
+        tiles: Mapping[int, int] | None = None,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        self.b, self.schedule, self.layout, self.cost = b, schedule, layout, max(probe.cost, 1)
+        self.kept = [k for k in order or layout.order if k not in reduced]
+        self.reduced = [k for k in layout.order if k in reduced]
+        self.tiles = self._default_tiles() if tiles is None else tiles
+        self.spans = [self._along(k, probe.cuts_along(k)) for k in range(len(layout.shape))]
+        for k in layout.order[:-1]:
+            if math.prod(map(len, self.spans)) * self.cost > _MOST_CODE:
+                self.spans[k] = self._along(k, ())
+
+    def _default_tiles(self) -> dict[int, int]:
+        """A reduction needs several totals, so that an addition does not wait for the last."""
+        shape, axis = self.layout.shape, self.layout.axis
+        if axis is None:
+            return {}
+        inner = {k: shape[k] for k in range(axis + 1, len(shape))}
+        rows = math.prod(inner.values())
+        if not self.layout.joins_rows or rows > _SHORT_AXIS or rows * self.cost > _MOST_CODE / 8:
+            inner, rows = {}, 1
+        wanted = (4 if self.reduced else 2) if rows * self.cost <= _SHORT_BODY else 1
+        return inner | {axis: max(self.layout.width, wanted * self.schedule.width)}
+
+    def _step(self, axis: int) -> int:
+        return self.layout.width if axis == self.layout.axis else 1
+
+    def _along(self, axis: int, cuts: Collection[int]) -> list[Span]:
+        step = self._step(axis)
+        return list(_spans(self.layout.shape[axis], step, self.tiles.get(axis, step), cuts))
+
+    @property
+    def is_static(self) -> bool:
+        """Whether every position along the kept axes is known when the code is generated."""
+        return all(span.count == 1 for k in self.kept for span in self.spans[k])
+
+    def _pieces(self, axis: int, first: Index, size: int) -> list[Index]:
+        step = self._step(axis)
+        runs = (range(k, min(k + step, size)) for k in range(0, size, step))
+        return [first + Index.static(run) for run in runs]
+
+    def _is_shared(self, level: int, span: Span) -> bool:
+        later = (*self.kept[level + 1 :], *self.reduced)
+        elements = span.count * span.size * math.prod(self.layout.shape[k] for k in later)
+        work = elements / self.schedule.width * self.cost
+        is_free = self.schedule.is_threaded and not self.b.is_parallel and level < 2
+        return is_free and work >= (_SHARED_OFTEN if self.b.depth > level else _SHARED_ONCE)
+
+    def run(self, visit: Callable[[Position], None], sums: Sequence[Sum] = ()) -> None:
+        """`visit` comes after the sums' terms are read, so it may overwrite what they read."""
+        self._visit, self._sums = visit, sums
+        self._outer(0, {})
+
+    def _outer(self, level: int, box: dict[int, list[Index]]) -> None:
+        if level == len(self.kept):
+            self._tile(box)
+            return
+        axis = self.kept[level]
+        for span in self.spans[axis]:
+
+            def body(counter: Index, span: Span = span) -> list[Node]:
+                first = counter * span.size + span.start
+                self._outer(level + 1, box | {axis: self._pieces(axis, first, span.size)})
+                return []
+
+            if span.count == 1:
+                body(ZERO)
+            elif self._is_shared(level, span):
+                self.b.parallel(span.count, lambda counter: body(Index.of(counter)))
+            else:
+                self.b.loop(span.count, [], lambda counter, _: body(Index.of(counter)))
+
+    def _positions(self, box: Mapping[int, list[Index]]) -> list[Position]:
+        return list(product(*(box.get(k, [ZERO]) for k in range(len(self.layout.shape)))))
+
+    def _tile(self, box: dict[int, list[Index]]) -> None:
+        """Where the lanes' axis is reduced, each position has a total for each vector of a tile."""
+        axis, places = self.layout.axis, self._positions(box)
+        chains, lanes = 1, 0
+        if axis in self.reduced:
+            lanes = min(self.layout.width, self.layout.shape[axis])
+            chains = -(-max(span.size for span in self.spans[axis]) // lanes)
+        slots = list(product(self._sums, places, range(chains)))
+        state = [self.b.splat(own.start(x), lanes or lanes_of(x)) for own, x, _ in slots]
+        totals = iter(self._inner(0, box, places, chains, state))
+        for own, place in product(self._sums, places):
+            total = next(totals)
+            for _ in range(1, chains):
+                total = own.combine(total, next(totals))
+            own.finish(place, across_lanes(total, own.combine) if lanes else total)
+
+    def _inner(
+        self,
+        level: int,
+        box: dict[int, list[Index]],
+        places: list[Position],
+        chains: int,
+        state: list[Node],
+    ) -> list[Node]:
+        if level == len(self.reduced):
+            return self._terms(box, places, chains, state)
+        axis = self.reduced[level]
+        for span in self.spans[axis]:
+
+            def body(counter: Index, state: list[Node], span: Span = span) -> list[Node]:
+                pieces = self._pieces(axis, counter * span.size + span.start, span.size)
+                return self._inner(level + 1, box | {axis: pieces}, places, chains, state)
+
+            if span.count == 1:
+                state = body(ZERO, state)
+            else:
+                state = self.b.loop(span.count, state, lambda k, own: body(Index.of(k), own))
+        return state
+
+    def _terms(
+        self, box: dict[int, list[Index]], places: list[Position], chains: int, state: list[Node]
+    ) -> list[Node]:
+        state, axis, numbers = list(state), self.layout.axis, {x: k for k, x in enumerate(places)}
+        for position in self._positions(box):
+            place = tuple(ZERO if k in self.reduced else x for k, x in enumerate(position))
+            chain = box[axis].index(position[axis]) if axis in self.reduced else 0
+            for k, own in enumerate(self._sums):
+                slot = (k * len(places) + numbers[place]) * chains + chain
+                state[slot] = self._added(own, state[slot], position)
+            self._visit(position)
+        return state
+
+    def _added(self, own: Sum, total: Node, position: Position) -> Node:
+        """The last vector of an axis may be short, and then leaves the other lanes as they are."""
+        b, count = self.b, lanes_of(position)
+        new = own.add(b.assemble([(total, k) for k in range(count)]), position)
+        lanes = [(new if k < count else total, k) for k in range(total.lanes)]
+        return b.splat(b.assemble(lanes), total.lanes)
+
+
+def across_lanes(x: Node, combine: Callable[[Node, Node], Node], count: int = 0) -> Node:
+    """The first `count` lanes, or all of them, joined pairwise."""
+    b, count = x.builder, count or x.lanes
+    if count == 1:
+        return b.assemble([(x, 0)])
+    half = count // 2
+    low, high = (b.assemble([(x, first + k) for k in range(half)]) for first in (0, half))
+    total = across_lanes(combine(low, high), combine, half)
+    return combine(total, b.assemble([(x, count - 1)])) if count % 2 else total
+
+
+def probed(b: ViewBuilder, layout: Layout, *reads: Callable[[Position], object]) -> Probe:
+    with b.probing(layout.shape) as probe:
+        for read in reads:
+            read(probe.position)
+    return probe
+
+
+def copy(view: View, target: Buffer, layout: Layout, schedule: Schedule) -> Buffer:
+    """Store all of an array, and return the buffer to read it from."""
+    if layout.vectors <= schedule.unrolled:
+        for pack, value in [(pack, view.at(pack)) for pack in layout.packs]:
+            target.put(pack, value)
+    else:
+        nest = Nest(view.b, schedule, layout, probed(view.b, layout, view.at))
+        nest.run(lambda position: target.put(position, view.at(position)))
+    return target.sealed()

@@ -1,0 +1,200 @@
+"""Fusion: which arrays of a region are stored, and which of those share a loop nest.
+
+An array that is not stored is computed where it is read. The operations are planned from the last
+to the first, so each goes as late as its readers allow, and joins their nest if it can.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC, COSTS
+from workbench.compiler.backends.kernel.arrays import Arrays
+from workbench.compiler.backends.kernel.elements import (
+    AFFINE,
+    MOVEMENTS,
+    PIECEWISE,
+    reshaped_groups,
+)
+from workbench.compiler.backends.kernel.layout import Layout
+from workbench.compiler.backends.kernel.updates import UPDATES
+from workbench.ir.analysis import free_values, operands
+from workbench.ir.nodes import Loop, Op, Region, Value, kind_of
+from workbench.ir.table import definition
+
+#: How a step reads an array: the operations, with their operands' positions, that move its elements
+#: on the way. The empty path reads each element at the step's own position.
+Path = tuple[object, ...]
+#: For each step and path, how many times it reads the average element.
+Reads = dict[tuple[int, Path], float]
+
+#: The step that stands for the region's results. Steps are numbered from the last.
+_RESULTS = -1
+#: Storing an array is worth this many instructions for each element; or more, past the first cache.
+_STORE_COST, _FAR_STORE_COST, _NEAR_BYTES = 2, 12, 2**15
+#: Limits on the copies of an expression, and on its depth, which the generator recurses over.
+_MOST_COPIES, _DEEPEST = 16, 40
+
+
+@dataclass(eq=False)
+class Fused:
+    """Operations that share one nest: those whose results are stored, and reductions."""
+
+    layout: Layout
+    reduced: tuple[int, ...] = ()
+    ops: list[Op] = field(default_factory=list)
+
+
+def has_elements(op: Op) -> bool:
+    return kind_of(op) in ARITHMETIC or kind_of(op) in MOVEMENTS
+
+
+def _updates_last(ops: list[Op]) -> list[Op]:
+    """An update can be made in place only after every other read of its array."""
+    levels: dict[Value, int] = {}
+    for op in ops:
+        level = max((levels.get(x, 0) for x in operands(op)), default=0)
+        levels |= dict.fromkeys(op.results, level + (kind_of(op) in UPDATES))
+    return sorted(ops, key=lambda op: levels[op.results[0]])
+
+
+class Plan:
+    def __init__(self, arrays: Arrays, region: Region) -> None:
+        self._arrays, self._results = arrays, set(region.results)
+        self._steps: list[Op | Fused] = []
+        self._nests: dict[Layout, list[int]] = defaultdict(list)
+        self._reads: dict[Value, Reads] = defaultdict(dict)
+        has_updates = any(kind_of(op) in UPDATES for op in region.ops)
+        ops = _updates_last(region.ops) if has_updates else region.ops
+        self._measure(ops)
+        for x in region.results:
+            self._read(x, {(_RESULTS, ("result",)): 1})
+        for op in reversed(ops):
+            self._place(op)
+        self._dying: dict[int, list[Value]] = defaultdict(list)
+        for x, reads in self._reads.items():
+            self._dying[min((step for step, _ in reads), default=_RESULTS)].append(x)
+
+    @property
+    def steps(self) -> list[tuple[int, Op | Fused]]:
+        """In the order that they run, with their numbers."""
+        return list(enumerate(self._steps))[::-1]
+
+    def overwritable(self, step: int, path: Path = ()) -> list[Value]:
+        """The arrays that are last read by this step, and only along this path."""
+        return [
+            x
+            for x in self._dying[step]
+            if all(own == path for number, own in self._reads[x] if number == step)
+        ]
+
+    def _measure(self, ops: Iterable[Op]) -> None:
+        """What an element would cost if nothing before it were stored, and where chains are cut."""
+        self._costs: dict[Value, float] = {}
+        self._anchors: set[Value] = set()
+        depths: dict[Value, int] = {}
+        for op in filter(has_elements, ops):
+            own = 0 if kind_of(op) in MOVEMENTS else COSTS.get(kind_of(op), 1)
+            self._costs[op.result] = own + sum(self._costs.get(x, 0) for x in set(op.args))
+            depths[op.result] = 1 + max((depths.get(x, 0) for x in op.args), default=0)
+            if self._arrays.is_small(op.result) and not self._is_small_view(op):
+                self._costs[op.result] = depths[op.result] = 0
+            elif depths[op.result] > _DEEPEST:
+                depths[op.result] = 0
+                self._anchors.add(op.result)
+
+    def _is_small_view(self, op: Op) -> bool:
+        is_static = kind_of(op) in AFFINE or kind_of(op) in PIECEWISE
+        return is_static and all(map(self._arrays.is_small, op.args))
+
+    def _read(self, x: Value, reads: Reads) -> None:
+        if not x.is_const and not self._arrays.is_small(x):
+            self._reads[x] |= reads
+
+    def _alone(self, op: Op) -> int:
+        self._steps.append(op)
+        return len(self._steps) - 1
+
+    def _place(self, op: Op) -> None:
+        if definition(op).combines and not self._arrays.is_small(op.args[0]):
+            step = self._nest(op, self._arrays.layout(op.args[0]), op.params["axes"])
+            self._read(op.args[0], {(step, ()): 1})
+        elif not has_elements(op):
+            self._whole(op, self._alone(op))
+        elif self._arrays.is_small(op.result):
+            if not self._is_small_view(op) or op.result in self._anchors:
+                self._through(op, {(self._alone(op), ()): 1})
+        elif self._is_stored(op):
+            self._through(op, {(self._nest(op, self._arrays.layout(op.result)), ()): 1})
+        else:
+            self._through(op, self._reads[op.result])
+
+    def _is_stored(self, op: Op) -> bool:
+        x, reads = op.result, self._reads[op.result]
+        if x in self._results or x in self._anchors:
+            return True
+        if kind_of(op) in AFFINE:
+            return False
+        repeats, cost = sum(reads.values()) - 1, self._costs[x] + (kind_of(op) in MOVEMENTS)
+        allowed = _STORE_COST if x.type.nbytes < _NEAR_BYTES else _FAR_STORE_COST
+        is_copied_often = len(reads) > _MOST_COPIES or (len(reads) > 4 and cost > _FAR_STORE_COST)
+        return is_copied_often or repeats * cost > allowed
+
+    def _nest(self, op: Op, layout: Layout, reduced: tuple[int, ...] = ()) -> int:
+        """The latest nest that `op` can join. It may be its readers', if they read it in step."""
+        reads = self._reads[op.result]
+        least = max((step + bool(path or reduced) for step, path in reads), default=0)
+        if self._arrays.is_small(op.result):
+            least = len(self._steps)
+        # Reducing an outer axis turns the loops inside out, which suits no other operation.
+        is_inner = list(layout.order[len(layout.order) - len(reduced) :]) == sorted(
+            reduced, key=layout.order.index
+        )
+        known = self._nests[layout]
+        for step in known[bisect_left(known, least) :]:
+            nest = self._steps[step]
+            assert isinstance(nest, Fused)
+            if not reduced or nest.reduced == reduced or (is_inner and not nest.reduced):
+                nest.reduced = nest.reduced or reduced
+                nest.ops.insert(0, op)
+                return step
+        self._steps.append(Fused(layout, reduced, [op]))
+        known.append(len(self._steps) - 1)
+        return known[-1]
+
+    def _through(self, op: Op, reads: Reads) -> None:
+        """Pass on the reads of an operation's result to its operands."""
+        kind = kind_of(op)
+        for position, x in enumerate(op.args):
+            is_in_step = kind in ARITHMETIC or (kind, position) == ("overlay", 0)
+            if is_in_step and x.shape == op.result.shape:
+                self._read(x, reads)
+                continue
+            times = 1 if kind in PIECEWISE else op.result.size / x.size
+            if _is_irregular(op, position):
+                times = math.inf
+            step = (op, position)
+            self._read(x, {(k, (*path, step)): n * times for (k, path), n in reads.items()})
+
+    def _whole(self, op: Op, step: int) -> None:
+        """Operands that are copied or added in are read once. Others are read again and again."""
+        for position, x in enumerate(op.args):
+            if (op.kind, position) == ("contract", 2):
+                self._read(x, {(step, ()): 1})
+                continue
+            is_start = isinstance(op, Loop) and position < op.carried
+            is_once = is_start or (kind_of(op) in UPDATES and position == 0)
+            self._read(x, {(step, (position,)): 1 if is_once else math.inf})
+        for region in op.regions:
+            for x in free_values(region):
+                self._read(x, {(step, ("inside",)): math.inf})
+
+
+def _is_irregular(op: Op, position: int) -> bool:
+    """Whether vectors of its result come from scattered places, which are best read from memory."""
+    if op.kind == "reshape":
+        groups = list(reshaped_groups(op.args[0].shape, op.result.shape))
+        return bool(groups) and len(groups[-1][0]) > 1
+    return position == 0 and kind_of(op) in ("gather", "take", "window")

@@ -1,0 +1,114 @@
+"""The last rewrites before planning. They make the kinds of operation that only kernels have.
+
+    fma        a product that has one user, and the sum that uses it
+    contract   a `dot` with its result's axes in any order, and with what is added to it
+    overlay    an update at indices that are known, which fuses as a pad does
+    threefry   one of the two words of a hash
+
+Products are fused here and not by LLVM, so a value has the same bits wherever it is computed.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workbench.compiler.backends.kernel.editing import made
+from workbench.compiler.backends.kernel.plan import has_elements
+from workbench.ir.analysis import cone, operands
+from workbench.ir.constants import foldable
+from workbench.ir.nodes import Op, Region, Value, kind_of
+from workbench.ir.table import definition
+from workbench.ops.reductions import subscripts_of
+
+#: An array is updated in place, and not copied, if it is this large and most of it stays.
+_LARGE = 128
+#: A sum over several axes of this many elements goes row by row, so that threads can share it.
+_LONG_SUM = 8192
+
+
+def prepared(region: Region) -> Region:
+    """`region` is spent."""
+    return _Preparation(region).region
+
+
+class _Preparation:
+    def __init__(self, region: Region) -> None:
+        self._uses = Counter([*region.results, *(x for op in region.ops for x in operands(op))])
+        self._ops: list[Op] = []
+        self._here = {x for op in region.ops for x in op.results}
+        for op in region.ops:
+            self._ops += list(self._rewritten(op))
+        self.region = Region(region.params, cone(self._ops, region.results), region.results)
+
+    def _private(self, x: Value, *kinds: str) -> Op | None:
+        """The operation that makes `x`, if it may be merged into the one user that it has."""
+        return x.made_by(*kinds) if self._uses[x] == 1 and x in self._here else None
+
+    def _rewritten(self, op: Op) -> Iterator[Op]:
+        kind = kind_of(op)
+        if op.regions:
+            yield replace(op, regions=list(map(prepared, op.regions)))
+        elif kind == "threefry2x32":
+            for k, x in enumerate(op.results):
+                yield Op(kind="threefry", args=op.args, results=[x], params={"word": k})
+        elif kind == "dot":
+            left, right, out = subscripts_of(op)
+            order = [*out, *(k for k in left if k not in out)]
+            axes = tuple(tuple(map(order.index, own)) for own in (left, right))
+            yield replace(op, kind="contract", params={"axes": axes})
+        elif kind == "transpose":
+            yield self._transposed_product(op) or op
+        elif kind in ("add", "sub"):
+            yield self._added_product(op) or self._multiply_add(op) or op
+        elif kind == "update":
+            yield self._overlay(op) or op
+        elif definition(op).combines and len(op.params["axes"]) > 1:
+            yield self._row_by_row(op) or op
+        else:
+            yield op
+
+    def _transposed_product(self, op: Op) -> Op | None:
+        product, order = self._private(op.args[0], "contract"), op.params["axes"]
+        if product is None or len(product.args) > 2:
+            return None
+        axes = tuple(
+            tuple(order.index(k) if k in order else k for k in own)
+            for own in product.params["axes"]
+        )
+        return replace(product, results=op.results, params={"axes": axes})
+
+    def _added_product(self, op: Op) -> Op | None:
+        if op.kind == "add" and op.args[0].shape == op.args[1].shape:
+            for other, x in (op.args, op.args[::-1]):
+                if (product := self._private(x, "contract")) and len(product.args) == 2:
+                    return replace(product, args=[*product.args, other], results=op.results)
+        return None
+
+    def _multiply_add(self, op: Op) -> Op | None:
+        for k in (1, 0) if op.result.dtype.kind == "f" else ():
+            product = self._private(op.args[k], "mul")
+            if product and product.result.shape == op.result.shape:
+                args = [*product.args, op.args[1 - k]]
+                if op.kind == "sub":
+                    negated = 2 if k == 0 else int(args[1].size <= args[0].size)
+                    args[negated] = made(self._ops, "neg", [args[negated]], args[negated].type)
+                return replace(op, kind="fma", args=args)
+        return None
+
+    def _overlay(self, op: Op) -> Op | None:
+        whole, part, *starts = op.args
+        is_computed = whole in self._here and whole.op is not None and has_elements(whole.op)
+        is_sparse = whole.size >= max(_LARGE, 4 * part.size) and not is_computed
+        if is_sparse or not all(map(foldable, starts)):
+            return None
+        room = (n - size for n, size in zip(whole.shape, part.shape, strict=True))
+        firsts = tuple(min(max(int(x.const), 0), n) for x, n in zip(starts, room, strict=True))
+        return replace(op, kind="overlay", args=[whole, part], params={"starts": firsts})
+
+    def _row_by_row(self, op: Op) -> Op | None:
+        (x,), (first, *rest) = op.args, op.params["axes"]
+        if x.size < _LONG_SUM or x.size // x.shape[first] // op.result.size < 64:
+            return None
+        type = x.type.with_shape([n for k, n in enumerate(x.shape) if k not in rest])
+        rows = made(self._ops, op.kind, [x], type, axes=tuple(rest))
+        return replace(op, args=[rows], params={"axes": (first,)})

@@ -1,0 +1,23 @@
+"""The choices that turn a region into a kernel. None changes what it computes, but for rounding."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    #: The elements in one of the machine's vectors, and how many such registers it has.
+    width: int
+    registers: int
+    #: An array of up to this many vectors is held in registers, and its operations are unrolled.
+    unrolled: int
+    #: Whether large loop nests, and the chunks of a batch, are shared among threads.
+    is_threaded: bool
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a batch is cut up."""
+
+    members: int
+    #: The members in one vector, which may be several of the machine's. With 0, rows are in the lanes.
+    lanes: int

@@ -1,0 +1,141 @@
+"""Loops, with the work around them, as kernels of our own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from workbench import devices
+from workbench.compiler.backends.cpu.kernel import Kernel
+from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.kernel import pairs, regions
+from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
+from workbench.compiler.backends.kernel.schedule import Schedule
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.driver import Context, Pass, switch
+from workbench.driver.records import IS_KERNEL
+from workbench.ir.analysis import inputs_of
+from workbench.ir.nodes import Loop, Op, Opaque, Region
+from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
+
+KERNEL = switch("kernel", "loop", "Compile the loop to a kernel of our own.", "codegen", 2)
+
+#: Compiling more operations into one function would take longer than XLA does.
+_MOST_OPERATIONS = 12_000
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be built."""
+
+
+class _Call:
+    """Runs a region as a kernel, which is generated when it is first called."""
+
+    def __init__(self, whole: Region, body: Region, schedule: Schedule, machine: Machine) -> None:
+        self._whole, self._plan = whole, (body, schedule, machine)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        try:
+            kernel = Kernel.of(*self._plan, devices.cores())
+            kernel.load()
+        except Exception as error:
+            raise KernelError(f"{type(error).__name__}: {error}") from error
+        return kernel
+
+    def __call__(self, *args: Any) -> list[Any]:
+        given = zip(args, self._whole.params, strict=True)
+        parts = iter(
+            self.kernel(*(own for x, like in given for own in pairs.taken_apart(x, like.type)))
+        )
+        types = [x.type for x in self._whole.results]
+        return [pairs.put_together([next(parts) for _ in pairs.part_types(x)], x) for x in types]
+
+
+def _loops(ops: Sequence[Op]) -> list[Loop]:
+    return [op for op in Region([], list(ops), []).walk() if isinstance(op, Loop)]
+
+
+def _why_not(op: Op) -> str | None:
+    if found := obstacle(op):
+        inner, why = found
+        return f"{f'line {inner.source.line}' if inner.source else 'it'} {why}"
+    if (size := regions.size_of([op])) > _MOST_OPERATIONS:
+        return f"it has {size:,} operations, over {_MOST_OPERATIONS:,}"
+    return None
+
+
+class _Former:
+    def __init__(self, context: Context, machine: Machine) -> None:
+        self._context, self._machine = context, machine
+        self._fitting: dict[Op, bool] = {}
+
+    def _fits(self, op: Op) -> bool:
+        if op not in self._fitting:
+            self._fitting[op] = self._is_chosen(op) if isinstance(op, Loop) else self._may_join(op)
+        return self._fitting[op]
+
+    def _may_join(self, op: Op) -> bool:
+        inner = (x for region in op.regions for x in region.ops if x.regions)
+        return _why_not(op) is None and all(map(self._fits, inner))
+
+    def _is_chosen(self, loop: Loop) -> bool:
+        context, on = self._context, self._context.target
+        if why := _why_not(loop):
+            context.decline(KERNEL, loop, why)
+            return False
+        sweep = estimate.value_sweep(loop, on)
+        old, new = Estimate(sweep.by_xla(on)), Estimate(sweep.as_kernel(on))
+        return context.weigh(KERNEL, loop, old, new, is_plainer=True)
+
+    def region(self, region: Region) -> Region:
+        ops = list(region.ops)
+        while seed := next((op for op in ops if self._is_seed(op)), None):
+            parts = regions.around(seed, ops, region.results, self._fits)
+            if regions.size_of(parts.inside) > _MOST_OPERATIONS:
+                parts = regions.around(seed, ops, region.results, lambda _: False)
+            ops = [*parts.before, self._kernel(seed, parts), *parts.after]
+        ops = [
+            op if op.is_settled else replace(op, regions=list(map(self.region, op.regions)))
+            for op in ops
+        ]
+        return Region(region.params, ops, region.results)
+
+    def _is_seed(self, op: Op) -> bool:
+        return isinstance(op, Loop) and not op.is_settled and self._fits(op)
+
+    def _kernel(self, seed: Op, parts: regions.Partition) -> Opaque:
+        whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
+        body, schedule = scheduled(decomposed(whole), seed, self._context)
+        for loop in _loops(parts.inside):
+            if not loop.is_settled:
+                self._context.did(loop, IS_KERNEL)
+        call = _Call(whole, body, schedule, self._machine)
+        self._fitting[
+            op := Opaque(
+                args=whole.params,
+                results=parts.outputs,
+                primitive="kernel",
+                apply=call,
+                identity=call,
+                source=seed.source,
+                site=seed.site,
+            )
+        ] = False
+        return op
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    machine, loops = context.target.machine, _loops(region.ops)
+    if why := context.kernels_obstacle or machine.obstacle:
+        for loop in loops:
+            context.decline(KERNEL, loop, why)
+        return None
+    formed = _Former(context, machine).region(region)
+    return formed if len(_loops(formed.ops)) < len(loops) else None
+
+
+KERNELS = Pass(
+    "kernels", "Compiles loops to kernels of our own.", _run, (KERNEL, *SCHEDULE_DECISIONS)
+)
