@@ -17,9 +17,18 @@ from workbench.driver.decisions import UNATTACHED
 from workbench.driver.passes import USE_PASS
 from workbench.ir.sites import Site
 from workbench.passes import order
+from workbench.warning import warn
 
 #: Version 2 adds `family`. A config that has none is written as version 1.
 FORMAT_VERSION = 2
+
+#: What a stored config may set, though it no longer exists. Each only steered XLA's code for loops.
+_RETIRED = frozenset(
+    "block halo in_order in_place keep_sines one_kernel spell_powers store_shared".split()
+)
+_RETIRED_PASSES = frozenset(
+    "blocks,halos,in order,in place,shared values,sines,spelt powers".split(",")
+)
 
 
 class ConfigMismatch(ValueError):
@@ -74,6 +83,13 @@ class Config:
         if not isinstance(self.decisions, Mapping):
             raise TypeError(f"decisions must map names to choices, not be {self.decisions!r}")
         decisions = {key: _whole(choice) for key, choice in self.decisions.items()}
+        if retired := [key for key in decisions if _is_retired(key)]:
+            decisions = {key: choice for key, choice in decisions.items() if key not in retired}
+            warn(
+                "loops are now compiled to the workbench's own kernels, so these decisions no "
+                f"longer apply: {', '.join(retired)}. The rest of the config does",
+                ConfigWarning,
+            )
         for key, choice in decisions.items():
             _check_decision(key, choice)
         object.__setattr__(self, "decisions", MappingProxyType(decisions))
@@ -172,6 +188,14 @@ class Config:
             if value != defaults.get(key)
         )
         return f"Config({', '.join(changed)})"
+
+
+def _is_retired(key: str) -> bool:
+    """A user's own decision or pass may have taken the name."""
+    name, _, site = str(key).partition("@")
+    if name == USE_PASS.name:
+        return site in _RETIRED_PASSES and site not in order.current().by_name
+    return name in _RETIRED and name not in order.current().decisions and name not in UNATTACHED
 
 
 def _whole(value: Any) -> Any:

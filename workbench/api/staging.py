@@ -10,6 +10,7 @@ import jax
 from workbench.api.calls import Call, name_of, unwrapped
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
+from workbench.compiler.backends.cpu.call import KernelError
 from workbench.config import Config
 from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
@@ -134,8 +135,11 @@ def fall_back(compilation: Compilation, error: BaseException) -> None:
     stage = compilation.context.stage
     if isinstance(error, Untraceable) and error.__cause__ is not None:
         stage, error = "tracing", error.__cause__
+    if isinstance(error, KernelError) and error.__cause__ is not None:
+        stage = "building a kernel"
     reason = f"{stage} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     compilation.failure, compilation.module = reason, None
     if compilation.config.strict:
         raise CoarseningError(f"cannot coarsen {compilation.name}: {reason}") from error
-    warn(f"{compilation.name} is left to JAX: {reason}", CoarseningWarning)
+    outcome = "runs its loops in XLA" if isinstance(error, KernelError) else "is left to JAX"
+    warn(f"{compilation.name} {outcome}: {reason}", CoarseningWarning)

@@ -2,16 +2,13 @@
 
 import os
 
-from workbench.compat.calls import call_primitive
+from workbench.compat.calls import Destination, call_primitive
 from workbench.compat.compiling import (
-    KERNEL_CALL,
     compiling_afresh,
     editing_hlo,
-    in_one_kernel,
     in_one_thread,
     profiled,
 )
-from workbench.compat.draws import opened_draw
 from workbench.compat.jaxprs import (
     can_be_called_late,
     defined_at,
@@ -49,7 +46,7 @@ from workbench.compat.jaxprs import (
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 
 __all__ = [
-    "KERNEL_CALL",
+    "Destination",
     "call_primitive",
     "can_be_called_late",
     "compiling_afresh",
@@ -59,7 +56,6 @@ __all__ = [
     "expanded",
     "hide_from_source_lines",
     "holds_code",
-    "in_one_kernel",
     "in_one_thread",
     "in_scope",
     "is_jax_own",
@@ -74,7 +70,6 @@ __all__ = [
     "name_of_class",
     "one_minus_square",
     "open_jaxpr",
-    "opened_draw",
     "outside_any_trace",
     "own_context",
     "own_source_lines",

@@ -1,50 +1,48 @@
 """A primitive that calls a jaxpr. Each transformation of JAX's makes it into more of itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src.ad_util import Zero
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from workbench.compat.jaxprs import expanded, open_jaxpr
 
 
-def call_primitive(
-    name: str,
-    lowered: Callable[..., Callable[..., Any]],
-    attributes: Mapping[str, str] | None = None,
-) -> core.Primitive:
-    """Its parameter `jaxpr` is closed. From the platforms and the parameters, `lowered` gives the
-    function that is lowered in its place: inline, or else as a call that has these attributes."""
+class Destination(NamedTuple):
+    """What a call is being lowered for."""
+
+    platforms: tuple[str, ...]
+    #: The code is to be saved, and perhaps run in another process.
+    is_exported: bool = False
+    #: XLA will divide its arrays among several devices.
+    is_partitioned: bool = False
+
+
+def _destination(ctx: Any) -> Destination:
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    if mesh := getattr(axes, "mesh", None):
+        is_partitioned = any(n > 1 and x not in axes.manual_axes for x, n in mesh.shape.items())
+    else:
+        is_partitioned = getattr(axes, "num_devices", 1) > 1
+    platforms = tuple(ctx.platforms or module.platforms)
+    return Destination(platforms, module.lowering_parameters.for_export, is_partitioned)
+
+
+def call_primitive(name: str, lowered: Callable[..., Callable[..., Any]]) -> core.Primitive:
+    """Its parameter `jaxpr` is closed. From the destination and the parameters, `lowered` gives the
+    function that is lowered in its place."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
 
     def lowering(ctx: Any, *args: Any, **params: Any) -> Any:
-        function = lowered(ctx.platforms or ctx.module_context.platforms, **params)
-        if attributes is None:
-            return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
-
-        # XLA aborts over a kernel with a parameter that it has found a way not to use. So each is
-        # returned, and a barrier hides those that are constant, which it would copy into the call.
-        @jax.jit
-        def with_operands(*operands: Any) -> Any:
-            return function(*operands), [jax.numpy.copy(x) for x in operands]
-
-        def call(*operands: Any) -> Any:
-            return with_operands(*jax.lax.optimization_barrier(operands))[0]
-
-        results = mlir.lower_fun(call, multiple_results=True)(ctx, *args)
-        marks = ir.DictAttr.get({key: ir.StringAttr.get(x) for key, x in attributes.items()})
-        for owner in (x.owner for x in results if x not in args):
-            if not isinstance(owner, ir.Block) and owner.operation.name == "func.call":
-                owner.attributes["mhlo.frontend_attributes"] = marks
-        return results
+        function = lowered(_destination(ctx), **params)
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
     primitive.def_impl(lambda *args, jaxpr, **_: core.jaxpr_as_fun(jaxpr)(*args))
     primitive.def_effectful_abstract_eval(

@@ -13,31 +13,9 @@ from jax.extend import core, xla
 from jaxlib import _hlo, _profiler  # type: ignore[attr-defined]
 
 from workbench import devices
-from workbench.compat.calls import call_primitive
-from workbench.compat.jaxprs import open_jaxpr, split_tracers
+from workbench.compat.jaxprs import open_jaxpr
 
 _hook_lock = threading.Lock()
-
-
-KERNEL_CALL = "kernel_call"
-_kernel = call_primitive(
-    KERNEL_CALL,
-    lambda _, jaxpr: core.jaxpr_as_fun(jaxpr),
-    {"inlineable": "false", "xla_cpu_small_call": "true"},
-)
-
-
-def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, in a call that XLA's CPU back end compiles whole where it would not unasked.
-
-    Only that call may have the request. `set_xla_metadata` would also put it on the calls that
-    JAX makes as it lowers the loops inside.
-    """
-    if devices.backend() != "cpu":
-        return fn(*args)
-    closed, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
-    jaxpr, tracers = split_tracers(closed)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _kernel.bind(*tracers, jaxpr=jaxpr))
 
 
 def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:

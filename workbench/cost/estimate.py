@@ -1,17 +1,16 @@
 """How long operations take on a `Target`, in seconds. Every default comes from comparing these.
 
-Straight-line code costs its arithmetic and its kernels' launches. A loop costs, in each trip, its
-arithmetic and the rows that it moves, and its launches too unless XLA makes one kernel of it.
+Straight-line code costs its arithmetic and its kernels' launches. A loop costs, in each iteration,
+its arithmetic and the rows that it moves. Where XLA runs it and makes no single kernel of it, it
+costs its launches too.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
-from workbench.cost.accesses import can_be_ordered
+from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
@@ -25,7 +24,6 @@ ASSUMED_TRIPS = 2000
 DERIVATIVE = 2
 #: XLA calls a library for a sum of this many terms.
 _SMALLEST_LIBRARY_SUM = 4096
-_LITTLE_WORK = 8000
 #: Finding one of many windows takes as long as this many additions in a row.
 _INDEXED = 3
 #: The additions in a row that take as long as an operation does before its result can be used.
@@ -102,25 +100,6 @@ def is_library_call(op: Op) -> bool:
     return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
 
 
-def widest_kernel(ops: Sequence[Op]) -> float:
-    """The most operations on elements that XLA could fuse into a kernel with several results."""
-    cones: dict[Value, int] = {}
-    sizes, widest = list[float](), 0.0
-    for op in ops:
-        widest = max([widest, *(widest_kernel(region.ops) for region in op.regions)])
-        entry = definition(op)
-        if op.regions:
-            continue
-        weight = {Cost.FREE: 0, Cost.TRANSCENDENTAL: 4}.get(entry.cost, 1)
-        sizes.append(weight * entry.units(op))
-        cone = reduce(or_, (cones.get(x, 0) for x in op.args), 1 << len(sizes) - 1)
-        cones |= dict.fromkeys(op.results, cone)
-    if sum(sizes) < _LITTLE_WORK:
-        return max(widest, sum(sizes))
-    wide = {cone for x, cone in cones.items() if x.size > 1}
-    return max([widest, *(sum(n for k, n in enumerate(sizes) if cone >> k & 1) for cone in wide)])
-
-
 def _arms(op: Op) -> list[Region]:
     """The regions of which one runs."""
     if isinstance(op, Branch):
@@ -144,6 +123,8 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         return trips(op) * max(inside, 0 if up_to else latency(op, on))
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
+    if on.is_kernel:
+        return _kernel_work(op, on, rows, up_to)
     if rows > 1 and op.kind in ("window", "update"):
         # For many rows at once, it is a gather or a scatter.
         return rows * (_INDEXED * on.latency + entry.units(op) * on.division)
@@ -160,6 +141,22 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         * (waste * rows * size + on.vector_length - 1)
         for own, size in parts.items()
     )
+
+
+def _kernel_work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
+    """A few elements are scalars, and more are whole vectors. Moving them costs a shuffle."""
+    entry, width = definition(op), on.vector_length
+    parts = op.inner_work if isinstance(op, Opaque) and op.inner_work else {}
+    rates = {Cost.FREE: 0, Cost.DIVISION: on.division, Cost.TRANSCENDENTAL: on.transcendental}
+    total = 0.0
+    for cost, units in (parts or {entry.cost: entry.units(op)}).items():
+        rate = rates.get(min(cost, up_to) if up_to else cost, on.flop)
+        if units < FEWEST_IN_A_VECTOR and rows == 1:
+            total += 0 if entry.moves else rate * width * units
+        else:
+            is_shuffled = rows * units <= _MOST_UNROLLED and not entry.elementwise
+            total += rate * width * math.ceil(rows * units / width) * (1 + 2 * is_shuffled)
+    return total
 
 
 def _is_serial(op: Op, on: Target) -> bool:
@@ -260,76 +257,54 @@ class Sweep(NamedTuple):
     #: The rows that it reads from, or writes to, arrays that have one for each trip.
     rows: Sequence[Value]
     body: Sequence[Op]
+    #: How long it must wait for the results of the one before.
+    latency: float = 0
+    #: The share of its rows that is held at once, if a batch runs a chunk at a time.
+    share: float = 1
 
     @property
     def streamed(self) -> int:
         return sum(x.type.nbytes for x in self.rows)
 
-    def may_be_one_kernel(self, on: Target) -> bool:
-        """Whether it is, if the arrays that it scans are small enough."""
-        inside = list(Region([], list(self.body), []).walk())
-        if any(map(is_library_call, inside)):
+    def is_one_kernel(self, on: Target) -> bool:
+        """Whether it is a kernel of ours, or XLA makes a single one of it."""
+        if on.is_kernel:
+            return True
+        if any(map(is_library_call, Region([], list(self.body), []).walk())):
             return False
         touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
         touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
-        is_small = touched < on.facts["kernel_bytes"]
-        return bool(is_small or widest_kernel(self.body) < on.facts["forced_work"])
-
-    def scans_much(self, on: Target) -> bool:
-        """Whether its arrays are too large for it to be one kernel as it stands."""
         # A kernel may read every one of the arrays. No known limit is under 16 KiB.
         total = self.trips * self.streamed
-        return bool(total >= 2**14 and total >= on.facts["stream_bytes"])
+        scans_much = total >= 2**14 and total >= on.facts["stream_bytes"]
+        return bool(touched < on.facts["kernel_bytes"] and not scans_much)
 
-    def block(self, on: Target) -> int | None:
-        """The trips to a block that keep it one kernel: 0 if it needs none, None if none do."""
-        if not self.may_be_one_kernel(on):
-            return None
-        if not self.scans_much(on):
-            return 0
-        return int(0.75 * on.facts["stream_bytes"] / self.streamed) or None
-
-    def least_block(self, on: Target) -> int | None:
-        """The same, where it needs none if its reads and writes can be put in order."""
-        block = self.block(on)
-        return 0 if block and can_be_ordered(self.body, self.rows, on) else block
-
-    def seconds(self, on: Target, block: int | None) -> float:
-        """As one kernel, in blocks if `block` is not 0; or with None, a kernel at a time."""
-        trip = self.work + self.streamed * on.taping(self.trips * self.streamed) / 2
+    def seconds(self, on: Target) -> float:
+        moving = self.streamed * on.taping(self.share * self.trips * self.streamed) / 2
+        if on.is_kernel:
+            accesses = len(self.rows) * on.flop * on.vector_length
+            return self.trips * max(self.work + accesses + moving, self.latency)
+        if self.is_one_kernel(on):
+            launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
+        else:
+            launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
-        launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
-        if block is None:
-            return start + self.trips * (trip + launches)
-        trip += sum(x.size > 1 for x in self.kernels) * on.inlined_launch
-        # Each block's rows are copied, by kernels that XLA hands to its threads.
-        blocks = math.ceil(self.trips / block) if block else 0
-        copying = blocks * 4 * (2 + len(self.rows)) * on.launch
-        return start + self.trips * trip + copying
-
-    def by_xla(self, on: Target) -> float:
-        return self.least_seconds(on)
-
-    def as_kernel(self, on: Target) -> float:
-        return self.least_seconds(on) / 2
-
-    def least_seconds(self, on: Target) -> float:
-        return min(self.seconds(on, None), self.seconds(on, self.least_block(on)))
+        return start + self.trips * (self.work + moving + launches)
 
 
 def value_sweep(loop: Loop, on: Target) -> Sweep:
     """The loop as it is, with no derivative."""
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
-    return Sweep(trips(loop), work(ops, on), kernels, rows, ops)
+    return Sweep(trips(loop), work(ops, on), kernels, rows, ops, latency(loop, on))
 
 
-def latency(loop: Loop, on: Target) -> float:
+def latency(loop: Loop, on: Target, *, up_to: Cost = Cost.LIBRARY) -> float:
     """How long a trip must wait for the last one's results, however little work it does."""
     ready = {carry.entry: 0.0 for carry in loop.carries}
     for op in loop.body.ops:
         if waits := [ready[x] for x in operands(op) if x in ready]:
-            steps = _STEPS.get(definition(op).cost, _STEPS[Cost.TRANSCENDENTAL])
+            steps = _STEPS.get(min(definition(op).cost, up_to), _STEPS[Cost.TRANSCENDENTAL])
             ready |= dict.fromkeys(op.results, max(waits) + steps * on.latency)
     return max((ready.get(carry.next, 0) for carry in loop.carries), default=0)
 

@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workbench import compat, runtime
+from workbench import compat
 
 #: No code is run, so LLVM need not work on it.
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
@@ -61,36 +60,6 @@ def stream_bytes() -> float:
     return 0
 
 
-def heeds_order() -> bool:
-    """Whether such a loop may read arrays of any size, if each read waits for the last."""
-
-    def step(state: list[Array], _: None) -> Any:
-        table, index, *totals = state
-        rows = []
-        for _total in totals:
-            rows.append(lax.optimization_barrier(lax.dynamic_index_in_dim(table, index, 0, False)))
-            index = runtime.after(rows[-1] > 0, index) + 1
-        return [table, index, *map(jnp.multiply, totals, rows)], None
-
-    return _is_one_kernel(step, [_floats(2**20), 0, *[_floats()] * 9])
-
-
-def forced_work() -> int:
-    """The operations that a kernel of a trip may have, if XLA makes one of a loop when asked."""
-
-    def step(x: Array, _: None) -> Any:
-        for _round in range(7):
-            x = x * x + 0.1
-        return x.at[x[0].astype(int)].add(jnp.sum(x[:, None] * x[:3])), None
-
-    def loop(x: Array) -> Any:
-        return compat.in_one_kernel(lambda x: lax.scan(step, x, length=100), x)
-
-    with suppress(jax.errors.JaxRuntimeError):
-        return 16_000 * ("xla_cpu_small_call" in _compiled(loop, _floats(1200)))
-    return 0
-
-
 def keeps_barriers() -> bool:
     """Whether an `optimization_barrier` lasts until fusion without being asked to."""
     hlo = _compiled(lambda x: lax.optimization_barrier(x * x) + 1, _floats(64))
@@ -98,6 +67,5 @@ def keeps_barriers() -> bool:
 
 
 PROBES: dict[str, Callable[[], Any]] = {
-    probe.__name__: probe
-    for probe in (kernel_bytes, stream_bytes, heeds_order, forced_work, keeps_barriers)
+    probe.__name__: probe for probe in (kernel_bytes, stream_bytes, keeps_barriers)
 }

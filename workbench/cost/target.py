@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
-from functools import cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +92,35 @@ class Target:
     #: An executable with fewer operations, with each loop's body counted once, is not handed over.
     inline_operations: int
     facts: Mapping[str, Any] = field(repr=False)
+    #: The processor that kernels of our own are made for, if they are.
+    machine: Machine | None = field(default=None, repr=False)
+    #: These are the rates inside such a kernel.
+    is_kernel: bool = field(default=False, repr=False)
 
-    @property
-    def machine(self) -> Machine:
-        return host()
+    @cached_property
+    def in_kernels(self) -> "Target":
+        """The rates of one thread inside a kernel of our own, where nothing is launched."""
+        assert self.machine is not None
+        width = self.machine.vector_bytes // 8
+        instruction = 0.15 * NANOSECOND / width
+        return replace(
+            self,
+            is_kernel=True,
+            launch=0,
+            inlined_launch=0,
+            library_call=0,
+            hand_over=0,
+            byte=0.03 * NANOSECOND,
+            far_byte=0.12 * NANOSECOND,
+            flop=instruction,
+            division=8 * instruction,
+            transcendental=30 * instruction,
+            multiply_add=instruction,
+            latency=0.8 * NANOSECOND,
+            vector_product=2 * instruction,
+            column_sum=2 * instruction,
+            vector_length=width,
+        )
 
     def taping(self, nbytes: float) -> float:
         """For a byte of a tape of this size."""
@@ -133,6 +158,7 @@ def cpu(facts: Mapping[str, Any]) -> Target:
         vector_length=4,
         inline_operations=1000,
         facts=facts,
+        machine=host(),
     )
 
 

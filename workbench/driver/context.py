@@ -10,6 +10,7 @@ from workbench.calculus.rules import Rule
 from workbench.calculus.sides import Side
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
+from workbench.cost.kernels import may_be_kernel
 from workbench.cost.target import Target
 from workbench.driver.decisions import Choice, Decision, T
 from workbench.driver.records import Chosen, Listener, Rewrite
@@ -54,6 +55,8 @@ class Context:
     elevated: int = 0
     #: The gradient is all of an executable, which as it stands runs in the calling thread.
     is_inline: bool = False
+    #: Its forward and reverse sweeps are lowered together, and so can share a kernel.
+    is_whole: bool = False
     #: The config was tuned for another size or program, so a choice may have to be fitted to this.
     is_carried: bool = False
     #: Why this lowering may have no kernels of our own, such as that it is for export.
@@ -65,6 +68,13 @@ class Context:
     @property
     def backend(self) -> str:
         return self.target.platform
+
+    def target_for(self, loop: Loop) -> Target:
+        """The rates at which a loop is expected to run: in a kernel of ours, or else XLA's."""
+        machine, settings = self.target.machine, self.settings
+        choices = settings.choice("kernel", loop.site), settings.choice("use_pass", "kernels")
+        is_on = machine and not machine.obstacle and settings.phi_calculus and False not in choices
+        return self.target.in_kernels if is_on and may_be_kernel(loop) else self.target
 
     def fork(self, settings: Settings) -> "Context":
         """A copy, to go on with under other settings."""

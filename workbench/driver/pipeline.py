@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from workbench.driver.decisions import GROUPS, Decision
 from workbench.driver.passes import Pass, Phase
 
-#: A pass that has moved, and the one that now ends where it ran.
-_FORMER_PLACES = {"kernels": "sines"}
+#: A pass that has moved or gone, and the one that now ends where it ran.
+_FORMER_PLACES = {"kernels": "lanes", "sines": "lanes"}
 
 
 class Declared(NamedTuple):

@@ -18,7 +18,6 @@ from workbench.ir.constants import constant
 from workbench.ir.emit import is_generated, origin_of
 from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
 from workbench.ir.sites import Site
-from workbench.ops.hashes import MOST_HASHED
 from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL
 
@@ -303,8 +302,6 @@ class _ValueReader(Reader):
             return self.read(params["jaxpr"], args)
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])
-        if draw := compat.opened_draw(eqn, MOST_HASHED):
-            return self.with_(self.b, False).read(draw, args)
         return super().equation(eqn, args)
 
 
@@ -312,8 +309,9 @@ class _FinalReader(_ValueReader):
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name == LATE_CALL:
-            rewritten = params["rewrite"](params["jaxpr"], [self.platform])
+            destination = compat.Destination((self.platform,), is_exported=True)
+            rewritten = params["rewrite"](params["jaxpr"], destination)
             return self.read(jax.make_jaxpr(rewritten)(*params["jaxpr"].in_avals), args)
-        if name in ("jit", compat.KERNEL_CALL, *CHECKPOINTS):
+        if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)
         return super().equation(compat.without_context(eqn), args)

@@ -198,11 +198,6 @@ class Builder:
         shape = x.shape[:axis] + x.shape[axis + 1 :]
         return self.reshape(self.rows(x, index, index + 1, axis=axis), shape)
 
-    def after(self, x: Value, index: Value) -> Value:
-        """`index`, which XLA then cannot have before `x`."""
-        first = self.reshape(self.sliced(x, [range(1)] * len(x.shape)), ())
-        return self.emit("after", self.emit("gt", first, 0), index)
-
     def stack(self, parts: Sequence[Value], axis: int = 0) -> Value:
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         return self.emit("concat", *(self.reshape(part, shape) for part in parts), axis=axis)

@@ -235,17 +235,14 @@ class _Writer:
             options = f", length={loop.length}, levels={loop.levels}"
         elif loop.length is None:
             yield from self._nested(self.function(name, body, dict(state)))
-            run = "rt.kernel_while" if loop.one_kernel else "lax.while_loop"
-            yield self._assigned(loop, f"{run}(lambda state: state[0], {name}, {init})")
+            yield self._assigned(loop, f"lax.while_loop(lambda state: state[0], {name}, {init})")
             return
         else:
             lines = self.function(name, body, {**state, "rows": body.params[count:]}, paired)
             step = name if loop.stores == "all" else f"rt.recomputing({name}, {loop.stores!r})"
-            scan = "rt.kernel_scan" if loop.one_kernel else "lax.scan"
-            scan = "rt.blocked_scan" if loop.block or loop.retaped else scan
+            scan = "rt.blocked_scan" if loop.retaped else "lax.scan"
             call = f"{scan}({step}, {init}, {rows}"
             options = f", length={loop.length}" + f", unroll={loop.unroll}" * (loop.unroll != 1)
-            options += f", block={loop.block}" * bool(loop.block)
             options += f", block={loop.retaped}, retaped=True" * bool(loop.retaped)
         yield from self._nested(lines)
         yield f"{paired(loop.results)} = {call}{options}{', reverse=True' * loop.reverse})"

@@ -225,12 +225,8 @@ class Loop(Op):
     #: What the tape holds of each trip: "all" that reverse mode needs, the "state" alone, or the
     #: state and the results of "costly" operations. The rest is recomputed.
     stores: str = "all"
-    #: Its trips are run this many at a time, by an inner loop; 0 runs them in one loop.
-    block: int = 0
     #: Reverse mode runs each block of this many trips again, and tapes only that; or 0.
     retaped: int = 0
-    #: XLA is asked to compile it into one kernel.
-    one_kernel: bool = False
 
     @property
     def is_fallback(self) -> bool:

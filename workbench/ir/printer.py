@@ -126,7 +126,6 @@ class _Printer:
         if loop.length is None:
             trips = f"while {self.names(loop.body.params[0])}"
         traits = [trips] + ["reversed"] * loop.reverse + ["checkpointed"] * bool(loop.levels)
-        traits += [f"in blocks of {loop.block}"] * bool(loop.block)
         yield Line(f"{loop.site}, {', '.join(traits)}:", "loop", loop)
         entries = [self.define(carry.entry) for carry in loop.carries]
         rows = [

@@ -9,7 +9,7 @@ from jax import lax
 
 from workbench.ir.nodes import Op, Opaque
 from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
-from workbench.ops import hashes, small
+from workbench.ops import small
 from workbench.ops.reductions import subscripts
 
 
@@ -148,7 +148,7 @@ _kept(
         / max(op.args[1].shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
     ),
 )
-_kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL, spelt_out=hashes.threefry)
+_kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL)
 
 
 def _complex_product(op: Op) -> small.Spelling | None:

@@ -174,24 +174,12 @@ elementwise(
     is_transparent=True,
 )
 
-for _kind in ("fence", "held"):
-    elementwise(
-        _kind,
-        f"rt.{_kind}({{0}})",
-        primitives={},
-        slopes=Derivative.BY_JAX,
-        is_piecewise_linear=True,
-        is_transparent=True,
-        cost=Cost.DIVISION,
-    )
-
 elementwise(
-    "after",
-    "rt.after({0}, {1})",
+    "fence",
+    "rt.fence({0})",
     primitives={},
-    operands=("flag", "index"),
-    is_flagged=True,
-    slopes=(None, "1"),
-    linear=(1,),
+    slopes=Derivative.BY_JAX,
+    is_piecewise_linear=True,
     is_transparent=True,
+    cost=Cost.DIVISION,
 )

@@ -13,7 +13,6 @@ from workbench.passes.data.summarise import SUMMARIES
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
 from workbench.passes.derivative.fences import FENCES
 from workbench.passes.derivative.segments import SEGMENTS
-from workbench.passes.derivative.sines import SINES
 from workbench.passes.loops.choose import GENERAL_LOOPS, passes_after
 from workbench.passes.loops.guards import GUARDS
 from workbench.passes.loops.hoist import HOISTING
@@ -24,13 +23,10 @@ from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
 from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
-from workbench.passes.lowering.halos import HALOS
+from workbench.passes.lowering.kernels import KERNELS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
 from workbench.passes.lowering.late_rows import ROWS_AFTER
-from workbench.passes.lowering.kernels import KERNELS
-from workbench.passes.lowering.powers import SPELT_POWERS
-from workbench.passes.lowering.shared_values import SHARED_VALUES
-from workbench.passes.lowering.sparse import SPARSE_UPDATES, UPDATES_IN_PLACE
+from workbench.passes.lowering.sparse import SPARSE_UPDATES
 from workbench.passes.lowering.weights import WEIGHTS
 from workbench.passes.lowering.write_out import SMALL_ALGEBRA
 from workbench.passes.schedule.convolutions import CONVOLUTIONS
@@ -86,7 +82,7 @@ BUILT_IN = Pipeline(
         _phase(INVARIANTS, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
-    derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS, SINES),),
+    derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),
     schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
@@ -96,11 +92,7 @@ BUILT_IN = Pipeline(
             KERNELS,
             WEIGHTS,
             ROWS_AFTER,
-            HALOS,
             SMALL_ALGEBRA,
-            SPELT_POWERS,
-            UPDATES_IN_PLACE,
-            SHARED_VALUES,
         ),
     ),
     first=(PROGRAM,),

@@ -7,7 +7,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
+from workbench.compiler.backends.cpu.call import KernelCall, KernelError
 from workbench.frontend.primitives import strong
+from workbench.ir.emit import Module
 from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.pipeline.compilation import Compilation
 
@@ -38,33 +40,48 @@ class Lowering:
     def __init__(self, compilation: Compilation, failed: Callable[[Compilation, Exception], None]):
         self._compilation, self._failed = compilation, failed
         self._x64 = jax.enable_x64.value
-        self._first: tuple[Any, Function] | None = None
+        self._first: tuple[Any, Module | None] | None = None
+        #: The region of each kernel that has been built, by the name of its target.
+        self.kernels: dict[str, Region] = {}
 
     def first(self, jaxpr: Any) -> None:
-        """Rewrite it now, in case that it is lowered as it is."""
+        """Rewrite the untransformed jaxpr eagerly, since it is usually the one that is lowered."""
         jaxpr = compat.expanded(jaxpr)
-        self._first = jaxpr, self._rewritten(self._compilation, jaxpr)
+        self._first = jaxpr, self._compilation.lower(jaxpr)
 
-    def __call__(self, jaxpr: Any, platforms: Sequence[str]) -> Function:
-        if tuple(platforms) != ("cpu",):
+    def __call__(self, jaxpr: Any, destination: compat.Destination) -> Function:
+        if destination.platforms != ("cpu",):
             return _as_it_is(jaxpr)
-        jaxpr = compat.expanded(jaxpr)
-        if self._first is not None and self._first[0] is jaxpr:
-            return self._first[1]
+        with jax.enable_x64(self._x64):
+            return self._rewritten(compat.expanded(jaxpr), _kernels_obstacle(destination))
+
+    def _rewritten(self, jaxpr: Any, obstacle: str | None) -> Function:
         compilation = self._compilation.fork(self._compilation.config)
+        compilation.context.kernels_obstacle = obstacle
         try:
-            with jax.enable_x64(self._x64):
-                return self._rewritten(compilation, jaxpr)
+            if self._first is not None and self._first[0] is jaxpr and not obstacle:
+                return self._traced(self._first[1], jaxpr)
+            return self._traced(compilation.lower(jaxpr), jaxpr)
         except Exception as error:
             self._failed(compilation, error)
+            if isinstance(error, KernelError):
+                return self._rewritten(jaxpr, str(error))
             return _as_it_is(jaxpr)
 
-    @staticmethod
-    def _rewritten(compilation: Compilation, jaxpr: Any) -> Function:
-        if (module := compilation.lower(jaxpr)) is None:
+    def _traced(self, module: Module | None, jaxpr: Any) -> Function:
+        if module is None:
             return _as_it_is(jaxpr)
         run = module.load()
-        return _as_it_is(jax.make_jaxpr(lambda *xs: run(*map(strong, xs)))(*jaxpr.in_avals))
+        traced = jax.make_jaxpr(lambda *xs: run(*map(strong, xs)))(*jaxpr.in_avals)
+        calls = (x for x in module.namespace.values() if isinstance(x, KernelCall))
+        self.kernels |= {call.kernel.load(): call.region for call in calls}
+        return _as_it_is(traced)
+
+
+def _kernels_obstacle(destination: compat.Destination) -> str | None:
+    if destination.is_exported:
+        return "it is being exported, and a kernel exists only in this process"
+    return "its arrays are divided among devices" if destination.is_partitioned else None
 
 
 def _as_it_is(jaxpr: Any) -> Function:

@@ -17,7 +17,7 @@ from workbench.runtime.powers import (
     scalar_power,
     varying_power,
 )
-from workbench.runtime.predicates import after, everywhere, fence, gate, held
+from workbench.runtime.predicates import everywhere, fence, gate
 from workbench.runtime.stable import (
     exp_minus_one,
     rescued_sum,
@@ -28,13 +28,12 @@ from workbench.runtime.stable import (
     times_sigmoid,
     times_sigmoid_slope,
 )
-from workbench.runtime.steps import blocked_scan, kernel_scan, kernel_while, recomputing
+from workbench.runtime.steps import blocked_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
 from workbench.runtime.wide import wide_dot
 
 __all__ = [
     "affine_power",
-    "after",
     "blocked_scan",
     "checkpointed",
     "everywhere",
@@ -43,12 +42,9 @@ __all__ = [
     "fence",
     "forced_power",
     "gate",
-    "held",
     "is_in_range",
     "is_sound",
     "is_well_conditioned",
-    "kernel_scan",
-    "kernel_while",
     "one_minus_square",
     "recomputing",
     "rescued_sum",

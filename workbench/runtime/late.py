@@ -9,12 +9,12 @@ from typing import Any
 
 from workbench import compat
 
-#: From a closed jaxpr and the platforms that it is lowered for, to a function with its values.
-Rewrite = Callable[[Any, Sequence[str]], Callable[..., Sequence[Any]]]
+#: From a closed jaxpr and what it is lowered for, to a function with its values.
+Rewrite = Callable[[Any, compat.Destination], Callable[..., Sequence[Any]]]
 
 LATE_CALL = "late_call"
 _primitive = compat.call_primitive(
-    LATE_CALL, lambda platforms, jaxpr, rewrite: rewrite(jaxpr, platforms)
+    LATE_CALL, lambda destination, jaxpr, rewrite: rewrite(jaxpr, destination)
 )
 
 

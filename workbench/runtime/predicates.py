@@ -43,16 +43,6 @@ def fence(x: Array) -> Array:
     return jnp.divide(x, lax.optimization_barrier(jnp.ones((), x.dtype)))
 
 
-def held(x: Array) -> Array:
-    """`x`, which XLA then stores even where it drops barriers. A derivative would tape the 1."""
-    return jnp.divide(x, after(x > 0, jnp.ones((), "int32")).astype(x.dtype))
-
-
-def after(flag: Array, index: Array) -> Array:
-    """`index`, which XLA then cannot have before `flag`. LLVM sees that the term is 0."""
-    return index + (jnp.asarray(flag, "int32") >> 1).astype(index.dtype)
-
-
 def all_finite(tree: Any) -> Array:
     """Whether every number in `tree` is finite, in the sense of `everywhere`."""
     flags = [jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from workbench import compat
 from workbench.ir.table import TABLE
 
 
@@ -57,13 +56,3 @@ def blocked_scan(
         return state, ys
     state, more = run(state, jax.tree.map(lambda x: x[last], xs), rest)
     return state, jax.tree.map(lambda *y: jnp.concatenate(y[::-1] if reverse else y), ys, more)
-
-
-def kernel_scan(step: Callable[..., Any], init: Any, xs: Any = None, **options: Any) -> Any:
-    """`lax.scan`, compiled into one CPU kernel. The step may call no library."""
-    return compat.in_one_kernel(lambda init, xs: lax.scan(step, init, xs, **options), init, xs)
-
-
-def kernel_while(test: Callable[..., Any], step: Callable[..., Any], init: Any) -> Any:
-    """The same for `lax.while_loop`."""
-    return compat.in_one_kernel(lambda init: lax.while_loop(test, step, init), init)

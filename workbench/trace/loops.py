@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from workbench.cost import estimate
-from workbench.driver.records import IS_ONE_KERNEL, LoopRecord, Record
+from workbench.driver.records import IS_KERNEL, LoopRecord, Record
 from workbench.ir.names import spoken
 from workbench.ir.nodes import Loop, Op, Source
 from workbench.ir.table import largest_size
@@ -15,7 +15,7 @@ from workbench.trace.sources import Sources
 
 #: Beside an array of this size, starting a kernel costs nothing.
 _LARGE = 4096
-_IN_PART = "a part of its gradient is compiled as one kernel"
+_IN_PART = "a part of its gradient is compiled to a kernel of our own"
 
 
 class OwnLoop(NamedTuple):
@@ -53,7 +53,7 @@ def described(loop: OwnLoop, record: Record, sources: Sources) -> dict[str, Any]
     calls = _library_calls(loop, record)
     if calls:
         # The forward sweep has the call, and the reverse one may not.
-        steps = dict.fromkeys(_IN_PART if x == IS_ONE_KERNEL else x for x in steps)
+        steps = dict.fromkeys(_IN_PART if x == IS_KERNEL else x for x in steps)
     is_closed = bool(loop.records) and all(own.closed for own in loop.records.values())
     why = None if is_closed else first.first_reasons.get("close") or _why_left(first)
     advice = [*_advice(loop, calls), getattr(why, "advice", None)]

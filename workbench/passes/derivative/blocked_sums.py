@@ -63,14 +63,14 @@ def _estimates(total: Op, terms: list[Op], on: Target) -> dict[bool, Estimate]:
     seconds = estimate.work([*terms, total], on) + x.type.nbytes * on.byte / 2
     block = Value(x.type.with_shape((lanes,)))
     sweep = Sweep(x.size // lanes, seconds * lanes / x.size, [block] * 2, [], terms)
-    doubt = None if sweep.may_be_one_kernel(on) else "its loop would not be one kernel"
+    doubt = None if sweep.is_one_kernel(on) else "its loop would not be one kernel"
     # A smaller one is handed over only with the whole call, as it still is if other kernels remain.
     arrays = [v for v in inputs_of([*terms[::-1], total]) if v.shape]
     is_alone = bool(arrays) and all(v.op is None for v in arrays)
     hand_over = on.hand_over * (is_alone or x.type.nbytes >= _SHARED_BYTES)
     return {
         False: Estimate(on.launch + hand_over + seconds / 2),
-        True: Estimate(sweep.least_seconds(on), doubt=doubt),
+        True: Estimate(sweep.seconds(on), doubt=doubt),
     }
 
 

@@ -1,20 +1,57 @@
-"""Keeping XLA's compile time in proportion to a long tangle of scalar code, such as a table."""
+"""Keeping XLA's compile time in proportion to a long tangle of scalar code, such as a table.
+
+XLA copies a cheap operation into every kernel that uses it, and with it all that it comes from. It
+does not copy a division, so a division by a one that it cannot see stops that.
+"""
+
+import math
+from collections import Counter
 
 from workbench.driver import Context, Pass
-from workbench.ir.builder import each_region
-from workbench.ir.nodes import Region
-from workbench.loops.copies import Tangle
+from workbench.ir.analysis import operands
+from workbench.ir.builder import Builder, Env, each_region
+from workbench.ir.nodes import Region, Value
+from workbench.ir.table import Cost, definition, is_native
 
 #: XLA takes some seconds over this many copies. A loop's body gains more from being left whole.
 _MOST_COPIES, _MOST_IN_A_LOOP = 4000, 30_000
-_LARGEST_CONE = 8
+_LARGEST_CONE, _LARGEST_VALUE = 8, 16
+
+
+def _cut(region: Region, largest: float) -> tuple[int, set[Value]]:
+    """How many operations XLA would copy, given fences after the values that are returned too.
+
+    Those are the shared values that would bring more than `largest` operations with them.
+    """
+    counted = (op for op in region.ops if any(x.active for x in op.results))
+    uses = Counter(x for op in counted for x in set(operands(op)))
+    cones: dict[Value, int] = {}
+    total, chosen = 0, set()
+    for k, op in enumerate(region.ops):
+        cost = definition(op).cost
+        if not is_native(op) or cost > Cost.CHEAP or op.result.size > _LARGEST_VALUE:
+            continue
+        cone = 1 << k if cost is Cost.CHEAP else 0
+        for arg in op.args:
+            cone |= cones.get(arg, 0)
+        is_shared = op.result.active and uses[op.result] > 1
+        if is_shared and cone.bit_count() > largest:
+            chosen.add(op.result)
+        else:
+            cones[op.result] = cone
+            total += is_shared * cone.bit_count()
+    return total, chosen
 
 
 def _fenced(region: Region, place: str) -> Region | None:
-    most, tangle = _MOST_IN_A_LOOP if place else _MOST_COPIES, Tangle(region, lambda x: x.active)
-    if len(region.ops) ** 2 < most or tangle.copies() <= most:
+    most = _MOST_IN_A_LOOP if place else _MOST_COPIES
+    if len(region.ops) ** 2 < most or _cut(region, math.inf)[0] <= most:
         return None
-    return tangle.fenced(_LARGEST_CONE)
+    b, env, (_, chosen) = Builder(), Env(), _cut(region, _LARGEST_CONE)
+    for op in region.ops:
+        b.copy([op], env)
+        env |= {x: b.emit("fence", env[x]) for x in op.results if x in chosen}
+    return b.finish(region.params, region.results, env)
 
 
 def _run(region: Region, context: Context) -> Region | None:

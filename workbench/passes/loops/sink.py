@@ -120,7 +120,8 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
 def _outside(chain: Sequence[Op], loop: Loop, context: Context) -> float:
     """The work on the outputs, which reads them and writes their cotangents."""
     stacked = sum(array.type.nbytes for array, _ in loop.writes if array.active)
-    return estimate.gradient(chain, context.target) + stacked * context.target.byte
+    on = context.target_for(loop)
+    return estimate.gradient(chain, on) + stacked * on.byte
 
 
 def _without_outputs(new: Loop, old: Loop, used: set[Value]) -> Loop:

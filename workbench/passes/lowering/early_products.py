@@ -74,7 +74,7 @@ def _before(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     state = State(loop)
     found = {op: own for op in loop.body.ops if (own := _pieces(state, op))}
     if not found or not context.weigh(
-        EARLY_PRODUCTS, loop, *_estimates(state, found, context.target)
+        EARLY_PRODUCTS, loop, *_estimates(state, found, context.target_for(loop))
     ):
         return None
     new_loop = LoopBuilder(b, loop)
@@ -110,9 +110,7 @@ def _split(
         else:
             args = [*new_loop.compute([piece]), own]
             terms.append(inner.emit("dot", *args[:: -1 if side else 1], **op.params))
-    total = reduce(partial(inner.emit, "add"), terms)
-    # XLA would read the row again in each kernel that takes a slice of the sum, and not in vectors.
-    return inner.emit("fence", total) if len(terms) > 1 else total
+    return reduce(partial(inner.emit, "add"), terms)
 
 
 PRODUCTS_BEFORE = Pass(

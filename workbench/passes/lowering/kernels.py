@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
-from workbench import devices
-from workbench.compiler.backends.cpu.kernel import Kernel
+from workbench.compiler.backends.cpu.call import KernelCall
 from workbench.compiler.backends.cpu.machine import Machine
-from workbench.compiler.backends.kernel import pairs, regions
+from workbench.compiler.backends.kernel import regions
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.cost import estimate
@@ -23,34 +20,6 @@ KERNEL = switch("kernel", "loop", "Compile the loop to a kernel of our own.", "c
 
 #: Compiling more operations into one function would take longer than XLA does.
 _MOST_OPERATIONS = 12_000
-
-
-class KernelError(RuntimeError):
-    """A kernel could not be built."""
-
-
-class _Call:
-    """Runs a region as a kernel, which is generated when it is first called."""
-
-    def __init__(self, whole: Region, body: Region, schedule: Schedule, machine: Machine) -> None:
-        self._whole, self._plan = whole, (body, schedule, machine)
-
-    @cached_property
-    def kernel(self) -> Kernel:
-        try:
-            kernel = Kernel.of(*self._plan, devices.cores())
-            kernel.load()
-        except Exception as error:
-            raise KernelError(f"{type(error).__name__}: {error}") from error
-        return kernel
-
-    def __call__(self, *args: Any) -> list[Any]:
-        given = zip(args, self._whole.params, strict=True)
-        parts = iter(
-            self.kernel(*(own for x, like in given for own in pairs.taken_apart(x, like.type)))
-        )
-        types = [x.type for x in self._whole.results]
-        return [pairs.put_together([next(parts) for _ in pairs.part_types(x)], x) for x in types]
 
 
 def _loops(ops: Sequence[Op]) -> list[Loop]:
@@ -85,8 +54,7 @@ class _Former:
         if why := _why_not(loop):
             context.decline(KERNEL, loop, why)
             return False
-        sweep = estimate.value_sweep(loop, on)
-        old, new = Estimate(sweep.by_xla(on)), Estimate(sweep.as_kernel(on))
+        old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
         return context.weigh(KERNEL, loop, old, new, is_plainer=True)
 
     def region(self, region: Region) -> Region:
@@ -107,11 +75,15 @@ class _Former:
 
     def _kernel(self, seed: Op, parts: regions.Partition) -> Opaque:
         whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
-        body, schedule = scheduled(decomposed(whole), seed, self._context)
+        plan: tuple[Region, Schedule] | Exception
+        try:
+            plan = scheduled(decomposed(whole), seed, self._context)
+        except Exception as error:
+            plan = error
         for loop in _loops(parts.inside):
             if not loop.is_settled:
                 self._context.did(loop, IS_KERNEL)
-        call = _Call(whole, body, schedule, self._machine)
+        call = KernelCall(whole, plan, self._machine)
         self._fitting[
             op := Opaque(
                 args=whole.params,
@@ -128,6 +100,7 @@ class _Former:
 
 def _run(region: Region, context: Context) -> Region | None:
     machine, loops = context.target.machine, _loops(region.ops)
+    assert machine is not None
     if why := context.kernels_obstacle or machine.obstacle:
         for loop in loops:
             context.decline(KERNEL, loop, why)

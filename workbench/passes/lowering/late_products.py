@@ -78,7 +78,7 @@ def _after(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         return None
     terms = _terms(state := State(loop))
     if not terms or not context.weigh(
-        LATE_PRODUCTS, loop, *_estimates(state, terms, context.target)
+        LATE_PRODUCTS, loop, *_estimates(state, terms, context.target_for(loop))
     ):
         return None
     new_loop, stored = LoopBuilder(b, loop), _stacked(state, terms)

@@ -44,7 +44,7 @@ def _plan(loop: Loop) -> tuple[list[Value], list[Op]]:
 
 def _objection(loop: Loop, stored: list[Value], again: list[Op], on: Target) -> str | None:
     """It saves the launches of small kernels, and costs a second pass over the rows."""
-    if estimate.value_sweep(loop, on).may_be_one_kernel(on):
+    if estimate.value_sweep(loop, on).is_one_kernel(on):
         return "it is one kernel, in which a row costs little"
     if 2 * len(stored) > len(loop.writes) or estimate.trips(loop) < _FEWEST_TRIPS:
         return "it would save few kernels"

@@ -8,6 +8,7 @@ from workbench.compiler.backends.kernel.arithmetic import COSTS
 from workbench.compiler.backends.kernel.chunks import chunked
 from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.layout import natural, occupancy
+from workbench.compiler.backends.kernel.nests import SHARED_ONCE
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.backends.kernel.side_by_side import side_by_side
 from workbench.cost import estimate
@@ -135,6 +136,10 @@ class _Cut:
         )
         return min(max(chosen, choices[0]), choices[-1])
 
+    def _is_threaded(self) -> bool:
+        is_allowed = self._context.settings.choice(THREADS.name, self._loop.site) is not False
+        return is_allowed and sum(n for _, n in self._work) / self._width >= SHARED_ONCE
+
     def chosen(self) -> Chunking | None:
         size, width, loop = self._batch.size, self._width, self._loop
         default = "rows" if self._row_occupancy() >= 0.6 else "batch" if size >= width else "whole"
@@ -146,11 +151,13 @@ class _Cut:
         if lanes == "rows":
             has_product = any(op.kind == "dot" for op, _ in self._work)
             wanted = min(_PRODUCT_ROWS, size // 2) if has_product else min(cached, share, 4)
-            return Chunking(self._decide(CHUNK, wanted, range(1, size + 1)), 0)
+            return Chunking(self._decide(CHUNK, wanted, range(1, size + 1)), 0, self._is_threaded())
         if size < width:
-            return Chunking(size, 2 ** math.ceil(math.log2(size)))
+            return Chunking(size, 2 ** math.ceil(math.log2(size)), False)
         state = sum(c.entry.size for c in loop.carries if c.entry in self._batch.axes) // size
         wanted = min(16 // state or 1, max(cached, 2 * width) // width, size // (4 * width))
         lanes_ = width * self._decide(VECTORS, wanted, range(1, size // width + 1))
         wanted = min(cached // 4, share, 1024) if self._is_streaming() else lanes_
-        return Chunking(self._decide(CHUNK, wanted, range(lanes_, size + 1)), lanes_)
+        return Chunking(
+            self._decide(CHUNK, wanted, range(lanes_, size + 1)), lanes_, self._is_threaded()
+        )

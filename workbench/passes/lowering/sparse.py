@@ -1,27 +1,21 @@
 """A trip that touches a few entries of a large array costs a few entries.
 
 The cotangent of a read is an array of zeros with one window set, and it is added to another. That
-is an update in place. XLA copies the whole array unless every read provably comes before it.
+is an update in place.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from workbench.calculus.rules import rule
 from workbench.driver import Context, Pass, switch
-from workbench.ir.analysis import cone, dependents, needs, users
-from workbench.ir.builder import Builder, Env, if_rewritten, rewritten
+from workbench.ir.builder import Builder, rewritten
 from workbench.ir.constants import constant, uniform
-from workbench.ir.nodes import INDEX, Loop, Op, Opaque, Region, Value
-from workbench.ir.prune import pruned
-from workbench.ir.table import is_elementwise
+from workbench.ir.nodes import INDEX, Loop, Op, Opaque, Value
 from workbench.loops.building import each_loop
 
 SPARSE = switch("sparse_updates", "loop", "Add a few entries to an array, not a whole array.")
-IN_PLACE = switch(
-    "in_place", "loop", "Order reads before updates, so that no array is copied.", "fusion"
-)
 ADDED_IN_PLACE = rule("sparse-update", "sparse update", "x + (zeros with u at k) adds u to x[k]")
 
 #: An array is large if it has this many elements, and this many times those that are touched.
@@ -92,92 +86,9 @@ def _sparse(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     return b.append(replace(loop, regions=[rewritten(loop.body, _Sparse().added, deep=False)]))
 
 
-def _is_same_window(op: Op, starts: Sequence[Value], sizes: Sequence[int]) -> bool:
-    return op.args[2:] == list(starts) and op.args[1].shape == tuple(sizes)
-
-
-def _forwarded(b: Builder, op: Op) -> list[Value] | None:
-    """A window that was just written need not be read, nor written twice."""
-    last = op.args[0].made_by("update") if op.kind in ("window", "update") else None
-    if last and op.kind == "window" and _is_same_window(last, op.args[1:], op.result.shape):
-        return [last.args[1]]
-    if last and op.kind == "update" and _is_same_window(last, op.args[2:], op.args[1].shape):
-        return [b.emit("update", last.args[0], *op.args[1:])]
-    return None
-
-
-def _is_update(op: Op) -> bool:
-    return op.kind == "update" and _is_few(op.args[1], op.result)
-
-
-def _is_read(op: Op) -> bool:
-    return op.kind in ("window", "slice") and _is_few(op.result, op.args[0])
-
-
-def _held(b: Builder, read: Op, env: Env) -> None:
-    """XLA would repeat the read in each of its users, and some of those come after the update."""
-    b.copy([read], env)
-    env[read.result] = b.emit("held", env[read.result])
-
-
-def _ordered(body: Region) -> Region | None:
-    used_by, b, env = users(body.ops), Builder(), Env()
-    updates = {op.args[0]: op for op in body.ops if _is_update(op)}
-    reads = [op for op in body.ops if _is_read(op) and op.args[0] in updates]
-    # One that only feeds the update of its own window is done in the same kernel.
-    reads = [x for x in reads if not _only_feeds(x, updates[x.args[0]], used_by)]
-    if not reads:
-        return None
-    for op in body.ops:
-        if op in reads and op.result not in env:
-            _held(b, op, env)
-        elif _is_update(op):
-            array, part, start, *rest = (env.get(x, x) for x in op.args)
-            needed, later = needs(body.ops, op.args), dependents(body.ops, op.results)
-            for read in (x for x in reads if x.args[0] is op.args[0]):
-                if read.result not in needed and read.result not in later:
-                    if read.result not in env:
-                        b.copy(cone(body.ops, read.args, stop=env), env)
-                        _held(b, read, env)
-                    start = b.after(env[read.result], start)
-            env[op.result] = b.emit("update", array, part, start, *rest)
-        elif not any(x in env for x in op.results):
-            b.copy([op], env)
-    return b.finish(body.params, body.results, env)
-
-
-def _only_feeds(read: Op, update: Op, used_by: Mapping[Value, list[Op]]) -> bool:
-    if read.kind != "window" or not _is_same_window(update, read.args[1:], read.result.shape):
-        return False
-    reached = [read]
-    for op in reached:
-        following = [x for x in dict.fromkeys(used_by[op.result]) if x is not update]
-        if not used_by[op.result] or not all(map(is_elementwise, following)):
-            return False
-        reached += [x for x in following if x not in reached]
-    return True
-
-
-def _in_place(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    if not any(map(_is_update, loop.body.ops)):
-        return None
-    merged = if_rewritten(loop.body, _forwarded, deep=False)
-    body = _ordered(pruned(merged) if merged else loop.body) or merged
-    if body is None or not context.approve(IN_PLACE, loop, None):
-        return None
-    context.did(loop, "its arrays are updated in place")
-    return b.append(replace(loop, regions=[body]))
-
-
 SPARSE_UPDATES = Pass(
     "sparse updates",
     "Adds only the entries that a trip touches.",
     lambda region, context: each_loop(region, partial(_sparse, context)),
     (SPARSE,),
-)
-UPDATES_IN_PLACE = Pass(
-    "in place",
-    "Keeps XLA from copying an array that a loop updates.",
-    lambda region, context: each_loop(region, partial(_in_place, context)),
-    (IN_PLACE,),
 )

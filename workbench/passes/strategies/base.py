@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import ClassVar
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
+from workbench.cost.target import Target
 from workbench.driver import Context, Decision
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Op, Value
@@ -16,7 +18,11 @@ class Strategy(ABC):
 
     def __init__(self, loop: Loop, context: Context, earlier: Sequence[Op]) -> None:
         self.loop, self.context, self.earlier = loop, context, earlier
-        self.on = context.target
+
+    @cached_property
+    def on(self) -> Target:
+        """The rates at which what it builds will run."""
+        return self.context.target_for(self.loop)
 
     def obstacle(self) -> str | None:
         """Why it would be wrong or cannot be built, whatever the config says; or None."""
@@ -93,7 +99,8 @@ def legal_modes(loop: Loop, context: Context, earlier: Sequence[Op]) -> dict[str
 def looped(loop: Loop, context: Context, earlier: Sequence[Op] = ()) -> Estimate:
     """A loop's value and gradient, in its default mode."""
     if not any(result.active for result in loop.results):
-        return Estimate(estimate.value_sweep(loop, context.target).least_seconds(context.target))
+        on = context.target_for(loop)
+        return Estimate(estimate.value_sweep(loop, on).seconds(on))
     modes = legal_modes(loop, context, earlier)
     estimates = {name: mode.estimate() for name, mode in modes.items()}
     return estimates[context.quickest(estimates)]

@@ -37,7 +37,7 @@ class Checkpointed(Mode):
         runs = sum(radix_of(self.loop.length, levels) ** k < forward.trips for k in range(levels))
         stack = forward.trips * _BOOKKEEPING * on.launch
         code = 2 * on.compiling * estimate.operations(self.loop.body.ops)
-        seconds = (1 + runs) * forward.least_seconds(on) + backward.least_seconds(on)
+        seconds = (1 + runs) * forward.seconds(on) + backward.seconds(on)
         return Estimate(seconds + stack + code, nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:

@@ -115,7 +115,11 @@ class Closed(Replacement):
     @cached_property
     def _seconds(self) -> list[tuple[Recurrence, float, float]]:
         """The recurrences to close, each with its share of the loop's time, and with its own."""
-        (stepping, _, _, found, _), on, whole = self._analysis, self.on, super().baseline().seconds
+        (stepping, _, _, found, _), on, whole = (
+            self._analysis,
+            self.context.target,
+            super().baseline().seconds,
+        )
         body, each = estimate.work(stepping.step.body.ops, on), []
         is_all = len(found) == 1 and not self._leaves_some(found)
         for x in found:

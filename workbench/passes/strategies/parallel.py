@@ -110,7 +110,7 @@ class Parallel(Replacement):
 
     def estimate(self) -> Estimate:
         assert self._found is not None
-        (carries, ops, semiring, lanes), on = self._found, self.on
+        (carries, ops, semiring, lanes), on = self._found, self.context.target
         trips, width = estimate.trips(self.loop), lanes.width([c.entry for c in carries])
         entries = trips * width * sum(carry.entry.size for carry in carries)
         rate = on.transcendental if semiring == "log" else 2 * on.flop

@@ -37,13 +37,13 @@ class Retaped(Mode):
     @cached_property
     def _options(self) -> dict[tuple[str, int], Estimate]:
         on, loop, found = self.on, self.loop, {}
-        value = estimate.value_sweep(loop, on).least_seconds(on)
+        value = estimate.value_sweep(loop, on).seconds(on)
         code = 2 * on.compiling * estimate.operations(loop.body.ops)
         for stores in Taped(loop, self.context, self.earlier).by_store():
             both = sweeps(loop, on, stores)
             block = self._block(both[0].streamed)
             count = math.ceil(estimate.trips(loop) / block)
-            seconds = count * sum(x._replace(trips=block).least_seconds(on) for x in both)
+            seconds = count * sum(x._replace(trips=block).seconds(on) for x in both)
             # The rows that it scans still come from memory, and the states go there.
             rows = sum(x.type.nbytes for x, _ in (*loop.reads, *loop.writes))
             stored = count * self._state

@@ -130,7 +130,7 @@ class Tangents(Mode):
         doubt = None
         if size > _MOST_OPERATIONS or any(op.regions for op in ops):
             doubt = "each tangent would be a copy of a large body"
-        return Estimate(sweep.least_seconds(on) + after + size * on.compiling, stacked, doubt)
+        return Estimate(sweep.seconds(on) + after + size * on.compiling, stacked, doubt)
 
     def build(self, b: Builder) -> Sequence[Value]:
         count = self._seeds.directions

@@ -5,12 +5,13 @@ from functools import lru_cache
 
 from workbench.cost import estimate
 from workbench.cost.estimate import DERIVATIVE, Estimate, Sweep
+from workbench.cost.kernels import chunk_share
 from workbench.cost.target import Target
 from workbench.driver import Decision
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Loop, Op, Opaque, Value
-from workbench.ir.table import definition, is_elementwise, is_slow, linear_operands
+from workbench.ir.table import Cost, definition, is_elementwise, is_slow, linear_operands
 from workbench.loops.building import copy_of
 from workbench.ops.kept import CHECKPOINTS
 from workbench.passes.strategies.base import Mode
@@ -74,6 +75,7 @@ def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
         work=DERIVATIVE * linear - slopes + estimate.work(again, on) + inner * on.byte + whole,
         kernels=[*moved, *sums, *estimate.kernel_results(again)],
         rows=[*rows, *tape],
+        latency=estimate.latency(loop, on, up_to=Cost.CHEAP),
     )
 
 
@@ -86,13 +88,11 @@ class Taped(Mode):
     def by_store(self) -> dict[str, Estimate]:
         on, compiling = self.on, self.on.compiling * estimate.operations(self.loop.body.ops)
         found = {}
+        share = chunk_share(self.loop) if on.is_kernel and self.context.is_whole else 1
         for stores in STORE.choices:
-            forward, backward = sweeps(self.loop, on, stores)
-            seconds = forward.least_seconds(on) + backward.least_seconds(on) + compiling
-            # JAX stores slopes too. If the tape then needs blocks, other threads copy each of them.
-            taped = forward._replace(rows=[*forward.rows] * (1 if stores == "state" else 3))
-            seconds += 2 * on.hand_over * bool(taped.least_block(on))
-            found[stores] = Estimate(seconds, forward.trips * forward.streamed)
+            both = [x._replace(share=share) for x in sweeps(self.loop, on, stores)]
+            seconds = sum(x.seconds(on) for x in both) + compiling
+            found[stores] = Estimate(seconds, share * both[0].trips * both[0].streamed)
         if any(getattr(op, "primitive", "") in CHECKPOINTS for op in self.loop.body.walk()):
             # That would store what the program has asked to have computed again.
             del found["costly"]

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
+from workbench.cost.target import Target
 from workbench.driver import Context, switch
 from workbench.driver.records import Listener
 from workbench.ir.analysis import cone, inputs_of, may_not_end
@@ -28,6 +29,11 @@ class _Batched(Replacement):
     @cached_property
     def state(self) -> State:
         return State(self.loop)
+
+    @cached_property
+    def on(self) -> Target:
+        """With no loop left there is no kernel, and XLA does the work."""
+        return self.context.target_for(self.loop) if self.split[0].core else self.context.target
 
     @abstractmethod
     def _split(self) -> tuple[Fission, list[Op]]:
@@ -61,7 +67,7 @@ class _Batched(Replacement):
 
     def _per_kernel(self) -> float:
         """What a kernel costs in each trip, beside its work."""
-        is_one = estimate.value_sweep(self.loop, self.on).may_be_one_kernel(self.on)
+        is_one = estimate.value_sweep(self.loop, self.on).is_one_kernel(self.on)
         return 0 if is_one else self.on.launch
 
     def baseline(self) -> Estimate:
@@ -69,7 +75,7 @@ class _Batched(Replacement):
         if not fission.core:
             return super().baseline()
         launches = estimate.launches(ops, on)
-        trip = estimate.gradient(ops, on) - launches + launches * self._per_kernel() / on.launch
+        trip = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
         return Estimate(estimate.trips(self.loop) * (trip + taped * on.byte))
 
@@ -90,7 +96,7 @@ class _Batched(Replacement):
         held = estimate.at_once(ops, self.loop)
         doubt = "it holds a while loop, and every trip would wait for the slowest"
         return held._replace(
-            seconds=seconds + self.context.hand_over(ops, trips),
+            seconds=seconds + (0 if on.is_kernel else self.context.hand_over(ops, trips)),
             doubt=doubt if may_not_end(ops) else held.doubt,
         )
 

@@ -53,12 +53,13 @@ class Wavefront(Replacement):
         """Each cell waits for the last, in both sweeps."""
         inner, own = self._nest.inner, super().baseline()
         cells = estimate.trips(self.loop) * estimate.trips(inner)
-        return own._replace(seconds=own.seconds + cells * estimate.latency(inner, self.on))
+        waiting = 0 if self.on.is_kernel else cells * estimate.latency(inner, self.on)
+        return own._replace(seconds=own.seconds + waiting)
 
     def estimate(self) -> Estimate:
         nest, on = self._nest, self.on
         fronts, ops = Fronts(Builder(), nest), nest.inner.body.ops
-        is_one = estimate.value_sweep(nest.inner, on).may_be_one_kernel(on)
+        is_one = estimate.value_sweep(nest.inner, on).is_one_kernel(on)
         # A cell's small arrays are later held as vectors along the lanes.
         trip = estimate.across_lanes(ops, on, fronts.lanes)
         trip += 0 if is_one else estimate.launches(ops, on)

@@ -14,10 +14,14 @@ from workbench.compiler.analysis.axes import Batch, Batches
 from workbench.compiler.backends.kernel.editing import made, with_operands
 from workbench.compiler.backends.kernel.reductions import with_size
 from workbench.compiler.backends.kernel.schedule import Chunking
-from workbench.ir.analysis import dependents, operands
+from workbench.ir.analysis import cone, dependents, operands
+from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Type, Value
+from workbench.ir.prune import pruned
 from workbench.ir.table import definition, linear_operands
+
+_LARGE_TAPE = 2**23
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,7 +48,7 @@ class Chunks(Op):
 
 def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) -> Region:
     """`choose` is asked about each batch that runs through one of the outermost loops."""
-    region, done = with_operands(region, _unshared), set[Op]()
+    region, done = _with_tapes_inside(with_operands(region, _unshared)), set[Op]()
     while loop := next((x for x in region.ops if isinstance(x, Loop) and x not in done), None):
         done.add(loop)
         batch = Batches(region.ops).around(loop)
@@ -53,12 +57,34 @@ def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) ->
     return region
 
 
+def _with_tapes_inside(region: Region) -> Region:
+    """Where a reverse loop must wait for a sum over the whole batch, its forward loop runs again.
+
+    That is quicker than a tape of the whole batch, which would go through main memory.
+    """
+    batches = Batches(region.ops)
+    loops = [op for op in region.ops if isinstance(op, Loop)]
+    for reader in loops[::-1]:
+        tape = [x for x, _ in reader.reads if isinstance(x.op, Loop)]
+        writer = tape[0].op if sum(x.type.nbytes for x in tape) > _LARGE_TAPE else None
+        if not isinstance(writer, Loop) or not (batch := batches.around(writer)):
+            continue
+        if reader not in batch.ops and (own := batches.around(reader)) and own.size == batch.size:
+            b, place = Builder(verbatim=True), region.ops.index(reader)
+            again = b.copy(cone(batch.ops, tape), {})
+            reader.args = [again.get(x, x) for x in reader.args]
+            ops = [*region.ops[:place], *b.ops, *region.ops[place:]]
+            return pruned(Region(region.params, ops, region.results))
+    return region
+
+
 def _unshared(ops: list[Op], x: Value) -> Value:
     """One array of zeros may start both a batch's state and a weight's gradient of its shape."""
     op = x.made_by("broadcast")
     if x.shape and (number := uniform(x)) is not None:
-        return made(ops, "broadcast", [constant(number)], x.type)
-    return made(ops, "broadcast", op.args, x.type) if op and not op.args[0].shape else x
+        return made(ops, "broadcast", [constant(number)], x.type, shape=x.shape)
+    is_scalar = op is not None and not op.args[0].shape
+    return made(ops, "broadcast", op.args, x.type, shape=x.shape) if op and is_scalar else x
 
 
 class _Cutter:

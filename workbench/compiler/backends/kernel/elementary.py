@@ -143,14 +143,22 @@ def _split(x: Node) -> tuple[Node, Node]:
     return k, ((moved & (1 << mantissa) - 1) + root).bits(x.dtype) - 1
 
 
-def log(x: Node, correction: Node | None = None) -> Node:
+def _log_of_positive(x: Node, correction: Node | None = None) -> Node:
     """log(1 + f) = 2·atanh(s) = f - s·(f - tail), for s = f / (2 + f)."""
     (k, f), (high, low) = _split(x), in_parts(_LN2, x.dtype, 2)
     s = f / (f + 2)
     small = k.fma(low, correction) if correction else k * low
-    result = k.fma(high, s.fma((s * s).fma(_LOG(s * s), -f), small) + f)
+    return k.fma(high, s.fma((s * s).fma(_LOG(s * s), -f), small) + f)
+
+
+def _is_positive(x: Node) -> Node:
+    """And finite."""
+    return (x > 0) & (x < np.inf)
+
+
+def log(x: Node, correction: Node | None = None) -> Node:
     edge = x.equals(0).select(-np.inf, (x < 0).select(np.nan, x))
-    return ((x > 0) & (x < np.inf)).select(result, edge)
+    return _is_positive(x).select(_log_of_positive(x, correction), edge)
 
 
 def log1p(x: Node) -> Node:
@@ -195,15 +203,31 @@ def _by_root(x: Node, halves: int) -> Node:
 def _pow(x: Node, y: Node) -> Node:
     if y.number is not None and abs(y.number) <= 3 and 2 * y.number % 1 == 0:
         return _by_root(x, int(2 * y.number))
+    wide = y.cast(np.float64)
     if x.dtype == np.float32:
-        usual = exp(y.cast(np.float64) * log(x.cast(np.float64))).cast(x.dtype)
+        product, error = wide * _log_of_positive(x.cast(np.float64)), None
     else:
         high, low = _long_log(x)
-        product = y * high
-        usual = exp(product, (abs(product) < 800).select(y.fma(low, y.fma(high, -product)), 0 * x))
-    is_zero = x.equals(0) & (y > 0) & (_unsigned(x).equals(0))
-    is_usual = (((x > 0) & (x < np.inf)) | is_zero) & (abs(y) < np.inf)
-    return or_library("pow", is_usual, is_zero.select(0, usual), x, y)
+        error = wide.fma(low, wide.fma(high, -(product := wide * high)))
+    k, p = _reduced(product, _format(product).bias, error)
+    scale = _power_of_two(k, product)
+    is_zero = _unsigned(x).equals(0) & (y > 0)
+    is_usual = (_is_positive(x) & (abs(product) < 700)) | is_zero
+    return or_library("pow", is_usual, is_zero.select(0, scale.fma(p, scale).cast(x.dtype)), x, y)
+
+
+def _lower_power(x: Node, y: Node, power: Node) -> Node:
+    """x ** y, given `power`, which is x ** (y + 1)."""
+    is_zero = _unsigned(x).equals(0) & (y > 0)
+    is_usual = _is_positive(abs(power)) | is_zero
+    return or_library("pow", is_usual, is_zero.select(0, power / x), x, y)
+
+
+def _log_of_base(x: Node) -> Node:
+    """The logarithm of the base of a power, which shares the work of that; but 0 at 0."""
+    wide = x.cast(np.float64)
+    usual = _log_of_positive(wide).cast(x.dtype) if x.dtype == np.float32 else _long_log(x)[0]
+    return _is_positive(x).select(usual, x.equals(0).select(0, (x < 0).select(np.nan, x)))
 
 
 class _Quadrant(NamedTuple):
@@ -298,6 +322,8 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "acosh": _acosh,
     "atanh": _atanh,
     "pow": _pow,
+    "lower_power": _lower_power,
+    "log_of_base": _log_of_base,
     "cbrt": lambda x: x.builder.op("library", x, attribute="cbrt"),
     "sin": sin,
     "cos": lambda x: _circular("cos", x, 1),

@@ -12,7 +12,7 @@ from workbench.compiler.backends.kernel.indices import Index, Position
 from workbench.ir.nodes import Shape
 
 #: An array with fewer elements is held as scalars, since shuffles would cost more than they save.
-_FEWEST_IN_A_VECTOR = 4
+FEWEST_IN_A_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
     def _extents(self) -> list[int]:
         """How far one vector reaches along each axis."""
         extents = [1] * len(self.shape)
-        room = self.width if math.prod(self.shape) >= _FEWEST_IN_A_VECTOR else 1
+        room = self.width if math.prod(self.shape) >= FEWEST_IN_A_VECTOR else 1
         for k in reversed(self.order):
             extents[k] = max(1, min(self.shape[k], room))
             room = room // extents[k] if self.joins_rows else 1

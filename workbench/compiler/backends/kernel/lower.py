@@ -1,5 +1,6 @@
 """Emitting a region of the tensor IR as kernel IR, step by step of its plan."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from workbench.compiler.backends.kernel.elements import element
 from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, bounded, lanes_of
 from workbench.compiler.backends.kernel.ir import Block, Node
 from workbench.compiler.backends.kernel.layout import along, row_major
+from workbench.compiler.backends.kernel.memory import ALIGNMENT
 from workbench.compiler.backends.kernel.nests import Nest, copy, probed
 from workbench.compiler.backends.kernel.plan import Fused, Path, Plan, has_elements
 from workbench.compiler.backends.kernel.products import Contraction
@@ -200,14 +202,37 @@ class _Emitter:
     def _unpack(self, x: Value, take: Callable[[], Node]) -> None:
         self.arrays[x] = self.arrays.registers(x, lambda _: take())
 
+    def _row_size(self, row: Value) -> int:
+        strides = self.arrays.layout(row).strides
+        return max((n * x for n, x in zip(row.shape, strides, strict=True)), default=1)
+
     def _stack(self, array: Value, row: Value) -> Buffer:
         """A buffer for the rows that a loop writes."""
         if (wanted := self._wanted.get(array)) is None:
-            strides = self.arrays.layout(row).strides
-            step = max((n * x for n, x in zip(row.shape, strides, strict=True)), default=1)
-            return self.b.buffer(array.type, (step, *strides))
+            return self.b.buffer(
+                array.type, (self._row_size(row), *self.arrays.layout(row).strides)
+            )
         self._homes[array] = wanted
         return wanted
+
+    def _tape(self, loop: Loop) -> dict[Value, Buffer]:
+        """Short rows that only other loops read share one buffer, and so one stream of addresses."""
+        rows = [
+            (array, row, self._row_size(row) * row.dtype.itemsize)
+            for array, row in loop.writes
+            if self.arrays.is_small(row) and self._plan.is_only_scanned(array)
+        ]
+        # Those with the strictest alignment come first, so none needs padding.
+        rows.sort(key=lambda each: -math.gcd(each[2], ALIGNMENT))
+        step = sum(nbytes for _, _, nbytes in rows)
+        step += -step % max((math.gcd(nbytes, ALIGNMENT) for _, _, nbytes in rows), default=1)
+        pointer, start, found = self.b.allocate(step * (loop.length or 0)), 0, {}
+        for array, row, nbytes in rows:
+            size = row.dtype.itemsize
+            strides = step // size, *self.arrays.layout(row).strides
+            found[array] = Buffer(self.b, array.type, pointer, strides, Index((start // size,)))
+            start += nbytes
+        return found
 
     def _loop(self, loop: Loop) -> None:
         """A carried array has two buffers, which change places unless it is updated in place."""
@@ -217,7 +242,8 @@ class _Emitter:
         inits = [node for c in small for node in self._packed(c.entry, arrays[c.init])]
         pool = [self._writable(c.entry, c.init, loop.carries.index(c)) for c in large]
         pool += [arrays.buffer(c.entry) for c in large]
-        stacks = [self._stack(array, row) for array, row in loop.writes]
+        tape = self._tape(loop)
+        stacks = [tape.get(array) or self._stack(array, row) for array, row in loop.writes]
         successors: list[int] = []
 
         def body(counter: Node, state: list[Node]) -> list[Node]:
@@ -305,7 +331,7 @@ class _Emitter:
             _Emitter(arrays, op.body, [own.part(x.type, starts(x)) for own, x in pairs]).run()
             return []
 
-        if self.schedule.is_threaded and op.count > 1 and not self.b.is_parallel:
+        if op.chunking.is_threaded and op.count > 1 and not self.b.is_parallel:
             self.b.parallel(op.count, body)
         else:
             self.b.loop(op.count, [], lambda counter, _: body(counter))

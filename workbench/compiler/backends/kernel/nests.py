@@ -18,7 +18,7 @@ from workbench.compiler.backends.kernel.views import Buffer, Probe, View, ViewBu
 #: Outer axes are split only while the copies of the body stay within this many instructions.
 _MOST_CODE = 2500
 #: Threads share a loop of this many instructions; or of fewer inside another, which keeps them awake.
-_SHARED_ONCE, _SHARED_OFTEN = 400_000, 16_000
+SHARED_ONCE, _SHARED_OFTEN = 400_000, 16_000
 #: A body this short is unrolled once, and so is an axis this short inside the lanes' axis.
 _SHORT_BODY, _SHORT_AXIS = 16, 4
 
@@ -111,7 +111,7 @@ class Nest:
         elements = span.count * span.size * math.prod(self.layout.shape[k] for k in later)
         work = elements / self.schedule.width * self.cost
         is_free = self.schedule.is_threaded and not self.b.is_parallel and level < 2
-        return is_free and work >= (_SHARED_OFTEN if self.b.depth > level else _SHARED_ONCE)
+        return is_free and work >= (_SHARED_OFTEN if self.b.depth > level else SHARED_ONCE)
 
     def run(self, visit: Callable[[Position], None], sums: Sequence[Sum] = ()) -> None:
         """`visit` comes after the sums' terms are read, so it may overwrite what they read."""

@@ -90,6 +90,15 @@ class Plan:
             if all(own == path for number, own in self._reads[x] if number == step)
         ]
 
+    def is_only_scanned(self, x: Value) -> bool:
+        reads = self._reads[x]
+        return bool(reads) and all(
+            step != _RESULTS
+            and isinstance(loop := self._steps[step], Loop)
+            and (x in loop.args[loop.carried :])
+            for step, _ in reads
+        )
+
     def _measure(self, ops: Iterable[Op]) -> None:
         """What an element would cost if nothing before it were stored, and where chains are cut."""
         self._costs: dict[Value, float] = {}

@@ -4,6 +4,7 @@
     contract   a `dot` with its result's axes in any order, and with what is added to it
     overlay    an update at indices that are known, which fuses as a pad does
     threefry   one of the two words of a hash
+    lower_power, log_of_base   the two partial derivatives of a power, which share its work
 
 Products are fused here and not by LLVM, so a value has the same bits wherever it is computed.
 """
@@ -15,7 +16,7 @@ from dataclasses import replace
 from workbench.compiler.backends.kernel.editing import made
 from workbench.compiler.backends.kernel.plan import has_elements
 from workbench.ir.analysis import cone, operands
-from workbench.ir.constants import foldable
+from workbench.ir.constants import foldable, uniform
 from workbench.ir.nodes import Op, Region, Value, kind_of
 from workbench.ir.table import definition
 from workbench.ops.reductions import subscripts_of
@@ -31,11 +32,16 @@ def prepared(region: Region) -> Region:
     return _Preparation(region).region
 
 
+def _is_above(exponent: Value, number: float) -> bool:
+    return (own := uniform(exponent)) is not None and bool(own - 1 == number)
+
+
 class _Preparation:
     def __init__(self, region: Region) -> None:
         self._uses = Counter([*region.results, *(x for op in region.ops for x in operands(op))])
         self._ops: list[Op] = []
         self._here = {x for op in region.ops for x in op.results}
+        self._powers: dict[tuple[Value, ...], Value] = {}
         for op in region.ops:
             self._ops += list(self._rewritten(op))
         self.region = Region(region.params, cone(self._ops, region.results), region.results)
@@ -60,6 +66,8 @@ class _Preparation:
             yield self._transposed_product(op) or op
         elif kind in ("add", "sub"):
             yield self._added_product(op) or self._multiply_add(op) or op
+        elif kind in ("pow", "log"):
+            yield self._beside_power(op) or op
         elif kind == "update":
             yield self._overlay(op) or op
         elif definition(op).combines and len(op.params["axes"]) > 1:
@@ -94,6 +102,25 @@ class _Preparation:
                     args[negated] = made(self._ops, "neg", [args[negated]], args[negated].type)
                 return replace(op, kind="fma", args=args)
         return None
+
+    def _beside_power(self, op: Op) -> Op | None:
+        """JAX's derivative of x ** y has x ** (y - 1), and the logarithm of x or of 1 for 0."""
+        x, last = op.args[0], op.args[-1].op
+        if op.kind == "pow":
+            self._powers[x, op.args[1]] = op.result
+            is_less = last is not None and last.kind == "sub" and uniform(last.args[1]) == 1
+            power = self._powers.get((x, last.args[0])) if last and is_less else None
+            if power is None and (y := uniform(op.args[1])) is not None and 2 * y % 1:
+                known = self._powers.items()
+                near = (own for (base, z), own in known if base is x and _is_above(z, y))
+                power = next(near, None)
+            return power and replace(op, kind="lower_power", args=[*op.args, power])
+        if last is None or last.kind != "select" or uniform(last.args[1]) != 1:
+            return None
+        test, base = last.args[0].made_by("eq"), last.args[2]
+        is_guard = test is not None and test.args[0] is base and uniform(test.args[1]) == 0
+        is_shared = base.shape == x.shape and any(own is base for own, _ in self._powers)
+        return replace(op, kind="log_of_base", args=[base]) if is_guard and is_shared else None
 
     def _overlay(self, op: Op) -> Op | None:
         whole, part, *starts = op.args

@@ -21,3 +21,4 @@ class Chunking:
     members: int
     #: The members in one vector, which may be several of the machine's. With 0, rows are in the lanes.
     lanes: int
+    is_threaded: bool

@@ -90,6 +90,12 @@ class Buffer(View):
                 raise IndexError(f"a kernel's index from {low} to {high} is outside {self.type}")
         return self.start + dot(position, self.strides)
 
+    def _readable(self, position: Position) -> range:
+        """The static offsets that stay within the array, whatever the position's terms are."""
+        low, high = Index(terms=dot(position, self.strides).terms).bounds
+        size = extent(self.type.shape, self.strides, self.type.dtype) // self.type.dtype.itemsize
+        return range(self.start.offsets[0] - low, self.start.offsets[0] + size - high)
+
     def _address(self, terms: Iterable[tuple[Node, int]], offset: int = 0) -> Node:
         b, pointer, dtype = self.b, self.pointer, self.type.dtype
         for node, factor in terms:
@@ -116,7 +122,7 @@ class Buffer(View):
         if pointers := self._scattered(offset):
             return b.load(pointers, dtype, pointers.lanes, is_sealed=is_sealed)
         found: dict[int, Lane] = {}
-        for first, count in _windows(offset.offsets):
+        for first, count in _windows(offset.offsets, self._readable(position)):
             address = self._address(offset.outermost_first(), first)
             node = b.load(address, dtype, count, is_sealed=is_sealed)
             found = {first + k: (node, k) for k in range(count)} | found
@@ -135,16 +141,15 @@ class Buffer(View):
             b.store(self._address(offset.outermost_first(), first), b.splat(run, count))
 
 
-def _windows(offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The starts and lengths of loads that cover `offsets`, and reach past none at either end."""
-    left, last = sorted(set(offsets)), max(offsets)
-    first, most = left[0], 1 << (len(offsets) - 1).bit_length()
+def _windows(offsets: Sequence[int], readable: range) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of loads that cover `offsets`. Whole vectors are best, where they fit."""
+    left, most = sorted(set(offsets)), 1 << (len(offsets) - 1).bit_length()
     while left:
         near = [x for x in left if x < left[0] + most]
         span = near[-1] - near[0] + 1
         whole = 1 << (span - 1).bit_length()
-        if len(near) < span and whole <= last - first + 1:
-            yield min(near[0], last - whole + 1), whole
+        if whole <= len(readable):
+            yield min(near[0], readable.stop - whole), whole
         else:
             yield near[0], span
         left = left[len(near) :]
