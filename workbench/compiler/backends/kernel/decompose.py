@@ -11,7 +11,7 @@ import numpy as np
 from workbench import compat
 from workbench.compiler.backends.kernel import pairs
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
-from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS
+from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS, without_empties
 from workbench.compiler.backends.kernel.elements import MOVEMENTS
 from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.frontend.jaxprs import capture_values
@@ -31,7 +31,13 @@ _LARGE_MATRIX = 2**20
 _MOST_UNROLLED, _MOST_WINDOWS = 48, 4
 
 
+def _has_empties(op: Op) -> bool:
+    return not all(x.size for x in (*op.args, *op.results))
+
+
 def _decomposition(op: Opaque) -> Callable[..., Sequence[Any]] | None:
+    if _has_empties(op) and op.primitive not in CHECKPOINTS:
+        return without_empties(op)
     if pairs.has_pairs(op) and op.primitive not in CHECKPOINTS:
         return pairs.on_pairs(op)
     rule = DECOMPOSITIONS.get(op.primitive)
@@ -45,7 +51,13 @@ def _is_emitted(op: Op) -> bool:
     if op.primitive == "bitcast_convert_type" and op.args[0].shape != op.result.shape:
         return False
     is_applied = op.primitive == "scatter" and op.params["update_jaxpr"] is not None
-    return op.primitive in _PRIMITIVES and not is_applied and not pairs.has_pairs(op)
+    return op.primitive in _PRIMITIVES and not (is_applied or pairs.has_pairs(op) or _has_empties(op))
+
+
+def _is_large_product(dot: Op) -> bool:
+    stacked = math.prod(dot.args[0].shape[k] for k in dot.params["dims"][1][0])
+    least, middle, _ = sorted(x.type.nbytes / stacked for x in (*dot.args, dot.result))
+    return bool(middle > _LARGE_MATRIX and least > _LARGE_MATRIX / 64)
 
 
 def own_obstacle(op: Op) -> str | None:
@@ -55,11 +67,9 @@ def own_obstacle(op: Op) -> str | None:
     for x in (*op.args, *op.results):
         if not (x.type.is_plain or pairs.is_pair(x.type)):
             return f"computes with {x.dtype or 'a mutable array'}"
-        if not x.size:
-            return "has an empty array"
     if isinstance(op, Loop | Branch):
-        return "has a loop of no iterations" if getattr(op, "length", None) == 0 else None
-    if op.kind == "dot" and sorted(x.type.nbytes for x in (*op.args, op.result))[1] > _LARGE_MATRIX:
+        return None
+    if op.kind == "dot" and _is_large_product(op):
         return "has a large matrix product, which XLA's library does better"
     if _is_emitted(op) or (isinstance(op, Opaque) and _decomposition(op)):
         return None
@@ -85,7 +95,7 @@ def decomposed(region: Region) -> Region:
 
 def _traced(op: Opaque, function: Any) -> Region:
     """Kernels have every dtype, whether or not the program has turned on 64-bit ones."""
-    is_whole = op.primitive in CHECKPOINTS
+    is_whole = op.primitive in CHECKPOINTS or _has_empties(op)
     types = [[x.type] if is_whole else pairs.part_types(x.type) for x in op.args]
     shapes = [tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in own) for own in types]
     x64 = jax.enable_x64.value if is_whole else True
@@ -110,14 +120,14 @@ class _Decomposer:
         self._traces: dict[Any, Region] = {}
 
     def _parts(self, values: Sequence[Value]) -> list[Value]:
-        return [part for x in values for part in self._env.get(x) or self._constant(x)]
+        return [part for x in values for part in self._parts_of(x)]
 
-    def _constant(self, x: Value) -> list[Value]:
-        if not pairs.is_pair(x.type):
-            return [x]
-        with compat.outside_any_trace():
-            self._env[x] = [constant(np.asarray(own)) for own in pairs.taken_apart(x.const, x.type)]
-        return self._env[x]
+    def _parts_of(self, x: Value) -> list[Value]:
+        if x not in self._env and (pairs.is_pair(x.type) or not x.size):
+            with compat.outside_any_trace():
+                parts = pairs.taken_apart(x.const, x.type)
+                self._env[x] = [constant(np.asarray(own)) for own in parts]
+        return self._env.get(x, [x])
 
     def _bind(self, values: Sequence[Value], parts: Sequence[Value]) -> None:
         rest = iter(parts)
@@ -139,6 +149,8 @@ class _Decomposer:
         return self._parts(region.results)
 
     def _op(self, b: Builder, op: Op, args: list[Value]) -> Sequence[Value]:
+        if not any(x.size for x in op.results):
+            return []
         if isinstance(op, Loop):
             return self._loop(b, op, args)
         if isinstance(op, Branch):
@@ -165,7 +177,7 @@ class _Decomposer:
     def _loop(self, b: Builder, loop: Loop, args: list[Value]) -> list[Value]:
         """A variable that never changes is replaced by its first value."""
         carried = len(self._parts(loop.args[: loop.carried]))
-        if loop.length and loop.length * sum(1 for _ in loop.body.walk()) <= _MOST_UNROLLED:
+        if loop.length is not None and loop.length * sum(1 for _ in loop.body.walk()) <= _MOST_UNROLLED:
             return self._unrolled(b, loop, args[:carried], args[carried:])
         params, inner = self._fresh(loop.body.params), b.nested()
         fixed = {x for c in loop.carries if c.next is c.entry for x in self._env[c.entry]}

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench.compiler.backends.kernel import factorisations
-from workbench.ir.nodes import Op
+from workbench.ir.nodes import Op, Opaque
 from workbench.ops import small
 from workbench.ops.kept import CHECKPOINTS
 
@@ -219,11 +220,39 @@ def _comparison(compare: Callable[[Array, Array], Array], _: Op) -> Function:
     return lambda x, y: [compare(_in_total_order(x), _in_total_order(y))]
 
 
+def _uninitialised(op: Op) -> Function:
+    return lambda: [jnp.zeros(op.result.shape, op.result.dtype)]
+
+
 def _body(op: Op) -> Function:
     jaxpr = op.params["jaxpr"]
     return (
         jaxpr_as_fun(jaxpr) if hasattr(jaxpr, "consts") else partial(jax.core.eval_jaxpr, jaxpr, ())
     )
+
+
+def without_empties(op: Opaque) -> Function | None:
+    """An operation that has an empty operand or result, as those on the other arrays."""
+    types, name = [x.type for x in op.results], op.primitive
+
+    def full(number: Any) -> list[Array]:
+        return [jnp.full(x.shape, number, x.dtype) for x in types]
+
+    def split(x: Array) -> list[Array]:
+        axis, ends = op.params["axis"], np.cumsum([0, *op.params["sizes"]]).tolist()
+        return [lax.slice_in_dim(x, *own, axis=axis) for own in pairwise(ends)]
+
+    if not any(x.size for x in types):
+        return lambda *_: full(0)
+    if name == "dynamic_update_slice" or name.startswith("scatter"):
+        return lambda x, *_: [x]
+    identities = {"dot_general": 0, "reduce_sum": 0, "reduce_or": 0, "reduce_and": 1, "reduce_prod": 1}
+    others: dict[str, Function] = {
+        "concatenate": lambda *xs: [lax.concatenate([x for x in xs if x.size], op.params["dimension"])],
+        "pad": lambda _, fill: full(fill),
+        "split": split,
+    }
+    return (lambda *_: full(identities[name])) if name in identities else others.get(name)
 
 
 DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
@@ -240,6 +269,7 @@ DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     "reduce_window_sum": _window_sum,
     "conv_general_dilated": _convolution,
     "tile": _tile,
+    **dict.fromkeys(("empty", "empty2"), _uninitialised),
     "iota_2x32_shape": _counters,
     "optimization_barrier": lambda _: lambda *operands: operands,
     **dict.fromkeys(CHECKPOINTS, _body),

@@ -194,14 +194,19 @@ def _long_log(x: Node) -> tuple[Node, Node]:
 def _by_root(x: Node, halves: int) -> Node:
     """x to the power halves / 2. The factors leave the range only if the power does."""
     whole, is_odd = divmod(abs(halves), 2)
-    x = x.equals(-np.inf).select(np.inf, x) if is_odd else x
-    factors = [abs(sqrt(x))] * is_odd + [x] * whole or [x.builder.constant(1, x.dtype)]
-    result: Node = math.prod(factors[1:], start=factors[0])  # type: ignore[call-overload]
-    return 1 / result if halves < 0 else result
+    factors = [abs(x) if is_odd else x] * whole
+    if is_odd:
+        factors.append(abs(sqrt(x.equals(-np.inf).select(np.inf, x))))
+    # The reciprocal of a subnormal product would be finite, so the product is kept normal.
+    scale = 4 if halves < -2 else 1
+    result = x.builder.constant(scale, x.dtype)
+    for factor in factors:
+        result = result * factor
+    return scale / result if halves < 0 else result
 
 
 def _pow(x: Node, y: Node) -> Node:
-    if y.number is not None and abs(y.number) <= 3 and 2 * y.number % 1 == 0:
+    if y.number is not None and -2 <= y.number <= 3 and 2 * y.number % 1 == 0:
         return _by_root(x, int(2 * y.number))
     wide = y.cast(np.float64)
     if x.dtype == np.float32:
@@ -219,7 +224,7 @@ def _pow(x: Node, y: Node) -> Node:
 def _lower_power(x: Node, y: Node, power: Node) -> Node:
     """x ** y, given `power`, which is x ** (y + 1)."""
     is_zero = _unsigned(x).equals(0) & (y > 0)
-    is_usual = _is_positive(abs(power)) | is_zero
+    is_usual = (_is_positive(power) & (x > 0)) | is_zero
     return or_library("pow", is_usual, is_zero.select(0, power / x), x, y)
 
 

@@ -232,6 +232,8 @@ class KernelBuilder:
         args = self.alike(operands)
         if op == "add" and (args[0].number == 0 or args[1].number == 0):
             return args[1] if args[0].number == 0 else args[0]
+        if op == "mul" and (args[0].number == 1 or args[1].number == 1):
+            return args[1] if args[0].number == 1 else args[0]
         dtype = BOOL if op in COMPARISONS else args[0].dtype
         return self.pure(op, args, dtype, args[0].lanes, attribute)
 

@@ -33,19 +33,24 @@ def is_pair(type: Type) -> bool:
 
 
 def part_types(type: Type) -> list[Type]:
-    if not is_pair(type):
-        return [type]
+    """An empty array has no parts."""
+    if not type.size or not is_pair(type):
+        return [type] * bool(type.size)
     dtype = np.dtype(np.uint32) if _is_key(type.dtype) else np.finfo(type.dtype).dtype
     return [Type(type.shape, dtype)] * 2
 
 
 def taken_apart(x: Any, type: Type) -> Sequence[Any]:
+    if not type.size:
+        return []
     if _is_key(type.dtype):
         return _words(jax.random.key_data(x))
     return (x.real, x.imag) if is_pair(type) else [x]
 
 
 def put_together(parts: Sequence[Array], type: Type) -> Array:
+    if not type.size:
+        return jnp.zeros(type.shape, type.dtype)
     if _is_key(type.dtype):
         return jax.random.wrap_key_data(jnp.stack(parts, -1), impl=_threefry.name)
     return lax.complex(*parts) if is_pair(type) else parts[0]

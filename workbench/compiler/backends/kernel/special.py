@@ -47,6 +47,7 @@ _ERFC = Polynomial(_scaled_erfc, -1, 0.804, (11, 24))
 _INVERSE = Polynomial(lambda v: _inverse_over_x(v + _CENTRE / 2), -3.125, 3.125, (11, 25))
 _INVERSE_TAIL = Polynomial(lambda v: _inverse_over_x((v + 4.25) ** 2), -1.75, 1.8, (13, 32))
 _LGAMMA = Polynomial(_stirling_remainder, 0, _LARGE**-2, (3, 7))
+_LGAMMA_NEAR = Polynomial(lambda v: mp.loggamma(v + 2.5) / (v + 0.5), -0.5, 0.5, (8, 17))
 _DIGAMMA = Polynomial(
     lambda z: (mp.log(z**-0.5) - z**0.5 / 2 - mp.digamma(z**-0.5)) / z, 0, _LARGE**-2, (3, 7)
 )
@@ -92,13 +93,16 @@ def _in_float64(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
 
 
 def _lgamma(x: Node) -> Node:
-    is_small = x < _LARGE
-    y = is_small.select(x + _LARGE, x)
-    inverse = 1 / y
+    """A small argument is moved to between 2 and 3, by factors that one logarithm takes."""
+    fraction = x - x.builder.op("floor", x)
+    product = (x < 1).select(x.fma(x, x), (x < 2).select(x, 1))
+    for k in range(2, _LARGE - 1):
+        product = (x >= k + 1).select(product * (fraction + k), product)
+    logarithm, inverse = log((x < _LARGE).select(product, x)), 1 / x
+    small = fraction.fma(_LGAMMA_NEAR(fraction - 0.5), (x < 2).select(-logarithm, logarithm))
     series = inverse.fma(_LGAMMA(inverse * inverse), (math.log(2 * math.pi) - 1) / 2)
-    result = (y - 0.5).fma(log(y) - 1, series) - log(is_small.select(_rising(x)[0], 1))
-    result = (x.equals(1) | x.equals(2)).select(0, result)
-    return or_library("lgamma", x > 0, result, x)
+    result = (x < _LARGE).select(small, (x - 0.5).fma(logarithm - 1, series))
+    return or_library("lgamma", x > 0, x.equals(1).select(0, result), x)
 
 
 def _digamma(x: Node) -> Node:

@@ -1,0 +1,35 @@
+"""Random loops over arrays, under random schedules, agree with XLA and stay inside their buffers."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+from array_programs import program
+from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
+
+#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
+SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:30").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_agrees_with_xla(seed):
+    (f, args), (schedule, cut) = program(seed), random_schedule(seed)
+    agrees(f, *args, rtol=1e-9, schedule=schedule, cut=cut)
+
+
+def guarded(seed):
+    f, args = program(seed)
+    kernel = call_of(region_of(f, *args)[0], *random_schedule(seed)).kernel
+    want = jax.tree.leaves(jax.jit(f)(*args))
+    for at_end in (False, True):
+        assert_same(between_guards(kernel, args, at_end), want, rtol=1e-9)
+
+
+def test_no_access_is_outside_a_buffer():
+    """In a process of its own, which a stray access would kill. Many indices are out of range."""
+    paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    code = f"from {__name__} import guarded\nfor seed in range(30, 42): guarded(seed)"
+    settings = {"PYTHONPATH": paths, "JAX_ENABLE_X64": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
