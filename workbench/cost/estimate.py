@@ -289,7 +289,7 @@ class Sweep(NamedTuple):
         else:
             launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
-        return start + self.trips * (self.work + moving + launches)
+        return start + self.trips * max(self.work + moving + launches, self.latency)
 
 
 def value_sweep(loop: Loop, on: Target) -> Sweep:

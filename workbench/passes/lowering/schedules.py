@@ -136,6 +136,16 @@ class _Cut:
         )
         return min(max(chosen, choices[0]), choices[-1])
 
+    def _is_mostly_shared(self) -> bool:
+        """Whether each chunk would repeat more work that is the same for all than it does its own."""
+        own = sum(n for _, n in self._work) / self._batch.size
+        shared = (
+            n / min(self._width, max(x.size for x in op.results))
+            for op, n in _weighted(self._batch.ops)
+            if not self._widest(op)
+        )
+        return sum(shared) > 2 * own
+
     def _is_threaded(self) -> bool:
         is_allowed = self._context.settings.choice(THREADS.name, self._loop.site) is not False
         return is_allowed and sum(n for _, n in self._work) / self._width >= SHARED_ONCE
@@ -143,6 +153,7 @@ class _Cut:
     def chosen(self) -> Chunking | None:
         size, width, loop = self._batch.size, self._width, self._loop
         default = "rows" if self._row_occupancy() >= 0.6 else "batch" if size >= width else "whole"
+        default = "whole" if self._is_mostly_shared() else default
         lanes = self._context.decide(LANES, loop.site, default, at=loop)
         if lanes == "whole":
             return None

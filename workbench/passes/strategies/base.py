@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
@@ -45,7 +45,7 @@ class Mode(Strategy):
     #: Of two that are about as quick, the one of lower rank is the default.
     rank: ClassVar[int] = 9
     #: Further decisions that it makes as it builds.
-    decisions: ClassVar[tuple[Decision[str], ...]] = ()
+    decisions: ClassVar[tuple[Decision[Any], ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -1,18 +1,21 @@
 """Differentiating a loop in forward mode, with the tangents carried beside the state (rule C5).
 
 With few active inputs this needs no tape and no second sweep. Each direction is a copy of the
-body's symbolic derivative, in which the zeros and ones of its seed fold away.
+body's symbolic derivative, in which the zeros and ones of its seed fold away; or, in a kernel, the
+directions are side by side in the lanes of a vector.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
-from workbench.driver import Context
+from workbench.driver import Context, switch
 from workbench.frontend.jaxprs import trace_into
 from workbench.ir.analysis import active_positions, free_values, inputs_of, operands
 from workbench.ir.builder import Builder, Env
@@ -35,6 +38,12 @@ _MOST_DIRECTIONS = 64
 _MOST_OPERATIONS = 4000
 #: With more variables and tangents than this, each direction costs as much as the first.
 _REGISTERS = 32
+_FEWEST_IN_LANES = 3
+
+
+IN_LANES = switch(
+    "tangents_in_lanes", "loop", "Carry the tangents side by side in a vector.", "layout"
+)
 
 
 class _Seeds(NamedTuple):
@@ -63,7 +72,10 @@ def _seeds_of(loop: Loop, earlier: Sequence[Op]) -> _Seeds:
 
 
 class _Pushforward:
-    """Some operations with their derivative, ready to be copied once for each direction."""
+    """Some operations with their derivative, ready to be copied once for each direction.
+
+    With `lanes`, each tangent has a last axis of that many directions.
+    """
 
     def __init__(
         self,
@@ -71,16 +83,22 @@ class _Pushforward:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         moving: Perturbed,
+        lanes: int = 0,
     ) -> None:
         moved, run = _activity(inputs), as_function(ops, inputs, outputs)
 
-        def both(*args: Any) -> list[Any]:
-            primals, seeds = args[: len(inputs)], args[len(inputs) :]
+        def one(primals: Any, seeds: Any) -> Any:
             results, tangents = moved.jvp(run, primals, moved.put(seeds, primals))
-            return [*results, *map(instantiated, moving.take(tangents))]
+            return results, list(map(instantiated, moving.take(tangents)))
 
-        b = Builder()
-        params = [value.fresh() for value in (*inputs, *moved.take(inputs))]
+        def both(*args: Any) -> list[Any]:
+            push = jax.vmap(one, (None, -1), (None, -1)) if lanes else one
+            results, tangents = push(args[: len(inputs)], args[len(inputs) :])
+            return [*results, *tangents]
+
+        b, extra = Builder(), (lanes,) * bool(lanes)
+        params = [value.fresh() for value in inputs]
+        params += [Value(x.type.with_shape(x.shape + extra), active=True) for x in moved.take(inputs)]
         self.region = pruned(b.finish(params, trace_into(b, both, params)))
         self.count = len(outputs)
 
@@ -98,7 +116,7 @@ def _activity(values: Sequence[Value]) -> Perturbed:
 
 
 class Tangents(Mode):
-    name, rank = "tangents", 1
+    name, rank, decisions = "tangents", 1, (IN_LANES,)
 
     @cached_property
     def _seeds(self) -> _Seeds:
@@ -113,34 +131,58 @@ class Tangents(Mode):
             return f"{seeds.directions} tangents cannot be carried, only 1 to {_MOST_DIRECTIONS}"
         return None
 
-    def estimate(self) -> Estimate:
+    def _by_layout(self) -> dict[bool, Estimate]:
+        """As copies, and as lanes if it is to be a kernel."""
         on, ops, count = self.on, self.loop.body.ops, self._seeds.directions
-        value = estimate.value_sweep(self.loop, on)
-        # The directions share the slopes, and run side by side as the elements of a vector do.
-        # They are copies with one index, so they never cost what a gather for as many rows would.
+        # The directions share the partial derivatives. They are copies with one index, so they
+        # never cost what a gather for as many rows would.
         one, every = estimate.linear_work(ops, on), estimate.linear_work(ops, on, count)
         is_spilled = (1 + count) * sum(x.entry.active for x in self.loop.carries) > _REGISTERS
-        work = one / 2 + 1.5 * (count * one if is_spilled else min(every, count * one))
+        # XLA runs the copies side by side, as it does the elements of a vector.
+        copies = count * one if is_spilled or on.is_kernel else min(every, count * one)
+        found = {False: self._estimate(one / 2 + 1.5 * copies, count)}
+        is_narrow = all(x.size < 2 * on.vector_length for op in ops for x in op.results if x.active)
+        if on.is_kernel and count >= _FEWEST_IN_LANES and is_narrow:
+            found[True] = self._estimate(one + 2 * estimate.linear_work(ops, on, _lanes(count)), 1)
+        return found
+
+    def _estimate(self, work: float, copies: int) -> Estimate:
+        on, ops, count = self.on, self.loop.body.ops, self._seeds.directions
+        value = estimate.value_sweep(self.loop, on)
         kernels, rows = ([*xs, *[x for x in xs if x.active] * count] for xs in value[2:4])
         sweep = value._replace(work=value.work + work, kernels=kernels, rows=rows)
         # The Jacobian is stacked, checked and contracted, and the loop is there as a fallback.
         stacked = count * sum(x.type.nbytes for x in self.loop.results if x.active)
         after = 2 * stacked * on.byte + 2 * estimate.launches(ops[-1:], on) * (2 + count)
-        size = (2 + count) * estimate.operations(ops)
+        size = (2 + copies) * estimate.operations(ops)
         doubt = None
-        if size > _MOST_OPERATIONS or any(op.regions for op in ops):
+        if size > _MOST_OPERATIONS or (copies == count and any(op.regions for op in ops)):
             doubt = "each tangent would be a copy of a large body"
         return Estimate(sweep.seconds(on) + after + size * on.compiling, stacked, doubt)
 
+    def estimate(self) -> Estimate:
+        by_layout = self._by_layout()
+        sure = {x: own for x, own in by_layout.items() if own.doubt is None}
+        return by_layout[self.context.quickest(sure) if sure else False]
+
     def build(self, b: Builder) -> Sequence[Value]:
-        count = self._seeds.directions
+        count, site = self._seeds.directions, self.loop.site
         carried = "1 derivative is" if count == 1 else f"{count} derivatives are"
         step = f"{carried} carried forward with its variables, so it needs no backward pass"
         self.context.did(self.loop, step, closed=False)
-        return _with_tangents(b, self.loop, self._seeds, self.context)
+        in_lanes = False
+        if True in (by_layout := self._by_layout()):
+            seconds = {x: own.seconds for x, own in by_layout.items()}
+            default = by_layout[True] == self.estimate()
+            in_lanes = self.context.decide(IN_LANES, site, default, at=self.loop, estimates=seconds)
+        return _with_tangents(b, self.loop, self._seeds, self.context, _lanes(count) * in_lanes)
 
 
-def _with_tangents(b: Builder, loop: Loop, seeds: _Seeds, context: Context) -> list[Value]:
+def _lanes(directions: int) -> int:
+    return max(directions, FEWEST_IN_A_VECTOR)
+
+
+def _with_tangents(b: Builder, loop: Loop, seeds: _Seeds, context: Context, lanes: int) -> list[Value]:
     """Append the loop as an operation whose derivative comes from carried tangents."""
     inputs = inputs_of([*seeds.prelude, loop])
 
@@ -152,7 +194,14 @@ def _with_tangents(b: Builder, loop: Loop, seeds: _Seeds, context: Context) -> l
         return pruned(inner.finish(params, build(inner, copied, params)))
 
     def jacobian(inner: Builder, copied: Loop, params: list[Value]) -> list[Value]:
-        return _carrying(inner, copied, _directions(inner, copied, params), context)
+        directions = _directions(inner, copied, params)
+        if not lanes:
+            return _carrying(inner, copied, directions, context)
+        padded = directions + directions[-1:] * (lanes - len(directions))
+        stacked = {x: inner.stack([own[x] for own in padded], len(x.shape)) for x in directions[0]}
+        found, count = _carrying(inner, copied, [stacked], context, lanes), len(loop.results)
+        columns = (inner.row(x, k, len(x.shape) - 1) for k in range(len(directions)) for x in found[count:])
+        return [*found[:count], *columns]
 
     forward = Spliced(
         kind="forward",
@@ -181,11 +230,11 @@ def _directions(b: Builder, loop: Loop, params: list[Value]) -> list[Env]:
     return directions
 
 
-def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -> list[Value]:
+def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context, lanes: int = 0) -> list[Value]:
     """The loop's results, and then the tangents of the active ones in each direction."""
     body = with_segments(loop.body, context, loop.site)
     shared = free_values(body)
-    push = _Pushforward(body.ops, [*body.params, *shared], body.results, _activity(loop.results))
+    push = _Pushforward(body.ops, [*body.params, *shared], body.results, _activity(loop.results), lanes)
     new_loop = LoopBuilder(b, loop)
     new_loop.keep(loop.carries)
     primals = [*(new_loop.env[param] for param in loop.body.params), *shared]
@@ -193,7 +242,8 @@ def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context) -
 
     nexts, rows = [], []
     for k, direction in enumerate(directions):
-        starts = [direction.get(carry.init) or b.full(carry.init.type, 0) for carry in carries]
+        types = (c.init.type.with_shape(c.init.shape + (lanes,) * bool(lanes)) for c in carries)
+        starts = [direction.get(c.init) or b.full(x, 0) for c, x in zip(carries, types, strict=True)]
         names = (f"d{k}_{carry.entry.name}" for carry in carries)
         own = list(map(new_loop.carry, starts, names))
         own += [new_loop.read(direction[array]) for array, row in loop.reads if row.active]

@@ -85,6 +85,10 @@ class _Batched(Replacement):
         passed = [*fission.ahead, *fission.handed] if fission.core else []
         nbytes = sum((1 + x.active) * x.type.nbytes for x in passed)
         passing = nbytes * on.taping(trips * nbytes)
+        if on.is_kernel:
+            # What the loop would have kept in registers is now stored between passes over arrays.
+            taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+            passing += taped * on.taping(trips * taped)
         passing += sum(1 + x.active for x in passed) * self._per_kernel()
         arms = [
             sorted(estimate.gradient(arm.ops, on, trips) for arm in op.regions)

@@ -30,6 +30,10 @@ def _extreme(name: str, x: Node, y: Node) -> Node:
     return x.builder.op(name, x, y)
 
 
+def _multiply_add(x: Node, y: Node, term: Node, negated: str | None) -> Node:
+    return (-x if negated == "product" else x).fma(y, -term if negated == "term" else term)
+
+
 def _divide(x: Node, y: Node) -> Node:
     """As XLA does, it multiplies by the reciprocal of a constant."""
     with np.errstate(all="ignore"):
@@ -124,11 +128,12 @@ def _same(x: Node) -> Node:
 
 #: By an operation's kind, its result from its operands and from the parameters that are named.
 ARITHMETIC: dict[str, Callable[..., Node]] = {
-    **{name: _instruction(name) for name in (*COMPARISONS, "sub", "and", "or", "xor", "fma")},
+    **{name: _instruction(name) for name in (*COMPARISONS, "sub", "and", "or", "xor")},
     **{name: _instruction(name) for name in ("floor", "ceil", "sqrt", "population_count", "clz")},
     **dict.fromkeys(("copy", "stop_gradient", "barrier"), _same),
     "add": lambda x, y: x | y if x.dtype.kind == "b" else x + y,
     "mul": lambda x, y: x & y if x.dtype.kind == "b" else x * y,
+    "fma": _multiply_add,
     "neg": operator.neg,
     "not": operator.invert,
     "div": _divide,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from workbench import compat
-from workbench.compiler.backends.kernel import pairs
+from workbench.compiler.backends.kernel import canonical, pairs
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
 from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS, without_empties
 from workbench.compiler.backends.kernel.elements import MOVEMENTS
@@ -108,9 +108,13 @@ def _traced(op: Opaque, function: Any) -> Region:
         return capture_values(compat.expanded(jaxpr), "cpu")
 
 
+def _is_indexed(op: Opaque) -> bool:
+    return op.primitive == "gather" or op.primitive in SCATTERS
+
+
 def _has_few_static_windows(op: Opaque) -> bool:
     """Such a gather or scatter is slices and updates, which leave a small array in registers."""
-    indices = op.args[1] if op.primitive == "gather" or op.primitive in SCATTERS else None
+    indices = op.args[1] if _is_indexed(op) else None
     return bool(indices and foldable(indices) and math.prod(indices.shape[:-1]) <= _MOST_WINDOWS)
 
 
@@ -156,18 +160,17 @@ class _Decomposer:
         if isinstance(op, Branch):
             arms = [self.region(b.nested(), arm) for arm in op.regions]
             return b.append(replace(op, args=args, regions=arms, results=self._fresh(op.results)))
+        if op.kind in ("barrier", "stop_gradient"):
+            return args
         if is_native(op):
-            return (
-                args
-                if op.kind in ("barrier", "stop_gradient")
-                else [b.emit(op.kind, *args, **op.params)]
-            )
+            return [canonical.short_reduction(b, op, args) or b.emit(op.kind, *args, **op.params)]
         assert isinstance(op, Opaque)
         if _is_emitted(op):
             op = replace(op, args=args, results=[x.fresh() for x in op.results])
             unrolled = definition(op).spelt_out if _has_few_static_windows(op) else None
             if not (function := unrolled and unrolled(op)):
-                return b.append(op)
+                op = canonical.with_batch_axes(b, op) if _is_indexed(op) else op
+                return [short] if (short := canonical.short_scatter(b, op)) else b.append(op)
         elif not (function := _decomposition(op)):
             raise NotImplementedError(f"it {own_obstacle(op)}")
         key = op.identity, *(x.type for x in op.args)

@@ -31,6 +31,8 @@ Element = Callable[[Arrays, Op, Position], Node]
 #: The indices from a start to a limit along one axis, and the elements there by a local index.
 Part = tuple[int, int, Callable[[Index], Node]]
 
+_MOST_CHOICES = 12
+
 
 def element(arrays: Arrays, op: Op, position: Position) -> Node:
     return (MOVEMENTS.get(kind_of(op)) or _arithmetic)(arrays, op, position)
@@ -211,11 +213,23 @@ def _window(arrays: Arrays, op: Op, position: Position) -> Node:
     return arrays[x].at(tuple(k + first for k, first in zip(position, firsts, strict=True)))
 
 
+def _looked_up(view: View, place: Position) -> Node:
+    """Where each lane has its own index into a few elements, choosing is quicker than gathering."""
+    axes = [k for k, x in enumerate(place) if any(node.lanes > 1 for node, _ in x.terms)]
+    if len(axes) != 1 or view.type.shape[axes[0]] > _MOST_CHOICES:
+        return view.at(place)
+    (axis,), (low, high) = axes, place[axes[0]].bounds
+    index, value = place[axis].node(view.b), view.at(with_axis(place, axis, Index((low,))))
+    for k in range(low + 1, high + 1):
+        value = index.equals(k).select(view.at(with_axis(place, axis, Index((k,)))), value)
+    return value
+
+
 def _take(arrays: Arrays, op: Op, position: Position) -> Node:
     (x, indices), axis = op.args, op.params["axis"]
     after = axis + len(indices.shape)
     index = bounded(arrays[indices].at(position[axis:after]), x.shape[axis])
-    return arrays[x].at((*position[:axis], index, *position[after:]))
+    return _looked_up(arrays[x], (*position[:axis], index, *position[after:]))
 
 
 def indexed(
@@ -249,7 +263,7 @@ def indexed(
 def _gather(arrays: Arrays, op: Op, position: Position) -> Node:
     (x, indices), dims = op.args, op.params["dimension_numbers"]
     place, fits = indexed(arrays[indices], x.shape, position, op.result.shape, tuple(dims))
-    value = arrays[x].at(place)
+    value = _looked_up(arrays[x], place)
     if op.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return value
     return fits.select(value, arrays.b.constant(op.params["fill_value"], x.dtype))

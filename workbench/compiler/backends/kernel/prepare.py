@@ -96,11 +96,9 @@ class _Preparation:
         for k in (1, 0) if op.result.dtype.kind == "f" else ():
             product = self._private(op.args[k], "mul")
             if product and product.result.shape == op.result.shape:
+                negated = None if op.kind == "add" else "product" if k else "term"
                 args = [*product.args, op.args[1 - k]]
-                if op.kind == "sub":
-                    negated = 2 if k == 0 else int(args[1].size <= args[0].size)
-                    args[negated] = made(self._ops, "neg", [args[negated]], args[negated].type)
-                return replace(op, kind="fma", args=args)
+                return replace(op, kind="fma", args=args, params={"negated": negated})
         return None
 
     def _beside_power(self, op: Op) -> Op | None:
