@@ -5,12 +5,14 @@ then tell in each piece where an element comes from, so a stencil's interior has
 """
 
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import pairwise, product
+from functools import partial, reduce
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
-from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, lanes_of
-from workbench.compiler.backends.kernel.ir import Node
+from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, bounded, lanes_of
+from workbench.compiler.backends.kernel.ir import OFFSET, Node
 from workbench.compiler.backends.kernel.layout import Layout
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.views import Buffer, Probe, View, ViewBuilder
@@ -18,7 +20,8 @@ from workbench.compiler.backends.kernel.views import Buffer, Probe, View, ViewBu
 #: Outer axes are split only while the copies of the body stay within this many instructions.
 _MOST_CODE = 2500
 #: Threads share a loop of this many instructions; or of fewer inside another, which keeps them awake.
-SHARED_ONCE, _SHARED_OFTEN = 400_000, 16_000
+SHARED_ONCE, _SHARED_OFTEN = 400_000, 80_000
+_LEAST_SHARED_COST = 16
 #: A body this short is unrolled once, and so is an axis this short inside the lanes' axis.
 _SHORT_BODY, _SHORT_AXIS = 16, 4
 
@@ -106,12 +109,14 @@ class Nest:
         runs = (range(k, min(k + step, size)) for k in range(0, size, step))
         return [first + Index.static(run) for run in runs]
 
-    def _is_shared(self, level: int, span: Span) -> bool:
+    def _is_shared(self, level: int, indices: int) -> bool:
+        """A large array is shared even for little work, so that its parts stay in their caches."""
         later = (*self.kept[level + 1 :], *self.reduced)
-        elements = span.count * span.size * math.prod(self.layout.shape[k] for k in later)
-        work = elements / self.schedule.width * self.cost
+        vectors = indices * math.prod(self.layout.shape[k] for k in later) / self.schedule.width
         is_free = self.schedule.is_threaded and not self.b.is_parallel and level < 2
-        return is_free and work >= (_SHARED_OFTEN if self.b.depth > level else SHARED_ONCE)
+        if self.b.depth <= level:
+            return is_free and vectors * self.cost >= SHARED_ONCE
+        return is_free and vectors * max(self.cost, _LEAST_SHARED_COST) >= _SHARED_OFTEN
 
     def run(self, visit: Callable[[Position], None], sums: Sequence[Sum] = ()) -> None:
         """`visit` comes after the sums' terms are read, so it may overwrite what they read."""
@@ -122,20 +127,40 @@ class Nest:
         if level == len(self.kept):
             self._tile(box)
             return
-        axis = self.kept[level]
-        for span in self.spans[axis]:
+        axis, spans = self.kept[level], self.spans[self.kept[level]]
 
-            def body(counter: Index, span: Span = span) -> list[Node]:
-                first = counter * span.size + span.start
-                self._outer(level + 1, box | {axis: self._pieces(axis, first, span.size)})
-                return []
+        def body(span: Span, counter: Index) -> list[Node]:
+            first = counter * span.size + span.start
+            self._outer(level + 1, box | {axis: self._pieces(axis, first, span.size)})
+            return []
 
+        has_rows = level + 1 < len(self.kept) and sum(span.count for span in spans) > _SHORT_AXIS
+        if has_rows and len(spans) > 1 and self._is_shared(level, self.layout.shape[axis]):
+            self._in_one_parallel_loop(spans, body)
+            return
+        for span in spans:
+            each = partial(body, span)
             if span.count == 1:
-                body(ZERO)
-            elif self._is_shared(level, span):
-                self.b.parallel(span.count, lambda counter: body(Index.of(counter)))
+                each(ZERO)
+            elif span.count > _SHORT_AXIS * (not self.reduced) and self._is_shared(level, span.count * span.size):
+                self.b.parallel(span.count, lambda k, each=each: each(Index.of(k)))  # type: ignore[misc]
             else:
-                self.b.loop(span.count, [], lambda counter, _: body(Index.of(counter)))
+                self.b.loop(span.count, [], lambda k, _, each=each: each(Index.of(k)))  # type: ignore[misc]
+
+    def _in_one_parallel_loop(
+        self, spans: list[Span], body: Callable[[Span, Index], list[Node]]
+    ) -> None:
+        """Each thread then has the same rows in every nest, the edges included."""
+        *firsts, total = accumulate((span.count for span in spans), initial=0)
+
+        def tile(counter: Node) -> None:
+            def arm(span: Span, first: int) -> list[Node]:
+                return body(span, bounded(counter - first, span.count))
+
+            number = reduce(operator.add, ((counter >= k).cast(OFFSET) for k in firsts[1:]))
+            self.b.branch(number, [partial(arm, *own) for own in zip(spans, firsts, strict=True)])
+
+        self.b.parallel(total, tile)
 
     def _positions(self, box: Mapping[int, list[Index]]) -> list[Position]:
         return list(product(*(box.get(k, [ZERO]) for k in range(len(self.layout.shape)))))

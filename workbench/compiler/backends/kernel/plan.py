@@ -32,8 +32,8 @@ Reads = dict[tuple[int, Path], float]
 
 #: The step that stands for the region's results. Steps are numbered from the last.
 _RESULTS = -1
-#: Storing an array is worth this many instructions for each element; or more, past the first cache.
-_STORE_COST, _FAR_STORE_COST, _NEAR_BYTES = 2, 12, 2**15
+#: Storing an array and loading it again is worth this many instructions for each element.
+_STORE_COST = 6
 #: Limits on the copies of an expression, and on its depth, which the generator recurses over.
 _MOST_COPIES, _DEEPEST = 16, 40
 
@@ -147,9 +147,8 @@ class Plan:
         if kind_of(op) in AFFINE:
             return False
         repeats, cost = sum(reads.values()) - 1, self._costs[x] + (kind_of(op) in MOVEMENTS)
-        allowed = _STORE_COST if x.type.nbytes < _NEAR_BYTES else _FAR_STORE_COST
-        is_copied_often = len(reads) > _MOST_COPIES or (len(reads) > 4 and cost > _FAR_STORE_COST)
-        return is_copied_often or repeats * cost > allowed
+        is_copied_often = len(reads) > _MOST_COPIES or (len(reads) > 4 and cost > _STORE_COST)
+        return is_copied_often or repeats * cost > _STORE_COST
 
     def _nest(self, op: Op, layout: Layout, reduced: tuple[int, ...] = ()) -> int:
         """The latest nest that `op` can join. It may be its readers', if they read it in step."""
