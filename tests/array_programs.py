@@ -69,7 +69,9 @@ def rearranged(rng, x, y):
             lambda: jnp.flip(x, axis),
             lambda: x.reshape(rng.sample(x.shape, x.ndim)),
             lambda: x.ravel(),
-            lambda: lax.slice_in_dim(x, rng.randrange(x.shape[axis]), None, rng.randint(1, 3), axis),
+            lambda: lax.slice_in_dim(
+                x, rng.randrange(x.shape[axis]), None, rng.randint(1, 3), axis
+            ),
             lambda: jnp.stack([x, fitted(rng, y, x.shape)], axis).sum(rng.randrange(x.ndim)) / 9,
         ]
     )()
@@ -79,7 +81,9 @@ def rearranged(rng, x, y):
 def stencil(rng, x, y):
     axis, other = rng.randrange(x.ndim), rng.randrange(x.ndim)
     if rng.random() < 0.5:
-        return 0.3 * (jnp.roll(x, rng.randint(-9, 9), axis) + jnp.roll(x, (1, -1), (axis, other)) - x)
+        return 0.3 * (
+            jnp.roll(x, rng.randint(-9, 9), axis) + jnp.roll(x, (1, -1), (axis, other)) - x
+        )
     wide = jnp.pad(x, 1, rng.choice(["constant", "edge", "wrap"]))
     shifts = ([rng.randint(0, 2) for _ in x.shape] for _ in range(3))
     return 0.3 * sum(wide[tuple(map(slice, k, np.add(k, x.shape)))] for k in shifts)
@@ -87,7 +91,9 @@ def stencil(rng, x, y):
 
 @operation
 def padded(rng, x, y):
-    config = [(rng.randint(-(n > 2), 2), rng.randint(-(n > 2), 2), rng.random() < 0.3) for n in x.shape]
+    config = [
+        (rng.randint(-(n > 2), 2), rng.randint(-(n > 2), 2), rng.random() < 0.3) for n in x.shape
+    ]
     return lax.pad(x, y.ravel()[0], [tuple(map(int, own)) for own in config])
 
 
@@ -211,7 +217,9 @@ def program(seed):
     if rng.random() < 0.6:
         size, axes = rng.choice([3, 8, 13, 37]), [0, rng.choice([None, 0, 1]), None]
         f = jax.vmap(member, axes)
-        shapes = [x if k is None else (*x[:k], size, *x[k:]) for x, k in zip(shapes, axes, strict=True)]
+        shapes = [
+            x if k is None else (*x[:k], size, *x[k:]) for x, k in zip(shapes, axes, strict=True)
+        ]
 
     def loss(*arrays):
         return sum(jnp.mean(jnp.cos(x + 0.3)) for x in f(*arrays))

@@ -100,7 +100,9 @@ def between_guards(kernel, args, at_end):
     code = host().object_code(kernel.source.partition("declare void @team_fork")[0] + entry)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     library = builder.export_symbol("run").link(jit := llvm.create_lljit_compiler(), "kernel")
-    outputs = [np.full(x.nbytes, 255, np.uint8).view(x.dtype).reshape(x.shape) for x in kernel.results]
+    outputs = [
+        np.full(x.nbytes, 255, np.uint8).view(x.dtype).reshape(x.shape) for x in kernel.results
+    ]
     given = [*args, *(x.const for x in kernel.constants)]
     scratch = np.full(kernel.scratch_bytes, 255, np.uint8)
     arrays = [_beside_a_guard(np.asarray(x), at_end) for x in (*given, *outputs, scratch)]

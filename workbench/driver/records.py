@@ -55,7 +55,7 @@ class Chosen(NamedTuple):
 
 
 #: What is said of a loop when one of its sweeps is.
-IS_KERNEL = "it is compiled to a kernel of our own"
+IS_KERNEL = "it is compiled to a kernel of the workbench's own"
 
 
 class Reason(str):

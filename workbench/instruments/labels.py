@@ -5,7 +5,6 @@ function such as `where` once, with the line of its first caller.
 """
 
 import re
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from jax.extend import core
 from workbench import compat
 from workbench.frontend.python.source import is_own_file
 from workbench.ir.emit import origin_of
-from workbench.ir.nodes import Source
+from workbench.ir.nodes import Region, Source
 from workbench.runtime.late import LATE_CALL
 
 _LABEL = re.compile(r'op_name="[^"]*\bline_(\d+)_(\d*)')
@@ -30,6 +29,8 @@ class Labels:
         #: The last that it was called on, and the equations that it has met.
         self.jaxpr: Any = None
         self.count = 0
+        #: The region of each kernel of ours, by the name of its target.
+        self.kernels: dict[str, Region] = {}
 
     def __call__(self, jaxpr: Any) -> Any:
         self.jaxpr = jaxpr
@@ -59,8 +60,9 @@ class Labels:
 
         return compat.with_equations(jaxpr, labelled)
 
-    def _rewritten(self, rewrite: Any, jaxpr: Any, platforms: Sequence[str]) -> Any:
-        late = jax.make_jaxpr(rewrite(jaxpr, platforms))(*jaxpr.in_avals)
+    def _rewritten(self, rewrite: Any, jaxpr: Any, destination: compat.Destination) -> Any:
+        late = jax.make_jaxpr(rewrite(jaxpr, destination))(*jaxpr.in_avals)
+        self.kernels |= rewrite.kernels
         return core.jaxpr_as_fun(self._labelled(None, True, late))
 
     def _number(self, source: Source) -> int:

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from workbench.cost.estimate import ASSUMED_TRIPS
+from workbench.compiler.backends.kernel.pairs import part_types
+from workbench.cost import estimate
 from workbench.cost.target import Target
+from workbench.frontend.python.source import is_own_file
 from workbench.instruments.labels import Labels
-from workbench.ir.nodes import Source
+from workbench.ir.analysis import cone
+from workbench.ir.nodes import Loop, Op, Region, Source
 from workbench.xla.events import Events, Times
 from workbench.xla.kernels import FREE, Computation, Instruction, Module, work_of
 
@@ -55,11 +59,11 @@ class _Node(NamedTuple):
         for node in self.inner:
             yield from node.walk()
 
-    def parts(self) -> dict[Place, float]:
-        """The estimated seconds of one run."""
-        found = defaultdict[Place, float](float)
+    def parts(self) -> dict[tuple[Place, bool], float]:
+        """The estimated seconds of one run, by place and by whether it is of the forward pass."""
+        found = defaultdict[tuple[Place, bool], float](float)
         for node in self.walk():
-            found[node.place] += node.seconds * (node.runs / self.runs)
+            found[node.place, node.is_forward] += node.seconds * (node.runs / self.runs)
         return found
 
 
@@ -79,6 +83,7 @@ class Shares:
         forward = set(root.operands[:values] if root.opcode == "tuple" else [root.name])
         for x in reversed(entry.values()):
             forward.update(x.operands if x.name in forward else ())
+        self._forward = forward
         self._nodes = [
             self._node(x, entry, Place(source, ()), 1, x.name in forward)
             for x, source in self._located(entry, None)
@@ -101,10 +106,10 @@ class Shares:
         scale, samples = seconds / (sum(times.values()) or 1), []
         for x in kernels:
             total, is_loop = sum(parts[x.name].values()), any(map(_is_loop, x.walk()))
-            for place, part in parts[x.name].items():
+            for (place, is_forward), part in parts[x.name].items():
                 is_estimate = x.name in guessed or is_loop or part < 0.9 * total
                 took = scale * times[x.name] * part / total
-                samples += [Sample(place, took, x.is_forward, is_estimate)] * (took > 0)
+                samples += [Sample(place, took, is_forward, is_estimate)] * (took > 0)
         return samples
 
     def _profiled(self, call: Callable[[], Any], seconds: float) -> tuple[list[_Node], Times]:
@@ -156,11 +161,18 @@ class Shares:
     def _node(
         self, x: Instruction, own: Computation, at: Place, runs: float, is_forward: bool
     ) -> _Node:
+        if region := self._labels.kernels.get(x.attribute(r'custom_call_target="(\w+)"') or ""):
+            forward = self._forward_ops(x, own, region) if is_forward else set()
+            nodes = list(self._in_kernel(x, region, at, runs, forward.__contains__))
+            return _Node(x, at, runs, self._on.flop, is_forward, nodes)
         arms, loops = self._module.called(x), at.loops
         times = 1 / max(len(arms), 1)
         if x.opcode == "while":
             known, loops = x.trips or self._labels.trips_in(x.attributes), (*loops, at.source)
-            times, self._has_open_loop = known or ASSUMED_TRIPS, self._has_open_loop or not known
+            times, self._has_open_loop = (
+                known or estimate.ASSUMED_TRIPS,
+                self._has_open_loop or not known,
+            )
         inner = [
             [
                 self._node(y, arm, Place(source, loops), runs * times, is_forward)
@@ -168,15 +180,39 @@ class Shares:
             ]
             for arm in arms
         ]
-        looping = [any(_is_loop(y) for node in arm for y in node.walk()) for arm in inner]
-        nodes = [
-            node._replace(is_fallback=has_loop and not all(looping))
-            for arm, has_loop in zip(inner, looping, strict=True)
-            for node in arm
-        ]
+        nodes = _joined(inner)
         operands = [own[k] for k in x.operands if k in own]
         seconds = self._on.flop if nodes else self._seconds(x, operands)
         return _Node(x, at, runs, seconds, is_forward, nodes)
+
+    def _forward_ops(self, call: Instruction, own: Computation, region: Region) -> set[Op]:
+        """A kernel of ours may hold both passes. Its results tell them apart."""
+        results = [x for x in region.results for _ in part_types(x.type)]
+        taken = (x for x in own.values() if x.operands == [call.name] and x.name in self._forward)
+        wanted = [results[int(k)] for x in taken if (k := x.attribute(r"index=(\d+)"))]
+        return set(cone(region.ops, wanted or results))
+
+    def _in_kernel(
+        self,
+        call: Instruction,
+        region: Region,
+        at: Place,
+        runs: float,
+        is_forward: Callable[[Op], bool],
+    ) -> Iterator[_Node]:
+        for op in region.ops:
+            is_users = op.source is not None and not is_own_file(op.source.file)
+            place = at._replace(source=op.source) if op.source and is_users else at
+            inside, times, own = place, 1 / max(len(op.regions), 1), is_forward(op)
+            if isinstance(op, Loop):
+                inside, times = Place(place.source, (*at.loops, place.source)), estimate.trips(op)
+            arms = [
+                list(self._in_kernel(call, arm, inside, runs * times, partial(_always, own)))
+                for arm in op.regions
+            ]
+            seconds = 0 if arms else estimate.work([op], self._on.in_kernels)
+            stand_in = call._replace(name="", opcode="while" if isinstance(op, Loop) else op.kind)
+            yield _Node(stand_in, place, runs, seconds, own, _joined(arms))
 
     def _seconds(self, x: Instruction, operands: list[Instruction]) -> float:
         on = self._on
@@ -195,6 +231,19 @@ class Shares:
         # A sort takes a few comparisons for each element and each level.
         seconds *= 20 * x.size.bit_length() if x.opcode == "sort" else 1
         return (seconds or on.flop) * (1 + (on.vector_length - 1) / max(x.size, 1))
+
+
+def _always(answer: bool, _: Op) -> bool:
+    return answer
+
+
+def _joined(arms: list[list[_Node]]) -> list[_Node]:
+    looping = [any(_is_loop(y) for node in arm for y in node.walk()) for arm in arms]
+    return [
+        node._replace(is_fallback=has_loop and not all(looping))
+        for arm, has_loop in zip(arms, looping, strict=True)
+        for node in arm
+    ]
 
 
 def _is_loop(node: _Node) -> bool:

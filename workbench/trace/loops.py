@@ -2,20 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from workbench.cost import estimate
 from workbench.driver.records import IS_KERNEL, LoopRecord, Record
-from workbench.ir.names import spoken
-from workbench.ir.nodes import Loop, Op, Source
-from workbench.ir.table import largest_size
-from workbench.ops.small import LARGEST_ORDER
+from workbench.ir.nodes import Loop, Source
 from workbench.trace.sources import Sources
 
-#: Beside an array of this size, starting a kernel costs nothing.
-_LARGE = 4096
-_IN_PART = "a part of its gradient is compiled to a kernel of our own"
+_IN_PART = "a part of its gradient is compiled to a kernel of the workbench's own"
 
 
 class OwnLoop(NamedTuple):
@@ -50,13 +43,14 @@ def own_loops(record: Record) -> list[OwnLoop]:
 def described(loop: OwnLoop, record: Record, sources: Sources) -> dict[str, Any]:
     first = next(iter(loop.records.values()), LoopRecord(None, None))
     steps = dict.fromkeys(_plainly(step) for own in loop.records.values() for step in own.steps)
-    calls = _library_calls(loop, record)
-    if calls:
-        # The forward sweep has the call, and the reverse one may not.
+    why_not = next(filter(None, (own.reasons.get("kernel") for own in loop.records.values())), None)
+    if why_not:
+        # Only one of its sweeps may have what stands in the way.
         steps = dict.fromkeys(_IN_PART if x == IS_KERNEL else x for x in steps)
     is_closed = bool(loop.records) and all(own.closed for own in loop.records.values())
     why = None if is_closed else first.first_reasons.get("close") or _why_left(first)
-    advice = [*_advice(loop, calls), getattr(why, "advice", None)]
+    by_xla = why_not and f"XLA runs it, and not a kernel of the workbench's, since {why_not}."
+    advice = [by_xla, getattr(why, "advice", None)]
     positions = (sources.position(x) for x in loop.lines)
     return {
         "sites": list(loop.records),
@@ -82,21 +76,3 @@ def _why_left(record: LoopRecord) -> str | None:
     if not record.steps:
         return record.first_reasons.get("vectorise") or "no derivative goes through it"
     return None
-
-
-def _library_calls(loop: OwnLoop, record: Record) -> list[Op]:
-    """What keeps it from being one kernel."""
-    last = (op for op in record.stages[-1].body.walk() if isinstance(op, Loop))
-    bodies = (op.body for op in last if op.source == loop.source and not op.is_fallback)
-    return [op for body in bodies for op in body.walk() if estimate.is_library_call(op)]
-
-
-def _advice(loop: OwnLoop, calls: list[Op]) -> Iterator[str]:
-    own = (op for op in calls if op.source in loop.lines and not op.has_effects)
-    for op in [op for op in own if largest_size(op) < _LARGE][:1]:
-        assert op.source is not None
-        yield (
-            f"Line {op.source.line} needs a library call ({spoken(op)}), so each operation of each "
-            "trip is started by itself. Work that no trip changes is best moved out of the loop, "
-            f"and matrices of up to {LARGEST_ORDER} rows need no such call."
-        )

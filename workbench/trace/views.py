@@ -82,6 +82,9 @@ def _place(trace: Trace, position: int | None) -> str:
     return "" if position is None else f", line {trace['sources'][position]['line']}"
 
 
+_DECLINED = {"kernel": "no kernel"}
+
+
 def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
     trips = "trips known at run time" if loop["trips"] is None else counted(loop["trips"], "trip")
     verdict, points = "closed" if loop["closed"] else "not closed", []
@@ -91,7 +94,8 @@ def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
     points += [f"{name} is {role}" for name, role in loop["state"].items()]
     points += loop["steps"]
     points += [
-        f"declined to {name.replace('_', ' ')}: {why}" for name, why in loop["declined"].items()
+        f"{_DECLINED.get(name) or 'declined to ' + name.replace('_', ' ')}: {why}"
+        for name, why in loop["declined"].items()
     ]
     own = (x for x in trace.get("own_loops", ()) if x["sites"][:1] == [loop["site"]])
     points += [f"to try: {advice}" for x in own for advice in x["advice"]]

@@ -66,7 +66,12 @@ def test_factorisations_fail_and_pivot_as_lapack_does(n):
             )
             for k in range(8)
         ]  # fmt: skip
-        return jnp.linalg.cholesky(a + a.T), lax.linalg.lu(a), lax.linalg.lu(a.at[:, 1].set(0)), solves
+        return (
+            jnp.linalg.cholesky(a + a.T),
+            lax.linalg.lu(a),
+            lax.linalg.lu(a.at[:, 1].set(0)),
+            solves,
+        )
 
     agrees(every, noise(3, n, n))
 
@@ -144,6 +149,10 @@ def test_empty_arrays_and_loops():
             joined = jnp.concatenate([none, state[0], row[:0]]) + none.sum() + none @ none
             return (joined.at[jnp.zeros(0, int)].add(none) * row, state[1] * 2), none
 
-        return lax.scan(step, (x[0], none), x), lax.scan(step, (x[0], none), x[:0]), jnp.pad(none, 2)
+        return (
+            lax.scan(step, (x[0], none), x),
+            lax.scan(step, (x[0], none), x[:0]),
+            jnp.pad(none, 2),
+        )
 
     agrees(every, noise(0, 30, 4), np.zeros(0))

@@ -65,10 +65,16 @@ def samples(rng, low, high, dtype, count=250):
 
 def worst_errors(exact, function, *args, least=0.0):
     """Ours and XLA's, in units of the last place, where the true result is a normal number."""
-    info, ours, theirs = np.finfo(args[0].dtype), as_kernel(function, *args), jax.jit(function)(*args)
+    info, ours, theirs = (
+        np.finfo(args[0].dtype),
+        as_kernel(function, *args),
+        jax.jit(function)(*args),
+    )
     errors = []
     with mp.workprec(120):
-        for *given, a, b in zip(*(np.asarray(x).tolist() for x in (*args, ours, theirs)), strict=True):
+        for *given, a, b in zip(
+            *(np.asarray(x).tolist() for x in (*args, ours, theirs)), strict=True
+        ):
             true = exact(*map(mp.mpf, given))
             if 2 * float(info.tiny) < abs(true) < float(info.max) / 1.001:
                 unit = float(np.spacing(info.dtype.type(max(abs(float(true)), least))))
@@ -130,7 +136,9 @@ def test_the_derivative_of_a_power_at_special_values(dtype):
 
 def test_rounding_remainders_and_conversions_are_exact(dtype):
     rng = np.random.default_rng(2)
-    x = np.concatenate([samples(rng, -INF, INF, dtype), SPECIAL, np.arange(-4, 4, 0.25)], dtype=dtype)
+    x = np.concatenate(
+        [samples(rng, -INF, INF, dtype), SPECIAL, np.arange(-4, 4, 0.25)], dtype=dtype
+    )
 
     def every(x, y):
         rounded = [jnp.floor(x), jnp.ceil(x), lax.round(x), jnp.round(x), jnp.sign(x), x % y]
@@ -147,8 +155,22 @@ def test_integers_at_their_limits(kind, dtype):
     def every(x, y):
         binary = lax.div, lax.rem, lax.shift_left, lax.shift_right_logical, lax.max, lax.mul, lax.lt
         unary = lax.population_count, lax.clz, jnp.abs, jnp.sign, jnp.invert, jnp.negative
-        return [f(x, y) for f in (*binary, lax.shift_right_arithmetic)], [f(x) for f in unary], x.astype(dtype)
+        return (
+            [f(x, y) for f in (*binary, lax.shift_right_arithmetic)],
+            [f(x) for f in unary],
+            x.astype(dtype),
+        )
 
     limits = np.iinfo(kind)
-    numbers = {limits.min, limits.max, 0, 1, 2, 7, limits.bits, limits.bits - 1, max(-1, limits.min)}
+    numbers = {
+        limits.min,
+        limits.max,
+        0,
+        1,
+        2,
+        7,
+        limits.bits,
+        limits.bits - 1,
+        max(-1, limits.min),
+    }
     agrees(every, *np.array(list(itertools.product(numbers, repeat=2)), kind).T, rtol=0)

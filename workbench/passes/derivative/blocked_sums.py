@@ -159,7 +159,9 @@ def _run(region: Region, context: Context) -> Region | None:
     if not any(op.kind == "sum" and op.args[0].size >= _FEWEST for op in region.walk()):
         return None
     loops = (op for op in region.walk() if isinstance(op, Loop) and not op.is_fallback)
-    if any(context.target_for(loop).is_kernel for loop in loops) and not context.settings.decides(SUM_IN_LANES.name):
+    if any(context.target_for(loop).is_kernel for loop in loops) and not context.settings.decides(
+        SUM_IN_LANES.name
+    ):
         # The sums will be taken in the kernels of those loops.
         return None
     changed = _in_lanes(region, {x for op in region.ops for x in op.results if x.active}, context)

@@ -98,7 +98,9 @@ class _Pushforward:
 
         b, extra = Builder(), (lanes,) * bool(lanes)
         params = [value.fresh() for value in inputs]
-        params += [Value(x.type.with_shape(x.shape + extra), active=True) for x in moved.take(inputs)]
+        params += [
+            Value(x.type.with_shape(x.shape + extra), active=True) for x in moved.take(inputs)
+        ]
         self.region = pruned(b.finish(params, trace_into(b, both, params)))
         self.count = len(outputs)
 
@@ -182,7 +184,9 @@ def _lanes(directions: int) -> int:
     return max(directions, FEWEST_IN_A_VECTOR)
 
 
-def _with_tangents(b: Builder, loop: Loop, seeds: _Seeds, context: Context, lanes: int) -> list[Value]:
+def _with_tangents(
+    b: Builder, loop: Loop, seeds: _Seeds, context: Context, lanes: int
+) -> list[Value]:
     """Append the loop as an operation whose derivative comes from carried tangents."""
     inputs = inputs_of([*seeds.prelude, loop])
 
@@ -200,7 +204,9 @@ def _with_tangents(b: Builder, loop: Loop, seeds: _Seeds, context: Context, lane
         padded = directions + directions[-1:] * (lanes - len(directions))
         stacked = {x: inner.stack([own[x] for own in padded], len(x.shape)) for x in directions[0]}
         found, count = _carrying(inner, copied, [stacked], context, lanes), len(loop.results)
-        columns = (inner.row(x, k, len(x.shape) - 1) for k in range(len(directions)) for x in found[count:])
+        columns = (
+            inner.row(x, k, len(x.shape) - 1) for k in range(len(directions)) for x in found[count:]
+        )
         return [*found[:count], *columns]
 
     forward = Spliced(
@@ -230,11 +236,15 @@ def _directions(b: Builder, loop: Loop, params: list[Value]) -> list[Env]:
     return directions
 
 
-def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context, lanes: int = 0) -> list[Value]:
+def _carrying(
+    b: Builder, loop: Loop, directions: list[Env], context: Context, lanes: int = 0
+) -> list[Value]:
     """The loop's results, and then the tangents of the active ones in each direction."""
     body = with_segments(loop.body, context, loop.site)
     shared = free_values(body)
-    push = _Pushforward(body.ops, [*body.params, *shared], body.results, _activity(loop.results), lanes)
+    push = _Pushforward(
+        body.ops, [*body.params, *shared], body.results, _activity(loop.results), lanes
+    )
     new_loop = LoopBuilder(b, loop)
     new_loop.keep(loop.carries)
     primals = [*(new_loop.env[param] for param in loop.body.params), *shared]
@@ -243,7 +253,9 @@ def _carrying(b: Builder, loop: Loop, directions: list[Env], context: Context, l
     nexts, rows = [], []
     for k, direction in enumerate(directions):
         types = (c.init.type.with_shape(c.init.shape + (lanes,) * bool(lanes)) for c in carries)
-        starts = [direction.get(c.init) or b.full(x, 0) for c, x in zip(carries, types, strict=True)]
+        starts = [
+            direction.get(c.init) or b.full(x, 0) for c, x in zip(carries, types, strict=True)
+        ]
         names = (f"d{k}_{carry.entry.name}" for carry in carries)
         own = list(map(new_loop.carry, starts, names))
         own += [new_loop.read(direction[array]) for array, row in loop.reads if row.active]

@@ -40,7 +40,11 @@ class Kernel:
         shared = (x.attribute[0].params[0].attribute for x in nodes if x.op == "parallel")
         threads = min(cores, MOST_THREADS, max(shared, default=1))
         count = len(operands) + len(constants) + len(results)
-        source = with_handler(render(body, scratch, count, threads), count + 1, threads)
+        source = with_handler(
+            render(body, scratch, count, threads, is_linux="linux" in machine.triple),
+            count + 1,
+            threads,
+        )
         nbytes = scratch.nbytes(threads)
         return cls(machine, source, operands, constants, results, nbytes, len(nodes))
 

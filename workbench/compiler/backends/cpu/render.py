@@ -38,6 +38,8 @@ _INTRINSICS = {
     "clz": "ctlz",
     **{name: name for name in "ceil copysign floor fma round roundeven sqrt".split()},
 }
+#: The system maps this much memory afresh for each call, which is quicker in huge pages.
+_FRESH_BYTES, _HUGE_PAGE, _MADV_HUGEPAGE = 2**25, 2**21, 14
 _UNLIKELY = '!prof !{!"branch_weights", i32 2000, i32 1}'
 
 
@@ -70,7 +72,7 @@ def _mask(picks: Sequence[int | None]) -> str:
     return f"<{len(picks)} x i32> <{lanes}>"
 
 
-def render(body: Block, scratch: Scratch, arguments: int, threads: int) -> str:
+def render(body: Block, scratch: Scratch, arguments: int, threads: int, *, is_linux: bool) -> str:
     """The scratch memory is the buffer after the kernel's `arguments`."""
     module = _Module(scratch, threads)
     main = _Function(module)
@@ -80,6 +82,12 @@ def render(body: Block, scratch: Scratch, arguments: int, threads: int) -> str:
         f"%scratch.end = getelementptr i8, ptr %scratch, i64 {ALIGNMENT - 1}",
         f"%shared = call ptr @llvm.ptrmask(ptr %scratch.end, i64 -{ALIGNMENT})",
     ]
+    if is_linux and (nbytes := scratch.nbytes(threads)) >= _FRESH_BYTES:
+        module.declarations.add("declare i32 @madvise(ptr, i64, i32)")
+        inside = main.emit(f"getelementptr i8, ptr %scratch, i64 {_HUGE_PAGE}")
+        start = main.emit(f"call ptr @llvm.ptrmask(ptr {inside}, i64 -{_HUGE_PAGE})")
+        length = (nbytes // _HUGE_PAGE - 1) * _HUGE_PAGE
+        main.emit(f"call i32 @madvise(ptr {start}, i64 {length}, i32 {_MADV_HUGEPAGE})")
     main.block(body)
     module.define("void @kernel(ptr %buffers, ptr %team)", [*main.stack, *main.lines, "ret void"])
     return "\n".join([*sorted(module.declarations), *module.functions.values()])

@@ -33,7 +33,9 @@ def _counted_axis(x: Value) -> int | None:
     """The axis along which `x` is 0, 1, 2 and so on, if it is the same along every other."""
     if foldable(x):
         numbers = np.indices(x.shape, sparse=True)
-        return next((k for k, own in enumerate(numbers) if own.size > 1 and (x.const == own).all()), None)
+        return next(
+            (k for k, own in enumerate(numbers) if own.size > 1 and (x.const == own).all()), None
+        )
     op = x.op
     if op is None or op.kind == "iota":
         return op and 0

@@ -51,7 +51,9 @@ def _is_emitted(op: Op) -> bool:
     if op.primitive == "bitcast_convert_type" and op.args[0].shape != op.result.shape:
         return False
     is_applied = op.primitive == "scatter" and op.params["update_jaxpr"] is not None
-    return op.primitive in _PRIMITIVES and not (is_applied or pairs.has_pairs(op) or _has_empties(op))
+    return op.primitive in _PRIMITIVES and not (
+        is_applied or pairs.has_pairs(op) or _has_empties(op)
+    )
 
 
 def _is_large_product(dot: Op) -> bool:
@@ -180,7 +182,10 @@ class _Decomposer:
     def _loop(self, b: Builder, loop: Loop, args: list[Value]) -> list[Value]:
         """A variable that never changes is replaced by its first value."""
         carried = len(self._parts(loop.args[: loop.carried]))
-        if loop.length is not None and loop.length * sum(1 for _ in loop.body.walk()) <= _MOST_UNROLLED:
+        if (
+            loop.length is not None
+            and loop.length * sum(1 for _ in loop.body.walk()) <= _MOST_UNROLLED
+        ):
             return self._unrolled(b, loop, args[:carried], args[carried:])
         params, inner = self._fresh(loop.body.params), b.nested()
         fixed = {x for c in loop.carries if c.next is c.entry for x in self._env[c.entry]}

@@ -246,9 +246,17 @@ def without_empties(op: Opaque) -> Function | None:
         return lambda *_: full(0)
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         return lambda x, *_: [x]
-    identities = {"dot_general": 0, "reduce_sum": 0, "reduce_or": 0, "reduce_and": 1, "reduce_prod": 1}
+    identities = {
+        "dot_general": 0,
+        "reduce_sum": 0,
+        "reduce_or": 0,
+        "reduce_and": 1,
+        "reduce_prod": 1,
+    }
     others: dict[str, Function] = {
-        "concatenate": lambda *xs: [lax.concatenate([x for x in xs if x.size], op.params["dimension"])],
+        "concatenate": lambda *xs: [
+            lax.concatenate([x for x in xs if x.size], op.params["dimension"])
+        ],
         "pad": lambda _, fill: full(fill),
         "split": split,
     }

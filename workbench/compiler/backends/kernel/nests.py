@@ -142,7 +142,9 @@ class Nest:
             each = partial(body, span)
             if span.count == 1:
                 each(ZERO)
-            elif span.count > _SHORT_AXIS * (not self.reduced) and self._is_shared(level, span.count * span.size):
+            elif span.count > _SHORT_AXIS * (not self.reduced) and self._is_shared(
+                level, span.count * span.size
+            ):
                 self.b.parallel(span.count, lambda k, each=each: each(Index.of(k)))  # type: ignore[misc]
             else:
                 self.b.loop(span.count, [], lambda k, _, each=each: each(Index.of(k)))  # type: ignore[misc]
