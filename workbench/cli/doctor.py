@@ -13,7 +13,7 @@ from workbench.experiments import machine
 from workbench.xla.options import FLAGS, usable
 
 _EXTENSION = "phi-workbench"
-_PACKAGES = "numpy sympy pandas plotly jupyterlab ipywidgets anywidget distributed".split()
+_PACKAGES = "llvmlite numpy sympy pandas plotly jupyterlab ipywidgets anywidget distributed".split()
 
 
 def doctor(options: Namespace) -> bool:
@@ -23,6 +23,7 @@ def doctor(options: Namespace) -> bool:
         "versions": machine.versions() | {name: _version(name) for name in _PACKAGES},
         "devices": {name: device.device_kind for name, device in devices.present().items()},
         "machine": {"host": machine.host(), "device in use": devices.name_of(devices.current())},
+        "kernels": _kernels(),
         "target": target.current().described(),
         "xla_options": {
             flag.decision.name: usable(flag, backend) for flag in FLAGS if flag.backend == backend
@@ -37,6 +38,12 @@ def doctor(options: Namespace) -> bool:
         for name, value in items.items():
             print(f"  {name:<20}{_text(value)}")
     return True
+
+
+def _kernels() -> dict[str, Any]:
+    if (own := target.current().machine) is None or own.obstacle:
+        return {"made for": own.obstacle if own else "none, on this device"}
+    return {"made for": own.cpu, "vector bits": 8 * own.vector_bytes, "threads": devices.cores()}
 
 
 def _text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Random loops over arrays, under random schedules, agree with XLA and stay inside their buffers."""
+"""Random loops over arrays, under random schedules, agree with XLA and stay in their buffers."""
 
 import os
 import subprocess

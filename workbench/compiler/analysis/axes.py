@@ -225,7 +225,7 @@ class Batches:
                 if x in batch.axes
             )
             fits = self._spread_partial(outer, batch) and fits
-            # What the loop does not feed is worth moving in only if it is computed member by member.
+            # What the loop does not feed moves in only if it is computed member by member.
             if not fits or (outer not in later and not all(x in batch.axes for x in outer.results)):
                 misfits.add(outer)
         return batch, misfits

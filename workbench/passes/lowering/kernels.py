@@ -64,11 +64,13 @@ class _Former:
             if regions.size_of(parts.inside) > _MOST_OPERATIONS:
                 parts = regions.around(seed, ops, region.results, lambda _: False)
             ops = [*parts.before, self._kernel(seed, parts), *parts.after]
-        ops = [
-            op if op.is_settled else replace(op, regions=list(map(self.region, op.regions)))
-            for op in ops
-        ]
-        return Region(region.params, ops, region.results)
+        return Region(region.params, list(map(self._within, ops)), region.results)
+
+    def _within(self, op: Op) -> Op:
+        """A loop or a branch that XLA runs may still hold loops that can be kernels."""
+        inner = op.regions if op.is_settled else list(map(self.region, op.regions))
+        is_same = all(new.ops == old.ops for new, old in zip(inner, op.regions, strict=True))
+        return op if is_same else replace(op, regions=inner)
 
     def _is_seed(self, op: Op) -> bool:
         return isinstance(op, Loop) and not op.is_settled and self._fits(op)
@@ -77,25 +79,22 @@ class _Former:
         whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
         plan: tuple[Region, Schedule] | Exception
         try:
-            plan = scheduled(decomposed(whole), seed, self._context)
+            plan = scheduled(decomposed(whole), seed, self._machine, self._context)
         except Exception as error:
             plan = error
         for loop in _loops(parts.inside):
             if not loop.is_settled:
                 self._context.did(loop, IS_KERNEL)
         call = KernelCall(whole, plan, self._machine)
-        self._fitting[
-            op := Opaque(
-                args=whole.params,
-                results=parts.outputs,
-                primitive="kernel",
-                apply=call,
-                identity=call,
-                source=seed.source,
-                site=seed.site,
-            )
-        ] = False
-        return op
+        return Opaque(
+            args=whole.params,
+            results=parts.outputs,
+            primitive="kernel",
+            apply=call,
+            identity=call,
+            source=seed.source,
+            site=seed.site,
+        )
 
 
 def _run(region: Region, context: Context) -> Region | None:

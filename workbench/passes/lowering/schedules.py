@@ -1,11 +1,11 @@
 """A kernel's schedule. Each field is a decision, whose default is estimated from the region."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from workbench.compiler.analysis.axes import Batch
+from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel.arithmetic import COSTS
-from workbench.compiler.backends.kernel.chunks import chunked
+from workbench.compiler.backends.kernel.chunks import Chunks, chunked
 from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.layout import natural, occupancy
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
@@ -48,41 +48,50 @@ _MOST_CODE = 7000
 #: A batch is cut into at least this many chunks if it can be. It is fixed, and not read from the
 #: machine, so that the order of a sum is the same on any number of cores.
 _FEWEST_CHUNKS = 8
-#: The rows of a chunk that shares a matrix product's loads well.
-_PRODUCT_ROWS = 8
+#: The members of a chunk with rows in the lanes: enough to share a product's loads, or else a few.
+_PRODUCT_ROWS, _OTHER_ROWS = 8, 4
+#: Vectors of members are interleaved until their state fills this many registers.
+_STATE_REGISTERS = 16
+_LARGEST_STREAMED_CHUNK = 1024
+#: Rows go in the lanes if they fill this share of them. Short rows, with their shuffles, fill less.
+_GOOD_OCCUPANCY, _SHORT_ROW_OCCUPANCY = 0.6, 0.2
 
 
-def scheduled(region: Region, at: Op, context: Context) -> tuple[Region, Schedule]:
+def scheduled(
+    region: Region, at: Op, machine: Machine, context: Context
+) -> tuple[Region, Schedule]:
     """`region` is spent. The decisions are made at the site of `at`, or of a batch's own loop."""
-    machine = context.target.machine
     is_double = any(x.dtype.char == "d" for op in region.walk() for x in op.results)
     width = machine.vector_bytes // (8 if is_double else 4)
-    region = chunked(region, lambda loop, batch: _Cut(loop, batch, width, context).chosen())
-    region = side_by_side(region, width)
+    is_threaded = context.decide(THREADS, at.site, True, at=at)
+
+    def cut(loop: Loop, batch: Batch) -> Chunking | None:
+        return _Cut(loop, batch, width, context).chosen(is_threaded=is_threaded)
+
+    region = side_by_side(chunked(region, cut), width)
     fitting = (n for n in UNROLL.choices[-2::-1] if _code(region, width, n) <= _MOST_CODE)
     unrolled = context.decide(UNROLL, at.site, next(fitting, 1), at=at)
-    is_threaded = context.decide(THREADS, at.site, True, at=at)
     return region, Schedule(width, machine.registers, unrolled, is_threaded)
 
 
-def _code(region: Region, width: int, unrolled: int, chunks: Op | None = None) -> float:
-    """About how many instructions it takes, with arrays of up to `unrolled` vectors in registers."""
-    total, lanes = 0.0, chunks.chunking.lanes if chunks else 0  # type: ignore[attr-defined]
+def _code(region: Region, width: int, unrolled: int, chunks: Chunks | None = None) -> float:
+    """About its instructions, with arrays of up to `unrolled` vectors in registers."""
+    total = 0.0
     for op in region.ops:
-        inside = op if op.kind == "chunks" else chunks
+        inside = op if isinstance(op, Chunks) else chunks
         total += sum(_code(x, width, unrolled, inside) for x in op.regions)
         if op.regions or op.kind in AFFINE:
             continue
         x = max((*op.args, *op.results), key=lambda own: own.size)
-        is_batched = lanes and x in chunks.axes  # type: ignore[union-attr]
-        vectors = -(-x.size // lanes) if is_batched else natural(x.shape, width).vectors
-        copies = (vectors if vectors <= unrolled else 2) * (lanes // width if is_batched else 1)
+        lanes = chunks.chunking.lanes if chunks and x in chunks.axes else 0
+        vectors = -(-x.size // lanes) if lanes else natural(x.shape, width).vectors
+        copies = (vectors if vectors <= unrolled else 2) * max(lanes // width, 1)
         total += copies * COSTS.get(kind_of(op), 4 if op.kind == "dot" else 1)
     return total
 
 
 def _weighted(ops: Sequence[Op], runs: float = 1) -> Iterator[tuple[Op, float]]:
-    """Each operation that computes, with about how many instructions on one element it takes."""
+    """Each operation that computes, with about the instructions that it would take as scalars."""
     for op in ops:
         times = runs * (estimate.trips(op) if isinstance(op, Loop) else 1)
         for region in op.regions:
@@ -96,79 +105,67 @@ class _Cut:
 
     def __init__(self, loop: Loop, batch: Batch, width: int, context: Context) -> None:
         self._loop, self._batch, self._width, self._context = loop, batch, width, context
-        self._work = [(op, n) for op, n in _weighted(batch.ops) if self._widest(op)]
+        #: The members' operations, each with its largest array and its work.
+        self._own: list[tuple[Op, Value, float]] = []
+        #: The vector instructions that every chunk would repeat.
+        self._shared = 0.0
+        for op, work in _weighted(batch.ops):
+            if batched := [x for x in (*op.results, *op.args) if x in batch.axes]:
+                self._own.append((op, max(batched, key=lambda x: x.size), work))
+            else:
+                self._shared += work / min(width, op.results[0].size)
+        self._work = sum(work for _, _, work in self._own)
 
-    def _widest(self, op: Op) -> Value | None:
-        own = (x for x in (*op.results, *op.args) if x in self._batch.axes)
-        return max(own, key=lambda x: x.size, default=None)
+    def _row_occupancy(self, x: Value) -> float:
+        sizes = [n for k, n in enumerate(x.shape) if k != self._batch.axes[x]]
+        layout = natural(tuple(sizes), self._width)
+        n = 1 if layout.axis is None else sizes[layout.axis]
+        return occupancy(n, self._width) if n >= 2 * self._width else _SHORT_ROW_OCCUPANCY
 
-    def _row_occupancy(self) -> float:
-        """The share of the lanes that would be used with each member's rows in them."""
-        slots = 0.0
-        for op, n in self._work:
-            x = self._widest(op)
-            assert x is not None
-            others = [size for k, size in enumerate(x.shape) if k != self._batch.axes[x]]
-            longest = max(
-                others[-1:] if others and others[-1] >= self._width else others, default=1
-            )
-            slots += n / (occupancy(longest, self._width) if longest >= 2 * self._width else 0.2)
-        return sum(n for _, n in self._work) / max(slots, 1)
+    def _default_lanes(self) -> str:
+        if self._shared > 2 * self._work / self._batch.size:
+            return "whole"
+        slots = sum(work / self._row_occupancy(x) for _, x, work in self._own)
+        if self._work >= _GOOD_OCCUPANCY * slots:
+            return "rows"
+        return "batch" if self._batch.size >= self._width else "whole"
 
-    def _held(self, ops: Sequence[Op]) -> float:
-        """The bytes that one member's loops write: its tape."""
-        loops = (op for op in Region([], list(ops), []).walk() if isinstance(op, Loop))
-        written = (x for op in loops for x in op.results if x in self._batch.axes)
-        return sum(x.type.nbytes for x in written) / self._batch.size
+    def _cached_members(self) -> int:
+        """How many members' tapes fit in the cache."""
+        loops = (op for op in Region([], self._batch.ops, []).walk() if isinstance(op, Loop))
+        written = sum(x.type.nbytes for op in loops for x in op.results if x in self._batch.axes)
+        return int(self._context.target.cached_bytes * self._batch.size / max(written, 1))
 
     def _is_streaming(self) -> bool:
-        """Whether it scans data from main memory whose members are side by side."""
+        """Whether it scans data from main memory, which is read best in long runs of members."""
         made = {x for op in self._batch.ops if op.kind not in AFFINE for x in op.results}
         scanned = (x for x, _ in self._loop.reads if x in self._batch.axes and x not in made)
         rows = (x for x in scanned if not x.made_by("transpose"))
         return sum(x.type.nbytes for x in rows) > 4 * self._context.target.cached_bytes
 
-    def _decide(self, decision: Decision[int], default: int, allowed: range) -> int:
-        choices = [n for n in decision.choices if n in allowed]
-        default = max((n for n in choices if n <= default), default=choices[0])
-        chosen = self._context.decide(
-            decision, self._loop.site, default, choices=choices, at=self._loop
-        )
+    def _decide(self, decision: Decision[int], wanted: int, least: int, most: int) -> int:
+        choices, loop = [n for n in decision.choices if least <= n <= most], self._loop
+        default = max((n for n in choices if n <= wanted), default=choices[0])
+        chosen = self._context.decide(decision, loop.site, default, choices=choices, at=loop)
         return min(max(chosen, choices[0]), choices[-1])
 
-    def _is_mostly_shared(self) -> bool:
-        """Whether each chunk would repeat more work that is the same for all than it does its own."""
-        own = sum(n for _, n in self._work) / self._batch.size
-        shared = (
-            n / min(self._width, max(x.size for x in op.results))
-            for op, n in _weighted(self._batch.ops)
-            if not self._widest(op)
-        )
-        return sum(shared) > 2 * own
-
-    def _is_threaded(self) -> bool:
-        is_allowed = self._context.settings.choice(THREADS.name, self._loop.site) is not False
-        return is_allowed and sum(n for _, n in self._work) / self._width >= SHARED_ONCE
-
-    def chosen(self) -> Chunking | None:
+    def chosen(self, *, is_threaded: bool) -> Chunking | None:
         size, width, loop = self._batch.size, self._width, self._loop
-        default = "rows" if self._row_occupancy() >= 0.6 else "batch" if size >= width else "whole"
-        default = "whole" if self._is_mostly_shared() else default
-        lanes = self._context.decide(LANES, loop.site, default, at=loop)
-        if lanes == "whole":
+        way = self._context.decide(LANES, loop.site, self._default_lanes(), at=loop)
+        if way == "whole":
             return None
-        cached = int(self._context.target.cached_bytes / max(self._held(self._batch.ops), 1))
-        share = -(-size // _FEWEST_CHUNKS)
-        if lanes == "rows":
-            has_product = any(op.kind == "dot" for op, _ in self._work)
-            wanted = min(_PRODUCT_ROWS, size // 2) if has_product else min(cached, share, 4)
-            return Chunking(self._decide(CHUNK, wanted, range(1, size + 1)), 0, self._is_threaded())
+        is_threaded &= self._work / width >= SHARED_ONCE
+        cached, share = self._cached_members(), -(-size // _FEWEST_CHUNKS)
+        if way == "rows":
+            has_product = any(op.kind == "dot" for op, _, _ in self._own)
+            wanted = (
+                min(_PRODUCT_ROWS, size // 2) if has_product else min(cached, share, _OTHER_ROWS)
+            )
+            return Chunking(self._decide(CHUNK, wanted, 1, size), 0, is_threaded)
         if size < width:
-            return Chunking(size, 2 ** math.ceil(math.log2(size)), False)
+            return Chunking(size, width, is_threaded=False)
         state = sum(c.entry.size for c in loop.carries if c.entry in self._batch.axes) // size
-        wanted = min(16 // state or 1, max(cached, 2 * width) // width, size // (4 * width))
-        lanes_ = width * self._decide(VECTORS, wanted, range(1, size // width + 1))
-        wanted = min(cached // 4, share, 1024) if self._is_streaming() else lanes_
-        return Chunking(
-            self._decide(CHUNK, wanted, range(lanes_, size + 1)), lanes_, self._is_threaded()
-        )
+        wanted = min(_STATE_REGISTERS // state, max(cached // width, 2), size // (4 * width))
+        lanes = width * self._decide(VECTORS, wanted, 1, size // width)
+        wanted = min(cached // 4, share, _LARGEST_STREAMED_CHUNK) if self._is_streaming() else lanes
+        return Chunking(self._decide(CHUNK, wanted, lanes, size), lanes, is_threaded)

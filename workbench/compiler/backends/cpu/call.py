@@ -18,7 +18,7 @@ class KernelError(RuntimeError):
 class KernelCall:
     """Computes `region`. The code is generated at the first call, since many are never lowered.
 
-    `plan` is the region as it is to be emitted, with its schedule; or what went wrong in making that.
+    `plan` is the region as it is to be emitted, with its schedule; or the error in making that.
     """
 
     def __init__(

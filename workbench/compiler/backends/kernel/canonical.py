@@ -38,7 +38,7 @@ def _counted_axis(x: Value) -> int | None:
         )
     op = x.op
     if op is None or op.kind == "iota":
-        return op and 0
+        return None if op is None else 0
     if op.kind == "select" and (test := op.args[0].made_by("lt")):
         is_wrapped = test.args[0] is op.args[2] and uniform(test.args[1]) == 0
         return _counted_axis(op.args[2]) if is_wrapped else None

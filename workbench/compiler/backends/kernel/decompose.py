@@ -27,7 +27,7 @@ from workbench.ops.kept import CHECKPOINTS
 _PRIMITIVES = {*(ARITHMETIC.keys() - TABLE.keys()), "threefry2x32", "gather", "pad", *SCATTERS}
 #: A library packs a product's operands, which pays once two of its three matrices are this large.
 _LARGE_MATRIX = 2**20
-#: A loop is unrolled if that gives up to this many operations, and so is a scatter of a few windows.
+#: A loop is unrolled if that gives up to this many operations; and a scatter of so many windows.
 _MOST_UNROLLED, _MOST_WINDOWS = 48, 4
 
 
@@ -175,6 +175,9 @@ class _Decomposer:
                 return [short] if (short := canonical.short_scatter(b, op)) else b.append(op)
         elif not (function := _decomposition(op)):
             raise NotImplementedError(f"it {own_obstacle(op)}")
+        if op.primitive in CHECKPOINTS:
+            # What is to be computed again must not be merged with what it repeats.
+            args = [b.emit("barrier", x) for x in args]
         key = op.identity, *(x.type for x in op.args)
         self._traces[key] = self._traces.get(key) or _traced(op, function)
         return self._inlined(b, self._traces[key], args)
@@ -197,8 +200,9 @@ class _Decomposer:
         return [args[k] if k < carried and params[k] in fixed else x for k, x in enumerate(exits)]
 
     def _unrolled(self, b: Builder, loop: Loop, state: list[Value], xs: list[Value]) -> list[Value]:
-        rows = {}
-        for k in range(loop.length or 0)[:: -1 if loop.reverse else 1]:
+        rows, step = [], -1 if loop.reverse else 1
+        for k in range(loop.length or 0)[::step]:
             results = self._inlined(b, loop.body, [*state, *(b.row(x, k) for x in xs)])
-            state, rows[k] = results[: len(state)], results[len(state) :]
-        return [*state, *map(b.stack, zip(*map(rows.get, sorted(rows)), strict=True))]  # type: ignore[arg-type]
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+        return [*state, *map(b.stack, zip(*rows[::step], strict=True))]

@@ -105,7 +105,7 @@ def _sorting_order(keys: list[Array]) -> Array:
         return [jnp.where(stays, a, b) for a, b in zip(own, other, strict=True)], None
 
     padded = [jnp.pad(x, widths, constant_values=np.iinfo(x.dtype).max) for x in keys]
-    stages = np.array([(2 << k, 1 << j) for k in range(rounds) for j in range(k, -1, -1)])
+    stages = jnp.array([(2 << k, 1 << j) for k in range(rounds) for j in range(k, -1, -1)])
     final, _ = lax.scan(exchange, [*padded, jnp.broadcast_to(places, padded[0].shape)], stages)
     return final[-1][..., :n]
 
@@ -142,7 +142,7 @@ def _shifted(
 
 
 def _padded(x: Array, fill: Any, padding: Any, dilation: Sequence[int]) -> Array:
-    config = [(*ends, step - 1) for ends, step in zip(padding, dilation, strict=True)]
+    config = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
     return lax.pad(x, np.array(fill, x.dtype), config)
 
 
@@ -159,7 +159,7 @@ def _window_sum(op: Op) -> Function | None:
 
 
 def _convolution(op: Op) -> Function | None:
-    """A sum over the window's taps; or where the result is the smaller, a product for each place."""
+    """A sum over the window's taps; or if the result is the smaller, a product for each place."""
     params, (left, right, out) = op.params, op.params["dimension_numbers"]
     window = [op.args[1].shape[k] for k in right[2:]]
     places = [op.result.shape[k] for k in out[2:]]

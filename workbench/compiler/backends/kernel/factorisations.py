@@ -1,6 +1,7 @@
 """Factorisations and triangular solves, as loops over columns that each update a whole matrix.
 
-They follow LAPACK in what they read, how they pivot and what a failure gives. Leading axes are stacks.
+They follow LAPACK in what they read, in how they pivot and in what a failure gives. Leading axes
+are stacks of matrices.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ def _by_order(
 
 def _at(x: Array, index: Array, axis: int) -> Array:
     """x[index] along an axis, which is kept."""
-    return lax.dynamic_index_in_dim(x, index, axis % x.ndim, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(x, index, 1, axis % x.ndim, allow_negative_indices=False)
 
 
 def _numbers(a: Array) -> tuple[Array, Array]:

@@ -83,7 +83,7 @@ class Node:
         return self.builder.op("xor", self, other)
 
     def __invert__(self) -> Node:
-        return self ^ (~np.zeros((), self.dtype)).item()
+        return self ^ self.builder.constant(~np.zeros((), self.dtype), self.dtype)
 
     def __lshift__(self, other: Operand) -> Node:
         return self.builder.op("shift_left", self, other)

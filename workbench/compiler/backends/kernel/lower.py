@@ -90,7 +90,7 @@ class _Emitter:
         self._plan = Plan(arrays, self.region)
 
     def _with_copies(self, region: Region) -> Region:
-        """A result that cannot be computed into its target is copied, in a nest that others share."""
+        """A result that is not computed into its target is copied, in a nest that others share."""
         ops, results, made = list(region.ops), list(region.results), set[Value]()
         made.update(x for op in ops for x in op.results)
         for k, (x, target) in enumerate(zip(region.results, self._targets, strict=True)):
@@ -109,9 +109,10 @@ class _Emitter:
         arrays = self.arrays
         for op in filter(has_elements, self.region.ops):
             arrays[op.result] = Mapped(self.b, op.result.type, partial(element, arrays, op))
-        for self._step, step in self._plan.steps:
+        for number, step in self._plan.steps:
+            self._step = number
             self._fused(step) if isinstance(step, Fused) else self._single(step)
-        views, claimed = [], set()
+        views, claimed = [], set[object]()
         for x, target in zip(self.region.results, self._targets, strict=True):
             view, storage = arrays[x], getattr(arrays[x], "storage", None)
             if target is not None and self._homes.get(x) is not target:
@@ -216,7 +217,7 @@ class _Emitter:
         return wanted
 
     def _tape(self, loop: Loop) -> dict[Value, Buffer]:
-        """Short rows that only other loops read share one buffer, and so one stream of addresses."""
+        """Short rows that only other loops read share a buffer, and so a stream of addresses."""
         rows = [
             (array, row, self._row_size(row) * row.dtype.itemsize)
             for array, row in loop.writes

@@ -19,7 +19,7 @@ from workbench.compiler.backends.kernel.views import Buffer, Probe, View, ViewBu
 
 #: Outer axes are split only while the copies of the body stay within this many instructions.
 _MOST_CODE = 2500
-#: Threads share a loop of this many instructions; or of fewer inside another, which keeps them awake.
+#: Threads share a loop of this many instructions; or of fewer inside another, when they are awake.
 SHARED_ONCE, _SHARED_OFTEN = 400_000, 80_000
 _LEAST_SHARED_COST = 16
 #: A body this short is unrolled once, and so is an axis this short inside the lanes' axis.
@@ -27,10 +27,10 @@ _SHORT_BODY, _SHORT_AXIS = 16, 4
 
 
 class Span(NamedTuple):
-    """`count` tiles of `size` indices each."""
+    """A run of tiles, of `size` indices each."""
 
     start: int
-    count: int
+    tiles: int
     size: int
 
 
@@ -59,7 +59,7 @@ def _spans(n: int, step: int, tile: int, cuts: Collection[int]) -> Iterator[Span
 
 
 class Nest:
-    """The axes that are kept run outside those that are `reduced`, whose totals are in registers."""
+    """The `reduced` axes run inside the others, with their totals in registers."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Nest:
     @property
     def is_static(self) -> bool:
         """Whether every position along the kept axes is known when the code is generated."""
-        return all(span.count == 1 for k in self.kept for span in self.spans[k])
+        return all(span.tiles == 1 for k in self.kept for span in self.spans[k])
 
     def _pieces(self, axis: int, first: Index, size: int) -> list[Index]:
         step = self._step(axis)
@@ -134,30 +134,31 @@ class Nest:
             self._outer(level + 1, box | {axis: self._pieces(axis, first, span.size)})
             return []
 
-        has_rows = level + 1 < len(self.kept) and sum(span.count for span in spans) > _SHORT_AXIS
+        has_rows = level + 1 < len(self.kept) and sum(span.tiles for span in spans) > _SHORT_AXIS
         if has_rows and len(spans) > 1 and self._is_shared(level, self.layout.shape[axis]):
             self._in_one_parallel_loop(spans, body)
             return
         for span in spans:
-            each = partial(body, span)
-            if span.count == 1:
-                each(ZERO)
-            elif span.count > _SHORT_AXIS * (not self.reduced) and self._is_shared(
-                level, span.count * span.size
-            ):
-                self.b.parallel(span.count, lambda k, each=each: each(Index.of(k)))  # type: ignore[misc]
-            else:
-                self.b.loop(span.count, [], lambda k, _, each=each: each(Index.of(k)))  # type: ignore[misc]
+            self._span(level, span, partial(body, span))
+
+    def _span(self, level: int, span: Span, body: Callable[[Index], list[Node]]) -> None:
+        is_divisible = bool(self.reduced) or span.tiles > _SHORT_AXIS
+        if span.tiles == 1:
+            body(ZERO)
+        elif is_divisible and self._is_shared(level, span.tiles * span.size):
+            self.b.parallel(span.tiles, lambda counter: body(Index.of(counter)))
+        else:
+            self.b.loop(span.tiles, [], lambda counter, _: body(Index.of(counter)))
 
     def _in_one_parallel_loop(
         self, spans: list[Span], body: Callable[[Span, Index], list[Node]]
     ) -> None:
         """Each thread then has the same rows in every nest, the edges included."""
-        *firsts, total = accumulate((span.count for span in spans), initial=0)
+        *firsts, total = accumulate((span.tiles for span in spans), initial=0)
 
         def tile(counter: Node) -> None:
             def arm(span: Span, first: int) -> list[Node]:
-                return body(span, bounded(counter - first, span.count))
+                return body(span, bounded(counter - first, span.tiles))
 
             number = reduce(operator.add, ((counter >= k).cast(OFFSET) for k in firsts[1:]))
             self.b.branch(number, [partial(arm, *own) for own in zip(spans, firsts, strict=True)])
@@ -200,10 +201,10 @@ class Nest:
                 pieces = self._pieces(axis, counter * span.size + span.start, span.size)
                 return self._inner(level + 1, box | {axis: pieces}, places, chains, state)
 
-            if span.count == 1:
+            if span.tiles == 1:
                 state = body(ZERO, state)
             else:
-                state = self.b.loop(span.count, state, lambda k, own: body(Index.of(k), own))
+                state = self.b.loop(span.tiles, state, lambda k, own: body(Index.of(k), own))
         return state
 
     def _terms(

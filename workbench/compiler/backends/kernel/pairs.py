@@ -18,9 +18,9 @@ Function = Callable[..., Sequence[Any]]
 
 #: These do the same to each half.
 _LINEAR = frozenset(
-    """add add_any broadcast_in_dim concatenate copy cumsum dynamic_slice dynamic_update_slice gather
-    neg optimization_barrier pad random_clone reduce_sum reshape rev scatter scatter-add select_n
-    slice split squeeze stack stop_gradient sub tile transpose unstack""".split()
+    """add add_any broadcast_in_dim concatenate copy cumsum dynamic_slice dynamic_update_slice
+    gather neg optimization_barrier pad random_clone reduce_sum reshape rev scatter scatter-add
+    select_n slice split squeeze stack stop_gradient sub tile transpose unstack""".split()
 )
 
 
@@ -52,7 +52,8 @@ def put_together(parts: Sequence[Array], type: Type) -> Array:
     if not type.size:
         return jnp.zeros(type.shape, type.dtype)
     if _is_key(type.dtype):
-        return jax.random.wrap_key_data(jnp.stack(parts, -1), impl=_threefry.name)
+        keys: Array = jax.random.wrap_key_data(jnp.stack(parts, -1), impl=_threefry.name)
+        return keys
     return lax.complex(*parts) if is_pair(type) else parts[0]
 
 
@@ -61,10 +62,10 @@ def _words(data: Array) -> Pair:
 
 
 def _for_each_key(function: Callable[..., Array], keys: Pair, *others: Array) -> Array:
-    first, second, *others_ = jnp.broadcast_arrays(*keys, *others)
+    first, second, *rest = jnp.broadcast_arrays(*keys, *others)
     for _ in first.shape:
         function = jax.vmap(function)
-    return function(jnp.stack([first, second], -1), *others_)
+    return function(jnp.stack([first, second], -1), *rest)
 
 
 def _seeded(seeds: Array, **_: Any) -> Pair:

@@ -14,7 +14,7 @@ mp.prec = 160
 
 
 class Polynomial:
-    """It interpolates `function` at Chebyshev's nodes, with so many terms in float32 and float64."""
+    """It interpolates `function` at Chebyshev's nodes, with `terms` for float32 and float64."""
 
     def __init__(
         self, function: Callable[[Any], Any], low: float, high: float, terms: tuple[int, int]

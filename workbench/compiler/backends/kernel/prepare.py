@@ -9,7 +9,7 @@
 Products are fused here and not by LLVM, so a value has the same bits wherever it is computed.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -32,8 +32,12 @@ def prepared(region: Region) -> Region:
     return _Preparation(region).region
 
 
-def _is_above(exponent: Value, number: float) -> bool:
-    return (own := uniform(exponent)) is not None and bool(own - 1 == number)
+def _is_one_less(exponent: Value, other: Value) -> bool:
+    """A known exponent that is a multiple of a half is quicker by roots."""
+    if less := exponent.made_by("sub"):
+        return less.args[0] is other and bool(uniform(less.args[1]) == 1)
+    low, high = uniform(exponent), uniform(other)
+    return low is not None and high is not None and bool(high - 1 == low and 2 * low % 1)
 
 
 class _Preparation:
@@ -41,7 +45,8 @@ class _Preparation:
         self._uses = Counter([*region.results, *(x for op in region.ops for x in operands(op))])
         self._ops: list[Op] = []
         self._here = {x for op in region.ops for x in op.results}
-        self._powers: dict[tuple[Value, ...], Value] = {}
+        #: By base and exponent.
+        self._powers: dict[Value, dict[Value, Value]] = defaultdict(dict)
         for op in region.ops:
             self._ops += list(self._rewritten(op))
         self.region = Region(region.params, cone(self._ops, region.results), region.results)
@@ -66,8 +71,10 @@ class _Preparation:
             yield self._transposed_product(op) or op
         elif kind in ("add", "sub"):
             yield self._added_product(op) or self._multiply_add(op) or op
-        elif kind in ("pow", "log"):
-            yield self._beside_power(op) or op
+        elif kind == "pow":
+            yield self._lower_power(op) or op
+        elif kind == "log":
+            yield self._log_of_base(op) or op
         elif kind == "update":
             yield self._overlay(op) or op
         elif definition(op).combines and len(op.params["axes"]) > 1:
@@ -101,24 +108,22 @@ class _Preparation:
                 return replace(op, kind="fma", args=args, params={"negated": negated})
         return None
 
-    def _beside_power(self, op: Op) -> Op | None:
-        """JAX's derivative of x ** y has x ** (y - 1), and the logarithm of x or of 1 for 0."""
-        x, last = op.args[0], op.args[-1].op
-        if op.kind == "pow":
-            self._powers[x, op.args[1]] = op.result
-            is_less = last is not None and last.kind == "sub" and uniform(last.args[1]) == 1
-            power = self._powers.get((x, last.args[0])) if last and is_less else None
-            if power is None and (y := uniform(op.args[1])) is not None and 2 * y % 1:
-                known = self._powers.items()
-                near = (own for (base, z), own in known if base is x and _is_above(z, y))
-                power = next(near, None)
-            return power and replace(op, kind="lower_power", args=[*op.args, power])
-        if last is None or last.kind != "select" or uniform(last.args[1]) != 1:
+    def _lower_power(self, op: Op) -> Op | None:
+        """JAX's derivative of x ** y has x ** (y - 1)."""
+        x, exponent = op.args
+        higher = (own for y, own in self._powers[x].items() if _is_one_less(exponent, y))
+        power = next(higher, None)
+        self._powers[x][exponent] = op.result
+        return replace(op, kind="lower_power", args=[*op.args, power]) if power else None
+
+    def _log_of_base(self, op: Op) -> Op | None:
+        """It also has the logarithm of x, or of 1 in place of 0."""
+        if not (choice := op.args[0].made_by("select")):
             return None
-        test, base = last.args[0].made_by("eq"), last.args[2]
-        is_guard = test is not None and test.args[0] is base and uniform(test.args[1]) == 0
-        is_shared = base.shape == x.shape and any(own is base for own, _ in self._powers)
-        return replace(op, kind="log_of_base", args=[base]) if is_guard and is_shared else None
+        test, (_, one, x) = choice.args[0].made_by("eq"), choice.args
+        is_guard = test and test.args[0] is x and (uniform(test.args[1]), uniform(one)) == (0, 1)
+        is_shared = x.shape == op.result.shape and self._powers[x]
+        return replace(op, kind="log_of_base", args=[x]) if is_guard and is_shared else None
 
     def _overlay(self, op: Op) -> Op | None:
         whole, part, *starts = op.args

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import reduce
 from itertools import product
+from operator import mul
 
 from workbench.compiler.backends.kernel import reductions
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
@@ -30,7 +31,7 @@ def _multiply_add(x: Node, y: Node, total: Node) -> Node:
 class Contraction:
     """A `contract` operation: a sum of products, plus a third operand if it has one.
 
-    Its `axes` give each factor's axes in a space that has the result's axes and then the summed ones.
+    `axes` places each factor's axes in a space of the result's axes and then the summed ones.
     """
 
     def __init__(self, arrays: Arrays, op: Op) -> None:
@@ -68,7 +69,7 @@ class Contraction:
             chains = max(1, min(_IN_FLIGHT // 2 // layout.vectors, self.terms // 3))
             return arrays.registers(self.result, lambda x: self._term_by_term(x, chains))
         terms = Mapped(
-            arrays.b, self.result.type.with_shape(self.shape), lambda x: math.prod(self._read(x))
+            arrays.b, self.result.type.with_shape(self.shape), lambda x: mul(*self._read(x))
         )
         total = reductions.folded(terms, whole, self.summed, _ADD)
         return arrays.registers(self.result, lambda x: self._plus_addend(x, total(x)))

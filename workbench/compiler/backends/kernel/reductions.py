@@ -1,4 +1,4 @@
-"""Reductions along axes: a pairwise tree for an array in registers, or totals that a nest carries."""
+"""Reductions: a pairwise tree for an array in registers, or totals that a nest carries."""
 
 import math
 from collections.abc import Callable, Collection
@@ -54,7 +54,7 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 def folded(
     view: View, layout: Layout, axes: Collection[int], combine: Combine
 ) -> Callable[[Position], Node]:
-    """The elements of a reduction of a small array. The lanes' axis, which needs shuffles, is last."""
+    """The reduction of a small array. The lanes' axis, which needs shuffles, goes last."""
     for axis in layout.order:
         if axis in axes:
             view = _halved(view, layout, axis, combine)

@@ -1,4 +1,4 @@
-"""Which operations around a loop go into its kernel: all that can, so that none needs XLA between."""
+"""Which operations around a loop go into its kernel: as many as can, so that tapes stay inside."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -19,6 +19,6 @@ class Chunking:
     """How a batch is cut up."""
 
     members: int
-    #: The members in one vector, which may be several of the machine's. With 0, rows are in the lanes.
+    #: The members in one vector, which may be several of the machine's; or 0, for rows in lanes.
     lanes: int
     is_threaded: bool

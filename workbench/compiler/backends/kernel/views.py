@@ -38,7 +38,8 @@ class Probe:
         return self.cuts[counter] if (counter := self.counter(axis)) else set()
 
     def is_contiguous(self, axis: int) -> bool:
-        return all(dict(x.terms).get(self.counter(axis), 0) in (0, 1) for x in self.reads)  # type: ignore[arg-type]
+        counter = self.counter(axis)
+        return all(step == 1 for x in self.reads for node, step in x.terms if node is counter)
 
 
 class ViewBuilder(KernelBuilder):
@@ -142,7 +143,7 @@ class Buffer(View):
 
 
 def _windows(offsets: Sequence[int], readable: range) -> Iterator[tuple[int, int]]:
-    """The starts and lengths of loads that cover `offsets`. Whole vectors are best, where they fit."""
+    """The starts and lengths of loads that cover `offsets`: whole vectors, where they fit."""
     left, most = sorted(set(offsets)), 1 << (len(offsets) - 1).bit_length()
     while left:
         near = [x for x in left if x < left[0] + most]
