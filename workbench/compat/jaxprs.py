@@ -69,9 +69,10 @@ def is_spread(aval: Any) -> bool:
 
 
 def is_unset(parameter: Any) -> bool:
-    """Under `pmap`, an equation has a sharding that says nothing where it would have None."""
+    """Under `pmap` or `vmap`, an equation may have a sharding that says nothing, and not None."""
     if isinstance(parameter, jax.sharding.NamedSharding):
-        return bool(parameter.mesh.are_all_axes_manual) and not any(parameter.spec)
+        mesh = parameter.mesh
+        return bool(mesh.empty or mesh.are_all_axes_manual) and not any(parameter.spec)
     return parameter is None
 
 

@@ -155,13 +155,18 @@ class Shares:
     def _labelled(self, x: Instruction) -> Source | None:
         """Its own line, or else the last of those that it runs."""
         inside = (y for each in self._module.called(x) for y in reversed(each.values()))
-        own = self._labels.source_in(x.attributes)
+        ours = region.walk() if (region := self._region(x)) else ()
+        own = self._labels.source_in(x.attributes) or next(filter(None, map(_line, ours)), None)
         return own or next(filter(None, map(self._labelled, inside)), None)
+
+    def _region(self, x: Instruction) -> Region | None:
+        """What it computes, if it calls a kernel of ours."""
+        return self._labels.kernels.get(x.attribute(r'custom_call_target="(\w+)"') or "")
 
     def _node(
         self, x: Instruction, own: Computation, at: Place, runs: float, is_forward: bool
     ) -> _Node:
-        if region := self._labels.kernels.get(x.attribute(r'custom_call_target="(\w+)"') or ""):
+        if region := self._region(x):
             forward = self._forward_ops(x, own, region) if is_forward else set()
             nodes = list(self._in_kernel(x, region, at, runs, forward.__contains__))
             return _Node(x, at, runs, self._on.flop, is_forward, nodes)
@@ -201,8 +206,7 @@ class Shares:
         is_forward: Callable[[Op], bool],
     ) -> Iterator[_Node]:
         for op in region.ops:
-            is_users = op.source is not None and not is_own_file(op.source.file)
-            place = at._replace(source=op.source) if op.source and is_users else at
+            place = at._replace(source=_line(op) or at.source)
             inside, times, own = place, 1 / max(len(op.regions), 1), is_forward(op)
             if isinstance(op, Loop):
                 inside, times = Place(place.source, (*at.loops, place.source)), estimate.trips(op)
@@ -231,6 +235,10 @@ class Shares:
         # A sort takes a few comparisons for each element and each level.
         seconds *= 20 * x.size.bit_length() if x.opcode == "sort" else 1
         return (seconds or on.flop) * (1 + (on.vector_length - 1) / max(x.size, 1))
+
+
+def _line(op: Op) -> Source | None:
+    return op.source if op.source and not is_own_file(op.source.file) else None
 
 
 def _always(answer: bool, _: Op) -> bool:

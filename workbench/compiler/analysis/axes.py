@@ -187,9 +187,8 @@ class Batches:
         while True:
             batch, misfits = self._judged(axis, ops, later)
             if not misfits:
-                batch.ops = cone(
-                    ops, (x for op in ops if self._has_members(op, batch) for x in op.results)
-                )
+                fed = (op for op in ops if op in later and self._has_members(op, batch))
+                batch.ops = cone(ops, (x for op in fed for x in op.results))
                 return batch
             if not (misfits := misfits - {loop}):
                 return None

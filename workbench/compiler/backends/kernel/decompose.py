@@ -25,6 +25,8 @@ from workbench.ops.kept import CHECKPOINTS
 
 #: Elementwise primitives that the table does not read.
 _PRIMITIVES = {*(ARITHMETIC.keys() - TABLE.keys()), "threefry2x32", "gather", "pad", *SCATTERS}
+#: Beside the movements, these operations of the table do the same to each half of a pair.
+_ON_EACH_HALF = frozenset({"add", "barrier", "neg", "select", "stop_gradient", "sub", "update"})
 #: A library packs a product's operands, which pays once two of its three matrices are this large.
 _LARGE_MATRIX = 2**20
 #: A loop is unrolled if that gives up to this many operations; and a scatter of so many windows.
@@ -46,6 +48,8 @@ def _decomposition(op: Opaque) -> Callable[..., Sequence[Any]] | None:
 
 def _is_emitted(op: Op) -> bool:
     if not isinstance(op, Opaque):
+        if pairs.has_pairs(op):
+            return op.kind in MOVEMENTS or op.kind in _ON_EACH_HALF
         is_known = op.kind in ARITHMETIC or op.kind in MOVEMENTS or op.kind in ("dot", "update")
         return is_known or bool(definition(op).combines)
     if op.primitive == "bitcast_convert_type" and op.args[0].shape != op.result.shape:
@@ -164,6 +168,9 @@ class _Decomposer:
             return b.append(replace(op, args=args, regions=arms, results=self._fresh(op.results)))
         if op.kind in ("barrier", "stop_gradient"):
             return args
+        if is_native(op) and pairs.has_pairs(op):
+            halves = ([self._parts_of(x)[k] for x in op.args] for k in (0, -1))
+            return [b.emit(op.kind, *half, **op.params) for half in halves]
         if is_native(op):
             return [canonical.short_reduction(b, op, args) or b.emit(op.kind, *args, **op.params)]
         assert isinstance(op, Opaque)
