@@ -192,7 +192,8 @@ class Generator:
         decisions = {}
         for name, decision in sorted(BUILT_IN.decisions.items()):
             roll = self.random.random()
-            if roll < 0.75 and name not in UNFORCED and decision.group != "codegen":
+            is_xlas = decision.group == "codegen" and not name.startswith("kernel")
+            if roll < 0.75 and name not in UNFORCED and not is_xlas:
                 forced = roll < 0.6 and decision.choices == (True, False)
                 decisions[name] = True if forced else self.pick(*decision.choices)
         return wb.Config(

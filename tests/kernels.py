@@ -3,16 +3,19 @@
 import ctypes
 import mmap
 import random
+from unittest import mock
 
 import jax
 import llvmlite.binding as llvm
 import numpy as np
 
 from workbench import compat
+from workbench.compiler.backends.cpu import kernel as cpu_kernel
 from workbench.compiler.backends.cpu.call import KernelCall
 from workbench.compiler.backends.cpu.machine import host
 from workbench.compiler.backends.kernel.chunks import chunked
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
+from workbench.compiler.backends.kernel.ir import blocks_of
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.backends.kernel.side_by_side import side_by_side
 from workbench.frontend.jaxprs import capture_values
@@ -70,6 +73,22 @@ def assert_same(got, want, rtol=1e-10):
 
 def agrees(f, *args, rtol=1e-10, **options):
     assert_same(as_kernel(f, *args, **options), jax.jit(f)(*args), rtol)
+
+
+def _stored(block):
+    total = 0
+    for node in block.nodes:
+        total += node.args[1].lanes if node.op == "store" else 0
+        for inner in blocks_of(node):
+            total += _stored(inner) * (inner.params[0].attribute if inner.params else 1)
+    return total
+
+
+def stored_by(f, *args):
+    """How many elements one call writes. All its loops must be in kernels, and of known length."""
+    with mock.patch.object(cpu_kernel, "render", wraps=cpu_kernel.render) as render:
+        assert "stablehlo.while" not in jax.jit(f).lower(*args).as_text()
+    return sum(_stored(call.args[0]) for call in render.call_args_list)
 
 
 def _beside_a_guard(data, at_end):

@@ -276,10 +276,10 @@ MAKERS = {
     chain: ({"scale": True}, {"scaled"}),
     rows: ({"wavefront": True}, {"wavefront"}),
     table: ({"wavefront": True, "reroll": True}, {"table-rows", "wavefront"}),
-    stencil: ({"close": False}, {"halo"}),
+    stencil: ({"close": False}, {"C5"}),
     sparse: ({"scalars": False}, {"sparse-update"}),
-    kalman: ({}, {"small-algebra"}),
+    kalman: ({}, {"C5"}),
     network: ({"products_after": True, "scalars": False}, {"late-product"}),
-    bodies: ({"scalars": True}, {"scalars", "power"}),
+    bodies: ({"scalars": True}, {"scalars"}),
     linear: ({"parallel": True, "scale": False, "close": False}, {"associative"}),
 }

@@ -8,6 +8,7 @@ from jax import lax
 from support import (
     check,
     closed,
+    config,
     fold,
     noise,
     reasons,
@@ -106,8 +107,8 @@ def test_an_elementwise_recurrence_builds_no_matrix():
         return jnp.sum(repeat(500, lambda x: a * x + 1, a))
 
     a = jnp.linspace(0, 1, 5000)
-    assert closed(check(f, a))
-    assert temp_bytes(wb.grad(f), a) < temp_bytes(jax.grad(f), a) / 2
+    assert closed(check(f, a, close=True))
+    assert temp_bytes(wb.grad(f, config=config(close=True)), a) < temp_bytes(jax.grad(f), a) / 2
 
 
 FORCED = {

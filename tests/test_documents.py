@@ -102,7 +102,8 @@ RULES = re.findall(r'\b(?:rule|stable_form)\(\s*"([^"]+)"', SOURCE)
 @pytest.mark.parametrize("names", [RULES, list(BUILT_IN.decisions)], ids=["rules", "decisions"])
 def test_the_manual_names_them_all(names):
     page = "".join(
-        (ROOT / "docs" / name).read_text("utf-8") for name in ("calculus.md", "tuning.md")
+        (ROOT / "docs" / name).read_text("utf-8")
+        for name in ("calculus.md", "kernels.md", "tuning.md")
     )
     assert len(names) > 30
     assert [name for name in names if f"`{name}`" not in page] == []

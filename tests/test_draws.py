@@ -74,7 +74,7 @@ def test_in_either_precision(rtol):
 
 
 def test_a_sum_of_draws_needs_no_loop_but_that_of_its_keys():
-    assert check(payoff, P, random.key(0))["loops"][0]["closed"]
+    assert check(payoff, P, random.key(0), vectorise=True)["loops"][0]["closed"]
 
 
 def test_a_key_that_depends_on_the_state_stays():

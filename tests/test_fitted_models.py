@@ -1,8 +1,6 @@
 """The edges of the rules for loops that have no closed form."""
 
-import math
 import re
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +21,9 @@ from support import (
 )
 
 import workbench as wb
-from workbench import runtime
 from workbench.cost import target
 from workbench.frontend.jaxprs import trace_into
-from workbench.gallery import EXAMPLES, fitted
+from workbench.gallery import fitted
 from workbench.ir.builder import Builder
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Type, Value
@@ -143,19 +140,20 @@ def test_a_spelt_power_is_pow_at_every_edge(exponent, rtol):
     np.testing.assert_allclose(got, rows**exponent, rtol=rtol / 10)
 
 
-def compiled(f, *args):
-    return wb.grad(f).lower(*args).compile().as_text()
+def compiled(f, *args, **decisions):
+    return wb.grad(f, config=config(**decisions)).lower(*args).compile().as_text()
 
 
-def test_a_filter_calls_no_library_and_is_one_kernel():
+@pytest.mark.parametrize("kernel", [True, False])
+def test_a_filter_calls_no_library(kernel):
     params = noise(0, 3, 3) / 3, noise(1, 2, 3), noise(2, 2)
-    hlo = compiled(fitted.factors, params, noise(3, 500, 2))
-    assert "xla_cpu_small_call" in hlo and "lapack" not in hlo
+    hlo = compiled(fitted.factors, params, noise(3, 500, 2), kernel=kernel)
+    assert "lapack" not in hlo and (" while(" not in hlo) == kernel
 
 
-def test_a_sparse_update_copies_no_array_in_a_trip():
+def test_in_xla_a_sparse_update_copies_no_array_in_an_iteration():
     at = np.arange(2000) % 7
-    hlo = compiled(fitted.mastery, jnp.array([0.1, 0.2]), at, at, at / 7)
+    hlo = compiled(fitted.mastery, jnp.array([0.1, 0.2]), at, at, at / 7, kernel=False)
     bodies = set(re.findall(r"body=%([\w.\-]+)", hlo))
     texts = [
         text for name, text in re.findall(r"^%(\S+) \((.*?)^\}", hlo, re.S | re.M) if name in bodies
@@ -171,27 +169,6 @@ def test_a_covariances_zeros_and_repeats_are_not_carried():
     steps = check(f, 0.3, scalars=True)["rewrites"]
     (after,) = (x["after"]["text"] for x in steps if x["rule"] == "scalars")
     assert int(re.search(r"on (\d+) scalars", after)[1]) <= 5
-
-
-def test_a_loop_that_xla_would_split_is_not_forced_into_one_kernel():
-    def f(x):
-        return jnp.sum(repeat(3, lambda x: jnp.tanh(sum(jnp.sin(k * x) for k in range(9))), x))
-
-    trace = check(f, noise(0, 8000), one_kernel=True)
-    if target.current().facts["kernel_bytes"] < math.inf:
-        assert trace["scheduled_code"].count("kernel_scan") < trace["scheduled_code"].count("scan(")
-        assert "kernel_scan" in check(f, noise(0, 80))["scheduled_code"]
-
-
-def test_a_forced_kernel_may_scan_what_xla_folds_to_a_constant():
-    """XLA aborts if it copies a constant into the kernel, and then finds that it is an iota."""
-
-    def f(scan, x):
-        rows = jnp.asarray(np.arange(1, 51)) // 100, jnp.asarray(np.arange(50)[None]).sum(0)
-        return scan(lambda x, row: (jnp.sin(x + row[0] + row[1]), None), x, rows)[0]
-
-    x = noise(0, 500)
-    assert_close(jax.jit(partial(f, runtime.kernel_scan))(x), f(lax.scan, x))
 
 
 def test_a_lowered_loop_composes_with_every_transformation():
@@ -216,18 +193,3 @@ def test_a_custom_derivative_gets_arrays_for_its_constants():
         return total(odeint(lambda y, t: -k * y, jnp.ones(2), jnp.linspace(0, 1, 3)))
 
     check(f, 0.7)
-
-
-def test_a_large_sweep_stores_what_its_kernels_share():
-    f, (schedule, mass) = EXAMPLES["walker"].at("light")
-
-    def product(f):
-        return jax.jit(lambda x: jax.jvp(lambda x: jax.grad(f)(x, mass), [x], [jnp.cos(x)])[1])
-
-    ours, unfenced = (
-        product(wb.coarsen(f, config=config(scalars=True, store="costly", store_shared=x)))
-        for x in (True, False)
-    )
-    assert_close(ours(schedule), product(f)(schedule))
-    counts = (x.lower(schedule).as_text().count("optimization_barrier") for x in (ours, unfenced))
-    assert next(counts) > next(counts) + 20

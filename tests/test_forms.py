@@ -1,6 +1,5 @@
-"""Each rewrite of sums, products and kernels changes the code and keeps the result."""
+"""Each rewrite of sums and products changes the code and keeps the result."""
 
-import math
 from functools import reduce
 
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ from jax import lax
 from support import check, noise
 
 import workbench as wb
-from workbench.cost import target
 
 
 def swinging(p, _):
@@ -27,21 +25,13 @@ CASES = {
     "sum_in_lanes": lambda p, x: (
         jnp.sum((p[0] - x[:199, :11]) ** 2) * jnp.sum(x * x) * jnp.sum(jnp.exp(p[1] * x))
     ),
-    "keep_sines": swinging,
-    "one_kernel": swinging,
 }
 
 
 @pytest.mark.parametrize("decision", CASES)
 def test_switches(decision):
-    facts = target.current().facts
-    if decision == "one_kernel" and facts["kernel_bytes"] == math.inf:
-        pytest.skip("this JAX makes one kernel of the loop unasked")
-    if decision == "keep_sines" and not facts["keeps_barriers"]:
-        pytest.skip("this JAX drops the barriers that it takes")
     args = noise(0, 2) / 2, noise(1, 200, 100)
-    mode = {"mode": "tangents"} if decision == "keep_sines" else {}
-    on, off = (check(CASES[decision], *args, **mode, **{decision: x}) for x in (True, False))
+    on, off = (check(CASES[decision], *args, **{decision: x}) for x in (True, False))
     assert (on["code"], on["scheduled_code"]) != (off["code"], off["scheduled_code"])
 
 

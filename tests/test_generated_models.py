@@ -24,6 +24,9 @@ def test_agrees_with_jax(make, seed):
         "mode": r.choice(["tape", "tape", "blocks"]),
         "store": r.choice(["all", "costly", "state"]),
         "scalars": r.random() < 0.4,
+        "kernel": r.random() < 0.7,
+        "kernel_unroll": r.choice([1, 4, 16]),
+        "kernel_lanes": r.choice(["batch", "rows", "whole"]),
     }
     settings = config(**others | MAKERS[make][0])
     print(settings)

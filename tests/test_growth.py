@@ -57,10 +57,10 @@ def test_lanes_that_end_early_add_nothing_more():
     assert_close(each(0.5, rows, lengths), want(0.5, rows)[1])
 
 
-def test_a_trip_of_a_ragged_loop_touches_one_row():
+def test_in_xla_an_iteration_of_a_ragged_loop_touches_one_row():
     def work(n):
         args = 0.5, np.ones((4, n)), np.full(4, n)
-        return wb.grad(ragged, (0, 1)).lower(*args).compile().as_text()
+        return wb.grad(ragged, (0, 1), config=config(kernel=False)).lower(*args).compile().as_text()
 
     bodies = re.findall(r"^%\S*region\S* .*?^}", work(5000), re.MULTILINE | re.DOTALL)
     whole = [line for body in bodies for line in body.splitlines() if "= f64[4,5000]" in line]

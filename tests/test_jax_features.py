@@ -139,7 +139,7 @@ def test_a_precision_is_kept_and_leaves_the_matrix_rules_on(precision):
     with jax.enable_x64(False):
         args = 1e-5, noise(0, 900, 3), noise(1, 900)
         assert {"hoist", "C6"} <= rules(check(f, *args, rtol=1e-4, hoist_sums=True, close=True))
-        text = wb.grad(f).lower(*args).as_text()
+        text = wb.grad(f, config=config(kernel=False)).lower(*args).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGH" in line for line in products)
 

@@ -1,30 +1,13 @@
 """A loop that touches a little of large arrays is one kernel, and copies none of them."""
 
-import math
-import re
-import tempfile
-from pathlib import Path
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from kernels import stored_by
 from support import check, config, forward_value_and_grad, noise, total
 
 import workbench as wb
-from workbench.cost import target
-from workbench.trace.document import fired
-from workbench.xla.kernels import Module
-
-#: Arrays of 4 KiB count as large there.
-HEEDS_ORDER = {
-    "kernel_bytes": math.inf,
-    "stream_bytes": 2**15,
-    "heeds_order": True,
-    "forced_work": 0,
-    "keeps_barriers": True,
-}
 
 
 def indices(seed, limit, count):
@@ -98,31 +81,14 @@ def programs(n):
     [(name, "tape") for name in programs(36) if name != "while"]
     + [(name, "tangents") for name in ("reversed", "ring", "while")],
 )
-def test_ordered_accesses_give_the_same_gradient(name, mode, rtol):
+def test_the_gradient_is_jaxs(name, mode, rtol):
     f, *args = programs(5000)[name]
     how = {"mode": mode, "reference": forward_value_and_grad, "rtol": 20 * rtol}
-    with target.assuming(target.cpu(HEEDS_ORDER)):
-        trace = check(f, jnp.array([0.3, 0.2]), *args, **how)
-    assert "in order" in fired(trace)
-    assert "blocked_scan" not in trace["scheduled_code"]
-
-
-def test_a_loop_that_is_not_ordered_runs_in_blocks():
-    f, *args = programs(5000)["rows"]
-    with target.assuming(target.cpu(HEEDS_ORDER)):
-        trace = check(f, jnp.array([0.3, 0.2]), *args, in_order=False)
-    assert "blocked_scan" in trace["scheduled_code"]
+    check(f, jnp.array([0.3, 0.2]), *args, **how)
 
 
 @pytest.mark.parametrize("name", ["rows", "ring", "two tables", "windows"])
-def test_each_sweep_is_one_kernel_and_copies_no_array(name):
-    f, *args = programs(50_000)[name]
-    settings = config(mode="tape", sum_in_lanes=False, postpone=False)
-    lowered = jax.jit(wb.grad(f, config=settings)).lower(jnp.array([0.3, 0.2]), *args)
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"xla_dump_to": folder, "xla_backend_optimization_level": 0}
-        hlo = lowered.compile(compiler_options=options).as_text()
-        kernels = len(list(Path(folder).glob("*call*.o")))
-    assert not [x for x in Module(hlo).kernels() if x.runs > 1 and x.work["written"] >= 50_000]
-    if target.current().facts["kernel_bytes"] == math.inf:
-        assert kernels >= len(re.findall(r" while\(", hlo)) >= 2
+def test_no_iteration_copies_an_array(name):
+    f, *args = programs(n := 50_000)[name]
+    gradient = wb.grad(f, config=config(mode="tape", sum_in_lanes=False, postpone=False))
+    assert 0 < stored_by(gradient, jnp.array([0.3, 0.2]), *args) < 20 * n

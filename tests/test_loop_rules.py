@@ -37,7 +37,7 @@ def test_f4_shifts_the_last_trips_value(reverse):
 
         return total(fold(step, (x[0], 2.0, 0.0), x, reverse))
 
-    trace = check(f, noise(0, 9))
+    trace = check(f, noise(0, 9), vectorise=True)
     assert closed(trace)
     assert "F4" in rules(trace)
 
@@ -97,7 +97,7 @@ def test_a_sum_over_outputs_moves_into_the_loop_and_closes():
     def f(k):
         return jnp.sum(2 * lax.scan(lambda x, _: (k * x + 1, x), 1.0, length=30)[1])
 
-    trace = check(f, 0.8, close=True)
+    trace = check(f, 0.8, close=True, sum_in_loop=True)
     assert closed(trace)
     assert "sum-in-loop" in rules(trace)
 
@@ -287,7 +287,7 @@ def test_a_trip_that_reads_one_element_costs_one_element_backward():
         return fold(lambda s, k: jnp.sqrt(1 + (s - x[k]) ** 2 + jnp.sin(s)), 0.0, order)
 
     args = noise(0, 5000), np.arange(5000)[::-1]
-    compiled = jax.jit(wb.grad(f, config=config(block=False))).lower(*args).compile()
+    compiled = jax.jit(wb.grad(f, config=config(kernel=False))).lower(*args).compile()
     # XLA counts a loop's body once.
     assert compiled.cost_analysis()["flops"] < 500
     check(f, *args)

@@ -153,7 +153,7 @@ def test_what_jax_expands_late_leaves_a_loop_its_rules(name):
 
         return jnp.sum(lax.scan(step, jnp.ones(2), length=5)[0])
 
-    p, options = jnp.array([0.3, 0.2]), {"scalars": False, "mode": "tape"}
+    p, options = jnp.array([0.3, 0.2]), {"scalars": False, "mode": "tape", "kernel": False}
     assert "small-algebra" in rules(check(f, p, **options))
     ours = jax.jit(jax.hessian(wb.coarsen(f, config=config(**options)))).lower(p)
     assert "lapack" not in ours.as_text()
@@ -179,7 +179,8 @@ def test_a_small_complex_product_calls_no_library(rtol):
 
         return jnp.sum(abs(lax.scan(step, jnp.eye(2) + 1j, p)[0]) ** 2)
 
-    trace = check(f, 1 + noise(0, 6) / 9, rtol=rtol, precompute=False)
+    check(f, p := 1 + noise(0, 6) / 9, rtol=rtol, precompute=False)
+    trace = check(f, p, rtol=rtol, precompute=False, kernel=False)
     assert "small-algebra" in rules(trace) and "dot_general" not in trace["scheduled_code"]
 
 

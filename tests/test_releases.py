@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import pickle
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from workbench.passes.order import BUILT_IN
 
 FIRST = FIXTURES / "1"
 NAMES = json.loads((FIRST / "names.json").read_bytes())
+#: The changelog gives the upgrade step for each.
+RETIRED = {"keep_sines", "one_kernel", "sines"}
 #: What the release decided on some gallery programs. Its sites depended on JAX's jaxprs.
 SITES = json.loads((FIRST / "sites.json").read_bytes()).get(jax.__version__, {})
 
@@ -29,6 +32,7 @@ def test_exports_take_the_same_arguments(module):
         # A pass is handed its context, and does not make one.
         if released and name != "Context":
             today = inspect.signature(export).parameters
+            released = [x for x in released if x not in RETIRED]
             assert today.keys() >= set(released), name
             by_position = [x for x in released if today[x].kind != inspect.Parameter.KEYWORD_ONLY]
             assert list(today)[: len(by_position)] == by_position, name
@@ -36,8 +40,8 @@ def test_exports_take_the_same_arguments(module):
 
 def test_decisions_and_passes_keep_their_names():
     for name, choices in NAMES["decisions"].items():
-        assert set(choices) <= set(BUILT_IN.decisions[name].choices), name
-    assert set(NAMES["passes"]) <= {each.name for each in BUILT_IN.declared}
+        assert name in RETIRED or set(choices) <= set(BUILT_IN.decisions[name].choices), name
+    assert set(NAMES["passes"]) - RETIRED <= {each.name for each in BUILT_IN.declared}
 
 
 def test_a_pass_can_follow_each_that_it_could():
@@ -58,7 +62,9 @@ def test_a_pickled_config_opens():
 def test_a_stored_config_finds_its_program_and_its_sites(name):
     stored = SITES[name]
     f, args = EXAMPLES[name].at(stored["size"])
-    config = wb.Config(strict=True, decisions=stored["decisions"], program=stored["program"])
+    retired = [key for key in stored["decisions"] if key.partition("@")[0] in RETIRED]
+    with pytest.warns(wb.ConfigWarning, match=retired[0]) if retired else nullcontext():
+        config = wb.Config(strict=True, decisions=stored["decisions"], program=stored["program"])
     trace = explained(Subject(f, args, 0), config, every_site=True).trace
     found = {decision["set_by"] for decision in trace["decisions"]}
     lost = [key for key in stored["decisions"] if key not in found]
@@ -67,7 +73,7 @@ def test_a_stored_config_finds_its_program_and_its_sites(name):
     parts = ("fuse", "unroll", *["symbolic"] * is_checked)
     assert all(stored["decisions"][x] is False or x.startswith(parts) for x in lost)
     assert len(lost) <= (len(stored["decisions"]) // 3 if is_checked else 2)
-    assert len(trace["notes"]) == len(lost)
+    assert len(trace["notes"]) == len(lost) - len(retired)
     assert_close(
         wb.grad(f, config=config)(*args), jax.grad(EXAMPLES[name].baseline(stored["size"]))(*args)
     )

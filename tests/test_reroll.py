@@ -57,7 +57,7 @@ def far_back(x):
 
 @pytest.mark.parametrize("f", [pairs, listed, forces, nested])
 def test_maps_and_sums_become_array_operations(f):
-    trace = check(f, noise(0, 20, 2))
+    trace = check(f, noise(0, 20, 2), vectorise=True)
     assert "reroll" in rules(trace)
     assert closed(trace)
     assert len(trace["code"].splitlines()) < 120

@@ -52,7 +52,7 @@ def network(w, batch):
 
 
 def test_a_new_batch_size_keeps_every_site():
-    plain = config(mode="tape", store="all", symbolic=True, sum_in_lanes=False, block=False)
+    plain = config(mode="tape", store="all", symbolic=True, sum_in_lanes=False)
     small, large = (
         sites(network, noise(0, 70, 70), noise(1, n, 70), settings=plain) for n in (256, 384)
     )

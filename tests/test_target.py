@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, check, closed, noise, repeat, total
+from support import assert_close, check, closed, noise, repeat
 
 import workbench as wb
 from workbench import runtime
@@ -17,8 +17,6 @@ from workbench.gallery import EXAMPLES
 FUSES_ALL = {
     "kernel_bytes": math.inf,
     "stream_bytes": math.inf,
-    "heeds_order": False,
-    "forced_work": 0,
     "keeps_barriers": True,
 }
 FUSES_SHORT = FUSES_ALL | {"stream_bytes": 2**15}
@@ -71,24 +69,6 @@ def test_the_defaults_of_an_accelerator_give_the_right_gradient(platform, name):
     f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
     with target.assuming(target.accelerator(platform)):
         assert check(f, *args)["backend"] == platform
-
-
-def neuron(p, inputs):
-    def step(state, x):
-        v, w = state
-        return (v + 0.1 * (v - v**3 / 3 - w + p[0] * x), w + 0.01 * (v + p[1] - p[2] * w)), v
-
-    return total(lax.scan(step, (0.1, 0.0), inputs)[1])
-
-
-@pytest.mark.parametrize(("mode", "trips"), [("tape", 3001), ("tangents", 9000)])
-def test_a_long_loop_is_blocked_only_where_that_makes_it_one_kernel(mode, trips, rtol):
-    args = jnp.array([0.5, 0.7, 0.8]), noise(0, trips)
-    with target.assuming(target.cpu(FUSES_SHORT)):
-        trace = check(neuron, *args, mode=mode, rtol=20 * rtol)
-        assert "blocked_scan" in trace["scheduled_code"]
-    with target.assuming(target.cpu(FUSES_ALL)):
-        assert "blocked_scan" not in (wb.explain(neuron, *args).trace["scheduled_code"] or "")
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -1,8 +1,10 @@
 """Reading a formula off the code: off the IR's operations, or the terms lowered to them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from sympy import Expr
 
 from workbench.calculus.elevation import as_operation
@@ -61,13 +63,13 @@ class Speller:
             return Formula("name", data=Name(None, node)) if origin is None else self.name(origin)
         same, op = uniform(node), node.op
         if same is not None and (wide or node.size == 1):
-            return Formula("unshown", (number(same.item()),), node.type)
+            return _unshown(number(same.item()), (), node.type)
         if foldable(node) and node.size <= _LARGEST_LITERAL:
             return Formula("array", data=node.const)
         if same is not None:
             return _broadcast(number(same.item()), (), node.type)
         if op is not None and not is_users(node.name) and self._hides(op, wide):
-            return Formula("unshown", (self.name(op.args[-1], wide),), node.type)
+            return _unshown(self.name(op.args[-1], wide), op.args[-1].shape, node.type)
         return Formula("name", data=Name(node.name, node))
 
     def fitted(self, node: Node) -> Formula:
@@ -94,17 +96,16 @@ class Speller:
         if op is None or is_named or not (is_native(op) or self._is_stated(node)):
             return self.name(node, wide)
         if self._hides(op, wide):
-            return Formula("unshown", (self.spelled(op.args[-1], depth, top, wide),), node.type)
+            inner = op.args[-1]
+            return _unshown(self.spelled(inner, depth, top, wide), inner.shape, node.type)
         if not is_native(op) and not top:
             return self._introduced(node, depth)
         self.nodes += 1
         if (meaning := definition(op).meaning) is not None:
             return self.stated(op, meaning, depth)
         is_wide = definition(op).elementwise
-        args = tuple(self.spelled(x, depth - 1, wide=is_wide) for x in op.args)
-        return Formula(
-            op.kind, args, Operands(op.params, tuple(x.shape for x in op.args), node.type)
-        )
+        args = [self.spelled(x, depth - 1, wide=is_wide) for x in op.args]
+        return _applied(op.kind, args, op.params, [x.type for x in op.args], node.type)
 
     def _size(self, node: Node, most: int) -> int:
         """The operations in it, down to the user's names; or `most`, if there are more."""
@@ -167,14 +168,14 @@ class Speller:
         kind, operands, params = as_operation(expr)
         own = [Type(*terms.facts(x)[:2]) for x in (*operands, expr)]
         if TABLE[kind].is_transparent and self._is_unshown(kind, own[-2], own[-1], True):
-            return Formula("unshown", (self.spelled(operands[-1], depth, top),), own[-1])
+            return _unshown(self.spelled(operands[-1], depth, top), own[-2].shape, own[-1])
         self.nodes += 1
-        args, shapes = [self.spelled(x, depth - 1) for x in operands], [x.shape for x in own[:-1]]
+        args, types = [self.spelled(x, depth - 1) for x in operands], own[:-1]
         if isinstance(expr, Operation) and not TABLE[kind].elementwise:
             for k, full in enumerate(expr.signature.operands):
-                if full.shape != shapes[k]:
-                    args[k], shapes[k] = _broadcast(args[k], shapes[k], full), full.shape
-        return Formula(kind, tuple(args), Operands(params, tuple(shapes), own[-1]))
+                if full.shape != types[k].shape:
+                    args[k], types[k] = _broadcast(args[k], types[k].shape, full), full
+        return _applied(kind, args, params, types, own[-1])
 
     def _introduced(self, value: Value, depth: int) -> Formula:
         """A closed form inside a formula is given a name, and defined after it."""
@@ -196,8 +197,10 @@ class Speller:
 
         def meant(name: str) -> Formula:
             if name in operands:
-                is_zero = uniform(operands[name]) == 0 and operands[name].type.is_float
-                return _ZERO if is_zero else self.spelled(operands[name], depth - 1, wide=is_wide)
+                if uniform(x := operands[name]) == 0 and x.type.is_float:
+                    return _ZERO
+                found = self.spelled(x, depth - 1, wide=is_wide)
+                return _in_full(found, x.type) if body.head == "list_over" else found
             if name in lets:
                 return instance(lets[name], is_inline=True)
             x = operands[name.removeprefix("d_")]
@@ -221,6 +224,39 @@ class Speller:
             return scope[data]
 
         return instance(body)
+
+
+def _unshown(formula: Formula, shape: Shape, to: Type) -> Formula:
+    return Formula("unshown", (formula,), Operands({}, (shape,), to))
+
+
+def _shape_as_read(formula: Formula, shape: Shape) -> Shape:
+    """It differs from the true `shape` where a reshape or a broadcast inside it is not shown."""
+    head, args, own = formula
+    if head == "number" or (head == "slice" and own.result.size == 1):
+        return ()
+    if isinstance(own, Operands) and (head == "unshown" or TABLE[head].elementwise):
+        return np.broadcast_shapes(*map(_shape_as_read, args, own.shapes))
+    return shape
+
+
+def _in_full(formula: Formula, type: Type) -> Formula:
+    shape = _shape_as_read(formula, type.shape)
+    if math.prod(shape) != type.size:
+        return _broadcast(formula, shape, type)
+    own = Operands({"shape": type.shape}, (shape,), type)
+    return formula if shape == type.shape else Formula("reshape", (formula,), own)
+
+
+def _applied(
+    kind: str, args: list[Formula], params: Mapping[str, Any], types: list[Type], result: Type
+) -> Formula:
+    """An operation that numbers its operands' axes is shown them all. A whole sum numbers none."""
+    if not params.keys().isdisjoint(("axes", "dims", "starts")):
+        full = list(map(_in_full, args, types))
+        is_plain = (kind, result.size, full[0].head) == ("sum", 1, "reshape")
+        args = args if is_plain else full
+    return Formula(kind, tuple(args), Operands(params, tuple(x.shape for x in types), result))
 
 
 def _broadcast(formula: Formula, shape: Shape, to: Type) -> Formula:

@@ -190,7 +190,7 @@ def test_many_callers_and_any_number_of_cores_give_the_same_bits(monkeypatch):
     for cores in (1, 7):
         monkeypatch.setattr(devices, "cores", lambda cores=cores: cores)
         gradient = jax.jit(wb.value_and_grad(reservoirs, (0, 1), config=config()))
-        gradient(*args)
+        gradient = gradient.lower(*args).compile()
         with ThreadPoolExecutor(6) as pool:
             results += pool.map(lambda _, f=gradient: jax.device_get(f(*args)), range(30))
     for result in results:

@@ -28,6 +28,9 @@ EARLY_EXIT = rule(
 )
 
 _WIDEST = 2048
+#: A loop of unknown length is taken to cost at least what a call from Python does. A closed form
+#: that is quicker than that loses nothing that can be measured, and may save any amount.
+_LEAST_OPEN_SECONDS = 10e-6
 
 
 class _Analysis(NamedTuple):
@@ -120,6 +123,7 @@ class Closed(Replacement):
             self.context.target,
             super().baseline().seconds,
         )
+        whole = max(whole, _LEAST_OPEN_SECONDS) if self.loop.length is None else whole
         body, each = estimate.work(stepping.step.body.ops, on), []
         is_all = len(found) == 1 and not self._leaves_some(found)
         for x in found:

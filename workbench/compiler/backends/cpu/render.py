@@ -1,22 +1,17 @@
-"""Kernel IR as the text of an LLVM module, which defines `@kernel(buffers, team)`.
+"""Kernel IR as the text of an LLVM module, which defines `@kernel(buffers, team)`."""
 
-A vector's length is rounded up to a power of two, since LLVM takes any other apart into scalars
-between basic blocks. The spare lanes are cut off wherever they could be seen.
-"""
+from collections.abc import Iterator
 
-import struct
-from collections.abc import Iterator, Sequence
-from itertools import count
-from typing import Any
-
-from workbench.compiler.backends.kernel.ir import (
-    COMPARISONS,
-    POINTER,
-    Block,
-    DType,
-    Node,
-    blocks_of,
+from workbench.compiler.backends.cpu.module import (
+    Module,
+    element_type,
+    literal,
+    padded,
+    shuffle_mask,
+    type_of,
+    vector_type,
 )
+from workbench.compiler.backends.kernel.ir import COMPARISONS, Block, Node, blocks_of
 from workbench.compiler.backends.kernel.memory import ALIGNMENT, Scratch
 
 #: For floats, signed integers, and unsigned ones or flags. An `@` marks an intrinsic.
@@ -43,38 +38,9 @@ _FRESH_BYTES, _HUGE_PAGE, _MADV_HUGEPAGE = 2**25, 2**21, 14
 _UNLIKELY = '!prof !{!"branch_weights", i32 2000, i32 1}'
 
 
-def _element(dtype: DType) -> str:
-    if dtype.kind == "f":
-        return "double" if dtype.itemsize == 8 else "float"
-    return "ptr" if dtype == POINTER else "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
-
-
-def _vector(element: str, lanes: int) -> str:
-    return element if lanes == 1 else f"<{lanes} x {element}>"
-
-
-def _padded(lanes: int) -> int:
-    return 1 << (lanes - 1).bit_length()
-
-
-def _type(x: Node) -> str:
-    return _vector(_element(x.dtype), _padded(x.lanes))
-
-
-def _number(x: Any, dtype: DType) -> str:
-    if dtype.kind == "f":
-        return f"0x{struct.pack('>d', float(x)).hex()}"
-    return str(int(x))
-
-
-def _mask(picks: Sequence[int | None]) -> str:
-    lanes = ", ".join(f"i32 {'poison' if k is None else k}" for k in picks)
-    return f"<{len(picks)} x i32> <{lanes}>"
-
-
 def render(body: Block, scratch: Scratch, arguments: int, threads: int, *, is_linux: bool) -> str:
     """The scratch memory is the buffer after the kernel's `arguments`."""
-    module = _Module(scratch, threads)
+    module = Module(scratch, threads)
     main = _Function(module)
     main.lines += [
         f"%scratch.at = getelementptr ptr, ptr %buffers, i64 {arguments}",
@@ -93,46 +59,8 @@ def render(body: Block, scratch: Scratch, arguments: int, threads: int, *, is_li
     return "\n".join([*sorted(module.declarations), *module.functions.values()])
 
 
-class _Module:
-    def __init__(self, scratch: Scratch, threads: int) -> None:
-        self.scratch, self.threads = scratch, threads
-        self.declarations: set[str] = set()
-        self.functions: dict[str, str] = {}
-        self.numbers = count()
-
-    def define(self, signature: str, lines: list[str], attributes: str = "#0") -> None:
-        head = f"define internal {signature} {attributes} {{"
-        self.functions[signature] = "\n  ".join([head, "entry:", *lines]) + "\n}"
-
-    def library(self, name: str, like: Node, arity: int) -> str:
-        """A function that applies the C library's to each lane of its operands."""
-        element, type, lanes = _element(like.dtype), _type(like), _padded(like.lanes)
-        symbol = f"@{name}{'f' * (element == 'float')}"
-        self.declarations.add(f"declare {element} {symbol}({', '.join([element] * arity)})")
-        if lanes == 1:
-            return symbol
-        operands, own = range(arity), f"{symbol}.{lanes}"
-        self.define(
-            f"{type} {own}({', '.join(f'{type} %x{k}' for k in operands)})",
-            [
-                "br label %lane",
-                "lane: %k = phi i32 [0, %entry], [%next, %lane]",
-                f"%old = phi {type} [poison, %entry], [%new, %lane]",
-                *(f"%y{k} = extractelement {type} %x{k}, i32 %k" for k in operands),
-                f"%z = call {element} {symbol}({', '.join(f'{element} %y{k}' for k in operands)})",
-                f"%new = insertelement {type} %old, {element} %z, i32 %k",
-                "%next = add i32 %k, 1",
-                f"%more = icmp ult i32 %next, {lanes}",
-                "br i1 %more, label %lane, label %done",
-                f"done: ret {type} %new",
-            ],
-            "noinline #0",
-        )
-        return own
-
-
 class _Function:
-    def __init__(self, module: _Module) -> None:
+    def __init__(self, module: Module) -> None:
         self.module = module
         self.lines: list[str] = []
         #: The `alloca`s, which belong at the top.
@@ -154,26 +82,26 @@ class _Function:
     def name(self, x: Node) -> str:
         if x.op != "constant":
             return self.names[x]
-        element, numbers = _element(x.dtype), [_number(k, x.dtype) for k in x.attribute]
+        element, numbers = element_type(x.dtype), [literal(k, x.dtype) for k in x.attribute]
         if len(numbers) == 1:
             return numbers[0] if x.lanes == 1 else f"splat ({element} {numbers[0]})"
-        numbers += numbers[-1:] * (_padded(x.lanes) - x.lanes)
+        numbers += numbers[-1:] * (padded(x.lanes) - x.lanes)
         return f"<{', '.join(f'{element} {k}' for k in numbers)}>"
 
     def typed(self, *nodes: Node) -> str:
-        return ", ".join(f"{_type(x)} {self.name(x)}" for x in nodes)
+        return ", ".join(f"{type_of(x)} {self.name(x)}" for x in nodes)
 
     def resized(self, name: str, element: str, old: int, new: int) -> str:
         """The first `new` lanes. Any that are added repeat the last, and so are as harmless."""
         if old == new:
             return name
-        picks = _mask([min(k, old - 1) for k in range(new)])
-        type = _vector(element, old)
+        picks = shuffle_mask([min(k, old - 1) for k in range(new)])
+        type = vector_type(element, old)
         return self.emit(f"shufflevector {type} {name}, {type} poison, {picks}")
 
     def exact(self, x: Node) -> str:
         """Without the spare lanes."""
-        return self.resized(self.name(x), _element(x.dtype), _padded(x.lanes), x.lanes)
+        return self.resized(self.name(x), element_type(x.dtype), padded(x.lanes), x.lanes)
 
     def block(self, block: Block) -> None:
         for node in block.nodes:
@@ -191,12 +119,12 @@ class _Function:
         name = f"@{_INTRINSICS[x.op]}" if x.op in _INTRINSICS else _BINARY[x.op][min(kind, 2)]
         if name.startswith("@"):
             operands = self.typed(*x.args) + ", i1 false" * (x.op == "clz")
-            return self.emit(f"call {_type(x)} @llvm.{name[1:]}({operands})")
+            return self.emit(f"call {type_of(x)} @llvm.{name[1:]}({operands})")
         second = self.name(x.args[1])
         if kind and x.op in ("div", "rem"):
-            element, type = _element(x.dtype), _vector(_element(x.dtype), x.lanes)
+            element, type = element_type(x.dtype), vector_type(element_type(x.dtype), x.lanes)
             result = self.emit(f"{name} {type} {self.exact(first)}, {self.exact(x.args[1])}")
-            return self.resized(result, element, x.lanes, _padded(x.lanes))
+            return self.resized(result, element, x.lanes, padded(x.lanes))
         return self.emit(f"{name} {self.typed(first)}, {second}")
 
     def _neg(self, x: Node) -> str:
@@ -207,7 +135,7 @@ class _Function:
 
     def _cast(self, x: Node) -> str:
         old, new = x.args[0].dtype, x.dtype
-        if _element(old) == _element(new):
+        if element_type(old) == element_type(new):
             return self.name(x.args[0])
         is_wider = new.itemsize > old.itemsize or old.kind == "b"
         if old.kind == "f":
@@ -217,27 +145,27 @@ class _Function:
             name = "sitofp" if old.kind == "i" else "uitofp"
         else:
             name = ("sext" if old.kind == "i" else "zext") if is_wider else "trunc"
-        return self.emit(f"{name} {self.typed(*x.args)} to {_type(x)}")
+        return self.emit(f"{name} {self.typed(*x.args)} to {type_of(x)}")
 
     def _bitcast(self, x: Node) -> str:
-        return self.emit(f"bitcast {self.typed(*x.args)} to {_type(x)}")
+        return self.emit(f"bitcast {self.typed(*x.args)} to {type_of(x)}")
 
     def _splat(self, x: Node) -> str:
-        first = self.emit(f"insertelement {_type(x)} poison, {self.typed(*x.args)}, i32 0")
-        picks = f"<{_padded(x.lanes)} x i32> zeroinitializer"
-        return self.emit(f"shufflevector {_type(x)} {first}, {_type(x)} poison, {picks}")
+        first = self.emit(f"insertelement {type_of(x)} poison, {self.typed(*x.args)}, i32 0")
+        picks = f"<{padded(x.lanes)} x i32> zeroinitializer"
+        return self.emit(f"shufflevector {type_of(x)} {first}, {type_of(x)} poison, {picks}")
 
     def _lane(self, x: Node) -> str:
         return self.emit(f"extractelement {self.typed(*x.args)}, i32 {x.attribute}")
 
     def _shuffle(self, x: Node) -> str:
         """The vectors among its sources are merged in a tree, and then the scalars are put in."""
-        element, size = _element(x.dtype), _padded(x.lanes)
+        element, size = element_type(x.dtype), padded(x.lanes)
         picks = [*x.attribute, *[(-1, 0)] * (size - x.lanes)]
         parts = [
             (
                 self.name(source),
-                _padded(source.lanes),
+                padded(source.lanes),
                 [k if own == j else None for own, k in picks],
             )
             for j, source in enumerate(x.args)
@@ -251,8 +179,8 @@ class _Function:
         for lane, (j, _) in enumerate(x.attribute):
             if x.args[j].lanes == 1:
                 scalar = self.typed(x.args[j])
-                result = self.emit(f"insertelement {_type(x)} {result}, {scalar}, i32 {lane}")
-        return result if size == x.lanes else self.emit(f"freeze {_type(x)} {result}")
+                result = self.emit(f"insertelement {type_of(x)} {result}, {scalar}, i32 {lane}")
+        return result if size == x.lanes else self.emit(f"freeze {type_of(x)} {result}")
 
     def _merged(
         self, element: str, parts: list[tuple[str, int, list[int | None]]]
@@ -264,13 +192,13 @@ class _Function:
             next((j * width + k for j, k in enumerate(own) if k is not None), None)
             for own in zip(*(lanes for _, _, lanes in parts), strict=True)
         ]
-        type, second = _vector(element, width), [*names, "poison"][1]
-        name = self.emit(f"shufflevector {type} {names[0]}, {type} {second}, {_mask(picks)}")
+        type, second = vector_type(element, width), [*names, "poison"][1]
+        name = self.emit(f"shufflevector {type} {names[0]}, {type} {second}, {shuffle_mask(picks)}")
         return name, len(picks), [None if own is None else k for k, own in enumerate(picks)]
 
     def _library(self, x: Node) -> str:
         function = self.module.library(x.attribute, x, len(x.args))
-        return self.emit(f"call {_type(x)} {function}({self.typed(*x.args)})")
+        return self.emit(f"call {type_of(x)} {function}({self.typed(*x.args)})")
 
     def _fallback(self, x: Node) -> str:
         is_usual, usual, *operands = x.args
@@ -281,11 +209,11 @@ class _Function:
         before = self.label
         self.start(rare)
         function = self.module.library(x.attribute, x, len(operands))
-        slow = self.emit(f"call {_type(x)} {function}({self.typed(*operands)}) cold")
-        mixed = self.emit(f"select {self.typed(is_usual, usual)}, {_type(x)} {slow}")
+        slow = self.emit(f"call {type_of(x)} {function}({self.typed(*operands)}) cold")
+        mixed = self.emit(f"select {self.typed(is_usual, usual)}, {type_of(x)} {slow}")
         self.lines.append(f"br label %{after}")
         self.start(after)
-        return self.emit(f"phi {_type(x)} [{self.name(usual)}, %{before}], [{mixed}, %{rare}]")
+        return self.emit(f"phi {type_of(x)} [{self.name(usual)}, %{before}], [{mixed}, %{rare}]")
 
     def _argument(self, x: Node) -> str:
         place = self.emit(f"getelementptr ptr, ptr %buffers, i64 {x.attribute}")
@@ -308,26 +236,26 @@ class _Function:
     def _load(self, x: Node) -> str:
         """A flag is a byte in memory."""
         (pointer,), is_flag, size = x.args, x.dtype.kind == "b", x.dtype.itemsize
-        element = "i8" if is_flag else _element(x.dtype)
-        type = _vector(element, x.lanes)
+        element = "i8" if is_flag else element_type(x.dtype)
+        type = vector_type(element, x.lanes)
         if pointer.lanes == 1:
             name = self.emit(f"load {type}, {self.typed(pointer)}, align {size}")
         else:
             operands = f"{self._pointers(pointer, size)}, {type} poison"
             name = self.emit(f"call {type} @llvm.masked.gather({operands})")
-        name = self.resized(name, element, x.lanes, _padded(x.lanes))
+        name = self.resized(name, element, x.lanes, padded(x.lanes))
         if not is_flag:
             return name
-        return self.emit(f"icmp ne {_vector('i8', _padded(x.lanes))} {name}, zeroinitializer")
+        return self.emit(f"icmp ne {vector_type('i8', padded(x.lanes))} {name}, zeroinitializer")
 
     def _pointers(self, x: Node, size: int) -> str:
         return f"<{x.lanes} x ptr> {self.exact(x)}, i32 {size}, <{x.lanes} x i1> splat (i1 true)"
 
     def _store(self, x: Node) -> None:
         pointer, value = x.args
-        name, type = self.exact(value), _vector(_element(value.dtype), value.lanes)
+        name, type = self.exact(value), vector_type(element_type(value.dtype), value.lanes)
         if value.dtype.kind == "b":
-            name = self.emit(f"zext {type} {name} to {(type := _vector('i8', value.lanes))}")
+            name = self.emit(f"zext {type} {name} to {(type := vector_type('i8', value.lanes))}")
         size = value.dtype.itemsize
         if pointer.lanes == 1:
             self.lines.append(f"store {type} {name}, {self.typed(pointer)}, align {size}")
@@ -356,7 +284,7 @@ class _Function:
             self.lines.append(f"br i1 {more}, label %{head}, label %{after}")
         pairs = [(first, following), *(tuple(map(self.name, x.args)) for x in phis)]
         self.lines[top:top] = [
-            f"{self.name(x)} = phi {_type(x)} [{start}, %{before}], [{new}, %{self.label}]"
+            f"{self.name(x)} = phi {type_of(x)} [{start}, %{before}], [{new}, %{self.label}]"
             for x, (start, new) in zip(body.params, pairs, strict=True)
         ]
         if limit is not None:
@@ -373,7 +301,7 @@ class _Function:
     def _branch(self, x: Node) -> str:
         """Its name is the list of the blocks that its arms end in."""
         labels, after, ends = [self.fresh("arm") for _ in x.attribute], self.fresh("after"), []
-        cases = (f"{_type(x.args[0])} {k}, label %{own}" for k, own in enumerate(labels[:-1]))
+        cases = (f"{type_of(x.args[0])} {k}, label %{own}" for k, own in enumerate(labels[:-1]))
         self.lines.append(f"switch {self.typed(*x.args)}, label %{labels[-1]} [{' '.join(cases)}]")
         for label, arm in zip(labels, x.attribute, strict=True):
             self.start(label)
@@ -386,13 +314,13 @@ class _Function:
     def _merge(self, x: Node) -> str:
         pairs = zip(x.args, self.names[x.attribute].split(), strict=True)
         sources = ", ".join(f"[{self.name(own)}, %{label}]" for own, label in pairs)
-        return self.emit(f"phi {_type(x)} {sources}")
+        return self.emit(f"phi {type_of(x)} {sources}")
 
     def _parallel(self, x: Node) -> None:
         """The body becomes a function of a range of counters. What it captures is on our stack."""
         (body,), module, scratch = x.attribute, self.module, self.module.scratch
         captured, name, frame = list(_captured(body)), self.fresh("@task"), self.fresh()
-        record = f"{{{', '.join(['ptr', 'ptr', *map(_type, captured)])}}}"
+        record = f"{{{', '.join(['ptr', 'ptr', *map(type_of, captured)])}}}"
         self.stack.append(f"{frame} = alloca {record}")
         task = _Function(module)
         given = ["ptr %buffers", "ptr %shared", *map(self.typed, captured)]
@@ -402,7 +330,7 @@ class _Function:
         ):
             field = f"getelementptr {record}, ptr {{}}, i32 0, i32 {k}".rpartition("{}")
             self.lines.append(f"store {typed}, ptr {self.emit(field[0] + frame + field[2])}")
-            type = "ptr" if k < 2 else _type(captured[k - 2])
+            type = "ptr" if k < 2 else type_of(captured[k - 2])
             task.lines.append(
                 f"{own} = load {type}, ptr {task.emit(field[0] + '%frame' + field[2])}"
             )
