@@ -6,7 +6,6 @@ from workbench.compat.calls import Destination, call_primitive
 from workbench.compat.compiling import (
     compiling_afresh,
     editing_hlo,
-    in_one_thread,
     profiled,
 )
 from workbench.compat.jaxprs import (
@@ -56,7 +55,6 @@ __all__ = [
     "expanded",
     "hide_from_source_lines",
     "holds_code",
-    "in_one_thread",
     "in_scope",
     "is_jax_own",
     "is_numpy_function",

@@ -8,38 +8,10 @@ from typing import Any
 import jax
 from jax._src import config as _config
 from jax.experimental.compilation_cache import compilation_cache
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import core, xla
+from jax.extend import xla
 from jaxlib import _hlo, _profiler  # type: ignore[attr-defined]
 
-from workbench import devices
-from workbench.compat.jaxprs import open_jaxpr
-
 _hook_lock = threading.Lock()
-
-
-def in_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, for work on small arrays, in a call that XLA's CPU back end runs in order.
-
-    Among large arrays, it would hand each tiny kernel to another thread.
-    """
-    if devices.backend() != "cpu":
-        return fn(*args)
-    # Traced beforehand, so that the attributes go on the call and not on all that is inside it.
-    closed, shapes = jax.make_jaxpr(jax.jit(fn), return_shape=True)(*args)
-    jaxpr, consts = open_jaxpr(closed)
-    (call,) = jaxpr.eqns
-    env = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *jax.tree.leaves(args)), strict=True)
-    )
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else env[atom]
-
-    with set_xla_metadata(inlineable="false"):
-        results = call.primitive.bind(*map(read, call.invars), **call.params)
-    env.update(zip(call.outvars, results, strict=True))
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(read, jaxpr.outvars))
 
 
 @contextmanager

@@ -57,6 +57,8 @@ class Context:
     is_inline: bool = False
     #: Its forward and reverse sweeps are lowered together, and so can share a kernel.
     is_whole: bool = False
+    #: The loops that have given way, in whole or in part, to closed forms or operations on arrays.
+    replaced: tuple[Loop, ...] = ()
     #: The config was tuned for another size or program, so a choice may have to be fitted to this.
     is_carried: bool = False
     #: Why this lowering may have no kernels of our own, such as that it is for export.

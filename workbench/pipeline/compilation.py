@@ -11,7 +11,7 @@ from workbench.cost import estimate, target
 from workbench.driver import Context, Phase, drive
 from workbench.driver.passes import settled
 from workbench.driver.pipeline import Pipeline
-from workbench.driver.records import Listener, Record, Stage
+from workbench.driver.records import HELPERS, Listener, Record, Stage
 from workbench.frontend.data_names import name_data
 from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
@@ -28,8 +28,6 @@ from workbench.passes.simplify.calls import opened_sums
 WHOLE = "whole computation"
 #: And that at which it is captured with its calls opened, to be run.
 SWEEPS = "sweeps"
-#: The site of all the loops that stand for none of the program's, such as those of a long sum.
-_HELPERS = "loop-generated"
 
 
 class _Observer(NamedTuple):
@@ -198,17 +196,17 @@ class Compilation:
             for module in modules:
                 if isinstance(op, Loop) and (own := module.op_at(op.source)):
                     # The sweeps of a loop are decided on, and shown, as that loop.
-                    op.site = own.site if own.site in self.loops else _HELPERS
+                    op.site = own.site if own.site in self.loops else HELPERS
                     op.is_settled = isinstance(own, Loop) and own.is_fallback
             # JAX caches the traces of the runtime, with the lines of their first caller.
             if isinstance(op, Loop) and not op.site and is_generated(op.source):
-                op.site = _HELPERS
+                op.site = HELPERS
             is_foreign = op.source and is_generated(op.source) and op.source.file not in files
             op.source = None if is_foreign else origin_of(op.source)
         self._captured(SWEEPS, captured)
         if self.apply(self.pipeline.lowering):
             self.lowered = self._emitted()
-        context.listener.forgot(_HELPERS)
+        context.listener.forgot(HELPERS)
         return self.lowered
 
     def _captured(self, stage: str, body: Region) -> None:

@@ -29,9 +29,11 @@ def _has_sweeps(region: Region) -> bool:
 
 
 def has_work(compilation: Compilation) -> bool:
-    """Whether the program is for a CPU, and has a loop other than a fallback."""
-    is_on = compilation.context.backend == "cpu" and compilation.config.phi_calculus
-    return is_on and compilation.module is not None and _has_sweeps(compilation.body)
+    """Whether the program is for a CPU, and has a loop or had one."""
+    context = compilation.context
+    is_on = context.backend == "cpu" and compilation.config.phi_calculus
+    has_loops = bool(context.replaced) or _has_sweeps(compilation.body)
+    return is_on and compilation.module is not None and has_loops
 
 
 class Lowering:

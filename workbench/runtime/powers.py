@@ -7,14 +7,12 @@ power underflows beside a large state. The caller then runs the loop.
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from workbench import compat
 from workbench.runtime.maps import DenseMap, ScalarMap, ceiling, clamped, product
 from workbench.runtime.predicates import everywhere
 
@@ -74,15 +72,6 @@ def affine_power(
 
     Leading axes are independent lanes, and may each have their own `trips`.
     """
-    power, args = partial(_affine_power, most=most), (moved, scaled, offset, start, trips)
-    is_small = start.size == start.shape[-1] <= LARGEST_SCALAR_MAP
-    final, trusted = compat.in_one_thread(power, *args) if is_small else power(*args)
-    return final, everywhere(trusted)
-
-
-def _affine_power(
-    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
-) -> tuple[Array, Array]:
     size, dtype = start.shape[-1], start.dtype
     kind: Any = ScalarMap if size <= LARGEST_SCALAR_MAP else DenseMap
     rounds = squarings(size, most)
@@ -114,7 +103,7 @@ def _affine_power(
         (x, trusted), _ = lax.scan(
             repeat, (x, trusted), jnp.arange(most >> rounds, dtype=left.dtype)
         )
-    return kind.joined(x), trusted
+    return kind.joined(x), everywhere(trusted)
 
 
 def scalar_power(

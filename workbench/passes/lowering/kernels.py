@@ -11,7 +11,7 @@ from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import Context, Pass, switch
-from workbench.driver.records import IS_KERNEL
+from workbench.driver.records import HELPERS, IS_KERNEL
 from workbench.ir.analysis import inputs_of
 from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
@@ -56,6 +56,24 @@ class _Former:
             return False
         old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
         return context.weigh(KERNEL, loop, old, new, is_plainer=True)
+
+    def whole(self, region: Region) -> Region | None:
+        """A gradient whose loops have all been replaced is one kernel, if one can hold it all."""
+        context, on, ops = self._context, self._context.target, region.ops
+        has_loops = any(not x.is_settled and x.site != HELPERS for x in _loops(ops))
+        if has_loops or not (context.is_whole and context.replaced and ops):
+            return None
+        if regions.size_of(ops) > _MOST_OPERATIONS or any(map(obstacle, ops)):
+            return None
+        old = Estimate(estimate.work(ops, on) + estimate.launches(ops, on))
+        new, first = Estimate(estimate.work(ops, on.in_kernels)), context.replaced[0]
+        if not context.weigh(KERNEL, first, old, new, is_plainer=True):
+            return region
+        for loop in context.replaced:
+            context.did(loop, IS_KERNEL)
+        outputs = [x for op in ops for x in op.results if x in region.results]
+        kernel = self._kernel(first, regions.Partition([], ops, [], outputs))
+        return Region(region.params, [kernel], region.results)
 
     def region(self, region: Region) -> Region:
         ops = list(region.ops)
@@ -104,8 +122,9 @@ def _run(region: Region, context: Context) -> Region | None:
         for loop in loops:
             context.decline(KERNEL, loop, why)
         return None
-    formed = _Former(context, machine).region(region)
-    return formed if len(_loops(formed.ops)) < len(loops) else None
+    former = _Former(context, machine)
+    formed = former.whole(region) or former.region(region)
+    return formed if formed.ops != region.ops else None
 
 
 KERNELS = Pass(

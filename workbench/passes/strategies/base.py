@@ -87,8 +87,10 @@ class Replacement(Strategy):
             self.context.decline(self.switch, self.loop, obstacle)
             return None
         old, new = self.baseline(), self.estimate()
-        approved = self.context.weigh(self.switch, self.loop, old, new, is_plainer=self.is_plainer)
-        return self.build(b) if approved else None
+        if not self.context.weigh(self.switch, self.loop, old, new, is_plainer=self.is_plainer):
+            return None
+        self.context.replaced += (self.loop,)
+        return self.build(b)
 
 
 def legal_modes(loop: Loop, context: Context, earlier: Sequence[Op]) -> dict[str, Mode]:
