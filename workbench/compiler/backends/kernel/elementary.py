@@ -152,8 +152,8 @@ def _log_of_positive(x: Node, correction: Node | None = None) -> Node:
 
 
 def _is_positive(x: Node) -> Node:
-    """And finite."""
-    return (x > 0) & (x < np.inf)
+    """And finite. LLVM would make a slower test of the bits from a comparison with infinity."""
+    return (x > 0) & (x <= float(np.finfo(x.dtype).max))
 
 
 def log(x: Node, correction: Node | None = None) -> Node:

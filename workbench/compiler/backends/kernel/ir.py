@@ -309,6 +309,12 @@ class KernelBuilder:
         yield
         self._stack, self._parallel_depth = stack, parallel_depth
 
+    def within_arms(self, depth: int) -> int:
+        """The deepest open block that runs no more often than the one at `depth`."""
+        while depth < self.depth and not self._stack[depth + 1].params:
+            depth += 1
+        return depth
+
     def counter(self, block: Block, count: int) -> Node:
         node = Node(self, block, "counter", (), OFFSET, 1, count)
         node.bounds = (0, count - 1)

@@ -22,8 +22,13 @@ _MOST_CODE = 2500
 #: Threads share a loop of this many instructions; or of fewer inside another, when they are awake.
 SHARED_ONCE, _SHARED_OFTEN = 400_000, 80_000
 _LEAST_SHARED_COST = 16
+#: A long sum is cut into this many parts on any machine, so that its order is always the same.
+_PARTS = 32
 #: A body this short is unrolled once, and so is an axis this short inside the lanes' axis.
 _SHORT_BODY, _SHORT_AXIS = 16, 4
+
+#: From a tile's number and the totals so far, to the new totals.
+_Step = Callable[[Index, list[Node]], list[Node]]
 
 
 class Span(NamedTuple):
@@ -37,7 +42,8 @@ class Span(NamedTuple):
 class Sum(NamedTuple):
     """A reduction that a nest carries. Its positions have zeros along the reduced axes."""
 
-    start: Callable[[Position], Node]
+    #: The total of no terms.
+    start: Node
     #: From the total so far and the position of a term, to the new total.
     add: Callable[[Node, Position], Node]
     #: Joins two totals.
@@ -176,7 +182,7 @@ class Nest:
             lanes = min(self.layout.width, self.layout.shape[axis])
             chains = -(-max(span.size for span in self.spans[axis]) // lanes)
         slots = list(product(self._sums, places, range(chains)))
-        state = [self.b.splat(own.start(x), lanes or lanes_of(x)) for own, x, _ in slots]
+        state = [self.b.splat(own.start, lanes or lanes_of(x)) for own, x, _ in slots]
         totals = iter(self._inner(0, box, places, chains, state))
         for own, place in product(self._sums, places):
             total = next(totals)
@@ -201,11 +207,44 @@ class Nest:
                 pieces = self._pieces(axis, counter * span.size + span.start, span.size)
                 return self._inner(level + 1, box | {axis: pieces}, places, chains, state)
 
-            if span.tiles == 1:
-                state = body(ZERO, state)
-            else:
-                state = self.b.loop(span.tiles, state, lambda k, own: body(Index.of(k), own))
+            done = 0
+            if not level and span.tiles >= _PARTS and self._is_shared_sum(span, len(places)):
+                done = span.tiles - span.tiles % _PARTS
+                state = self._in_parts(done // _PARTS, body, state)
+            state = self._repeated(span.tiles - done, ZERO + done, body, state)
         return state
+
+    def _repeated(self, count: int, first: Index, body: _Step, state: list[Node]) -> list[Node]:
+        if count <= 1:
+            return body(first, state) if count else state
+        return self.b.loop(count, state, lambda k, own: body(first + Index.of(k), own))
+
+    def _is_shared_sum(self, span: Span, places: int) -> bool:
+        terms = span.tiles * span.size * math.prod(self.layout.shape[k] for k in self.reduced[1:])
+        lanes = self.layout.width if self.layout.axis in self.reduced else 1
+        is_free = self.schedule.is_threaded and not self.b.is_parallel
+        return is_free and terms / lanes * places * self.cost >= SHARED_ONCE
+
+    def _in_parts(self, tiles: int, body: _Step, state: list[Node]) -> list[Node]:
+        """Threads take the totals of parts of `tiles` each, which are then joined in order."""
+        b, owners = self.b, [x for x in self._sums for _ in range(len(state) // len(self._sums))]
+        buffers = [b.allocate(_PARTS * x.lanes * x.dtype.itemsize) for x in state]
+
+        def part(number: Node) -> None:
+            starts = [b.splat(own.start, x.lanes) for own, x in zip(owners, state, strict=True)]
+            totals = self._repeated(tiles, Index.of(number) * tiles, body, starts)
+            for buffer, x in zip(buffers, totals, strict=True):
+                b.store(b.advance(buffer, number * x.lanes, x.dtype), x)
+
+        def joined(number: Node, totals: list[Node]) -> list[Node]:
+            return [
+                own.combine(x, b.load(b.advance(at, number * x.lanes, x.dtype), x.dtype, x.lanes))
+                for own, x, at in zip(owners, totals, sealed, strict=True)
+            ]
+
+        b.parallel(_PARTS, part)
+        sealed = list(map(b.seal, buffers))
+        return b.loop(_PARTS, state, joined)
 
     def _terms(
         self, box: dict[int, list[Index]], places: list[Position], chains: int, state: list[Node]

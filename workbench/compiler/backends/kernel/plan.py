@@ -66,6 +66,8 @@ class Plan:
         self._steps: list[Op | Fused] = []
         self._nests: dict[Layout, list[int]] = defaultdict(list)
         self._reads: dict[Value, Reads] = defaultdict(dict)
+        #: For an array in registers, the first step to run that reads it.
+        self._needed_by: dict[Value, int] = defaultdict(lambda: _RESULTS)
         has_updates = any(kind_of(op) in UPDATES for op in region.ops)
         ops = _updates_last(region.ops) if has_updates else region.ops
         self._measure(ops)
@@ -119,7 +121,9 @@ class Plan:
         return is_static and all(map(self._arrays.is_small, op.args))
 
     def _read(self, x: Value, reads: Reads) -> None:
-        if not x.is_const and not self._arrays.is_small(x):
+        if self._arrays.is_small(x):
+            self._needed_by[x] = max([self._needed_by[x], *(step for step, _ in reads)])
+        elif not x.is_const:
             self._reads[x] |= reads
 
     def _alone(self, op: Op) -> int:
@@ -133,8 +137,8 @@ class Plan:
         elif not has_elements(op):
             self._whole(op, self._alone(op))
         elif self._arrays.is_small(op.result):
-            if not self._is_small_view(op) or op.result in self._anchors:
-                self._through(op, {(self._alone(op), ()): 1})
+            is_lazy = self._is_small_view(op) and op.result not in self._anchors
+            self._through(op, {(self._needed_by[op.result] if is_lazy else self._alone(op), ()): 1})
         elif self._is_stored(op):
             self._through(op, {(self._nest(op, self._arrays.layout(op.result)), ()): 1})
         else:
@@ -155,7 +159,7 @@ class Plan:
         reads = self._reads[op.result]
         least = max((step + bool(path or reduced) for step, path in reads), default=0)
         if self._arrays.is_small(op.result):
-            least = len(self._steps)
+            least = self._needed_by[op.result] + 1
         # Reducing an outer axis turns the loops inside out, which suits no other operation.
         is_inner = list(layout.order[len(layout.order) - len(reduced) :]) == sorted(
             reduced, key=layout.order.index

@@ -148,7 +148,7 @@ class Contraction:
         def finish(position: Position, total: Node) -> None:
             totals.put(position, self._plus_addend(position, total))
 
-        nest.run(lambda _: None, [Sum(lambda _: b.constant(0, dtype), add, _ADD, finish)])
+        nest.run(lambda _: None, [Sum(b.constant(0, dtype), add, _ADD, finish)])
         return totals.view()
 
 

@@ -105,7 +105,7 @@ def running(arrays: Arrays, op: Op, totals: Totals) -> Sum:
     terms = math.prod(x.shape[k] for k in op.params["axes"])
     dtype = running_dtype(op.result, terms if kind == "add" else 0)
     return Sum(
-        lambda _: arrays.b.constant(identity_of(kind, dtype), dtype),
+        arrays.b.constant(identity_of(kind, dtype), dtype),
         lambda total, position: combine(total, arrays[x].at(position).cast(dtype)),
         combine,
         totals.put,

@@ -15,7 +15,7 @@ def contiguous(arrays: Arrays, view: View, layout: Layout, reuse: int) -> View:
         return view
     if probe.depth == b.depth and reuse < 2:
         return view
-    with b.hoisted(probe.depth):
+    with b.hoisted(b.within_arms(probe.depth)):
         target = b.buffer(view.type, layout.strides)
         shape, width = layout.shape, arrays.schedule.width
         others = (k for k in layout.order if shape[k] >= width and probe.is_contiguous(k))
