@@ -30,8 +30,9 @@ def _extreme(name: str, x: Node, y: Node) -> Node:
     return x.builder.op(name, x, y)
 
 
-def _multiply_add(x: Node, y: Node, term: Node, negated: str | None) -> Node:
-    return (-x if negated == "product" else x).fma(y, -term if negated == "term" else term)
+def _multiply_add(x: Node, y: Node, term: Node, negated: tuple[bool, bool]) -> Node:
+    """`negated` says whether the product is, and whether the term is."""
+    return (-x if negated[0] else x).fma(y, -term if negated[1] else term)
 
 
 def _divide(x: Node, y: Node) -> Node:

@@ -100,12 +100,14 @@ class _Preparation:
         return None
 
     def _multiply_add(self, op: Op) -> Op | None:
+        """Reverse mode often negates a product before it adds it."""
         for k in (1, 0) if op.result.dtype.kind == "f" else ():
-            product = self._private(op.args[k], "mul")
+            minus = self._private(op.args[k], "neg")
+            product = self._private(minus.args[0] if minus else op.args[k], "mul")
             if product and product.result.shape == op.result.shape:
-                negated = None if op.kind == "add" else "product" if k else "term"
+                signs = bool(minus) != ((op.kind, k) == ("sub", 1)), (op.kind, k) == ("sub", 0)
                 args = [*product.args, op.args[1 - k]]
-                return replace(op, kind="fma", args=args, params={"negated": negated})
+                return replace(op, kind="fma", args=args, params={"negated": signs})
         return None
 
     def _lower_power(self, op: Op) -> Op | None:
