@@ -13,7 +13,7 @@ from typing import NamedTuple
 from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
+from workbench.ir.nodes import Branch, Carry, Loop, Op, Opaque, Region, Spliced, Value
 from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
 from workbench.ops.kept import SCATTERS
 from workbench.ops.small import LARGEST_ORDER
@@ -299,14 +299,17 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     return Sweep(trips(loop), work(ops, on), kernels, rows, ops, latency(loop, on))
 
 
-def latency(loop: Loop, on: Target, *, up_to: Cost = Cost.LIBRARY) -> float:
-    """How long a trip must wait for the last one's results, however little work it does."""
-    ready = {carry.entry: 0.0 for carry in loop.carries}
+def latency(
+    loop: Loop, on: Target, carries: Sequence[Carry] = (), *, up_to: Cost = Cost.LIBRARY
+) -> float:
+    """How long an iteration must wait for the last one's `carries`, or for all of them."""
+    carries = carries or loop.carries
+    ready = {carry.entry: 0.0 for carry in carries}
     for op in loop.body.ops:
         if waits := [ready[x] for x in operands(op) if x in ready]:
             steps = _STEPS.get(min(definition(op).cost, up_to), _STEPS[Cost.TRANSCENDENTAL])
             ready |= dict.fromkeys(op.results, max(waits) + steps * on.latency)
-    return max((ready.get(carry.next, 0) for carry in loop.carries), default=0)
+    return max((ready.get(carry.next, 0) for carry in carries), default=0)
 
 
 def elements(ops: Iterable[Op]) -> int:

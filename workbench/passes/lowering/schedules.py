@@ -50,8 +50,6 @@ _MOST_CODE = 7000
 _FEWEST_CHUNKS = 8
 #: The members of a chunk with rows in the lanes: enough to share a product's loads, or else a few.
 _PRODUCT_ROWS, _OTHER_ROWS = 8, 4
-#: Vectors of members are interleaved until their state fills this many registers.
-_STATE_REGISTERS = 16
 _LARGEST_STREAMED_CHUNK = 1024
 #: Rows go in the lanes if they fill this share of them. Short rows, with their shuffles, fill less.
 _GOOD_OCCUPANCY, _SHORT_ROW_OCCUPANCY = 0.6, 0.2
@@ -66,7 +64,7 @@ def scheduled(
     is_threaded = context.decide(THREADS, at.site, True, at=at)
 
     def cut(loop: Loop, batch: Batch) -> Chunking | None:
-        return _Cut(loop, batch, width, context).chosen(is_threaded=is_threaded)
+        return _Cut(loop, batch, width, context).chosen(machine.registers, is_threaded=is_threaded)
 
     region = side_by_side(chunked(region, cut), width)
     fitting = (n for n in UNROLL.choices[-2::-1] if _code(region, width, n) <= _MOST_CODE)
@@ -149,7 +147,7 @@ class _Cut:
         chosen = self._context.decide(decision, loop.site, default, choices=choices, at=loop)
         return min(max(chosen, choices[0]), choices[-1])
 
-    def chosen(self, *, is_threaded: bool) -> Chunking | None:
+    def chosen(self, registers: int, *, is_threaded: bool) -> Chunking | None:
         size, width, loop = self._batch.size, self._width, self._loop
         way = self._context.decide(LANES, loop.site, self._default_lanes(), at=loop)
         if way == "whole":
@@ -165,7 +163,8 @@ class _Cut:
         if size < width:
             return Chunking(size, width, is_threaded=False)
         state = sum(c.entry.size for c in loop.carries if c.entry in self._batch.axes) // size
-        wanted = min(_STATE_REGISTERS // state, max(cached // width, 2), size // (4 * width))
+        # Vectors of members are interleaved until their state fills half of the registers.
+        wanted = min(registers // 2 // state, max(cached // width, 2), size // (4 * width))
         lanes = width * self._decide(VECTORS, wanted, 1, size // width)
         wanted = min(cached // 4, share, _LARGEST_STREAMED_CHUNK) if self._is_streaming() else lanes
         return Chunking(self._decide(CHUNK, wanted, lanes, size), lanes, is_threaded)

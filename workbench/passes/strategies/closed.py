@@ -120,7 +120,7 @@ class Closed(Replacement):
         """The recurrences to close, each with its share of the loop's time, and with its own."""
         (stepping, _, _, found, _), on, whole = (
             self._analysis,
-            self.context.target,
+            self.on if self.context.is_whole else self.context.target,
             super().baseline().seconds,
         )
         whole = max(whole, _LEAST_OPEN_SECONDS) if self.loop.length is None else whole
@@ -129,7 +129,7 @@ class Closed(Replacement):
         for x in found:
             share = 1 if is_all or not body else estimate.work(x.ops, on) / body
             seconds = closed_seconds(x, self.loop.length, on)
-            if x.kind in (Kind.FORCED, Kind.VARYING):
+            if x.kind in (Kind.FORCED, Kind.VARYING) and not on.is_kernel:
                 seconds += self.context.hand_over(x.ops, estimate.trips(self.loop))
             each.append((x, share * whole, seconds))
         # Those that do not pay are asked about again, once the others are gone.

@@ -14,7 +14,7 @@ from workbench.ir.analysis import cone, inputs_of, may_not_end
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Loop, Op, Value
 from workbench.ir.prune import pruned
-from workbench.ir.table import is_slow
+from workbench.ir.table import Cost, is_slow
 from workbench.loops.classify import REDUCTIONS, Role, State
 from workbench.loops.fission import Fission
 from workbench.passes.data.summarise import SUMMARIES
@@ -32,8 +32,9 @@ class _Batched(Replacement):
 
     @cached_property
     def on(self) -> Target:
-        """With no loop left there is no kernel, and XLA does the work."""
-        return self.context.target_for(self.loop) if self.split[0].core else self.context.target
+        """With no loop left, only a whole gradient is still a kernel."""
+        is_held = self.split[0].core or self.context.is_whole
+        return self.context.target_for(self.loop) if is_held else self.context.target
 
     @abstractmethod
     def _split(self) -> tuple[Fission, list[Op]]:
@@ -76,8 +77,17 @@ class _Batched(Replacement):
             return super().baseline()
         launches = estimate.launches(ops, on)
         trip = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
+        trip = max(trip - self._idle_seconds(), 0) if on.is_kernel else trip
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
         return Estimate(estimate.trips(self.loop) * (trip + taped * on.byte))
+
+    def _idle_seconds(self) -> float:
+        """While an iteration waits for its recurrence, the processor does other work for free."""
+        loop, core, on = self.loop, self.split[0].core, self.on
+        waiting = estimate.latency(loop, on, core) + estimate.latency(
+            loop, on, core, up_to=Cost.CHEAP
+        )
+        return max(waiting - estimate.gradient(cone(loop.body.ops, [c.next for c in core]), on), 0)
 
     def estimate(self) -> Estimate:
         (fission, ops), on, trips = self.split, self.on, estimate.trips(self.loop)
