@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from workbench.ir.table import TABLE
 
@@ -17,10 +18,17 @@ def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     # A softplus is read from this primitive, but so are functions as cheap as `relu`.
     costly.discard("custom_jvp_call")
 
-    def is_stored(primitive: Any, *operands: Any, **_: Any) -> bool:
+    def is_costly(primitive: Any, params: Any) -> bool:
+        inside = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns)
+        is_call = primitive.name in ("custom_jvp_call", "jit")
+        return primitive.name in costly or (
+            is_call and any(is_costly(x.primitive, x.params) for x in inside)
+        )
+
+    def is_stored(primitive: Any, *operands: Any, **params: Any) -> bool:
         # Some releases fail to store a complex number.
         is_real = not any(getattr(getattr(x, "dtype", 0), "kind", 0) == "c" for x in operands)
-        return stores == "costly" and primitive.name in costly and is_real
+        return stores == "costly" and is_real and is_costly(primitive, params)
 
     return jax.checkpoint(step, prevent_cse=False, policy=is_stored)
 

@@ -50,6 +50,10 @@ _MOST_CODE = 7000
 _FEWEST_CHUNKS = 8
 #: The members of a chunk with rows in the lanes: enough to share a product's loads, or else a few.
 _PRODUCT_ROWS, _OTHER_ROWS = 8, 4
+#: Vectors of members are interleaved until their state fills this many registers.
+_STATE_REGISTERS = 16
+#: The vector instructions that a processor can start in a cycle.
+_PER_CYCLE = 4
 _LARGEST_STREAMED_CHUNK = 1024
 #: Rows go in the lanes if they fill this share of them. Short rows, with their shuffles, fill less.
 _GOOD_OCCUPANCY, _SHORT_ROW_OCCUPANCY = 0.6, 0.2
@@ -64,7 +68,7 @@ def scheduled(
     is_threaded = context.decide(THREADS, at.site, True, at=at)
 
     def cut(loop: Loop, batch: Batch) -> Chunking | None:
-        return _Cut(loop, batch, width, context).chosen(machine.registers, is_threaded=is_threaded)
+        return _Cut(loop, batch, width, context).chosen(is_threaded=is_threaded)
 
     region = side_by_side(chunked(region, cut), width)
     fitting = (n for n in UNROLL.choices[-2::-1] if _code(region, width, n) <= _MOST_CODE)
@@ -141,13 +145,27 @@ class _Cut:
         rows = (x for x in scanned if not x.made_by("transpose"))
         return sum(x.type.nbytes for x in rows) > 4 * self._context.target.cached_bytes
 
+    def _vectors(self) -> int:
+        """Enough to fill the registers with state, or to hide an iteration's longest chain."""
+        loop, axes, size = self._loop, self._batch.axes, self._batch.size
+        state = sum(c.entry.size for c in loop.carries if c.entry in axes) // size
+        ops = [(op, work / size) for op, work in _weighted(loop.body.ops) if op.results[0] in axes]
+        cycles: dict[Value, float] = {}
+        for op in loop.body.walk():
+            own = 0 if op.kind in AFFINE else 2 + 1.5 * COSTS.get(kind_of(op), 1)
+            ready = own + max((cycles.get(x, 0) for x in op.args), default=0)
+            cycles |= dict.fromkeys(op.results, ready)
+        work = max(sum(own for _, own in ops), 1)
+        hiding = min(_PER_CYCLE * max(cycles.values(), default=0), _MOST_CODE / 3) / work
+        return max(_STATE_REGISTERS // state, round(hiding))
+
     def _decide(self, decision: Decision[int], wanted: int, least: int, most: int) -> int:
         choices, loop = [n for n in decision.choices if least <= n <= most], self._loop
         default = max((n for n in choices if n <= wanted), default=choices[0])
         chosen = self._context.decide(decision, loop.site, default, choices=choices, at=loop)
         return min(max(chosen, choices[0]), choices[-1])
 
-    def chosen(self, registers: int, *, is_threaded: bool) -> Chunking | None:
+    def chosen(self, *, is_threaded: bool) -> Chunking | None:
         size, width, loop = self._batch.size, self._width, self._loop
         way = self._context.decide(LANES, loop.site, self._default_lanes(), at=loop)
         if way == "whole":
@@ -162,9 +180,7 @@ class _Cut:
             return Chunking(self._decide(CHUNK, wanted, 1, size), 0, is_threaded)
         if size < width:
             return Chunking(size, width, is_threaded=False)
-        state = sum(c.entry.size for c in loop.carries if c.entry in self._batch.axes) // size
-        # Vectors of members are interleaved until their state fills half of the registers.
-        wanted = min(registers // 2 // state, max(cached // width, 2), size // (4 * width))
+        wanted = min(self._vectors(), max(cached // width, 2), size // (4 * width))
         lanes = width * self._decide(VECTORS, wanted, 1, size // width)
         wanted = min(cached // 4, share, _LARGEST_STREAMED_CHUNK) if self._is_streaming() else lanes
         return Chunking(self._decide(CHUNK, wanted, lanes, size), lanes, is_threaded)

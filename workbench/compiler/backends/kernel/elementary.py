@@ -82,13 +82,17 @@ def _power_of_two(biased: Node, like: Node) -> Node:
     return (biased << _format(like).mantissa).bits(like.dtype)
 
 
-def exp(x: Node, low: Node | None = None) -> Node:
-    """2ᵏ is applied in two halves, so that the product overflows and underflows as it should."""
+def _exp_factors(x: Node, low: Node | None = None) -> tuple[Node, Node, Node]:
+    """2ᵏ in two halves, so that the product overflows and underflows as it should; and p."""
     bias = _format(x).bias
     limit = (bias + 4) * math.log(2)
     k, p = _reduced(at_most(at_least(x, -limit), limit), 2 * bias, low)
-    first = _power_of_two(k >> 1, x)
-    return first.fma(p, first) * _power_of_two(k - (k >> 1), x)
+    return _power_of_two(k >> 1, x), _power_of_two(k - (k >> 1), x), p
+
+
+def exp(x: Node, low: Node | None = None) -> Node:
+    first, second, p = _exp_factors(x, low)
+    return first.fma(p, first) * second
 
 
 def _exp2(x: Node) -> Node:
@@ -104,10 +108,10 @@ def _moderate_expm1(x: Node) -> Node:
 
 
 def _expm1(x: Node) -> Node:
-    bias = _format(x).bias
-    k, p = _reduced(at_most(at_least(x, -40), (bias + 1.25) * math.log(2)), bias - 1)
-    half = _power_of_two(k, x)
-    return (abs(x) < 1e-30).select(x, half.fma(p, half - 0.5) * 2)
+    """It shares nearly all its work with its derivative."""
+    first, second, p = _exp_factors(x)
+    less = (first * second).fma(p, first.fma(second, -1))
+    return (abs(x) < 1e-30).select(x, (x > 40).select(exp(x), less))
 
 
 def _tanh(x: Node) -> Node:
