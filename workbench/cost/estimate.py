@@ -156,7 +156,9 @@ def _kernel_work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         else:
             is_shuffled = rows * units <= _MOST_UNROLLED and not entry.elementwise
             total += rate * width * math.ceil(rows * units / width) * (1 + 2 * is_shuffled)
-    return total
+    # Across many short rows, each lane of a vector is loaded and stored by itself.
+    is_strided = rows > _MOST_UNROLLED and 1 < largest_size(op) < 2 * width
+    return total * (width if is_strided else 1)
 
 
 def _is_serial(op: Op, on: Target) -> bool:

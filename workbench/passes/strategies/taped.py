@@ -101,7 +101,7 @@ class Taped(Mode):
                 x: own._replace(doubt="it is seldom run") for x, own in found.items()
             }
         # Where they are about as quick, a smaller tape is worth some cheap operations.
-        is_long = found["all"].nbytes > 2 * on.cached_bytes
+        is_long = share == 1 and found["all"].nbytes > 2 * on.cached_bytes
         plain = ["all"] if _indexed(self.loop) else [x for x in found if x != "state" or is_long]
         # "costly" would also store what is costly in an inner loop, which is not counted.
         is_nest = is_long and any(isinstance(op, Loop) for op in self.loop.body.ops)

@@ -17,7 +17,7 @@ _LN2, _HALF_PI = +mp.ln2, mp.pi / 2
 #: The square of (m - 1) / (m + 1), for m up to the root of two.
 _LOG_RANGE = 0.02944
 
-_EXP = Polynomial(lambda r: mp.hyp1f1(1, 3, r) / 2, -0.3466, 0.3466, (5, 11))
+_EXP = Polynomial(lambda r: mp.hyp1f1(1, 3, r) / 2, -0.3466, 0.3466, (5, 10))
 _LOG = Polynomial(lambda z: 2 * (mp.atanh(z**0.5) / z**0.5 - 1) / z, 0, _LOG_RANGE, (3, 7))
 _LOG_TAIL = Polynomial(
     lambda z: 2 * (mp.atanh(z**0.5) / z**0.5 - 1 - z / 3) / z**2, 0, _LOG_RANGE, (3, 8)
