@@ -84,7 +84,10 @@ def _groups(region: Region, excluded: Collection[Value], context: Context) -> li
         if x.size < _FEWEST or not x.type.is_float:
             continue
         site, terms = fingerprint("sum", [op]), _terms(op)
-        if not context.choose(SUM_IN_LANES, site, _estimates(op, terms, context.target), op):
+        estimates = _estimates(op, terms, context.target)
+        if context.is_whole and any(context.target_for(x).is_kernel for x in context.replaced):
+            estimates[True] = estimates[True]._replace(doubt="a kernel of ours adds in lanes")
+        if not context.choose(SUM_IN_LANES, site, estimates, op):
             continue
         context.rewrote(IN_LANES, op, f"a sum of {x.size} terms", "a loop over blocks", site=site)
         ready = max((positions.get(v, -1) for v in inputs_of([*terms[::-1], op])), default=-1)
