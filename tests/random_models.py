@@ -278,7 +278,7 @@ MAKERS = {
     table: ({"wavefront": True, "reroll": True}, {"table-rows", "wavefront"}),
     stencil: ({"close": False}, {"C5"}),
     sparse: ({"scalars": False}, {"sparse-update"}),
-    kalman: ({}, {"C5"}),
+    kalman: ({}, {"small-algebra"}),
     network: ({"products_after": True, "scalars": False}, {"late-product"}),
     bodies: ({"scalars": True}, {"scalars"}),
     linear: ({"parallel": True, "scale": False, "close": False}, {"associative"}),

@@ -79,7 +79,7 @@ def test_the_preview_is_the_code_that_runs(name):
 
 def test_a_rewrite_that_has_no_estimate_is_listed_before_what_is_not_done():
     f, args = EXAMPLES["factors"].at("small")
-    trace = wb.explain(f, *args, config=wb.Config(decisions={"kernel": False})).trace
+    trace = wb.explain(f, *args).trace
     loop = controls(trace, Choices(), Gains())["groups"][0]
     assert "write_out_algebra" in [row["name"] for row in loop["rows"][:4]]
 

@@ -17,8 +17,8 @@ import psutil
 import pytest
 from jax import lax
 from jax.experimental import checkify
-from kernels import USUAL, call_of, region_of
-from support import assert_close, check, config, fold, noise, temp_bytes
+from kernels import USUAL, agrees, call_of, region_of
+from support import assert_close, check, closed, config, fold, noise, temp_bytes
 
 import workbench as wb
 from workbench import devices
@@ -102,6 +102,44 @@ def test_the_decision_hands_a_loop_back_to_xla():
     assert "workbench_kernel" not in lowered(
         wb.grad(reservoirs, config=config(kernel=False)), *batch()
     )
+
+
+@pytest.mark.parametrize("is_map", [False, True], ids=["a recurrence", "a map"])
+def test_a_solve_can_be_left_to_the_library(is_map):
+    def f(p, rows):
+        def step(x, row):
+            new = jnp.linalg.solve(p + jnp.diag(4 + row**2), row if is_map else jnp.sin(x) + row)
+            return x + new
+
+        return jnp.sum(fold(step, jnp.ones(3), rows) ** 2)
+
+    args = noise(0, 3, 3) / 3, noise(1, 200, 3)
+    assert is_all_in_kernels(wb.grad(f), *args) and "lapack" not in lowered(wb.grad(f), *args)
+    check(f, *args, write_out_algebra=False)
+    assert "lapack" in lowered(wb.grad(f, config=config(write_out_algebra=False)), *args)
+
+
+def test_a_gradient_with_no_loop_left_is_one_kernel(monkeypatch, rtol):
+    def f(p, rows):
+        return fold(lambda total, x: total + jnp.logaddexp(0, x @ p) * jnp.cos(x[0]), 0.0, rows)
+
+    monkeypatch.setattr(devices, "cores", lambda: 3)
+    trace = check(f, *(args := (noise(0, 3), 1 + noise(1, 70_001, 3) / 9)), rtol=20 * rtol)
+    assert closed(trace) and IS_KERNEL in trace["loops"][0]["steps"]
+    assert lowered(wb.grad(f), *args).count("custom_call") == 1
+    assert "custom_call" not in lowered(wb.grad(f, config=config(kernel=False)), *args)
+
+
+@pytest.mark.parametrize("size", [32 * 4096, 300_007])
+def test_threads_share_long_reductions(size, monkeypatch):
+    def f(x, k):
+        y = jnp.exp(jnp.sin(x))
+        return y.sum(), y.max(), jnp.prod(1 + y / size), (y > 2.7).any(), (k * (y > 1)).sum(), y
+
+    monkeypatch.setattr(devices, "cores", lambda: 3)
+    args = noise(0, size), np.arange(size)
+    assert "@team_fork(ptr %team" in call_of(region_of(f, *args)[0]).kernel.source
+    agrees(f, *args)
 
 
 def test_a_chunks_tape_is_all_that_is_held():

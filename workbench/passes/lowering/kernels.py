@@ -15,6 +15,7 @@ from workbench.driver.records import HELPERS, IS_KERNEL
 from workbench.ir.analysis import inputs_of
 from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
+from workbench.passes.lowering.write_out import allows_kernel
 
 KERNEL = switch("kernel", "loop", "Compile the loop to a kernel of our own.", "codegen", 2)
 
@@ -55,7 +56,14 @@ class _Former:
             context.decline(KERNEL, loop, why)
             return False
         old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
-        return context.weigh(KERNEL, loop, old, new, is_plainer=True)
+        return self._is_approved(loop, loop.body, old, new)
+
+    def _is_approved(self, loop: Loop, body: Region, old: Estimate, new: Estimate) -> bool:
+        if not self._context.weigh(KERNEL, loop, old, new, is_plainer=True):
+            return False
+        if not (is_allowed := allows_kernel(self._context, loop, body)):
+            self._context.decline(KERNEL, loop, "the config leaves its linear algebra to a library")
+        return is_allowed
 
     def whole(self, region: Region) -> Region | None:
         """A gradient whose loops have all been replaced is one kernel, if one can hold it all."""
@@ -67,7 +75,7 @@ class _Former:
             return None
         old = Estimate(estimate.work(ops, on) + estimate.launches(ops, on))
         new, first = Estimate(estimate.work(ops, on.in_kernels)), context.replaced[0]
-        if not context.weigh(KERNEL, first, old, new, is_plainer=True):
+        if not self._is_approved(first, region, old, new):
             return region
         for loop in context.replaced:
             context.did(loop, IS_KERNEL)

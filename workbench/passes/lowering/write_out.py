@@ -1,4 +1,4 @@
-"""Small linear algebra as plain arithmetic, since a library call ends a loop's single kernel."""
+"""Small linear algebra as plain arithmetic, since a library's call costs more than the work."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,6 +63,22 @@ def _is_stack(op: Op) -> bool:
     )
 
 
+def _record(context: Context, loop: Loop, calls: int) -> None:
+    if calls:
+        context.did(loop, "its small linear algebra is written out")
+        before = "1 call of a library" if calls == 1 else f"{calls} calls of a library"
+        context.rewrote(WRITTEN_OUT, loop, f"{before} in each trip", "arithmetic")
+
+
+def allows_kernel(context: Context, loop: Loop, body: Region) -> bool:
+    """A kernel calls no library, so it is ruled out if a factorisation or a solve is to."""
+    calls = sum(x.cost is Cost.LIBRARY and bool(x.spelt_out) for x in map(definition, body.walk()))
+    if calls and not context.approve(WRITE_OUT, loop, None):
+        return False
+    _record(context, loop, calls)
+    return True
+
+
 def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     if not op.regions:
         is_asked = _is_wanted(op) and _is_stack(op)
@@ -75,10 +91,7 @@ def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     wanted = list(filter(_is_wanted, op.body.walk())) if is_open(op) else []
     if not wanted or not context.approve(WRITE_OUT, op, None):
         return None
-    if calls := sum(definition(x).cost >= Cost.MULTIPLY_ADD for x in wanted):
-        context.did(op, "its small linear algebra is written out")
-        before = "1 call of a library" if calls == 1 else f"{calls} calls of a library"
-        context.rewrote(WRITTEN_OUT, op, f"{before} in each trip", "arithmetic")
+    _record(context, op, sum(definition(x).cost >= Cost.MULTIPLY_ADD for x in wanted))
     return b.append(replace(op, regions=[rewritten(op.body, _spelt)]))
 
 
