@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
+from kernels import stored_by
 from support import (
     assert_close,
     assert_no_worse,
@@ -151,14 +152,10 @@ def test_a_filter_calls_no_library(kernel):
     assert "lapack" not in hlo and (" while(" not in hlo) == kernel
 
 
-def test_in_xla_a_sparse_update_copies_no_array_in_an_iteration():
+def test_a_sparse_update_copies_no_array_in_an_iteration():
     at = np.arange(2000) % 7
-    hlo = compiled(fitted.mastery, jnp.array([0.1, 0.2]), at, at, at / 7, kernel=False)
-    bodies = set(re.findall(r"body=%([\w.\-]+)", hlo))
-    texts = [
-        text for name, text in re.findall(r"^%(\S+) \((.*?)^\}", hlo, re.S | re.M) if name in bodies
-    ]
-    assert len(texts) >= 2 and not any(re.search(r"\[1000\]\S* copy\(", text) for text in texts)
+    gradient = wb.grad(fitted.mastery, config=config(mode="tape"))
+    assert 0 < stored_by(gradient, jnp.array([0.1, 0.2]), at, at, at / 7) < 100 * len(at)
 
 
 def test_a_covariances_zeros_and_repeats_are_not_carried():

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, assert_gives, check, closed, config, noise, repeat, rules
+from support import (
+    assert_close,
+    assert_gives,
+    assert_no_worse,
+    check,
+    closed,
+    config,
+    noise,
+    repeat,
+    rules,
+)
 
 import workbench as wb
 
@@ -60,7 +70,16 @@ def test_a_matrix_whose_squares_cancel_is_left_to_the_loop():
         step = jnp.eye(20, k=1).at[-1, -2:].set(jnp.array([-1, 2 - k]))
         return repeat(5000, lambda x: step @ x, jnp.ones(20))[0]
 
-    assert closed(check(f, 2.0**-20, rtol=1e-12, close=True))
+    # The recurrence is a sampled cosine. Its first 19 terms are ones, and it turns by `angle`.
+    def exact(k):
+        angle = 2 * jnp.arcsin(jnp.sqrt(k) / 2)
+        return jnp.cos((5000 - 18.5) * angle) / jnp.cos(angle / 2)
+
+    k, settings = 2.0**-20, config(close=True)
+    assert closed(wb.explain(f, k, config=settings).trace)
+    ours = wb.value_and_grad(f, config=settings)(k)
+    assert_close(ours, wb.value_and_grad(f, config=config(close=False))(k), 1e-12)
+    assert_no_worse(ours, jax.value_and_grad(f)(k), jax.value_and_grad(exact)(k), floor=1e-12)
 
 
 def test_a_second_order_scheme_keeps_its_digits():

@@ -67,7 +67,8 @@ def closed_seconds(found: Recurrence, length: int | None, on: Target) -> float:
         rounds = squarings(width, most)
         work = rounds * (squaring + applying + launches)
         work += (most >> rounds) * (applying + launches / 2)
-    around = width * step / 2 + 2 * _KERNELS_PER_ROUND * on.launch
+    # A kernel of ours launches nothing, but a closed form still takes longer to compile.
+    around = width * step / 2 + 2 * _KERNELS_PER_ROUND * (on.launch or 2 * on.compiling)
     return (1 + estimate.DERIVATIVE) * (work + around)
 
 
