@@ -51,21 +51,23 @@ def chain(r, most=9):
     return f, (_normal(r, states), _normal(r, states, states), _normal(r, *batch, trips, states))
 
 
-def _cell(r):
+def _cell(r, kinds=4):
+    """Over many rows, only the first two kinds are not chaotic."""
     return r.choice(
         [
             lambda *xs: jax.nn.logsumexp(jnp.stack(xs), 0) - 1,
             lambda *xs: jnp.min(jnp.stack(xs), 0),
             lambda *xs: jnp.log(1.5 + jnp.sin(sum((k + 1) * x for k, x in enumerate(xs)))),
             lambda *xs: 1 / jnp.sqrt(sum(x * x for x in xs)),
-        ]
+        ][:kinds]
     )
 
 
-def rows(r):
+def rows(r, extra=0):
     """A table, by a scan of its cells inside a scan of its rows."""
-    n, m, before, after = r.randint(2, 6), r.randint(2, 6), r.randint(0, 2), r.randint(0, 1)
-    cell, shape, cost = _cell(r), r.choice([(), (), (2,)]), r.choice(["outer", "inner", "given"])
+    n, m, before, after = r.randint(2, 6) + extra, r.randint(2, 6), r.randint(0, 2), r.randint(0, 1)
+    cell = _cell(r, 2 if extra else 4)
+    shape, cost = r.choice([(), (), (2,)]), r.choice(["outer", "inner", "given"])
     starts = r.sample(range(before + after + 1), r.randint(1, before + after + 1))
     reverse, is_mapped = [r.random() < 0.25 for _ in range(2)], r.random() < 0.3
     is_all_used = r.random() < 0.5
@@ -92,6 +94,11 @@ def rows(r):
 
     shapes = (n, *shape), (m, *shape), (n, m, *shape), (before + m + after, *shape), ()
     return f, tuple(_normal(r, *own) for own in shapes)
+
+
+def strips(r):
+    """A table so tall that a kernel fills it in strips, perhaps with a shorter one at the end."""
+    return rows(r, r.randint(100, 130))
 
 
 def table(r):
@@ -275,6 +282,7 @@ def linear(r):
 MAKERS = {
     chain: ({"scale": True}, {"scaled"}),
     rows: ({"wavefront": True}, {"wavefront"}),
+    strips: ({"wavefront": True, "kernel": True}, {"wavefront"}),
     table: ({"wavefront": True, "reroll": True}, {"table-rows", "wavefront"}),
     stencil: ({"close": False}, {"C5"}),
     sparse: ({"scalars": False}, {"sparse-update"}),

@@ -190,3 +190,17 @@ def test_a_custom_derivative_gets_arrays_for_its_constants():
         return total(odeint(lambda y, t: -k * y, jnp.ones(2), jnp.linspace(0, 1, 3)))
 
     check(f, 0.7)
+
+
+def test_tables_that_are_filled_inside_another_loop():
+    def f(a, b):
+        def row(above, x):
+            def cell(left, own):
+                return (own[0] + jnp.logaddexp(left, own[1]),) * 2
+
+            cells = lax.scan(cell, 0.0, (-((x - b) ** 2), above[:-1]))[1]
+            return jnp.concatenate([jnp.zeros(1), cells])
+
+        return fold(lambda above, rows: fold(row, above, rows), jnp.zeros(len(b) + 1), a)[-1]
+
+    assert "wavefront" in rules(check(f, noise(0, 3, 8), noise(1, 9), wavefront=True))

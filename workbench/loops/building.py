@@ -70,7 +70,8 @@ class LoopBuilder:
             **changes,
         )
         mark_activity(Region([], [loop], []))
-        self.outer.append(loop)
+        if loop.results or loop.has_effects:
+            self.outer.append(loop)
         self._loop = loop
         return exits, arrays
 

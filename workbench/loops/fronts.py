@@ -24,13 +24,13 @@ def _padded(x: Array, axis: int, before: int, after: int, mode: str = "constant"
     return jnp.pad(x, [(before, after) if k == axis else (0, 0) for k in range(x.ndim)], mode)
 
 
-def _is_outer_product(x: Value, depth: int = 4) -> bool:
+def is_outer_product(x: Value, depth: int = 4) -> bool:
     """Whether a table is a few cheap operations on single rows and columns."""
     if 1 in (x := unbroadcast(x)).shape[:2] or not x.shape:
         return True
     if x.op is None or not is_elementwise(x.op) or is_slow(x.op) or not depth:
         return False
-    return all(_is_outer_product(arg, depth - 1) for arg in x.op.args)
+    return all(is_outer_product(arg, depth - 1) for arg in x.op.args)
 
 
 class Fronts:
@@ -86,7 +86,7 @@ class Fronts:
             ]
             window = body.emit("window", row, *starts, sizes=(span, *x.shape[2:]))
             return body.rows(window, 0, span, self.skew)
-        if x.op is not None and _is_outer_product(x):
+        if x.op is not None and is_outer_product(x):
             parts = (self._diagonal(new_loop, number, arg) for arg in x.op.args)
             return body.emit(x.op.kind, *parts, **x.op.params)
         return new_loop.read(trace_into(b, self._skewed, [self.flipped(x)])[0], x.name)

@@ -8,15 +8,19 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import switch
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Value
+from workbench.ir.nodes import Loop, Value
 from workbench.loops.building import LoopBuilder
 from workbench.loops.classify import State
 from workbench.loops.fission import batched_over_trips
 from workbench.loops.fronts import Fronts
 from workbench.loops.nests import Nest, for_each_row, nest_of
+from workbench.loops.strips import in_strips
 from workbench.passes.strategies.base import Replacement
 
 SKEWED = rule("wavefront", "wavefront", "the cells T[i, k - i] depend only on those of smaller k")
+
+#: In a kernel, a front is at most this many vectors, which stay in registers.
+_STRIP_VECTORS = 6
 
 
 class Wavefront(Replacement):
@@ -41,6 +45,12 @@ class Wavefront(Replacement):
             *dict.fromkeys([*inits, *borders, *nest.data, *(x for x in nest.steady if x in own)])
         ]
 
+    @cached_property
+    def _height(self) -> int:
+        """The rows that are filled together. In a short strip few lanes are outside the table."""
+        rows, most = self.loop.length or 0, _STRIP_VECTORS * self.on.vector_length
+        return estimate.near_divisor(rows, most) if self.on.is_kernel and rows > 2 * most else rows
+
     def concerns(self) -> bool:
         return nest_of(self.loop) is not None
 
@@ -59,24 +69,35 @@ class Wavefront(Replacement):
     def estimate(self) -> Estimate:
         nest, on = self._nest, self.on
         fronts, ops = Fronts(Builder(), nest), nest.inner.body.ops
+        lanes, idle = self._height, fronts.skew * (fronts.lanes - self._height)
+        count = -(-fronts.lanes // lanes) * (fronts.count - idle)
         is_one = estimate.value_sweep(nest.inner, on).is_one_kernel(on)
         # A cell's small arrays are later held as vectors along the lanes.
-        trip = estimate.across_lanes(ops, on, fronts.lanes)
+        trip = estimate.across_lanes(ops, on, lanes)
         trip += 0 if is_one else estimate.launches(ops, on)
         # Each lane has its own copy of what the cells share, so that its derivative can be stopped.
         shared = (
             x for x in nest.steady if x in self._wanted or (x.active and not nest.looks_up(x))
         )
-        trip += (1 + estimate.DERIVATIVE) * fronts.lanes * sum(x.size for x in shared) * on.flop
+        trip += (1 + estimate.DERIVATIVE) * lanes * sum(x.size for x in shared) * on.flop
         # Data and results are skewed or straightened, and so are their cotangents.
         moved = [
             x.type.nbytes // fronts.columns for x in (*nest.data, *(row.cells for row in nest.rows))
         ]
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
-        nbytes = fronts.count * fronts.lanes * (min(taped, 4 * max(moved)) + 3 * sum(moved))
-        return Estimate(fronts.count * trip + nbytes * on.byte + on.hand_over, nbytes)
+        nbytes = count * lanes * (min(taped, 4 * max(moved)) + 3 * sum(moved))
+        return Estimate(count * trip + nbytes * on.byte + on.hand_over, nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:
+        if self._height == self.loop.length:
+            return self._by_fronts(b)
+        return in_strips(b, self.loop, self._height, self._strip)
+
+    def _strip(self, b: Builder, loop: Loop) -> Sequence[Value]:
+        own = Wavefront(loop, self.context, b.ops)
+        return own._by_fronts(b) if own.concerns() and not own.obstacle() else b.append(loop)
+
+    def _by_fronts(self, b: Builder) -> Sequence[Value]:
         nest, outer = self._nest, self.loop
         arrays = for_each_row(b, nest, self._wanted)
         assert arrays is not None
