@@ -6,6 +6,7 @@ costs its launches too.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -298,7 +299,20 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     """The loop as it is, with no derivative."""
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
-    return Sweep(trips(loop), work(ops, on), kernels, rows, ops, latency(loop, on))
+    seconds = work(ops, on) - (_saved_side_by_side(ops, on) if on.is_kernel else 0)
+    return Sweep(trips(loop), seconds, kernels, rows, ops, latency(loop, on))
+
+
+def _saved_side_by_side(ops: Sequence[Op], on: Target) -> float:
+    """In a kernel, independent scalar calls of one function share a vector."""
+    levels, calls = dict[Value, int](), Counter[tuple[str, int]]()
+    for op in ops:
+        is_call = is_native(op) and definition(op).cost is Cost.TRANSCENDENTAL
+        level = is_call + max((levels.get(x, 0) for x in operands(op)), default=0)
+        levels |= dict.fromkeys(op.results, level)
+        calls[op.kind, level] += is_call and op.result.size == 1
+    saved = sum(n - math.ceil(n / on.vector_length) for n in calls.values())
+    return saved * on.transcendental * on.vector_length
 
 
 def latency(

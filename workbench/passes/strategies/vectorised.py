@@ -99,6 +99,7 @@ class _Batched(Replacement):
             # What the loop would have kept in registers is now stored between passes over arrays.
             taped = sum(x.type.nbytes for x in estimate.residuals(ops))
             passing += taped * on.taping(trips * taped)
+            passing += 2 * sum(1 + x.active for x in passed) * on.flop * on.vector_length
         passing += sum(1 + x.active for x in passed) * self._per_kernel()
         arms = [
             sorted(estimate.gradient(arm.ops, on, trips) for arm in op.regions)
