@@ -88,8 +88,9 @@ def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
     expect(loop.locator(".phi-done")).to_contain_text("A closed form gives y")
     press(bench, "Controls")
     press(loop, "Its controls")
-    first = bench.locator(".phi-revealed .phi-row").first
-    expect(first).to_contain_text(re.compile(r"^close.*x estimated"))
+    for name in ("close", "kernel"):
+        row = bench.locator(f'.phi-revealed .phi-row[data-key^="{name}@"]')
+        expect(row).to_contain_text(re.compile(rf"^{name}.*x estimated"))
     expect(bench.locator(".phi-row[data-key*=gpu]")).to_have_count(0)
     press(loop, "IR")
     expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 trips")
