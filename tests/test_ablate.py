@@ -186,3 +186,11 @@ def test_a_report_heads_with_every_pass_and_writes_a_rule_whatever_its_symbols()
     wb.extend.identity("mine", sympy.sin(e) * sympy.cos(e), sympy.sin(2 * e) / 2)
     with pytest.warns(wb.ConfigWarning, match="is not as it was"):
         wb.rerun(rows.iloc[1], bump, noise(0, 3))
+
+
+def test_an_index_that_is_not_hoisted_stays_in_its_loop():
+    def f(table, k):
+        return jax.lax.fori_loop(0, 30, lambda i, x: jnp.sin(x + table[i, k - 1]), 0.0)
+
+    decisions = {"use_pass@invariants": False, "vectorise": True}
+    check(f, jnp.arange(120.0).reshape(30, 4), jnp.asarray(2), **decisions)

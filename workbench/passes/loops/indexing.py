@@ -36,6 +36,10 @@ def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None
     moving = [axis for axis, start in enumerate(starts) if state.varies(start)]
     if not moving or any(starts[axis] not in tables for axis in moving):
         return None
+    # What does not vary is outside the loop, unless loop-invariant code motion is switched off.
+    body = state.loop.body
+    if any(x.op in body.ops or x in body.params for x in op.args if not state.varies(x)):
+        return None
     is_worth_copying = op.result.size <= _WIDEST_COPY or Role.SEQUENTIAL not in state.roles.values()
     if trips * op.result.size > max(array.size, _LARGEST_COPY * is_worth_copying):
         return None
