@@ -93,6 +93,7 @@ def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
         expect(row).to_contain_text(re.compile(rf"^{name}.*x estimated"))
     expect(bench.locator(".phi-row[data-key*=gpu]")).to_have_count(0)
     press(loop, "IR")
+    lab.page.mouse.move(0, 0)  # A line under the pointer would be marked instead.
     expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 trips")
     press(show(bench, "Overview"), "Derivation")
     lab.page.keyboard.press("End")
