@@ -117,7 +117,7 @@ def test_segments_are_split_merged_and_limited(lab, bench):
 def test_a_decision_is_measured_saved_copied_and_loaded(lab, bench):
     summary, status = bench.locator(".phi-summary"), bench.locator(".phi-status")
     before = int(lab.run("print(len(bench._experiments.rows()))"))
-    bench.get_by_role("button", name="Measure").dblclick()
+    bench.get_by_role("button", name="Measure", exact=True).dblclick()
     expect(status).to_contain_text(re.compile(r"Measured [\d.]+x over jit\(grad\)"))
     expect(bench.get_by_role("alert")).to_have_count(0)
     assert int(lab.run("bench.wait(); print(len(bench._experiments.rows()))")) == before + 2
