@@ -100,6 +100,16 @@ def test_a_power_may_underflow_where_the_state_does_not(rule, step, ratio, start
     no_worse(f, [ratio, start], np.ones(trips), needs={rule})
 
 
+@pytest.mark.parametrize("decisions", [{}, {"close": False, "mode": "tangents"}], ids=str)
+def test_a_tangent_may_underflow_where_the_state_does_not(decisions):
+    def f(p):
+        return jnp.log(fold(lambda s, _: s * p[0], p[1], np.ones(4096)))
+
+    with jax.enable_x64(False):
+        got = wb.grad(f, config=wb.Config(decisions=decisions))(jnp.array([0.978, 1e6]))
+    np.testing.assert_allclose(got, [4096 / 0.978, 1e-6], rtol=1e-4)
+
+
 @pytest.mark.parametrize("is_forced", [False, True])
 def test_a_state_that_is_all_in_a_decaying_mode_keeps_its_digits(is_forced):
     def f(k, rows):

@@ -170,7 +170,9 @@ def with_jacobian(
                 )
 
             # A cotangent of NaN would spoil, through a zero, a slope that it has no bearing on.
-            is_finite = all_finite((stacks, given.take(cts)))
+            # A tangent that has underflowed would still count beside a huge cotangent.
+            magnified = [x * (float(jnp.finfo(x.dtype).max) ** 0.6) for x in given.take(cts)]
+            is_finite = all_finite((stacks, magnified))
             return lax.cond(
                 is_finite, contract, lambda: pulled_back(differentiable(args), seeds, cts)
             )
