@@ -67,7 +67,7 @@ def _record(context: Context, loop: Loop, calls: int) -> None:
     if calls:
         context.did(loop, "its small linear algebra is written out")
         before = "1 call of a library" if calls == 1 else f"{calls} calls of a library"
-        context.rewrote(WRITTEN_OUT, loop, f"{before} in each trip", "arithmetic")
+        context.rewrote(WRITTEN_OUT, loop, f"{before} in each iteration", "arithmetic")
 
 
 def allows_kernel(context: Context, loop: Loop, body: Region) -> bool:

@@ -194,7 +194,8 @@ def _run(region: Region, context: Context) -> Region | None:
     total = estimate.work(region.ops, on) or 1.0
     for op in region.walk():
         if isinstance(op, Loop) and op.site and (op.length or 0) > 1 and op.unroll == 1:
-            if context.target_for(op).is_kernel and not context.settings.is_set("unroll", op.site):
+            is_asked = context.settings.is_set(UNROLL.name, op.site)
+            if context.target_for(op).is_kernel and not is_asked:
                 continue
             choices = [
                 n for n in UNROLL.choices if n == 1 or n * len(op.body.ops) <= _LARGEST_UNROLLED

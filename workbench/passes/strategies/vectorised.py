@@ -76,10 +76,10 @@ class _Batched(Replacement):
         if not fission.core:
             return super().baseline()
         launches = estimate.launches(ops, on)
-        trip = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
-        trip = max(trip - self._idle_seconds(), 0) if on.is_kernel else trip
+        each = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
+        each = max(each - self._idle_seconds(), 0) if on.is_kernel else each
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
-        return Estimate(estimate.trips(self.loop) * (trip + taped * on.byte))
+        return Estimate(estimate.trips(self.loop) * (each + taped * on.byte))
 
     def _idle_seconds(self) -> float:
         """While an iteration waits for its recurrence, the processor does other work for free."""

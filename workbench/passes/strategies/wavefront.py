@@ -73,20 +73,20 @@ class Wavefront(Replacement):
         count = -(-fronts.lanes // lanes) * (fronts.count - idle)
         is_one = estimate.value_sweep(nest.inner, on).is_one_kernel(on)
         # A cell's small arrays are later held as vectors along the lanes.
-        trip = estimate.across_lanes(ops, on, lanes)
-        trip += 0 if is_one else estimate.launches(ops, on)
+        front = estimate.across_lanes(ops, on, lanes)
+        front += 0 if is_one else estimate.launches(ops, on)
         # Each lane has its own copy of what the cells share, so that its derivative can be stopped.
         shared = (
             x for x in nest.steady if x in self._wanted or (x.active and not nest.looks_up(x))
         )
-        trip += (1 + estimate.DERIVATIVE) * lanes * sum(x.size for x in shared) * on.flop
+        front += (1 + estimate.DERIVATIVE) * lanes * sum(x.size for x in shared) * on.flop
         # Data and results are skewed or straightened, and so are their cotangents.
         moved = [
             x.type.nbytes // fronts.columns for x in (*nest.data, *(row.cells for row in nest.rows))
         ]
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
         nbytes = count * lanes * (min(taped, 4 * max(moved)) + 3 * sum(moved))
-        return Estimate(count * trip + nbytes * on.byte + on.hand_over, nbytes)
+        return Estimate(count * front + nbytes * on.byte + on.hand_over, nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:
         if self._height == self.loop.length:
