@@ -1,6 +1,8 @@
 """Tracing a call whose arguments and results are pytrees with any leaves, not only arrays."""
 
 import inspect
+import re
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -12,13 +14,15 @@ import numpy as np
 
 from workbench import compat
 from workbench.api import state
+from workbench.api.guards import Guards
 from workbench.api.numbers import Arithmetic, is_too_fine
+from workbench.api.reads import code_in
 from workbench.api.statics import Static
 from workbench.frontend.jaxprs import capture
 from workbench.frontend.primitives import strong
 from workbench.frontend.python import as_argument, with_control_flow
 from workbench.frontend.python.integers import LARGEST_ARGUMENT
-from workbench.frontend.python.session import NeedsValue
+from workbench.frontend.python.session import NeedsValue, current
 from workbench.ir.fingerprint import program_fingerprints
 from workbench.ir.nodes import Region
 from workbench.ir.sites import outline_digest
@@ -136,6 +140,10 @@ class Traced:
     #: Gives the jaxpr that identifies the program, whatever the values of its floats.
     identifying: Callable[[], Any]
     function: Callable[..., Any]
+    #: While these hold, the function would give the same jaxpr again.
+    guards: Guards
+    #: It checks at run time for something that Python would raise at.
+    may_raise: bool
 
     def inputs(self, args: Any, kwargs: Any) -> list[Any]:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
@@ -193,23 +201,28 @@ def trace(
     ]
 
     computing: Callable[[], AbstractContextManager[Any]] = nullcontext
+    code, errors = code_in((args, kwargs)), dict[str, Exception]()
 
-    def jaxpr_of(function: Callable[..., Any], arguments: Any = (args, kwargs)) -> Any:
+    def jaxpr_of(function: Callable[..., Any], arguments: Any) -> Any:
         def call(args: Any, kwargs: Any) -> Any:
             for number in filter(_is_number, jax.tree.leaves((args, kwargs), is_leaf=_is_number)):
                 as_argument(number.value, number.kind)
             args, kwargs = unwrapped((args, kwargs))
             own = {name: args[k] for name, k, _ in labelled if k is not None and k not in varied}
             with state.watching_arguments(own | kwargs), state.watching_handlers(), computing():
-                return wrapped(function(*args, **kwargs))
+                results = wrapped(function(*args, **kwargs))
+            errors.update(current().errors)
+            return results
 
         call.__name__ = call.__qualname__ = name_of(f)
         with state.watching_objects(f, unwrapped(arguments)):
             return jax.make_jaxpr(call, return_shape=True)(*arguments)
 
-    def traces() -> Any:
-        with state.refusing_state():
-            return with_control_flow(jaxpr_of, f, unwrapped((args, kwargs)))
+    def traces(arguments: Any = (args, kwargs)) -> Any:
+        given = unwrapped(arguments)
+        run = partial(with_control_flow, partial(jaxpr_of, arguments=arguments), f, given)
+        held = [x.value for x in jax.tree.leaves(arguments, is_leaf=_is_static) if _is_static(x)]
+        return state.without_state(run, lambda found: contents_of(found[0][0]), f, *held, *code)
 
     try:
         (closed, shapes), (first, _) = traces()
@@ -227,12 +240,9 @@ def trace(
     def identifying() -> Any:
         nodes = jax.tree.leaves((args, kwargs), is_leaf=_is_wrapper)
         if any(map(_is_static_float, nodes)):
-            with suppress(Exception), state.refusing_state():
+            with suppress(Exception):
                 floats = jax.tree.map(_unmarked, (args, kwargs), is_leaf=_is_wrapper)
-                traces = with_control_flow(
-                    partial(jaxpr_of, arguments=floats), f, unwrapped(floats)
-                )
-                return compat.split_tracers(traces[1][0])[0]
+                return compat.split_tracers(traces(floats)[1][0])[0]
         return outline
 
     leaves = [("closed_over", None, x) for x in closure] + [
@@ -251,7 +261,26 @@ def trace(
         outline,
         identifying,
         f,
+        Guards.on(f, *code),
+        bool(errors),
     )
+
+
+def contents_of(closed: Any) -> list[Any]:
+    """All that a jaxpr computes, with the values of its constants."""
+    arrays = (x for x in compat.open_jaxpr(closed)[1] if not isinstance(x, jax.core.Tracer))
+    with compat.outside_any_trace():
+        plain = [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
+    digests = (zlib.crc32(np.asarray(x).tobytes()) for x in plain if not isinstance(x, jax.Ref))
+    return [re.sub("0x[0-9a-f]+", "", str(closed)), *digests]
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_static(node: Any) -> bool:
+    return isinstance(node, Static)
 
 
 def _leaf_name(argument: str, path: Sequence[Any]) -> str:

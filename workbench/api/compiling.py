@@ -22,7 +22,6 @@ from workbench.api.calls import (
     unwrapped,
     wrapped,
 )
-from workbench.api.numbers import Arithmetic
 from workbench.api.staging import Untraceable, fall_back
 from workbench.config import Config, ConfigWarning, listed
 from workbench.frontend.primitives import strong, type_of
@@ -115,7 +114,7 @@ def _as_traced(traced: Traced) -> Function:
 
 def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
-) -> tuple[Any, Arithmetic]:
+) -> tuple[Any, Traced]:
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
     positions = differentiated_positions(argnums, args)
     traced, name = _traced(f, args, kwargs, positions, None), name_of(f)
@@ -147,7 +146,7 @@ def differentiate(
     results = wrapped(_or_jax(compilation, ours, theirs))
     if compilation.context.is_carried:
         carrying.warn_of_unmatched(compilation)
-    return results, traced.arithmetic
+    return results, traced
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
@@ -167,7 +166,7 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
 
 def coarsened(
     f: Function, config: Config, is_whole: bool, args: Any, kwargs: Any
-) -> tuple[Any, Arithmetic]:
+) -> tuple[Any, Traced]:
     """`f` at traced, wrapped arguments. If it `is_whole`, a call inside may take the config."""
     offer = carrying.Offer(config) if is_whole else None
     traced, name = _traced(f, args, kwargs, (), offer), name_of(f)
@@ -177,7 +176,7 @@ def coarsened(
     else:
         config = config if is_whole else _config_for(traced, config, name)
         results = _Coarsened(name, config, traced, is_whole)(inputs)
-    return traced.outputs(results), traced.arithmetic
+    return traced.outputs(results), traced
 
 
 class _Coarsened:

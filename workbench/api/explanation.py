@@ -188,7 +188,7 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         except Untraceable as error:
             failure = error
             continue
-        if checks[-1].is_exact(traced_numbers(args)):
+        if checks[-1].arithmetic.is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
             return Explanation(found[0], traced, subject)

@@ -179,7 +179,7 @@ class Opened:
 
 def opened(args: Any, kwargs: Any, positions: Collection[int], allow_int: bool) -> Opened | None:
     """None if the call has no module that needs it. The arguments at `positions` are varied."""
-    graphs, trees = _kinds("flax.nnx", "Module", "Rngs"), _kinds("equinox", "Module")
+    graphs, trees = _kinds("flax.nnx", "Module", "Pytree", "Rngs"), _kinds("equinox", "Module")
     if not graphs and not trees:
         return None
 

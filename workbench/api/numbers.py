@@ -118,7 +118,9 @@ class Arithmetic:
             for fold, operands, dtype, is_checked in self.steps:
                 narrow.append(_narrowed(fold(*(narrow[k] for k in operands)), dtype))
                 wide.append(fold(*(wide[k] for k in operands)).astype(_WIDER[dtype.kind]))
-                if is_checked and not _agree(narrow[-1], wide[-1]):
+                # Where a result is first not finite, Python raises, as it does at 1 / 0.
+                is_lost = not np.isfinite(wide[-1]) and all(np.isfinite(wide[k]) for k in operands)
+                if is_checked and (is_lost or not _agree(narrow[-1], wide[-1])):
                     return False
         return True
 

@@ -7,17 +7,20 @@ from typing import Any
 
 import jax
 
-from workbench.api.calls import Call, name_of, unwrapped
+from workbench.api.calls import Call, Traced, name_of, unwrapped
+from workbench.api.guards import Guards
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
 from workbench.compiler.backends.cpu.call import KernelError
 from workbench.config import Config
+from workbench.frontend.python.checks import CheckFailed
 from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation
 from workbench.warning import warn
 
 Function = Callable[..., Any]
+Listener = Callable[[Guards], None]
 
 #: A number that has had this many values is likely to have more, and is worth tracing.
 _MANY_VALUES = 3
@@ -41,20 +44,24 @@ class Untraceable(Exception):
 class _Beside:
     """What a trace found out. `jit` keeps it among the results."""
 
-    def __init__(self, arithmetic: Arithmetic) -> None:
-        self.arithmetic = arithmetic
+    def __init__(self, traced: Traced) -> None:
+        self.arithmetic, self.may_raise = traced.arithmetic, traced.may_raise
 
 
 class Staged:
-    """`staged` takes wrapped arguments, and gives wrapped results and their `Arithmetic`.
+    """`staged` takes wrapped arguments, and gives wrapped results and their `Traced`.
 
-    `plain` is JAX's own equal of it, with no `jit`, for a call that cannot be traced.
+    `plain` is JAX's own equal of it, with no `jit`, for a call that cannot be traced. `guarded` is
+    told the guards of each trace.
     """
 
-    def __init__(self, f: Function, plain: Function, staged: Function, config: Config) -> None:
+    def __init__(
+        self, f: Function, plain: Function, staged: Function, config: Config, guarded: Listener
+    ) -> None:
         def named(args: Any, kwargs: Any, _: Static | None) -> Any:
-            results, arithmetic = staged(args, kwargs)
-            return results, _Beside(arithmetic)
+            results, traced = staged(args, kwargs)
+            guarded(traced.guards)
+            return results, _Beside(traced)
 
         self._name = named.__name__ = named.__qualname__ = name_of(f)
         self._plain, self._config, self._jitted = plain, config, launch.Jitted(named, config)
@@ -81,7 +88,7 @@ class Staged:
             key = call.signature(arguments) if traced or self._checks else None
             try:
                 if self._admits(key, arguments, [call.leaves[k] for k in traced]):
-                    results = unwrapped(self._jitted(*arguments)[0])
+                    results = self._run(call, arguments)
                     break
             except Untraceable as error:
                 failures[call.signature(arguments)] = error
@@ -93,6 +100,20 @@ class Staged:
         # Only now is it known that the fault was in the tracing, and not in `f` itself.
         self._checks.update(dict.fromkeys(failures))
         return results
+
+    def _run(self, call: Call, arguments: Any) -> Any:
+        """If a check fails, Python itself runs the call, for its own exception at its own line."""
+        try:
+            results, beside = self._jitted(*arguments)
+            return unwrapped(jax.block_until_ready(results) if beside.may_raise else results)
+        except Exception as error:
+            if CheckFailed.__name__ not in str(error):
+                raise
+            failure = error
+        try:
+            return self._plain(*call.args, **call.kwargs)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            raise failure from None
 
     def _choices(self, call: Call) -> Iterator[Collection[int]]:
         """Sets of numbers to trace, the largest first. Floats are traced unless they cannot be."""

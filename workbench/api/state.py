@@ -3,58 +3,92 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from workbench.api.guards import Guards
 from workbench.frontend.python.heap import Heap
 from workbench.frontend.python.integers import is_traced
-from workbench.frontend.python.session import NeedsValue, current, here
+from workbench.frontend.python.session import NeedsValue, StateFound, current, here
 from workbench.frontend.python.source import is_library_module
+from workbench.frontend.python.streams import Draws, is_alone
+from workbench.frontend.python.tracing import as_users
+
+T = TypeVar("T")
 
 
 class KeepsState(NeedsValue):
     """The function has an effect in Python that each call must have again."""
 
 
-class _Found(BaseException):
-    """It passes the handlers of libraries, and the tries at tracing in other ways."""
+_is_tracing = ContextVar("is_tracing", default=False)
 
 
-@contextmanager
-def refusing_state() -> Iterator[None]:
-    """Turns what the watchers below find into `KeepsState`."""
+def is_tracing() -> bool:
+    """Whether the function is being run under the watchers here."""
+    return _is_tracing.get()
+
+
+def without_state(trace: Callable[[], T], contents: Callable[[T], Any], *roots: Any) -> T:
+    """`trace()`, or `KeepsState` if the next call of what `roots` reach could differ.
+
+    `contents` gives all that a trace computes. After any error, what the call read is put back.
+    """
+    with as_users(roots[0]):
+        heap = Heap(*roots)
+    draws, guards = Draws(heap.streams.generators), Guards.on(*roots)
+    token = _is_tracing.set(True)
     try:
-        yield
-    except _Found as found:
-        raise KeepsState(*found.args) from None
+        traced = trace()
+        if heap.streams.has_advanced:
+            raise StateFound.of("an iterator")
+        if draws and threading.active_count() == 1:
+            raise StateFound.of("a random generator")
+        if draws or guards.changed():
+            # It may only have filled a cache, or another thread may have made the change.
+            _check_repeats(trace, contents, contents(traced), Guards.on(*roots))
+        return traced
+    except (Exception, StateFound) as error:
+        if guards.changed():
+            heap.restore()
+            guards.restore_arrays()
+        if isinstance(error, StateFound):
+            if is_alone():
+                draws.undo()
+            raise KeepsState(*error.args) from None
+        raise
+    finally:
+        _is_tracing.reset(token)
 
 
-def _changed(place: object) -> _Found:
-    return _Found(
-        f"the call changes {place}, and compiled code would do so only once. Pass that state in "
-        "and return its new value, or coarsen a pure function inside this one"
-    )
+def _check_repeats(
+    trace: Callable[[], T], contents: Callable[[T], Any], first: Any, guards: Guards
+) -> None:
+    again = contents(trace())
+    for guard in guards.changed().values():
+        raise StateFound.of(guard.label)
+    if again != first:
+        raise StateFound.of("a random generator, or other state that it reads")
 
 
 @contextmanager
 def watching_objects(*roots: Any) -> Iterator[None]:
-    """For the user's own objects that `roots` reach: none may be given an array, or draw."""
+    """For the user's own objects that `roots` reach: none may be given a traced array."""
     heap = Heap(*roots)
     try:
         yield
     finally:
         changes = heap.changes().items()
-        users = (x for x in changes if x[0].holder.thing is not current().overflowed)
-        kept = [place for place, x in users if any(map(is_traced, _leaves(x).values()))]
-        if kept or heap.streams.drawn():
+        users = (x for x in changes if x[0].holder.thing is not current().failed)
+        if kept := [place for place, x in users if any(map(is_traced, _leaves(x).values()))]:
             heap.restore()
-            heap.streams.restore()
-            raise _changed(kept[0] if kept else "a random generator")
+            raise StateFound.of(kept[0])
 
 
 def _leaves(tree: Any) -> dict[Any, Any]:
@@ -74,7 +108,7 @@ def watching_arguments(arguments: dict[str, Any]) -> Iterator[None]:
     for path in before | after:
         old, new = before.get(path), after.get(path)
         if new is not old and old is again.get(path) and (path in before or is_traced(new)):
-            raise _changed(path[0].key + jax.tree_util.keystr(path[1:]))
+            raise StateFound.of(path[0].key + jax.tree_util.keystr(path[1:]))
 
 
 class _Stack(NamedTuple):
@@ -126,7 +160,7 @@ def watching_handlers() -> Iterator[None]:
         for package, name in in_use if event == "call" else ():
             module = frame.f_globals.get("__name__", "")
             if name in frame.f_code.co_names and module.partition(".")[0] == package:
-                raise _Found(
+                raise StateFound(
                     f"this uses the handlers or scopes of {package} that its caller set up, and "
                     "compiled code would do so only once. Keep such calls outside, and coarsen the "
                     "pure function that does the arithmetic",

@@ -15,7 +15,8 @@ from workbench.api.calls import Argnums, Call, Function
 from workbench.api.carrying import current_offer
 from workbench.api.compiling import coarsened, differentiate, differentiated_positions
 from workbench.api.data import unstaged
-from workbench.api.staging import Staged
+from workbench.api.guarded import Build, Guarded
+from workbench.api.staging import Listener, Staged
 from workbench.api.statics import Static
 from workbench.api.wrapping import in_place_of
 from workbench.config import Config, checked
@@ -42,8 +43,8 @@ def grad(
 ) -> Function:
     """The gradient of `f`, as `jax.grad` gives it, from a coarsened derivative.
 
-    Like a jitted function, `f` is traced once for each signature, so what it reads from globals is
-    fixed at the first call. Arguments that are no arrays mean what they do under plain `jax.grad`.
+    `f` is analysed once for each signature, and again if a global or anything else that it reads
+    has changed. Arguments that are no arrays mean what they do under plain `jax.grad`.
     """
     return _differentiated(jax.grad, f, _Options(argnums, has_aux, holomorphic, allow_int), config)
 
@@ -67,16 +68,15 @@ def coarsen(f: Function, *, config: Config | None = None) -> Function:
 
     Its derivative is worked out when JAX first asks for it, for just the arguments that vary.
     """
-    return coarsening(f, checked(config), is_whole=False)
+    settings = checked(config)
+    build = functools.partial(coarsening, config=settings, is_whole=False)
+    return _guarded(f, build, lambda g: g, settings)
 
 
-def coarsening(f: Function, config: Config, *, is_whole: bool) -> Function:
+def coarsening(f: Function, guarded: Listener, *, config: Config, is_whole: bool) -> Function:
     """If `f` `is_whole`, it is all of an executable, to which the config may not be fitted."""
-    if not callable(f):
-        raise TypeError(f"Expected a callable value, got {f}")
-    f = unstaged(f)
     plain, pure = (
-        Staged(g, g, functools.partial(coarsened, g, config, is_whole), config)
+        Staged(g, g, functools.partial(coarsened, g, config, is_whole), config, guarded)
         for g in (f, modules.Pure(f, has_aux=None))
     )
 
@@ -88,7 +88,7 @@ def coarsening(f: Function, config: Config, *, is_whole: bool) -> Function:
         call.update(changes)
         return results
 
-    return _in_place_of(f, function, config)
+    return in_place_of(f, function)
 
 
 def _offered() -> Static | None:
@@ -103,24 +103,33 @@ def counted_from_first(argnums: Argnums, count: int) -> Argnums:
     return argnums + count if -count <= argnums < 0 else argnums
 
 
-def _staged(way: Function, f: Function, options: _Options, config: Config) -> Staged:
+def _staged(
+    way: Function, f: Function, options: _Options, config: Config, guarded: Listener
+) -> Staged:
     def transform(g: Function) -> Any:
         return way(g, *options)
 
     def traced(args: Any, kwargs: Any) -> Any:
         return differentiate(transform, f, args, kwargs, options.argnums, config)
 
-    return Staged(f, transform(f), traced, config)
+    return Staged(f, transform(f), traced, config, guarded)
 
 
 def _differentiated(way: Function, f: Function, options: _Options, config: Any) -> Function:
-    config, f = checked(config), unstaged(f)
-    plain = _staged(way, f, options, config)
+    settings = checked(config)
+    build = functools.partial(_differentiating, way, options, settings)
+    return _guarded(f, build, lambda g: way(g, *options), settings)
+
+
+def _differentiating(
+    way: Function, options: _Options, config: Config, f: Function, guarded: Listener
+) -> Function:
+    plain = _staged(way, f, options, config, guarded)
 
     @functools.cache
     def pure(count: int) -> Staged:
         own = options._replace(argnums=counted_from_first(options.argnums, count), has_aux=True)
-        return _staged(way, modules.Pure(f, has_aux=options.has_aux), own, config)
+        return _staged(way, modules.Pure(f, has_aux=options.has_aux), own, config, guarded)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         positions = differentiated_positions(options.argnums, args)
@@ -136,11 +145,24 @@ def _differentiated(way: Function, f: Function, options: _Options, config: Any) 
             return (gradient, aux) if options.has_aux else gradient
         return (value, aux) if options.has_aux else value, gradient
 
-    return _in_place_of(f, function, config)
+    return function
 
 
-def _in_place_of(f: Function, function: Function, config: Config) -> Function:
+def _guarded(f: Function, build: Build, plain: Function, config: Config) -> Function:
+    # A tuned config is for one program, which has no more arguments than it had.
+    guarded = Guarded(as_callable(f), build=build, plain=plain, lifts=config.program is None)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return guarded(*args, **kwargs)
+
     def lower(*args: Any, **kwargs: Any) -> Any:
         return launch.Jitted(function, config).whole.lower(*args, **kwargs)
 
-    return in_place_of(f, function, lower=lower)
+    return in_place_of(guarded.func, function, lower=lower)
+
+
+def as_callable(f: Any) -> Function:
+    if not callable(f):
+        raise TypeError(f"Expected a callable value, got {f}")
+    function: Function = unstaged(f)
+    return function

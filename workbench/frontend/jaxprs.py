@@ -1,5 +1,6 @@
 """Capturing a jaxpr as SSA, with its control flow as regions."""
 
+import os
 from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import takewhile
@@ -22,6 +23,7 @@ from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL
 
 _LARGEST_MERGED = 2**15
+_PYTHON_LOOPS = os.path.join(os.path.dirname(__file__), "python", "loops.py")
 
 
 def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]) -> Program:
@@ -202,6 +204,7 @@ class Reader:
             length=length,
             reverse=params["reverse"],
             unroll=params["unroll"],
+            is_pythons=_is_pythons(params["jaxpr"]),
         )
         return self.sited(loop)
 
@@ -237,6 +240,7 @@ class Reader:
             regions=[inner.b.finish(entries, [again, *state])],
             carried=len(entries),
             length=None,
+            is_pythons=_is_pythons(params["body_jaxpr"]),
         )
         return self.sited(loop)[-len(compat.open_jaxpr(params["body_jaxpr"])[0].outvars) :]
 
@@ -315,3 +319,8 @@ class _FinalReader(_ValueReader):
         if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)
         return super().equation(compat.without_context(eqn), args)
+
+
+def _is_pythons(body: Any) -> bool:
+    """Whether the conversion of Python's control flow made this body of a loop."""
+    return compat.defined_at(compat.open_jaxpr(body)[0])[1] == _PYTHON_LOOPS

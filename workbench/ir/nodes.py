@@ -227,6 +227,8 @@ class Loop(Op):
     stores: str = "all"
     #: Reverse mode runs each block of this many trips again, and tapes only that; or 0.
     retaped: int = 0
+    #: It was written in Python, so JAX would unroll it and skip what each iteration leaves unused.
+    is_pythons: bool = False
 
     @property
     def is_fallback(self) -> bool:

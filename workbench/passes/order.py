@@ -22,6 +22,7 @@ from workbench.passes.loops.keys import KEYS
 from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
+from workbench.passes.loops.unused import UNUSED_VALUES
 from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
 from workbench.passes.lowering.kernels import KERNELS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
@@ -76,7 +77,14 @@ PROGRAM = Declared(
 BUILT_IN = Pipeline(
     value=(
         _phase(
-            OPENING, DETACHING, REROLLING, SHARING, STABLE_FORMS, BRANCHES, SHIELD_SINGULARITIES
+            OPENING,
+            DETACHING,
+            REROLLING,
+            SHARING,
+            UNUSED_VALUES,
+            STABLE_FORMS,
+            BRANCHES,
+            SHIELD_SINGULARITIES,
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
         _phase(INVARIANTS, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),

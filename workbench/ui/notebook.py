@@ -6,14 +6,15 @@ import linecache
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
 from workbench.api.calls import Function, name_of, unbound
+from workbench.api.data import unstaged
+from workbench.api.guards import Guards
 from workbench.frontend import syntax
-from workbench.frontend.python.source import codes_in, is_library_file
 
 _MISSING = object()
 
@@ -56,11 +57,11 @@ def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str)
 
 
 class Changes:
-    """After each cell, it says if the function's name, or a global that it reads, was set anew."""
+    """After each cell, it says if the function's name was set anew, or what it reads changed."""
 
     def __init__(self, f: Function, changed: Callable[[str, bool], None]) -> None:
         self._f, self._name, self._changed = f, variable_for(f), weakref.WeakMethod(changed)
-        self._seen = self._globals()
+        self._guards = Guards.on(unstaged(f))
         if (shell := get_ipython()) is not None:
             shell.events.register("post_run_cell", self.check)
 
@@ -70,17 +71,6 @@ class Changes:
         ]:
             shell.events.unregister("post_run_cell", self.check)
 
-    def _globals(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        pending = [inspect.unwrap(unbound(self._f))]
-        for f in pending:
-            if isinstance(f, FunctionType) and not is_library_file(f.__code__.co_filename):
-                names = {name for code in codes_in(f.__code__) for name in code.co_names}
-                new = {x: f.__globals__[x] for x in names - found.keys() if x in f.__globals__}
-                found |= new
-                pending += [inspect.unwrap(unbound(x)) for x in new.values() if callable(x)]
-        return found
-
     def check(self, *_: Any) -> None:
         if (changed := self._changed()) is None:
             return
@@ -88,10 +78,6 @@ class Changes:
             self.close()
             changed(self._name, True)
             return
-        before, self._seen = self._seen, self._globals()
-        for name in [x for x, own in before.items() if not _is_same(own, self._seen.get(x))][:1]:
-            changed(name, False)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+        if found := self._guards.changed():
+            self._guards = Guards.on(*self._guards.roots)
+            changed(next(iter(found.values())).label, False)

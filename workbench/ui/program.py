@@ -1,17 +1,15 @@
 """A workbench's program as it is now. A function's meaning changes with the globals it reads."""
 
 import threading
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from workbench import compat
+from workbench.api.calls import contents_of
 from workbench.api.preview import Previewer
 from workbench.api.subject import Subject
-from workbench.experiments.agreement import as_numbers
 from workbench.instruments.profiling import Profiler
 from workbench.ui.gains import Gains
 
@@ -45,6 +43,4 @@ class Program:
 
 
 def _contents(subject: Subject) -> list[Any]:
-    """A fingerprint leaves out what the arrays that it closes over hold."""
-    arrays = as_numbers(compat.open_jaxpr(subject.traced.jaxpr)[1])
-    return [subject.fingerprint(), *(zlib.crc32(x.tobytes()) for x in arrays)]
+    return contents_of(subject.traced.jaxpr)

@@ -7,14 +7,18 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import get_opaque_trace_state
 
 from workbench import compat
+from workbench.frontend.python.checks import Unsure, is_carried
 from workbench.frontend.python.faults import diagnosed
 from workbench.frontend.python.floats import with_all_digits
-from workbench.frontend.python.heap import UNBOUND, Globals, Heap, Lost, Place, Variable
+from workbench.frontend.python.heap import Heap
+from workbench.frontend.python.holders import UNBOUND, Globals, Lost, Place, Variable
 from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
 from workbench.frontend.python.session import ConversionError, Level, current, here, refusal
+from workbench.frontend.python.streams import Draws
 from workbench.frontend.python.templates import (
     Mismatch,
     Same,
@@ -23,6 +27,7 @@ from workbench.frontend.python.templates import (
     built,
     contents,
     joined,
+    joined_if_set,
     references,
     slots,
     with_slots,
@@ -54,8 +59,13 @@ class Block:
 def traced(heap: Heap, run: Callable[..., Any], *examples: Any) -> Block:
     """What `run` does with tracers like `examples`. The heap is left as it was."""
     outcome: list[Any] = []
+    session = current()
+    carrying, carries_checks = session.carrying, is_carried()
+    # One from outside the call may be another thread's too, and is watched over the whole call.
+    draws = Draws([x for x in heap.streams.generators if id(x) not in session.streams])
 
     def block(*args: Any) -> list[Any]:
+        session.carrying = get_opaque_trace_state() if carries_checks else None
         result = run(*args)
         changes = heap.changes()
         counts = Counter[int]()
@@ -70,14 +80,20 @@ def traced(heap: Heap, run: Callable[..., Any], *examples: Any) -> Block:
             jaxpr = jax.make_jaxpr(block)(*examples)
         check_frozen()
         heap.streams.check()
+        if draws:
+            raise refusal(
+                "this block would draw once, while tracing, and not each time that it runs. Draw "
+                "beforehand into an array, or use jax.random with a key"
+            )
     except Exception as error:
         found = diagnosed(error, is_conditional=True)
         assert found is not None
         raise found from found.__cause__
     finally:
+        session.carrying = carrying
         heap.restore()
-        heap.streams.restore()
-        for holder, _ in current().frozen:
+        draws.undo()
+        for holder, _ in session.frozen:
             holder.before = holder.read()
     return Block(jaxpr, *outcome)
 
@@ -126,6 +142,13 @@ class Forms(dict[Place, Template]):
         """The same, where traced data decide what the slots hold."""
         return Forms({place: with_slots(form, is_static=False) for place, form in self.items()})
 
+    def without_doubt(self, value_of: Callable[[Place], Any], values: dict[Place, Any]) -> None:
+        """Of these assigned `values`, those that `value_of` is sure to give are sure to be set."""
+        for place, value in values.items():
+            own = value_of(place)
+            if type(value) is Unsure and own is not UNBOUND and type(own) is not Unsure:
+                place.holder.write(place.key, value.value)
+
     def contents(self, value_of: Callable[[Place], Any]) -> list[Any]:
         return [x for place, form in self.items() for x in contents(form, value_of(place))]
 
@@ -165,7 +188,10 @@ def _form(place: Place, values: Sequence[Any], repeats: bool, private: Collectio
         )
     if lost := next((value for value in values if isinstance(value, Lost)), None):
         return Same(lost)
+    is_unsure = any(value is UNBOUND or type(value) is Unsure for value in values)
     try:
+        if is_unsure and holder.name and not holder.name.startswith(PREFIX):
+            return joined_if_set(values, repeats=repeats, private=private)
         return joined(values, repeats=repeats, private=private)
     except Mismatch as problem:
         if not is_variable:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from workbench.frontend.python.blocks import Block, Forms, traced, within
-from workbench.frontend.python.heap import Heap, Lost, Variable
+from workbench.frontend.python.heap import Heap
+from workbench.frontend.python.holders import Lost, Variable
 from workbench.frontend.python.integers import as_integer, as_static, is_static, is_traced
 from workbench.frontend.python.session import ConversionError, current, refusal, using
 

@@ -1,13 +1,19 @@
 """Which library calls may be made in a traced block, which runs once whatever the data say."""
 
 import io
+import random
 from types import ModuleType
 from typing import Any
 
-from workbench.frontend.python.session import current, refusal
+import numpy as np
+
+from workbench.frontend.python.session import StateFound, current, refusal
+from workbench.frontend.python.streams import GENERATORS
 
 _RANDOM = ("random", "_random", "numpy.random", "secrets", "uuid")
 _OUTPUT = ("logging", "warnings", "time", "tqdm", "matplotlib", "IPython", "subprocess", "_io")
+#: With no seed, these take one from the system.
+_SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint"}
 
 #: A trial may call nothing else: any other library might count or remember its calls.
@@ -20,6 +26,10 @@ def _is_in(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in packages)
 
 
+def is_for_output(module: str) -> bool:
+    return _is_in(module, _OUTPUT)
+
+
 def home_of(function: Any) -> str:
     """The module that a callable's code is in, or that of the object whose method it is."""
     owner = getattr(function, "__self__", None)
@@ -29,6 +39,21 @@ def home_of(function: Any) -> str:
         return str(function.__globals__.get("__name__"))
     named = isinstance(function, type) or owner is not None
     return str(function.__module__ if named else type(function).__module__)
+
+
+def check_repeatable(function: Any, *args: Any, **kwargs: Any) -> None:
+    """Raise, before it moves any stream on, if a call would give another result each time."""
+    streams, owner = current().streams, getattr(function, "__self__", None)
+    if function is next and args and id(args[0]) in streams:
+        raise StateFound.of("an iterator")
+    is_unseeded = function in _SEEDED and all(x is None for x in (*args, *kwargs.values()))
+    if id(owner) in streams or is_unseeded or isinstance(owner, random.SystemRandom):
+        raise StateFound.of("a random generator")
+
+
+def may_be_unrepeatable(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    return function is next or isinstance(owner, GENERATORS) or any(function is x for x in _SEEDED)
 
 
 def check_call(function: Any) -> None:

@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 
 from workbench.frontend import syntax
-from workbench.frontend.python import branches, faults, loops, operators, rows, standins
+from workbench.frontend.python import branches, checks, faults, loops, operators, rows, standins
 from workbench.frontend.python.adapters import Adapter
-from workbench.frontend.python.effects import check_call, home_of
+from workbench.frontend.python.effects import (
+    check_call,
+    check_repeatable,
+    home_of,
+    may_be_unrepeatable,
+)
 from workbench.frontend.python.expressions import parameters
-from workbench.frontend.python.heap import Variable
+from workbench.frontend.python.holders import Variable
 from workbench.frontend.python.integers import is_traced
 from workbench.frontend.python.jumps import PREFIX
-from workbench.frontend.python.rewrite import can_rewrite, define, rewrite
+from workbench.frontend.python.rewrite import can_rewrite, define, rewrite, with_checked_reads
 from workbench.frontend.python.session import current, is_converted
 from workbench.frontend.python.source import codes_in, compiled_like, definition_of
 
@@ -37,7 +42,9 @@ def _converted_code(code: CodeType, file: str) -> CodeType | None:
         node = define(_NAME, node.args, [ast.copy_location(ast.Return(node.body), node.body)], node)
     if not can_rewrite(node):
         return None
-    inner: ast.stmt = define(_NAME, node.args, rewrite(node).body, node)
+    inner: ast.stmt = define(
+        _NAME, node.args, with_checked_reads(rewrite(node), code.co_freevars).body, node
+    )
     body, free = [inner], [name for name in code.co_freevars if name != "__class__"]
     if owner := _class_of(code):
         # It is compiled in a class of the same name, for `super` and for private names.
@@ -101,8 +108,15 @@ def callee(function: Any) -> Any:
         return own
     if current().levels:
         check_call(function.func if type(function) is partial else function)
+    if may_be_unrepeatable(function):
+        return partial(_if_repeatable, function)
     takes_functions = home_of(function).partition(".")[0] in ("jax", "_functools")
     return partial(_with_functions, function) if takes_functions or function is map else function
+
+
+def _if_repeatable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    check_repeatable(function, *args, **kwargs)
+    return function(*args, **kwargs)
 
 
 def _caches_tracers(function: Any) -> bool:
@@ -133,6 +147,7 @@ _HELPERS = {
         "either": branches.either,
         "for_loop": loops.for_loop,
         "formatted": operators.formatted,
+        "if_set": checks.if_set,
         "in_place": operators.in_place,
         "indexed": standins.indexed,
         "key": lambda: np.s_,

@@ -1,244 +1,161 @@
-"""What a block of Python changed: the objects that it can reach, compared before and after.
+"""The objects that some Python code can reach, and what has changed in them since they were met.
 
-Variables are closure cells, so one mechanism covers them, the items of lists and dicts, and
-attributes, whether the block changes them itself or a function that it calls does.
+Only the globals and attributes that the code names are followed. So what the rest of the program
+keeps beside them, and changes from another thread, is left alone.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from operator import is_
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from workbench.frontend.python.holders import (
+    Attributes,
+    Globals,
+    Holder,
+    Place,
+    Variable,
+    holder_kind,
+)
 from workbench.frontend.python.session import current
-from workbench.frontend.python.source import codes_in, is_library_module
+from workbench.frontend.python.source import is_library_module
 from workbench.frontend.python.streams import Streams
-from workbench.ir.nodes import Source
+from workbench.frontend.python.usage import Usage, usage_of
 
-#: The value of a variable that has not been set.
-UNBOUND: Any = type("Unbound", (), {})()
+ATOMS = frozenset((int, float, bool, str, type(None)))
 
-_ATOMS = frozenset((int, float, bool, str, type(None)))
-
-
-class Lost(NamedTuple):
-    """The value of a variable that the paths to here disagree on. It is an error only if read."""
-
-    name: str
-    problem: str
-    where: Source | None
+#: Python calls these only when a class is called.
+_CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
+#: A dataclass's own versions of these read every field, and have no part in arithmetic.
+_SELDOM_CALLED = _CONSTRUCTORS | {"__eq__", "__hash__", "__repr__", "__str__", "__wrapped__"}
 
 
-class Holder:
-    """An object whose contents can change, with those contents as they were when it was met."""
-
-    def __init__(self, thing: Any, name: str = "") -> None:
-        self.thing, self.name = thing, name
-        self.before = self.read()
-
-    def read(self) -> dict[Any, Any]:
-        return dict(self.thing)
-
-    def write(self, key: Any, value: Any) -> None:
-        if value is UNBOUND:
-            del self.thing[key]
-        else:
-            self.thing[key] = value
-
-    def label(self, key: Any) -> str:
-        return f"{self.name}[{key!r}]"
-
-    def changes(self) -> dict[Any, Any]:
-        now, before = self.read(), self.before
-        if now.keys() == before.keys() and all(map(is_, now.values(), before.values())):
-            return {}
-        pairs = ((key, now.get(key, UNBOUND)) for key in before | now)
-        return {key: value for key, value in pairs if value is not before.get(key, UNBOUND)}
-
-    def restore(self) -> None:
-        self.thing.clear()
-        self.thing.update(self.before)
-
-
-class Items(Holder):
-    """A list or a deque."""
-
-    def read(self) -> dict[Any, Any]:
-        return dict(enumerate(self.thing))
-
-    def write(self, key: int, value: Any) -> None:
-        if value is UNBOUND:
-            while len(self.thing) > key:
-                self.thing.pop()
-        elif key == len(self.thing):
-            self.thing.append(value)
-        else:
-            self.thing[key] = value
-
-    def restore(self) -> None:
-        self.thing.clear()
-        self.thing.extend(self.before.values())
-
-
-class Members(Holder):
-    """A set."""
-
-    def read(self) -> dict[Any, Any]:
-        return dict.fromkeys(self.thing)
-
-    def write(self, key: Any, value: Any) -> None:
-        (self.thing.discard if value is UNBOUND else self.thing.add)(key)
-
-
-class _Named(Holder):
-    def label(self, key: Any) -> str:
-        return f"{self.name}.{key}" if self.name else str(key)
-
-    def restore(self) -> None:
-        for key in self.changes():
-            self.write(key, self.before.get(key, UNBOUND))
-
-
-class Attributes(_Named):
-    def read(self) -> dict[Any, Any]:
-        return attributes_of(self.thing)
-
-    def write(self, key: str, value: Any) -> None:
-        owner: Any = type if isinstance(self.thing, type) else object
-        if value is UNBOUND:
-            owner.__delattr__(self.thing, key)
-        else:
-            owner.__setattr__(self.thing, key, value)
-
-
-class Globals(_Named):
-    """The variables of a module. Its other contents are not followed unless code names them."""
-
-    def changes(self) -> dict[Any, Any]:
-        return {key: value for key, value in super().changes().items() if key[:2] != "__"}
-
-
-class Variable(_Named):
-    def read(self) -> dict[Any, Any]:
-        try:
-            return {self.name: self.thing.cell_contents}
-        except ValueError:
-            lost = current().lost.get(id(self.thing))
-            return {self.name: lost} if lost else {}
-
-    def write(self, key: str, value: Any) -> None:
-        current().lost.pop(id(self.thing), None)
-        self.thing.cell_contents = value
-        if value is UNBOUND or isinstance(value, Lost):
-            del self.thing.cell_contents
-        if isinstance(value, Lost):
-            current().lost[id(self.thing)] = value
-            # Its identity must not pass to another cell.
-            current().cells.append(self.thing)
-
-    def label(self, key: Any) -> str:
-        return self.name
-
-
-class Place(NamedTuple):
-    holder: Holder
-    key: Any
-
-    @property
-    def before(self) -> Any:
-        return self.holder.before.get(self.key, UNBOUND)
-
-    def __str__(self) -> str:
-        return self.holder.label(self.key)
-
-
-def attributes_of(thing: Any) -> dict[str, Any]:
-    found = dict(getattr(thing, "__dict__", ()))
-    for name in () if isinstance(thing, type) else _slots(type(thing)):
-        if hasattr(thing, name):
-            found[name] = getattr(thing, name)
-    return found
-
-
-def _slots(kind: type) -> list[str]:
-    own = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [k for base in own for k, v in vars(base).items() if type(v) is MemberDescriptorType]
-
-
-def is_record(thing: Any) -> bool:
-    """Whether its attributes are the user's own data."""
-    return isinstance(thing, SimpleNamespace) or current().owns(type(thing))
-
-
-def holder_of(thing: Any, name: str = "") -> Holder | None:
-    for kinds, holder in ((dict, Holder), (list | deque, Items), (set, Members)):
-        if isinstance(thing, kinds):
-            return holder(thing, name)
-    is_own = isinstance(thing, type | FunctionType) and current().owns(thing)
-    return Attributes(thing, name) if is_own or is_record(thing) else None
-
-
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    return frozenset(name for each in codes_in(code) for name in each.co_names)
+class Reached(NamedTuple):
+    thing: Any
+    label: str
+    #: The variable, attribute or key that it was found under, if code gets at it only by that.
+    name: Any = None
+    #: It is the class of another object, or a base, and so is not called.
+    is_implicit: bool = False
 
 
 class Heap:
     """All that some functions or objects can reach, outside library code."""
 
     def __init__(self, *roots: Any) -> None:
-        self.holders: dict[int, Holder] = {}
-        self.streams = Streams()
-        self._arrays: list[np.ndarray] = []
-        seen: dict[int, Any] = {}
-        stack = [(root, "") for root in (*roots, current().overflowed)]
-        while stack:
-            thing, name = stack.pop()
-            if id(thing) not in seen and not isinstance(thing, jax.Array):
-                seen[id(thing)] = thing
-                stack += self._met(thing, name)
+        self.usage = Usage()
+        self._known_at: int | None = -1
+        # Code that is met late may name an attribute of an object that was met early.
+        while self._known_at not in (None, len(self.usage)):
+            self._walk(roots)
 
-    def _met(self, thing: Any, name: str) -> Iterator[tuple[Any, str]]:
-        holder = Variable(thing, name) if isinstance(thing, CellType) else holder_of(thing, name)
-        if holder is not None:
-            self.holders.setdefault(id(thing), holder)
-            inner = holder.before.items()
-            yield from ((x, holder.label(key)) for key, x in inner if type(x) not in _ATOMS)
+    def _walk(self, roots: Iterable[Any]) -> None:
+        self.holders: dict[int, Holder] = {}
+        self.arrays: list[Reached] = []
+        self.streams, self._known_at = Streams(), None
+        self._seen: dict[int, Any] = {}
+        stack = [Reached(root, "") for root in (*roots, current().failed)]
+        while stack:
+            if self._is_new(reached := stack.pop()):
+                self._seen[id(reached.thing)] = reached.thing
+                stack += self._met(reached)
+
+    def _is_new(self, reached: Reached) -> bool:
+        thing = reached.thing
+        if isinstance(thing, type) and not reached.is_implicit and current().owns(thing):
+            self.usage.attributes |= _CONSTRUCTORS
+            self.usage.read_attributes |= _CONSTRUCTORS
+        is_leaf = type(thing) in ATOMS or isinstance(thing, jax.Array)
+        return not is_leaf and id(thing) not in self._seen
+
+    def _usage_so_far(self) -> Usage:
+        if self._known_at is None:
+            self._known_at = len(self.usage)
+        return self.usage
+
+    def _met(self, reached: Reached) -> Iterator[Reached]:
+        thing, label = reached[:2]
         self.streams.add(thing)
         if isinstance(thing, np.ndarray):
-            self._arrays.append(thing)
-        elif isinstance(thing, FunctionType):
-            yield from self._reached_by(thing) if holder else ()
-        else:
-            yield from ((x, name) for x in _parts(thing) if type(x) not in _ATOMS)
+            self.arrays.append(reached)
+        elif isinstance(thing, FunctionType) and current().owns(thing):
+            yield from self._reached_by(thing)
+        elif isinstance(thing, ModuleType):
+            yield from self._in_module(thing, label)
+            return
+        if (holder := self._holder(reached)) is not None:
+            self.holders[id(thing)] = holder
+            yield from self._inside(holder, holder.before, reached)
+        yield from (Reached(x, label) for x in _parts(thing))
+        yield from (Reached(x, label, is_implicit=True) for x in _classes(thing))
 
-    def _reached_by(self, function: FunctionType) -> Iterator[tuple[Any, str]]:
-        yield from zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
-        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        yield from ((default, "a default argument") for default in defaults)
-        names, modules = _names_in(function.__code__), [function.__globals__]
-        for module in modules:
-            if id(module) not in self.holders:
-                self.holders[id(module)] = Globals(module)
-            for name in sorted(names & module.keys()):
-                value = module[name]
-                if not isinstance(value, ModuleType):
-                    yield value, name
-                elif not is_library_module(value.__name__) and vars(value) not in modules:
-                    modules.append(vars(value))
+    def _inside(self, holder: Holder, keys: Iterable[Any], owner: Reached) -> Iterator[Reached]:
+        """What `owner` reaches under these keys."""
+        is_cell = isinstance(holder, Variable)
+        is_by_name = owner.name is not None if is_cell else holder.keys is not None
+        for key in keys:
+            if type(x := holder.before[key]) not in ATOMS:
+                yield Reached(x, holder.label(key), key if is_by_name else None)
+
+    def _holder(self, reached: Reached) -> Holder | None:
+        thing, label = reached[:2]
+        if isinstance(thing, CellType):
+            return Variable(thing, label)
+        if (kind := holder_kind(thing)) is not Attributes:
+            return None if kind is None else kind(thing, label)
+        if isinstance(thing, FunctionType) and not vars(thing):
+            return Attributes(thing, label)
+        return Attributes(thing, label, self._attributes_of(thing))
+
+    def _attribute_names(self) -> set[str]:
+        return self._usage_so_far().attributes
+
+    def _attributes_of(self, thing: Any) -> Collection[str] | None:
+        """Those that count, or None if a library or reflection may get at any."""
+        kind, names = thing if isinstance(thing, type) else type(thing), self._attribute_names()
+        is_open = self.usage.is_reflective or _is_known_to_a_library(kind)
+        if kind is not thing:
+            return None if is_open else names
+        special = {x for x, own in vars(kind).items() if x[:2] == "__" and callable(own)}
+        others = {x for x in vars(kind) if x[:2] != "__"} | _CONSTRUCTORS if is_open else set()
+        return names | (special - _SELDOM_CALLED) | others
+
+    def _variables_of(self, function: FunctionType) -> Collection[str]:
+        return {*usage_of(function.__code__).globals, *function.__code__.co_freevars}
+
+    def _reached_by(self, function: FunctionType) -> Iterator[Reached]:
+        code, names = function.__code__, self._variables_of(function)
+        self.usage.add(own := usage_of(code))
+        cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
+        yield from (Reached(cell, name, name) for cell, name in cells if name in names)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            yield Reached(defaults, "a default argument")
+        for name in own.modules:
+            yield from (Reached(sys.modules.get(x), x) for x in (name, name.partition(".")[0]))
+        variables, named = function.__globals__, own.globals.intersection(names)
+        if own.may_read_any_global:
+            named = {name for name in list(variables) if name[:1] != "_"}
+        yield from self._in_globals(variables, named, function)
+
+    def _in_module(self, module: ModuleType, label: str) -> Iterator[Reached]:
+        if not is_library_module(module.__name__):
+            names = self._attribute_names()
+            every = {x for x in list(vars(module)) if x[:2] != "__"}
+            yield from self._in_globals(
+                vars(module), every if self.usage.is_reflective else names, module
+            )
+
+    def _in_globals(self, variables: dict[str, Any], names: set[str], by: Any) -> Iterator[Reached]:
+        holder = self.holders.get(id(variables))
+        keys = {*names, *(holder.keys or ())} if holder else set(names)
+        if holder is None or keys != holder.keys:
+            holder = self.holders[id(variables)] = Globals(variables, "", keys)
+        return self._inside(holder, sorted(names & holder.before.keys()), Reached(by, ""))
 
     def changes(self) -> dict[Place, Any]:
         return {
@@ -255,7 +172,7 @@ class Heap:
     @contextmanager
     def arrays_locked(self) -> Iterator[None]:
         """NumPy arrays are too large to copy, so a write to one is made to raise."""
-        arrays = [array for array in self._arrays if array.flags.writeable]
+        arrays = [x.thing for x in self.arrays if x.thing.flags.writeable]
         for array in arrays:
             array.flags.writeable = False
         try:
@@ -265,10 +182,19 @@ class Heap:
                 array.flags.writeable = True
 
 
+def is_standard(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_known_to_a_library(kind: type) -> bool:
+    bases = (x for x in kind.__mro__ if not is_standard(x))
+    return jax.tree_util.is_tree_node(kind) or not all(map(current().owns, bases))
+
+
 def _parts(thing: Any) -> Iterable[Any]:
     """What an object refers to for good."""
     if isinstance(thing, tuple | frozenset):
-        return (*thing, type(thing))
+        return thing
     if isinstance(thing, partial):
         return thing.func, thing.args, thing.keywords
     if isinstance(thing, MethodType):
@@ -277,7 +203,11 @@ def _parts(thing: Any) -> Iterable[Any]:
         return (thing.__func__,)
     if isinstance(thing, property):
         return thing.fget, thing.fset
+    # A built-in method, such as a list's `append`, knows its object.
+    return (getattr(thing, "__self__", None),) if type(thing) is type(len) else ()
+
+
+def _classes(thing: Any) -> Iterable[type]:
     if isinstance(thing, type):
         return thing.__bases__ if current().owns(thing) else ()
-    # A built-in method, such as a list's `append`, knows its object.
-    return type(thing), getattr(thing, "__self__", None) if type(thing) is type(len) else None
+    return (type(thing),)

@@ -11,18 +11,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from workbench import compat
+from workbench.frontend.python import ranges
+from workbench.frontend.python.checks import fails_if
 from workbench.frontend.python.floats import Origin, computed, origin_of
 from workbench.frontend.python.session import Need, current, refusal
-from workbench.runtime.predicates import everywhere
-from workbench.runtime.tangents import is_real
 
 #: A counter of no known bound is trusted to take steps up to this size.
 _LARGEST_STEP = 1024
 #: A larger integer is never traced as an argument. This one is still exact as a float.
 LARGEST_ARGUMENT = 2**24
+_ADVICE = "Turn on jax_enable_x64, round with jnp.floor, or use a JAX array of a fixed integer type"
 
 
 def is_traced(value: Any) -> bool:
@@ -98,7 +98,15 @@ def _result_bound(name: str, a: float, b: float, exponent: Any) -> float | None:
 
 def arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A binary operator, named as in `ast`, where at least one operand is traced."""
+    left, right = ranges.range_of(a), ranges.range_of(b)
+    may_be_zero = is_traced(b) and right.is_pythons and right.low <= 0 <= right.high
+    is_division = name in ("Div", "FloorDiv", "Mod") and (left.is_pythons or type(a) is float)
     result = as_static(computed(_arithmetic(name, operate, a, b), operate, a, b), a, b)
+    if is_division and may_be_zero:
+        error = ZeroDivisionError("division by zero")
+        result = fails_if(current().checks and b == 0, error, result)
+    if is_traced(result) and result.dtype.kind == "i" and not result.shape:
+        ranges.within(result, ranges.of_operator(name, left, right))
     if is_traced(result) and is_static(result) and bound_of(result) is None:
         is_promoted = name != "Div" and None not in (bound_of(a), bound_of(b))
         current().roundings += is_promoted or result.dtype != np.float64
@@ -131,7 +139,8 @@ def _with_promoted(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any
         if session.is_trial and is_static(a):
             raise refusal("the last digits of a large integer are needed")
         is_exact = abs(a) < 2.0 ** (jnp.finfo(a.dtype).nmant + 1)
-        session.overflowed.cell_contents = ~is_exact | session.overflowed.cell_contents
+        error = OverflowError(f"an integer has grown too large to keep its last digits. {_ADVICE}")
+        a = fails_if(~is_exact, error, a, is_always_checked=True)
     return operate(as_index(a), as_index(b)) if on_bits else operate(a, b)
 
 
@@ -144,33 +153,9 @@ def whole(rounding: Callable[[Any], Any], x: Any) -> Any:
         session.needs |= Need.EXACTNESS
         if session.is_exact:
             fits = abs(x.reshape(())) < float(_largest())
-            session.overflowed.cell_contents = ~fits | session.overflowed.cell_contents
+            error = OverflowError(f"an integer is made of NaN or of too large a float. {_ADVICE}")
+            x = fails_if(~fits, error, x)
     return as_integer(computed(weak(rounding(x).reshape(()), int), rounding, x))
-
-
-def unless_overflowed(results: Any) -> Any:
-    """`results`, whose computation raises if an integer was not the one that Python would have."""
-    flag = current().overflowed.cell_contents
-    if flag is False:
-        return results
-
-    def check(is_set: Any) -> Any:
-        if is_set:
-            raise OverflowError(
-                "a Python integer was made of NaN or of too large a float, or grew too large to "
-                "take its remainder. Turn on jax_enable_x64, round with jnp.floor, or hold it in "
-                "a JAX array of a fixed integer type"
-            )
-        return np.float32(1)
-
-    # Under vmap, a test of each lane would call the host whatever it found.
-    one, flag = jnp.float32(1), ~everywhere(~flag) if current().is_exact else flag
-    one = lax.cond(
-        flag, lambda: jax.pure_callback(check, one, flag, vmap_method="sequential"), lambda: one
-    )
-    return jax.tree.map(
-        lambda x: x * one.astype(x.dtype) if is_traced(x) and is_real(x) else x, results
-    )
 
 
 def comparison(operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:

@@ -16,9 +16,11 @@ from jax import lax
 from jax.extend import core
 
 from workbench import compat
+from workbench.frontend.python import ranges
 from workbench.frontend.python.blocks import Block, Forms, traced, within
 from workbench.frontend.python.branches import Thunk, both, choose, negation
-from workbench.frontend.python.heap import Heap, Place
+from workbench.frontend.python.heap import Heap
+from workbench.frontend.python.holders import Place
 from workbench.frontend.python.integers import as_integer, as_static, is_traced
 from workbench.frontend.python.rows import Rows, rows_of
 from workbench.frontend.python.session import ConversionError, current, refusal, using
@@ -60,9 +62,15 @@ class _Loop:
         def run(running: Any, done: Any, *state: Any) -> Any:
             self.entries = self.forms.assign(self.forms.named(state))
             bound = math.inf if is_traced(self.limit) else self.limit
+            last = ranges.range_of(self.limit).high - 1
             count = as_integer(done, bound, natural=True)
+            ranges.within(count, ranges.Range(self.first, last, is_pythons=True))
             count = as_static(count) if self.is_trial else count
-            return within(running, partial(self.trip, count), is_trial=self.is_trial)
+            more = within(running, partial(self.trip, count), is_trial=self.is_trial)
+            failed = current().failed.cell_contents
+            # With an index that is clamped in place of an error, it might never end.
+            may_hang = current().checks and is_traced(more) and is_traced(failed)
+            return more & ~failed if may_hang else more
 
         return traced(self.heap, run, True, 0, *(slot.example for slot in self.forms.slots))
 
@@ -95,6 +103,7 @@ class _Loop:
             )
 
         start = forms.filled(lambda place: place.before)
+        runs_once = again is True and not is_traced(self.limit) and self.first < self.limit
         if again is True and block.result is True and isinstance(self.limit, int):
             trips = self.limit - self.first
             (_, state), _ = lax.scan(
@@ -107,7 +116,9 @@ class _Loop:
                 lambda s: s[0], lambda s: step(*s), (again, self.first, start)
             )
             forms = forms.by_the_data()
-        forms.assign(forms.named(state))
+        values = forms.assign(forms.named(state))
+        if runs_once:
+            forms.without_doubt(block.value, values)
 
     def run(self, again: Any) -> None:
         self.emit(self.settled(self.traced()), again)

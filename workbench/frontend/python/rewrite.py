@@ -1,6 +1,7 @@
 """Rewriting a function's `if`, `while` and `for` as calls that take their blocks as closures."""
 
 import ast
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
@@ -83,6 +84,26 @@ def rewrite(function: ast.FunctionDef) -> ast.FunctionDef:
     for node in ast.walk(ast.Module(local, [])):
         ast.copy_location(node, function)
     function.body = [*documentation, *_declarations(outer, module), *local, *statements.block(body)]
+    return function
+
+
+def with_checked_reads(function: ast.FunctionDef, free: Iterable[str]) -> ast.FunctionDef:
+    """A rewritten function, in which each variable that a block may set is checked when read."""
+    shared = (node.names for node in ast.walk(function) if isinstance(node, ast.Nonlocal))
+    names = {x for own in (free, *shared) for x in own if not x.startswith((PREFIX, "__class__"))}
+
+    class Reads(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            is_read = node.id in names and isinstance(node.ctx, ast.Load)
+            return helper("if_set", node, ast.Constant(node.id), at=node) if is_read else node
+
+        def visit_MatchValue(self, node: ast.AST) -> ast.AST:
+            """A pattern may hold no call."""
+            return node
+
+        visit_MatchClass = visit_MatchMapping = visit_MatchValue
+
+    function.body = Reads().visit(ast.Module(function.body, [])).body
     return function
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from workbench.frontend.python import ranges
 from workbench.frontend.python.floats import Origin
 from workbench.frontend.python.integers import as_index, as_integer, as_static, is_traced, weak
 from workbench.frontend.python.operators import binary
@@ -73,6 +74,8 @@ def picked(sequence: Sequence[Any] | np.ndarray | jax.Array, position: Any) -> A
         row = picked(as_table(sequence), position)
         if sequence.dtype == np.int64 and not row.shape:
             row = as_integer(weak(row, int), max(-int(sequence.min()), int(sequence.max())))
+        if sequence.dtype.kind in "iu" and sequence.size:
+            ranges.within(row, ranges.Range(int(sequence.min()), int(sequence.max())))
         return as_static(row, position)
     try:
         template = joined(sequence)
@@ -110,7 +113,11 @@ def range_of(*args: Any) -> range | Rows:
         )
 
     def item(position: Any) -> Any:
-        return as_integer(weak(start + position * step, int))
+        known = ranges.union([ranges.range_of(start), ranges.range_of(stop)])
+        if _is(step, 1):
+            known = ranges.Range(ranges.range_of(start).low, ranges.range_of(stop).high - 1)
+        own = as_integer(weak(start + position * step, int))
+        return ranges.within(own, known._replace(is_pythons=True))
 
     return Rows(stop - start if _is(step, 1) else -((start - stop) // step), item, python)
 
@@ -154,7 +161,12 @@ def _reversed(sequence: Any) -> Rows | None:
     last = rows.length - 1
     python = rows.python if is_traced(last) else lambda: reversed(sequence)
     bound = math.inf if is_traced(last) else last
-    return Rows(rows.length, lambda k: rows.item(as_static(as_integer(last - k, bound), k)), python)
+
+    def item(k: Any) -> Any:
+        position = ranges.within(as_integer(last - k, bound), ranges.Range(0, bound, True))
+        return rows.item(as_static(position, k))
+
+    return Rows(rows.length, item, python)
 
 
 def _counting(start: Any = 0, step: Any = 1) -> Rows:

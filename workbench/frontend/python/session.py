@@ -31,6 +31,17 @@ class NeedsValue(ConversionError):
     """An error that running without `jit` may avoid, as when NumPy is given an inactive array."""
 
 
+class StateFound(BaseException):
+    """The call has an effect in Python. This passes libraries' handlers, and all further tries."""
+
+    @classmethod
+    def of(cls, place: object) -> "StateFound":
+        return cls(
+            f"the call changes {place}, and compiled code would do so only once. Pass that state "
+            "in and return its new value, or coarsen a pure function inside this one"
+        )
+
+
 class Need(Flag):
     """What a trace found that it lacks."""
 
@@ -39,6 +50,8 @@ class Need(Flag):
     EXACTNESS = auto()
     #: The values of the Python numbers among the arguments.
     ARGUMENTS = auto()
+    #: Checks at run time for what Python would raise.
+    CHECKS = auto()
 
 
 class Level(NamedTuple):
@@ -55,16 +68,21 @@ class Session:
     #: Whether loops of a static length may be kept as loops.
     rolls: bool = False
     is_exact: bool = False
+    checks: bool = False
     needs: Need = Need.NONE
     #: An installed package that counts as the user's, because the traced function is in it.
     package: str | None = None
     #: The identities of the objects that were there before the call, and so outlive its tracers.
     outside: frozenset[int] = frozenset()
+    #: The same for the iterators and random generators among them.
+    streams: frozenset[int] = frozenset()
     levels: list[Level] = field(default_factory=list)
     #: By identity, each tracer that stands for a Python integer, and a bound on its size.
     integers: dict[int, tuple[Any, float]] = field(default_factory=dict)
     #: The identities of those among them that cannot be negative.
     naturals: set[int] = field(default_factory=set)
+    #: By identity, integer tracers with their `ranges.Range`.
+    ranges: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     #: By identity, each tracer that stands for a Python float.
     floats: dict[int, Any] = field(default_factory=dict)
     #: By identity, the values that stand for one or another of Python's objects.
@@ -75,8 +93,11 @@ class Session:
     numpy_arrays: dict[int, Any] = field(default_factory=dict)
     #: How often the `statics` were computed with, less exactly than Python would have.
     roundings: int = 0
-    #: Holds whether an integer did not fit, or had lost digits when its remainder was taken.
-    overflowed: CellType = field(default_factory=lambda: CellType(False))
+    #: Holds whether a check has failed; and the errors that may stand for, by their messages.
+    failed: CellType = field(default_factory=lambda: CellType(False))
+    errors: dict[str, Exception] = field(default_factory=dict)
+    #: The state of JAX's tracing in which `failed` may be given a tracer.
+    carrying: Any = None
     #: An error that the user's code may have swallowed.
     failure: ConversionError | None = None
     #: Whether an integer that might overflow has been made a float.
@@ -96,7 +117,7 @@ class Session:
         return any(level.is_trial for level in self.levels)
 
     def forget_tracers(self) -> None:
-        for known in (self.integers, self.naturals, self.statics, self.numpy_arrays):
+        for known in (self.integers, self.naturals, self.ranges, self.statics, self.numpy_arrays):
             known.clear()
         self.floats, self.joined = {}, {}
 

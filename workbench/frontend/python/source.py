@@ -7,13 +7,16 @@ import copy
 import glob
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from workbench.frontend import syntax
 
@@ -22,6 +25,8 @@ Definition = ast.FunctionDef | ast.Lambda
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _GALLERY = os.path.join(_PACKAGE, "gallery") + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+#: The module that a warning of `ast.parse` is said to come from.
+_PARSED = re.compile("<unknown>")
 
 
 def is_own_file(file: str) -> bool:
@@ -59,10 +64,27 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(const)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Python gave its warnings about this source when it first compiled it.
+
+    `catch_warnings` would silence other threads too, and for good if two overlapped.
+    """
+    filters: Any = warnings.filters
+    own = [("ignore", None, SyntaxWarning, None, 0), ("ignore", None, Warning, _PARSED, 0)]
+    filters[:0] = own
+    try:
+        yield
+    finally:
+        for each in own:
+            with suppress(ValueError):
+                filters.remove(each)
+
+
 def compiled_like(code: CodeType, statements: list[ast.stmt]) -> CodeType:
     """The statements as a module, with the file name and future features of `code`."""
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    with warnings.catch_warnings(action="ignore"):
+    with _quietly():
         module: CodeType = compile(
             ast.Module(statements, []), code.co_filename, "exec", flags, True
         )
@@ -89,7 +111,7 @@ def definition_of(code: CodeType) -> Definition | None:
 @lru_cache(maxsize=32)
 def _parsed(text: str) -> list[ast.stmt]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _quietly():
             return syntax.parse(text).body
     except (SyntaxError, ValueError):
         return []

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from workbench.frontend.python import ranges
 from workbench.frontend.python.branches import both, choose, either, truth
+from workbench.frontend.python.checks import fails_if
 from workbench.frontend.python.floats import computed, is_float
-from workbench.frontend.python.heap import holder_of
+from workbench.frontend.python.holders import holder_kind
 from workbench.frontend.python.integers import (
     as_index,
     as_integer,
@@ -42,7 +44,9 @@ class _Indexed:
         if not any(map(is_traced, parts)):
             return container[key]
         key = tuple(map(as_index, key)) if type(key) is tuple else as_index(key)
-        if is_traced(key) and is_natural(key) and (rows := rows_of(container)) and rows.length:
+        is_counted = is_traced(key) and is_natural(key)
+        key = _in_range(container, key)
+        if is_counted and (rows := rows_of(container)) and rows.length:
             return rows.item(key)
         is_table = isinstance(container, np.ndarray) and container.ndim == 1
         if (is_table or isinstance(container, list | tuple)) and is_traced(key) and not key.shape:
@@ -55,12 +59,37 @@ class _Indexed:
         if not is_traced(key) or key.shape or current().is_trial:
             items[key] = value
             return
-        position = as_index(key) % len(items)
+        position = _in_range(items, as_index(key)) % len(items)
         for k, old in enumerate(items):
             items[k] = choose(position == k, partial(_same, value), partial(_same, old))
 
     def __delitem__(self, key: Any) -> None:
         del self.container[key]
+
+
+def _in_range(container: Any, key: Any) -> Any:
+    """`key`, checked if Python would raise at an index that is out of range. JAX clamps one."""
+    if isinstance(container, np.ndarray):
+        shape = container.shape
+    elif isinstance(container, list | tuple | range):
+        shape = (len(container),)
+    else:
+        return key
+    parts, axis = list(key) if type(key) is tuple else [key], 0
+    widths = [np.ndim(x) if _is_mask(x) else x is not None and x is not ... for x in parts]
+    for k, part in enumerate(parts):
+        if is_traced(part) and part.dtype.kind in "iu" and axis < len(shape):
+            n = shape[axis]
+            if not ranges.range_of(part).is_within(-n, n - 1):
+                error = IndexError(f"an index is out of range for a length of {n}")
+                is_outside = current().checks and jnp.any((part < -n) | (part >= n))
+                parts[k] = fails_if(is_outside, error, part)
+        axis += len(shape) - sum(widths) if part is ... else widths[k]
+    return tuple(parts) if type(key) is tuple else parts[0]
+
+
+def _is_mask(part: Any) -> bool:
+    return bool(getattr(part, "dtype", None) == np.bool_)
 
 
 def _same(value: Any) -> Any:
@@ -70,7 +99,7 @@ def _same(value: Any) -> Any:
 def target(holder: Any) -> Any:
     """An object that is about to be assigned into. A change to a library's would go unseen."""
     is_followed = isinstance(holder, np.ndarray | jax.Array | jax.Ref)
-    if current().levels and not is_followed and holder_of(holder) is None:
+    if current().levels and not is_followed and holder_kind(holder) is None:
         raise refusal(
             f"a {type(holder).__name__} is changed under a traced test, which is a side effect. "
             "Choose the value under the test, and store it afterwards"
@@ -91,6 +120,9 @@ def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any)
         rival = key(item), item
         wins = truth(compare([name], rival[0], best[0]))
         best = choose(wins, partial(tuple, rival), partial(tuple, best))
+    if not options and is_traced(best[1]) and best[1].dtype.kind == "i":
+        lows, highs, are_pythons = zip(*map(ranges.range_of, items), strict=True)
+        ranges.within(best[1], ranges.Range(builtin(lows), builtin(highs), all(are_pythons)))
     return best[1]
 
 

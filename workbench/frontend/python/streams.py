@@ -4,28 +4,33 @@ import gc
 import operator
 import pickle
 import random
+import sys
+import traceback
 from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from workbench.frontend.python.session import refusal
+from workbench.frontend.python.session import is_users_frame, refusal
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+#: Those behind the functions of `random` and `np.random`.
+_SHARED = [vars(random)["random"].__self__, vars(np.random)["random"].__self__]
 
 
-def _state(generator: Any) -> Any:
+def _state(generator: Any) -> bytes:
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    is_pythons = generator is random or isinstance(generator, random.Random)
-    return generator.getstate() if is_pythons else generator.get_state(legacy=False)
+        return pickle.dumps(generator.bit_generator.state)
+    is_pythons = isinstance(generator, random.Random)
+    return pickle.dumps(generator.getstate() if is_pythons else generator.get_state(legacy=False))
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def _set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
+        generator.bit_generator.state = pickle.loads(state)
     else:
-        (getattr(generator, "setstate", None) or generator.set_state)(state)
+        (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
 
 
 def _position(iterator: Any, depth: int = 4) -> Any:
@@ -38,36 +43,53 @@ def _position(iterator: Any, depth: int = 4) -> Any:
 
 
 class Streams:
-    """Those that a block can reach, as they were before it. The modules' own generators count."""
+    """Those that some code can reach. The generators of `random` and `np.random` always count."""
 
     def __init__(self) -> None:
+        #: Each with its position when it was met.
         self.iterators: list[tuple[Any, Any]] = []
-        self._generators: list[tuple[Any, Any]] = [
-            (each, _state(each)) for each in (random, np.random)
-        ]
+        self.generators = list(_SHARED)
 
     def add(self, thing: Any) -> None:
         if isinstance(thing, GENERATORS) and not isinstance(thing, random.SystemRandom):
-            self._generators.append((thing, _state(thing)))
+            self.generators.append(thing)
         elif isinstance(thing, Iterator):
             self.iterators.append((thing, _position(thing)))
 
-    def drawn(self) -> list[tuple[Any, Any]]:
-        return [x for x in self._generators if pickle.dumps(_state(x[0])) != pickle.dumps(x[1])]
+    @property
+    def identities(self) -> frozenset[int]:
+        return frozenset(map(id, (*self.generators, *(x for x, _ in self.iterators))))
+
+    @property
+    def has_advanced(self) -> bool:
+        return any(_position(iterator) != before for iterator, before in self.iterators)
 
     def check(self) -> None:
-        if self.drawn():
-            raise refusal(
-                "this block would draw once, while tracing, and not each time that it runs. Draw "
-                "beforehand into an array, or use jax.random with a key"
-            )
-        if any(_position(iterator) != before for iterator, before in self.iterators):
+        if self.has_advanced:
             raise refusal(
                 "an iterator is advanced under this traced test, which is a side effect. Put its "
                 "items in an array, and keep an index"
             )
 
-    def restore(self) -> None:
-        """An iterator cannot be put back."""
-        for generator, state in self.drawn():
-            _set_state(generator, state)
+
+class Draws:
+    """The states of some random generators, as they were when this was made."""
+
+    def __init__(self, generators: list[Any]) -> None:
+        self._states = [(each, _state(each)) for each in generators]
+
+    def __bool__(self) -> bool:
+        """Whether any has been drawn from since, by any thread."""
+        return any(_state(each) != before for each, before in self._states)
+
+    def undo(self) -> None:
+        for generator, state in self._states:
+            if _state(generator) != state:
+                _set_state(generator, state)
+
+
+def is_alone() -> bool:
+    """Whether no other thread is running the user's code, and so may be drawing too."""
+    others = (x for thread, x in sys._current_frames().items() if thread != get_ident())
+    frames = (frame for each in others for frame, _ in traceback.walk_stack(each))
+    return not any(is_users_frame(frame.f_code) for frame in frames)

@@ -15,10 +15,12 @@ import numpy as np
 from jax import lax
 
 from workbench import compat
+from workbench.frontend.python.checks import Unsure
 from workbench.frontend.python.doubles import WORDS, as_double
 from workbench.frontend.python.floats import Origin, as_float, narrowed, origin_of, with_all_digits
-from workbench.frontend.python.heap import UNBOUND, attributes_of, holder_of, is_record
+from workbench.frontend.python.holders import UNBOUND, attributes_of, holder_kind, is_record
 from workbench.frontend.python.integers import as_integer, as_static, bound_of, is_static, is_traced
+from workbench.frontend.python.ranges import ANY, Range, range_of, union, within
 from workbench.frontend.python.session import current, here
 
 _NUMERIC = (bool, int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
@@ -49,6 +51,7 @@ class Slot:
     is_numpy: bool
     #: If it holds Python floats, what they are computed from.
     origin: Origin | None
+    values: Range = ANY
 
     @property
     def is_doubled(self) -> bool:
@@ -83,7 +86,15 @@ class Tree:
     is_shared: bool = field(compare=False)
 
 
-Template = Same | Slot | Tree
+@dataclass(frozen=True)
+class IfSet:
+    """A variable that may not be set. Whether it is has a slot only in a trace that checks."""
+
+    value: "Template"
+    is_set: Same | Slot
+
+
+Template = Same | Slot | Tree | IfSet
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -151,6 +162,19 @@ def joined(
     return Tree(split[0], tuple(children), split[2], is_shared)
 
 
+def _unsure(value: Any) -> Unsure:
+    return value if type(value) is Unsure else Unsure(value, value is not UNBOUND)
+
+
+def joined_if_set(values: Sequence[Any], **options: Any) -> Template:
+    """`joined`, for the values of a variable that some paths may have left unset."""
+    inner = joined([_unsure(value).value for value in values], **options)
+    if inner == Same(UNBOUND):
+        return inner
+    flag = Slot((), np.dtype(bool), False, None, False, False, None)
+    return IfSet(inner, flag if current().checks else Same(None))
+
+
 def _described(value: Any) -> str:
     if isinstance(value, _NUMERIC):
         return f"an array of shape {np.shape(value)}" if np.shape(value) else "a number"
@@ -173,6 +197,7 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
     bounds = [bound for value in values if (bound := bound_of(value)) is not None]
     bound = None if len(bounds) < len(values) else math.inf if repeats else max(bounds)
     origin = origin_of(*values) if jnp.issubdtype(dtype, jnp.floating) else None
+    known = union(list(map(range_of, values))) if jnp.issubdtype(dtype, jnp.integer) else ANY
     return Slot(
         types[0].shape,
         jax.dtypes.canonicalize_dtype(dtype, True),
@@ -181,6 +206,7 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
         all(map(is_static, values)),
         all(isinstance(value, np.ndarray) for value in values),
         origin | Origin.RECURRENCE if repeats and origin is not None else origin,
+        ANY._replace(is_pythons=known.is_pythons) if repeats else known,
     )
 
 
@@ -188,12 +214,14 @@ def with_slots(template: Template, **changes: Any) -> Template:
     if isinstance(template, Tree):
         children = tuple(with_slots(child, **changes) for child in template.children)
         return replace(template, children=children)
+    if isinstance(template, IfSet):
+        return replace(template, value=with_slots(template.value, **changes))
     return replace(template, **changes) if isinstance(template, Slot) else template
 
 
 def freeze(containers: Sequence[Any]) -> None:
     """Python would share these where a copy is made, so a later change to one would go unseen."""
-    holders = filter(None, map(holder_of, containers))
+    holders = (kind(x) for x in containers if (kind := holder_kind(x)))
     current().frozen += [(holder, here()) for holder in holders]
 
 
@@ -203,6 +231,8 @@ def slots(template: Template) -> Iterator[Slot]:
     elif isinstance(template, Tree):
         for child in template.children:
             yield from slots(child)
+    elif isinstance(template, IfSet):
+        yield from (*slots(template.value), *slots(template.is_set))
 
 
 def contents(template: Template, value: Any) -> Iterator[Any]:
@@ -214,12 +244,17 @@ def contents(template: Template, value: Any) -> Iterator[Any]:
         children = split[1] if split else [UNBOUND] * len(template.children)
         for child, own in zip(template.children, children, strict=True):
             yield from contents(child, own)
+    elif isinstance(template, IfSet):
+        yield from contents(template.value, _unsure(value).value)
+        yield from contents(template.is_set, _unsure(value).is_set)
 
 
 def built(template: Template, arrays: Iterator[Any]) -> Any:
     """A value with the next of `arrays` in each slot."""
     if isinstance(template, Same):
         return template.value
+    if isinstance(template, IfSet):
+        return Unsure(built(template.value, arrays), built(template.is_set, arrays))
     if isinstance(template, Slot):
         array = next(arrays)
         if template.origin is not None and template.is_doubled:
@@ -228,7 +263,7 @@ def built(template: Template, arrays: Iterator[Any]) -> Any:
             array = compat.weakly_typed(array)
         if template.origin is not None and not template.is_doubled:
             as_float(array, template.origin)
-        array = as_static(array) if template.is_static else array
+        array = within(as_static(array) if template.is_static else array, template.values)
         current().numpy_arrays |= {id(array): array} if template.is_numpy else {}
         return array if template.bound is None else as_integer(array, template.bound)
     value = template.rebuild([built(child, arrays) for child in template.children])

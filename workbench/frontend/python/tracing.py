@@ -1,17 +1,18 @@
 """Tracing a user's function with its control flow converted, and what to try if that fails."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from workbench.frontend.python.blocks import check_frozen
+from workbench.frontend.python.checks import unless_failed
 from workbench.frontend.python.effects import home_of
 from workbench.frontend.python.faults import diagnosed
 from workbench.frontend.python.floats import Origin, as_float
 from workbench.frontend.python.functions import converted
 from workbench.frontend.python.heap import Heap
-from workbench.frontend.python.integers import LARGEST_ARGUMENT, as_integer, unless_overflowed
+from workbench.frontend.python.integers import LARGEST_ARGUMENT, as_integer
 from workbench.frontend.python.session import (
     ConversionError,
     Need,
@@ -35,20 +36,32 @@ def as_argument(tracer: Any, kind: type) -> None:
         as_float(tracer, Origin.ARGUMENT)
 
 
+def _home(f: Function) -> str:
+    while isinstance(f, partial):
+        f = f.func
+    return home_of(f)
+
+
+def _package(f: Function) -> str | None:
+    is_installed = is_library_module(home := _home(f)) and not home.startswith(("jax", "workbench"))
+    return home.partition(".")[0] if is_installed else None
+
+
+def as_users(f: Function) -> AbstractContextManager[Session]:
+    """Within this, the package of `f` counts as the user's code, even if it is installed."""
+    return using(Session(package=_package(f)))
+
+
 def with_control_flow(trace: Callable[[Function], T], f: Function, static: Any) -> tuple[T, T]:
     """`trace(f)`, where `f` may branch and loop on traced values. It is also given `static`.
 
-    The second result is the same, unless Python's numbers had to be made exact: it is from before.
+    The second result is the same, unless checks or Python's digits were added: it is from before.
     """
-    inner = f
-    while isinstance(inner, partial):
-        inner = inner.func
-    home, package = home_of(inner), None
-    if is_library_module(home):
+    if is_library_module(_home(f)):
         # An installed function is converted only if it has to be, and then with its package.
         with suppress(Exception):
             return (traced := trace(f)), traced
-        package = None if home.startswith(("jax", "workbench")) else home.partition(".")[0]
+    package = _package(f)
     session = Session(rolls=True, package=package)
     try:
         return _exactly(trace, f, static, session)
@@ -74,18 +87,21 @@ def _exactly(
     if Need.ARGUMENTS in session.needs or (session.has_integer_arguments and session.has_promoted):
         session.has_rolled = False
         raise NeedsValue("a number among the arguments is needed with all its digits")
-    if Need.EXACTNESS not in session.needs:
+    if not session.needs:
         return first, first
-    exact = Session(rolls=session.rolls, is_exact=True, package=session.package)
+    is_exact = Need.EXACTNESS in session.needs
+    exact = Session(rolls=session.rolls, is_exact=is_exact, checks=True, package=session.package)
     return _converted(trace, f, static, exact), first
 
 
 def _converted(trace: Callable[[Function], T], f: Function, static: Any, session: Session) -> T:
     with using(session):
-        session.outside = frozenset(Heap(f, static).holders) - {id(session.overflowed)}
+        heap = Heap(f, static)
+        session.outside = frozenset(heap.holders) - {id(session.failed)}
+        session.streams = heap.streams.identities
         own = converted(f) or f
         try:
-            traced = trace(lambda *args, **kwargs: unless_overflowed(own(*args, **kwargs)))
+            traced = trace(partial(unless_failed, own))
             check_frozen()
             if session.failure:
                 raise session.failure

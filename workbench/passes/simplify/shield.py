@@ -5,9 +5,10 @@ operations that matter only under some condition, and gates their inputs on it. 
 what is taken with what is not, so there the rest of each factor is replaced.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -52,12 +53,20 @@ def _is_singular(op: Op) -> bool:
     return not op.regions and is_singular(op)
 
 
-def _has_pole(op: Op) -> bool:
-    """Whether a slope is not finite at some small number, and not only where it overflows."""
-    domain, small = definition(op).domain, np.array([-1.0, 0.0, 1.0])
+def has_pole(op: Op, varying: Container[Value] | None = None) -> bool:
+    """Whether a derivative is infinite at some small number, and not only where it overflows.
+
+    With `varying`, any other operand is taken to be ordinary.
+    """
+
+    def tried(x: Value) -> Any:
+        if foldable(x):
+            return x.const[..., None]
+        return np.array([-1.0, 0.0, 1.0] if varying is None or x in varying else [_HARMLESS])
+
     with np.errstate(all="ignore"):
-        known = (x.const[..., None] if foldable(x) else small for x in op.args)
-        return is_elementwise(op) and not np.all(domain(*known, **op.params))
+        domain = definition(op).domain
+        return is_elementwise(op) and not np.all(domain(*map(tried, op.args), **op.params))
 
 
 def _is_pointwise(op: Op) -> bool:
@@ -123,7 +132,7 @@ class _Shield:
             if is_elementwise(op) and self.is_risky is _is_singular:
                 is_after = any(x in poles and x.shape == op.result.shape for x in inputs)
                 varies = not self.outside.issuperset(x for x in inputs if not x.is_const)
-                poles.update(op.results if is_after or (varies and _has_pole(op)) else ())
+                poles.update(op.results if is_after or (varies and has_pole(op)) else ())
             widens = is_native(op) and definition(op).moves
             widens = widens and all(arg.size <= op.result.size for arg in op.args)
             # A loop is followed only when no more rules will look at its operands.

@@ -1,0 +1,209 @@
+"""Keeping what an iteration leaves unused out of the gradient of a loop written in Python.
+
+JAX unrolls such a loop, and never differentiates a value that is overwritten before it is read, or
+that the last iteration computes for a next one. Reverse mode through a kept loop sends a zero back
+through these values, and at a pole 0 * inf is NaN.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from itertools import count
+
+from workbench.calculus.rules import rule
+from workbench.driver import Context, Pass
+from workbench.ir.analysis import dependents, mark_activity, needs, operands
+from workbench.ir.builder import Builder, Env, rewritten
+from workbench.ir.constants import constant
+from workbench.ir.nodes import BOOL, INDEX, Branch, Carry, Loop, Op, Region, Value
+from workbench.ir.prune import pruned
+from workbench.ir.table import is_elementwise, is_singular
+from workbench.loops.building import LoopBuilder, each_loop
+from workbench.passes.simplify.shield import has_pole
+
+LAST_VALUE = rule(
+    "last-value", "last value", "a variable that a loop only overwrites is computed once, after it"
+)
+UNUSED_UPDATE = rule(
+    "unused-update", "unused update", "a variable is not updated once no later iteration reads it"
+)
+
+
+def _computing(loop: Loop, values: Sequence[Value]) -> Region:
+    """A copy of the body that does only what `values` need, inside its branches too."""
+    return pruned(rewritten(Region(loop.body.params, loop.body.ops, list(values))))
+
+
+def _poles(loop: Loop, values: Sequence[Value]) -> int:
+    """The operations on the way to `values` that may meet a pole in some iterations only."""
+    body = _computing(loop, values)
+    inside = [*body.params, *(x for op in body.walk() for r in op.regions for x in r.params)]
+    varying = dependents(body.walk(), inside)
+    active = (op for op in body.walk() if not op.regions and any(x.active for x in op.results))
+    return sum(
+        has_pole(op, varying) or (is_singular(op) and not is_elementwise(op)) for op in active
+    )
+
+
+def _reads(loop: Loop, values: Sequence[Value]) -> set[Value]:
+    """The parameters of the body that `values` depend on."""
+    body = _computing(loop, values)
+    used = needs(body.ops, body.results)
+    return {old for old, new in zip(loop.body.params, body.params, strict=True) if new in used}
+
+
+def _is_overwritten(b: Builder, env: Env, value: Value, old: set[Value]) -> Value | None:
+    """A flag that is false where `value` is the variable's last value, which `old` depend on.
+
+    None if it may be computed from that value in any other way.
+    """
+    if value not in old or (op := value.op) is None:
+        return constant(value not in old, BOOL)
+    if (
+        not (isinstance(op, Branch) or op.kind == "select")
+        or op.args[0].size > 1
+        or op.args[0] in old
+    ):
+        return None
+    if op.kind == "select":
+        then, otherwise = (_is_overwritten(b, env, x, old) for x in op.args[1:])
+        test = b.reshape(env.get(op.args[0], op.args[0]), ())
+        return then and otherwise and b.emit("select", test, then, otherwise)
+    regions = []
+    for arm in op.regions:
+        inner, own = b.nested(), dict(env)
+        inner.copy(arm.ops, own)
+        result = arm.results[op.results.index(value)]
+        if (flag := _is_overwritten(inner, own, result, old)) is None:
+            return None
+        regions.append(inner.finish([], [flag]))
+    args, results = [env.get(x, x) for x in op.args], [Value(constant(True, BOOL).type)]
+    return b.append(Branch(args=args, results=results, regions=regions, source=op.source))[0]
+
+
+def _made_from(ops: Iterable[Op], found: set[Value]) -> set[Value]:
+    """`found`, with all that depends on it added. The results of a branch are told apart."""
+    for op in ops:
+        if isinstance(op, Branch) and found.isdisjoint(op.args):
+            for arm in op.regions:
+                _made_from(arm.ops, found)
+                found.update(x for x, y in zip(op.results, arm.results, strict=True) if y in found)
+        elif not found.isdisjoint(operands(op)):
+            found.update(op.results)
+    return found
+
+
+def _computed_afterwards(b: Builder, loop: Loop, carry: Carry) -> list[Value] | None:
+    """The loop keeps the inputs of the last iteration that sets the variable, and not its value."""
+    others = [
+        x for own, x in zip(loop.results, loop.body.results, strict=True) if own is not carry.exit
+    ]
+    old = _made_from(loop.body.ops, {carry.entry})
+    if not old.isdisjoint(others) or _poles(loop, others) == _poles(loop, loop.body.results):
+        return None
+    new = LoopBuilder(b, loop)
+    new.keep(loop.carries)
+    results = new.compute(loop.body.results)
+    if (is_set := _is_overwritten(new.body, new.env, carry.next, old)) is None:
+        return None
+    body, read = new.body, _reads(loop, [carry.next]) - {carry.entry}
+    inputs = [x for x in loop.body.params if x in read]
+    if not all(x.type.is_plain for x in inputs):
+        return None
+    nexts = [body.emit("or", is_set, new.carry(constant(False, BOOL)))]
+    nexts += [body.emit("select", is_set, new.env[x], new.carry(b.full(x.type, 0))) for x in inputs]
+    exits, arrays = new.finish([*results[: loop.carried], *nexts], results[loop.carried :])
+    was_set, *kept = exits[loop.carried :]
+    again = b.nested()
+    env = {x: b.full(x.type, 0) for x in loop.body.params if x.type.is_plain}
+    env |= {carry.entry: carry.init, **dict(zip(inputs, kept, strict=True))}
+    last = _computing(loop, [carry.next])
+    (value,) = again.inline(last, [env.get(x, x) for x in loop.body.params])
+    arms = [Region([], [], [carry.init]), again.finish([], [value])]
+    chosen = Branch(args=[was_set], results=[carry.exit.fresh()], regions=arms)
+    exits[loop.carries.index(carry)] = b.append(chosen)[0]
+    return [*exits[: loop.carried], *arrays]
+
+
+def _delays(loop: Loop, used: Collection[int]) -> dict[Carry, int]:
+    """For each variable, the iterations that must follow for its next value to reach a result."""
+    found, values = dict[Carry, int](), [loop.body.results[k] for k in used]
+    reached = [c for k, c in enumerate(loop.carries) if k in used]
+    for delay in count():
+        found |= dict.fromkeys(reached, delay)
+        read = _reads(loop, values)
+        if not (reached := [c for c in loop.carries if c.entry in read and c not in found]):
+            break
+        values = [carry.next for carry in reached]
+    return found
+
+
+def _without_last_updates(b: Builder, loop: Loop, used: Collection[int]) -> list[Value] | None:
+    """An update that is not taken is then gated, like any other arm of a branch."""
+    late = {c: n for c, n in _delays(loop, used).items() if n and c.next.active}
+    others = [
+        x
+        for k, x in enumerate(loop.body.results)
+        if k >= loop.carried or loop.carries[k] not in late
+    ]
+    others = [x for x in others if x.active]
+    if not late or _poles(loop, others) == _poles(loop, [*others, *(c.next for c in late)]):
+        return None
+    new = LoopBuilder(b, loop)
+    new.keep(loop.carries)
+    results, body = new.compute(loop.body.results), new.body
+    nexts = results[: loop.carried]
+    if loop.length is not None:
+        left = new.carry(constant(loop.length - 1, INDEX))
+        nexts.append(body.emit("sub", left, 1))
+    for k, carry in enumerate(loop.carries):
+        if carry in late:
+            is_read = nexts[0] if loop.length is None else body.emit("ge", left, late[carry])
+            nexts[k] = body.emit("select", is_read, nexts[k], new.env[carry.entry])
+    exits, arrays = new.finish(nexts, results[loop.carried :])
+    return [*exits[: loop.carried], *arrays]
+
+
+def _sunk(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
+    for carry in loop.carries if loop.is_pythons else ():
+        if carry.next.active and (results := _computed_afterwards(b, loop, carry)):
+            name = carry.entry.name or "a variable"
+            context.rewrote(LAST_VALUE, loop, f"{name} in each iteration", f"{name} after the last")
+            context.did(loop, f"{name} is computed once, after it")
+            return results
+    return None
+
+
+def _frozen(region: Region, context: Context) -> Region | None:
+    """Copies keep their sites, by which each loop is told which of its results are used."""
+    regions = [region, *(inner for op in region.walk() for inner in op.regions)]
+    read = {x for op in region.walk() for x in op.args} | {x for r in regions for x in r.results}
+    used = dict[str, set[int]]()
+    for op in region.walk():
+        if isinstance(op, Loop):
+            used.setdefault(op.site, set()).update(k for k, x in enumerate(op.results) if x in read)
+
+    def each(b: Builder, loop: Loop) -> list[Value] | None:
+        results = _without_last_updates(b, loop, used[loop.site]) if loop.is_pythons else None
+        if results:
+            context.rewrote(UNUSED_UPDATE, loop, "every update", "those that a result depends on")
+        return results
+
+    return each_loop(region, each)
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    if not any(isinstance(op, Loop) and op.is_pythons for op in region.walk()):
+        return None
+    changed = None
+    while found := each_loop(changed or region, partial(_sunk, context)):
+        changed = pruned(found)
+        mark_activity(changed)
+    return _frozen(changed or region, context) or changed
+
+
+UNUSED_VALUES = Pass(
+    "unused values",
+    "Keeps what an iteration of a Python loop leaves unused out of the derivative.",
+    _run,
+    is_needed=True,
+)
