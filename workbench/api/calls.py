@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from workbench import compat
 from workbench.api import state
@@ -27,6 +28,7 @@ from workbench.ir.fingerprint import program_fingerprints
 from workbench.ir.nodes import Region
 from workbench.ir.sites import outline_digest
 from workbench.pipeline.compilation import Compilation
+from workbench.runtime import late
 from workbench.runtime.tangents import is_real
 
 Function = Callable[..., Any]
@@ -152,6 +154,23 @@ class Traced:
         given = self.jaxpr, self.outline, self.names, active
         compilation.simplify(*given, alone=alone, function=self.function)
 
+    @cached_property
+    def has_control_flow(self) -> bool:
+        names = {eqn.primitive.name for eqn in compat.equations_in(self.jaxpr)}
+        return not names.isdisjoint(("cond", "scan", "while"))
+
+    def checked(self, inputs: Sequence[Any], tree: Any) -> Any:
+        """`tree`, for whose sake `checkify` checks the function at `inputs`, and `tree` for NaN."""
+        if not (self.has_control_flow and late.can_call(self.jaxpr)):
+            return tree
+        one = compat.checked_one(late.as_it_is(self.jaxpr), *inputs)
+
+        def times_one(x: Any) -> Any:
+            is_traced = isinstance(x, jax.core.Tracer) and is_real(x)
+            return lax.mul(x, lax.full_like(x, one, shape=())) if is_traced else x
+
+        return jax.tree.map(times_one, tree)
+
     def active(self, positions: Collection[int]) -> list[bool]:
         """For each input, whether it is differentiated."""
         inputs = zip(self.positions, self.jaxpr.in_avals, strict=True)
@@ -215,7 +234,7 @@ def trace(
             return results
 
         call.__name__ = call.__qualname__ = name_of(f)
-        with state.watching_objects(f, unwrapped(arguments)):
+        with state.watching_objects(f, unwrapped(arguments)), compat.classic_primitives():
             return jax.make_jaxpr(call, return_shape=True)(*arguments)
 
     def traces(arguments: Any = (args, kwargs)) -> Any:

@@ -22,13 +22,13 @@ from workbench.api.calls import (
     unwrapped,
     wrapped,
 )
-from workbench.api.staging import Untraceable, fall_back
+from workbench.api.staging import CoarseningWarning, Untraceable, fall_back
 from workbench.config import Config, ConfigWarning, listed
 from workbench.frontend.primitives import strong, type_of
 from workbench.passes import order
 from workbench.pipeline import lowering
 from workbench.pipeline.compilation import Compilation, unobserved
-from workbench.runtime.late import late_call
+from workbench.runtime import late
 from workbench.runtime.tangents import Perturbed, is_real
 from workbench.warning import warn
 
@@ -75,19 +75,26 @@ def _scheduled(compilation: Compilation, run: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
 
-def _lowered(compilation: Compilation, run: Callable[[], Any], *, is_final: bool) -> Any:
+def _lowered(
+    compilation: Compilation, traced: Traced, run: Callable[[], Any], *, is_final: bool
+) -> Any:
     """`run()`, with its loops rewritten when it is lowered. That is likely now if it `is_final`."""
-    if not lowering.has_work(compilation):
+    if not traced.has_control_flow and not lowering.has_work(compilation):
         return run()
     closed, shapes = jax.make_jaxpr(lambda: wrapped(run()), return_shape=True)()
     jaxpr, tracers = compat.split_tracers(closed)
-    if compat.can_be_called_late(jaxpr):
-        rewrite = lowering.Lowering(compilation, fall_back)
-        if is_final:
-            rewrite.first(jaxpr)
-        flat = late_call(jaxpr, rewrite, *tracers)
-    else:
+    if missing := compat.missing_for_calls():
+        message = f"{compilation.name} runs its loops in XLA: this release of JAX has no {missing}"
+        warn(message, CoarseningWarning)
+    if not late.can_call(jaxpr):
         flat = jaxpr_as_fun(jaxpr)(*tracers)
+    else:
+        rewrite: late.Rewrite = late.as_it_is
+        if lowering.has_work(compilation):
+            rewrite = own = lowering.Lowering(compilation, fall_back)
+            if is_final:
+                own.first(jaxpr)
+        flat = late.late_call(jaxpr, rewrite, *tracers, allowed=compilation.context.allowed_bytes)
     return unwrapped(jax.tree.unflatten(jax.tree.structure(shapes), flat))
 
 
@@ -134,7 +141,8 @@ def differentiate(
     def ours() -> Any:
         function = standing_in(_loaded(compilation, traced, active, alone=True, derivative=True))
         run = functools.partial(_scheduled, compilation, lambda: applied(function))
-        return _lowered(compilation, run, is_final=True)
+        results = _lowered(compilation, traced, run, is_final=True)
+        return traced.checked(traced.inputs(args, kwargs), results)
 
     def theirs() -> Any:
         # Only the conversion can trace Python's control flow, or keep the meaning of its numbers.
@@ -154,7 +162,8 @@ def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[
     try:
         # A trace of its own, so that a failure leaves no stray effect in the enclosing one.
         # Inlining it would give every operation this line in place of the user's.
-        return unwrapped(jax.jit(lambda: wrapped(ours()))())
+        with compat.classic_primitives():
+            return unwrapped(jax.jit(lambda: wrapped(ours()))())
     except FloatingPointError:
         raise
     except Exception as error:
@@ -194,16 +203,19 @@ class _Coarsened:
             # That would hide the operations from a schedule, so with one it is left to JAX.
             if self._schedule:
                 self._config = self._config.with_decision(order.COARSEN.name, False)
-            return self._run(lambda flat: flat(*inputs), real, derivative=not self._schedule)
+            found = self._run(lambda flat: flat(*inputs), real, derivative=not self._schedule)
+            return self._traced.checked(inputs, found)
 
         @jax.custom_jvp
         def function(*inputs: Any) -> Any:
-            return self._run(lambda flat: list(map(strong, flat(*inputs))), real, derivative=False)
+            found = self._run(lambda flat: list(map(strong, flat(*inputs))), real, derivative=False)
+            return self._traced.checked(inputs, found)
 
         function.defjvp(self._jvp, symbolic_zeros=True)
         return function(*inputs)
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        tangents = self._traced.checked(primals, tangents)
         moved, results = Perturbed.among(tangents), list(map(type_of, self._traced.jaxpr.out_avals))
         if self._schedule and len(results) == 1 and results[0].is_float and not results[0].shape:
             return self._by_gradient(primals, tangents, moved)
@@ -253,7 +265,7 @@ class _Coarsened:
             run: Callable[[], Any] = functools.partial(use, flat)
             if is_complete or not derivative:
                 run = functools.partial(_scheduled, compilation, run)
-            return _lowered(compilation, run, is_final=is_final)
+            return _lowered(compilation, traced, run, is_final=is_final)
 
         results = _or_jax(compilation, ours, lambda: use(_as_traced(traced)))
         self._failed = compilation.failure is not None

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import jax
+
 from workbench.api import lifting
 from workbench.api.calls import Function, name_of
 from workbench.api.guards import Guard, Guards, is_on_a_value
@@ -20,6 +22,8 @@ Build = Callable[[Function, Listener], Function]
 _OFTEN = 2
 #: After a change before each of this many calls in a row, compiling is not worth its time.
 _RESTLESS = 8
+#: JAX refuses some of what we take, such as a while loop in reverse mode, with one of these.
+_REFUSALS = (TypeError, ValueError)
 
 
 class _Version:
@@ -55,13 +59,15 @@ class Guarded(Adapter):
         return self._version.function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            with suppress(*_REFUSALS):
+                return self._plain(self.func)(*args, **kwargs)
         version = self._version
         if changed := version.guards.changed():
             version, before = self._renewed(changed), version
             if self._is_restless(changed):
                 version.guards = Guards.on(version.source, *before.guards.roots[1:])
-                # JAX refuses some of what we take, such as a while loop in reverse mode.
-                with suppress(TypeError, ValueError):
+                with suppress(*_REFUSALS):
                     return self._plain(self.func)(*args, **kwargs)
         else:
             self._changes_in_a_row = 0

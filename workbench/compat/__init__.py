@@ -2,7 +2,8 @@
 
 import os
 
-from workbench.compat.calls import Destination, call_primitive
+from workbench.compat.calls import Destination, batched_jaxpr, call_primitive, missing_for_calls
+from workbench.compat.checking import CHECKED_ONE, checked_one
 from workbench.compat.compiling import (
     compiling_afresh,
     editing_hlo,
@@ -10,8 +11,11 @@ from workbench.compat.compiling import (
 )
 from workbench.compat.jaxprs import (
     can_be_called_late,
+    checkpoint,
+    classic_primitives,
     defined_at,
     equations,
+    equations_in,
     expanded,
     hide_from_source_lines,
     holds_code,
@@ -45,13 +49,19 @@ from workbench.compat.jaxprs import (
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 
 __all__ = [
+    "CHECKED_ONE",
     "Destination",
+    "batched_jaxpr",
     "call_primitive",
     "can_be_called_late",
+    "checked_one",
+    "checkpoint",
+    "classic_primitives",
     "compiling_afresh",
     "defined_at",
     "editing_hlo",
     "equations",
+    "equations_in",
     "expanded",
     "hide_from_source_lines",
     "holds_code",
@@ -65,6 +75,7 @@ __all__ = [
     "is_unset",
     "library_function",
     "linear_primitive",
+    "missing_for_calls",
     "name_of_class",
     "one_minus_square",
     "open_jaxpr",

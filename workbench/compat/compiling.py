@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import config as _config
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend import xla
-from jaxlib import _hlo, _profiler  # type: ignore[attr-defined]
+
+from workbench.compat.private import private, switched_off
 
 _hook_lock = threading.Lock()
 
@@ -20,7 +20,7 @@ def compiling_afresh() -> Iterator[None]:
     # Some releases remember whether it was on at the first compilation.
     compilation_cache.reset_cache()
     try:
-        with _config.enable_compilation_cache(False):
+        with switched_off("enable_compilation_cache"):
             yield
     finally:
         compilation_cache.reset_cache()
@@ -32,15 +32,16 @@ def editing_hlo(edit: Callable[[str], str]) -> Iterator[None]:
 
     The hook is global to the process, and JAX's persistent cache would skip it.
     """
+    names = "HloPrintOptions", "HloModule", "hlo_module_from_text"
+    options, module, parse = (private(f"jaxlib._hlo.{name}") for name in names)
 
     def transform(serialised: bytes) -> bytes | None:
-        options = _hlo.HloPrintOptions()
-        options.print_large_constants = True
-        text = _hlo.HloModule.from_serialized_hlo_module_proto(serialised).to_string(options)
-        edited = edit(text)
-        if edited == text:
+        if not (options and module and parse):
             return None
-        return bytes(_hlo.hlo_module_from_text(edited).as_serialized_hlo_module_proto())
+        (own := options()).print_large_constants = True
+        text = module.from_serialized_hlo_module_proto(serialised).to_string(own)
+        edited = edit(text)
+        return None if edited == text else bytes(parse(edited).as_serialized_hlo_module_proto())
 
     with _hook_lock, compiling_afresh():
         xla.register_hlo_module_transformation(transform, name=__name__, platforms="cpu")
@@ -54,7 +55,9 @@ def profiled(run: Callable[[], None]) -> Any:
     """The `ProfileData` of `run()`. `jax.profiler.trace` would take ten times as long, on files."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
-    session = _profiler.ProfilerSession(options)
+    if (start := private("jaxlib._profiler.ProfilerSession")) is None:
+        raise RuntimeError("this release of jaxlib has no ProfilerSession to take a profile with")
+    session = start(options)
     try:
         run()
     finally:

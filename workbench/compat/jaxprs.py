@@ -3,14 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import core as _core
-from jax._src import debugging as _debugging
-from jax._src import source_info_util as _source_info
-from jax._src.interpreters import partial_eval as _partial_eval
-from jax.extend import core
+from jax.extend import core, source_info_util
+
+from workbench.compat.private import private, switched_off
+
+_SOURCE_INFO = "jax._src.source_info_util"
+_EXPAND = "jax._src.interpreters.partial_eval.lower_jaxpr2"
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
@@ -55,11 +58,11 @@ def is_plain_jit(eqn: core.JaxprEqn) -> bool:
 
 def own_context(eqn: core.JaxprEqn) -> Any:
     """The metadata, placement and settings of an equation, or None if they are the caller's."""
-    return None if eqn.ctx is _core.JaxprEqnContext() else eqn.ctx
+    return None if eqn.ctx is type(eqn.ctx)() else eqn.ctx
 
 
 def without_context(eqn: core.JaxprEqn) -> Any:
-    return eqn.replace(ctx=_core.JaxprEqnContext())
+    return eqn.replace(ctx=type(eqn.ctx)())
 
 
 def is_spread(aval: Any) -> bool:
@@ -130,29 +133,30 @@ def library_function(params: dict[str, Any]) -> str | None:
 
 def user_frame(eqn: core.JaxprEqn) -> Any:
     """The innermost frame outside JAX that made `eqn`, with its columns, or None."""
-    return _source_info.user_frame(eqn.source_info.traceback)
+    return private(f"{_SOURCE_INFO}.user_frame", lambda _: None)(eqn.source_info.traceback)
 
 
 def user_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
     """That frame, and then its callers."""
-    return iter(_source_info.user_frames(eqn.source_info.traceback))
+    yield from (private(f"{_SOURCE_INFO}.user_frames", lambda _: ())(eqn.source_info.traceback))
 
 
 def hide_from_source_lines(folder: str) -> None:
     """Operations that code in `folder` makes get the line of its caller."""
-    _source_info.register_exclusion(folder + os.sep)
+    source_info_util.register_exclusion(folder + os.sep)
 
 
 def show_in_source_lines(folder: str) -> None:
     """Code in `folder` has lines of its own, though JAX may take it for the standard library's."""
-    _source_info.register_inclusion(folder + os.sep)
+    private(f"{_SOURCE_INFO}.register_inclusion", len)(folder + os.sep)
 
 
 @contextmanager
 def own_source_lines() -> Iterator[None]:
     """Operations get the lines that make them, and not that of the call that JAX is expanding."""
-    state = _source_info._source_info_context
-    before, state.context = state.context, _source_info.SourceInfo(None, state.context.name_stack)
+    state = private(f"{_SOURCE_INFO}._source_info_context") or SimpleNamespace(context=None)
+    blank = source_info_util.SourceInfo(None, source_info_util.current_name_stack())
+    before, state.context = state.context, blank
     try:
         yield
     finally:
@@ -206,7 +210,41 @@ def outside_any_trace() -> AbstractContextManager[Any]:
 
 def is_top_level() -> bool:
     """Whether no transformation of JAX's is under way, so that a jitted call compiles and runs."""
-    return bool(_core.trace_state_clean())
+    return bool(core.get_opaque_trace_state() == _top_level())
+
+
+@cache
+def _top_level() -> Any:
+    with outside_any_trace():
+        return core.get_opaque_trace_state()
+
+
+@contextmanager
+def classic_primitives() -> Iterator[None]:
+    """Within this, `custom_jvp` and `scan` make the equations that the passes know.
+
+    Options of JAX's can give them others of the same meaning, which are opaque to us.
+    """
+    with switched_off("custom_jvp3"), switched_off("scan3"):
+        yield
+
+
+def checkpoint(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.checkpoint`, with the equation that the passes know."""
+
+    def call(*args: Any) -> Any:
+        with switched_off("remat3"):
+            return jax.checkpoint(function, **options)(*args)
+
+    return call
+
+
+def equations_in(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation, at any depth."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations_in(inner)
 
 
 def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | None:
@@ -231,7 +269,15 @@ def plain_code(eqn: core.JaxprEqn, platform: str) -> tuple[Any, list[int]] | Non
 
 def can_be_called_late(jaxpr: Any) -> bool:
     """Whether it only prints, if that, and a `call_primitive` can differentiate all of it."""
-    return jaxpr.effects <= {_debugging.debug_effect} and _has_forward_rules(open_jaxpr(jaxpr)[0])
+    inner = open_jaxpr(jaxpr)[0]
+    can_expand = not inner.is_high or private(_EXPAND) is not None
+    return jaxpr.effects <= _printing() and can_expand and _has_forward_rules(inner)
+
+
+@cache
+def _printing() -> Any:
+    with outside_any_trace():
+        return frozenset(jax.make_jaxpr(lambda: jax.debug.callback(print))().effects)
 
 
 def _has_forward_rules(jaxpr: core.Jaxpr) -> bool:
@@ -246,7 +292,7 @@ def _has_forward_rules(jaxpr: core.Jaxpr) -> bool:
 
 def expanded(jaxpr: Any) -> Any:
     """A closed jaxpr, with each primitive that JAX expands only under `jit` expanded."""
-    return _partial_eval.lower_jaxpr2(jaxpr) if open_jaxpr(jaxpr)[0].is_high else jaxpr
+    return private(_EXPAND)(jaxpr) if open_jaxpr(jaxpr)[0].is_high else jaxpr
 
 
 def with_equations(jaxpr: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Any:

@@ -235,6 +235,21 @@ def residuals(ops: Iterable[Op]) -> list[Value]:
     return list(dict.fromkeys(x for x in found if not x.is_const))
 
 
+def largest_bytes(region: Region) -> int:
+    """Those of the largest array that it makes, at any depth."""
+    sizes = (
+        max([op.largest if isinstance(op, Opaque) else 0, *(x.type.nbytes for x in op.results)])
+        for op in region.walk()
+        if op.kind != "broadcast"
+    )
+    return max(sizes, default=0)
+
+
+def allowed_bytes(region: Region) -> int:
+    """About what JAX's gradient of a program holds at once, with room for a rewrite's needs."""
+    return sum(x.type.nbytes for x in residuals(region.ops)) + 2 * largest_bytes(region)
+
+
 def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
     """The memory for doing these operations of a loop for all its trips at once."""
     inside = list(Region([], list(ops), []).walk())

@@ -21,7 +21,8 @@ def _floats(*shape: int) -> Any:
 
 
 def _compiled(function: Callable[..., Any], *args: Any, **options: Any) -> str:
-    with compat.outside_any_trace(), compat.compiling_afresh():
+    # What is found is kept, so it must not depend on how this process is being debugged.
+    with compat.outside_any_trace(), compat.compiling_afresh(), jax.disable_jit(False):
         lowered = jax.jit(function).lower(*args)
         return lowered.compile(compiler_options=_QUICKLY | options).as_text() or ""
 

@@ -24,19 +24,19 @@ from workbench.compiler.backends.cpu.machine import Machine, host
 from workbench.cost.probes import PROBES
 
 #: It is part of a cache file's name, and changes whenever a probe does.
-_PROBES_VERSION = 2
+_PROBES_VERSION = 3
 NANOSECOND = 1e-9
 
 
 class Facts(Mapping[str, Any]):
     """Each fact is probed when it is first needed, and then kept in a file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self.path, self._lock = path, threading.Lock()
         self._known: dict[str, Any] = {}
         # A cache that is missing, damaged or read-only costs only the probes.
         with suppress(OSError, ValueError, AttributeError):
-            stored = json.loads(path.read_bytes()).items()
+            stored = json.loads(path.read_bytes() if path else "{}").items()
             self._known = {name: x for name, x in stored if isinstance(x, int | float)}
 
     def __getitem__(self, name: str) -> Any:
@@ -44,9 +44,13 @@ class Facts(Mapping[str, Any]):
             if name not in self._known:
                 self._known[name] = PROBES[name]()
                 with suppress(OSError):
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    self.path.write_text(json.dumps(self._known), "utf-8")
+                    self._save()
             return self._known[name]
+
+    def _save(self) -> None:
+        if self.path:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(json.dumps(self._known), "utf-8")
 
     def __iter__(self) -> Iterator[str]:
         return iter(PROBES)
@@ -198,7 +202,16 @@ def _of(platform: str, kind: str) -> Target:
     setting = _PROBES_VERSION, kind, os.environ.get("XLA_FLAGS"), devices.cores() > 1
     digest = hashlib.blake2b(repr(setting).encode(), digest_size=4).hexdigest()
     name = f"jaxlib-{jaxlib.version.__version__}-{platform}-{digest}.json"
-    return cpu(Facts(platformdirs.user_cache_path("phi-workbench") / name))
+    folder = _cache_folder()
+    return cpu(Facts(folder and folder / name))
+
+
+def _cache_folder() -> Path | None:
+    """None for a user who has no home, as in some containers."""
+    with suppress(RuntimeError, KeyError):
+        folder = platformdirs.user_cache_path("phi-workbench")
+        return folder if folder.is_absolute() else None
+    return None
 
 
 _assumed: ContextVar[Target | None] = ContextVar("target", default=None)

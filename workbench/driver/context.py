@@ -1,5 +1,6 @@
 """The state of one compilation: its settings, its target, and a listener for reports."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
@@ -59,6 +60,10 @@ class Context:
     is_whole: bool = False
     #: The loops that have given way, in whole or in part, to closed forms or operations on arrays.
     replaced: tuple[Loop, ...] = ()
+    #: The largest array that a default may make, from what JAX's own gradient would hold.
+    allowed_bytes: float = math.inf
+    #: The passes that are left out, since they made a larger one.
+    undone: tuple[str, ...] = ()
     #: The config was tuned for another size or program, so a choice may have to be fitted to this.
     is_carried: bool = False
     #: Why this lowering may have no kernels of our own, such as that it is for export.

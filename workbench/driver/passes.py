@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from workbench.cost import estimate
 from workbench.driver.context import Context
 from workbench.driver.decisions import Decision, switch
 from workbench.driver.records import Stage
@@ -55,13 +56,40 @@ def drive(phase: Phase, region: Region, context: Context) -> Region | None:
             break
         each = due.pop(0)
         context.stage = each.name
-        if (changed := _run(each, region, context)) is not None:
-            region = result = settled(changed, context)
+        if (changed := _within_memory(each, region, context)) is not None:
+            region = result = changed
             size, due = _size(region), list(passes) if phase.repeats else due
         if changed is not None or each in unlisted:
             context.listener.staged(Stage(each.name, region))
             unlisted = [x for x in unlisted if x is not each]
     return result
+
+
+def _within_memory(each: Pass, region: Region, context: Context) -> Region | None:
+    """What a pass makes, unless its defaults would hold far more in memory than JAX does.
+
+    Each rewrite estimates its own memory. This is the check on the arrays that it really made.
+    """
+    if each.name in context.undone:
+        return None
+    before = context.listener.copy(), context.replaced, set(context.applied)
+    if (changed := _run(each, region, context)) is None:
+        return None
+    largest = estimate.largest_bytes(changed := settled(changed, context))
+    is_needed = each.is_needed or each.otherwise or each.origin
+    if largest <= max(estimate.LITTLE_MEMORY, context.allowed_bytes) or is_needed:
+        return changed
+    is_asked = context.settings.decides(*(decision.name for decision in each.decisions))
+    if is_asked or largest <= estimate.largest_bytes(region):
+        return changed
+    vars(context.listener).update(vars(before[0]))
+    context.replaced, context.applied = before[1:]
+    context.undone += (each.name,)
+    context.listener.noted(
+        f"the pass '{each.name}' is left out, since it would make an array of "
+        f"{largest / 2**20:,.0f} MiB, and the program as written needs far less"
+    )
+    return None
 
 
 def _run(each: Pass, region: Region, context: Context) -> Region | None:

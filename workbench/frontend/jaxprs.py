@@ -144,7 +144,9 @@ class Reader:
             located = self.located and not compat.is_jax_own(compat.open_jaxpr(params["jaxpr"])[0])
             return self.with_(self.b, located).read(params["jaxpr"], args)
         if name == LATE_CALL:
-            return self.read(params["jaxpr"], args)
+            return self.read(params["call_jaxpr"], args)
+        if name == compat.CHECKED_ONE:
+            return [constant(1, np.dtype(np.float32))]
         arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
         # Reverse mode needs the IR for a while loop. What is inside it has the context too.
         is_bare = arrays and compat.own_context(eqn) is None
@@ -314,8 +316,8 @@ class _FinalReader(_ValueReader):
         name, params = eqn.primitive.name, eqn.params
         if name == LATE_CALL:
             destination = compat.Destination((self.platform,), is_exported=True)
-            rewritten = params["rewrite"](params["jaxpr"], destination)
-            return self.read(jax.make_jaxpr(rewritten)(*params["jaxpr"].in_avals), args)
+            rewritten = params["rewrite"](params["call_jaxpr"], destination)
+            return self.read(jax.make_jaxpr(rewritten)(*params["call_jaxpr"].in_avals), args)
         if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)
         return super().equation(compat.without_context(eqn), args)

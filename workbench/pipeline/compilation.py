@@ -143,7 +143,7 @@ class Compilation:
         size = estimate.elements(self.body.ops)
         is_small = size < context.target.inline_operations
         context.is_inline = alone and is_small and not _has_long_nest(self.body, context.target)
-        context.is_whole = alone
+        context.is_whole, context.allowed_bytes = alone, estimate.allowed_bytes(self.body)
         for op in self.body.walk():
             if isinstance(op, Loop):
                 context.listener.met(op)

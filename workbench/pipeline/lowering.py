@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
 from workbench.compiler.backends.cpu.call import KernelCall, KernelError
@@ -12,6 +11,7 @@ from workbench.frontend.primitives import strong
 from workbench.ir.emit import Module
 from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.pipeline.compilation import Compilation
+from workbench.runtime.late import as_it_is
 
 Function = Callable[..., Sequence[Any]]
 
@@ -53,8 +53,8 @@ class Lowering:
 
     def __call__(self, jaxpr: Any, destination: compat.Destination) -> Function:
         if destination.platforms != ("cpu",):
-            return _as_it_is(jaxpr)
-        with jax.enable_x64(self._x64):
+            return as_it_is(jaxpr)
+        with jax.enable_x64(self._x64), compat.classic_primitives():
             return self._rewritten(compat.expanded(jaxpr), _kernels_obstacle(destination))
 
     def _rewritten(self, jaxpr: Any, obstacle: str | None) -> Function:
@@ -68,24 +68,19 @@ class Lowering:
             self._failed(compilation, error)
             if isinstance(error, KernelError):
                 return self._rewritten(jaxpr, str(error))
-            return _as_it_is(jaxpr)
+            return as_it_is(jaxpr)
 
     def _traced(self, module: Module | None, jaxpr: Any) -> Function:
         if module is None:
-            return _as_it_is(jaxpr)
+            return as_it_is(jaxpr)
         run = module.load()
         traced = jax.make_jaxpr(lambda *xs: run(*map(strong, xs)))(*jaxpr.in_avals)
         calls = (x for x in module.namespace.values() if isinstance(x, KernelCall))
         self.kernels |= {call.kernel.load(): call.region for call in calls}
-        return _as_it_is(traced)
+        return as_it_is(traced)
 
 
 def _kernels_obstacle(destination: compat.Destination) -> str | None:
     if destination.is_exported:
         return "it is being exported, and a kernel exists only in this process"
     return "its arrays are divided among devices" if destination.is_partitioned else None
-
-
-def _as_it_is(jaxpr: Any) -> Function:
-    function: Function = jaxpr_as_fun(jaxpr)
-    return function

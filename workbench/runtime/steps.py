@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from workbench import compat
 from workbench.ir.table import TABLE
 
 
@@ -30,7 +31,7 @@ def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
         is_real = not any(getattr(getattr(x, "dtype", 0), "kind", 0) == "c" for x in operands)
         return stores == "costly" and is_real and is_costly(primitive, params)
 
-    return jax.checkpoint(step, prevent_cse=False, policy=is_stored)
+    return compat.checkpoint(step, prevent_cse=False, policy=is_stored)
 
 
 def blocked_scan(
@@ -57,7 +58,7 @@ def blocked_scan(
         return lax.scan(step, state, rows, length=trips, reverse=reverse, **options)
 
     blocks = jax.tree.map(lambda x: x[whole].reshape(count, block, *x.shape[1:]), xs)
-    each = jax.checkpoint(run, prevent_cse=False) if retaped else run
+    each = compat.checkpoint(run, prevent_cse=False) if retaped else run
     state, ys = lax.scan(each, init, blocks, length=count, reverse=reverse)
     ys = jax.tree.map(lambda y: y.reshape(count * block, *y.shape[2:]), ys)
     if not rest:

@@ -5,14 +5,19 @@ from functools import partial
 from types import CellType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from workbench import compat
 from workbench.frontend.python.blocks import Block, Forms, traced, within
 from workbench.frontend.python.heap import Heap
 from workbench.frontend.python.holders import Lost, Variable
 from workbench.frontend.python.integers import as_integer, as_static, is_static, is_traced
 from workbench.frontend.python.session import ConversionError, current, refusal, using
+from workbench.runtime import late
+from workbench.runtime.batching import LARGEST_COPIED
 
 Thunk = Callable[[], Any]
 
@@ -54,7 +59,21 @@ def _traced_branch(heap: Heap, test: Any, then: Thunk, otherwise: Thunk) -> None
         return forms.filled(arm.value, arm.replay())
 
     forms = forms if is_static(test) else forms.by_the_data()
-    forms.assign(forms.named(lax.cond(test, *(partial(run, arm) for arm in arms))))
+    shares = any(np.size(x) > LARGEST_COPIED for arm in arms for x in _constants(arm))
+    cond = partial(lax.cond, test, *(partial(run, arm) for arm in arms))
+    forms.assign(forms.named(_sharing_under_vmap(cond) if shares else cond()))
+
+
+def _constants(arm: Block) -> Any:
+    return compat.open_jaxpr(arm.jaxpr)[1]
+
+
+def _sharing_under_vmap(cond: Thunk) -> Any:
+    """A late call's rule for `vmap` spares each member a copy of the arrays that the arms read."""
+    jaxpr, tracers = compat.split_tracers(jax.make_jaxpr(cond)())
+    if late.can_call(jaxpr):
+        return late.late_call(jaxpr, late.as_it_is, *tracers)
+    return late.as_it_is(jaxpr)(*tracers)
 
 
 def choose(test: Any, then: Thunk, otherwise: Thunk, *roots: Any) -> Any:

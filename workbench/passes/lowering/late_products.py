@@ -8,9 +8,10 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.cost.target import Target
 from workbench.driver import Context, Pass, switch
-from workbench.ir.analysis import users
+from workbench.ir.analysis import cone, users
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Carry, Loop, Op, Value
+from workbench.ir.table import definition
 from workbench.loops.batching import Batcher
 from workbench.loops.building import LoopBuilder, each_loop
 from workbench.loops.classify import Role, State
@@ -64,7 +65,12 @@ def _estimates(state: State, terms: list[_Term], on: Target) -> tuple[Estimate, 
     inside = (
         estimate.work(products, on) + calls + sum(3 * x.result.size for x in products) * on.flop
     )
-    stacked = trips * sum(x.type.nbytes for x in _stacked(state, terms))
+    stored = _stacked(state, terms)
+    # The other factors are computed again after the loop, for all its iterations at once.
+    again = cone(state.loop.body.ops, [x for op in products for x in op.args], stop=stored)
+    made = (x for op in again if not definition(op).moves for x in op.results if state.varies(x))
+    stacked = trips * sum(x.type.nbytes for x in stored)
+    stacked += trips * max((x.type.nbytes for x in made), default=0)
     # A library packs both factors, and does not fill its registers with a thin one.
     read = trips * sum(x.type.nbytes for op in products for x in op.args)
     after = estimate.work(products, on, trips) + (stacked + read) * on.byte + on.hand_over
