@@ -11,6 +11,7 @@ FilePath = str | os.PathLike[str]
 #: What SQLite's `application_id` says of each kind of file.
 _KINDS = {"log": 0x7068694C, "store": 0x70686953}
 _WAIT_SECONDS = 60
+_TRUNCATED = "it is corrupt: its end is missing, as when a copy is cut short"
 
 
 def address_of(path: PurePath) -> str:
@@ -25,12 +26,16 @@ def opened(
 
     With a `schema`, a missing or empty file is made into one.
     """
+    # SQLite takes a file of one byte for an empty one, and would write over it.
+    if _size_of(path) == 1:
+        raise sqlite3.DatabaseError(_TRUNCATED)
     address = f"{address_of(Path(path).absolute())}?mode={'rwc' if schema else 'rw'}"
     connection = sqlite3.connect(address, timeout=_WAIT_SECONDS, uri=True)
     try:
         # One transaction, since another process may be making the file at this moment.
         with connection:
             connection.execute("BEGIN IMMEDIATE" if schema else "BEGIN")
+            _check_whole(connection, path)
             if _is_empty(connection) and schema:
                 marks = (
                     f"PRAGMA application_id = {_KINDS[kind]}",
@@ -58,6 +63,21 @@ def check_sound(connection: sqlite3.Connection) -> None:
     """SQLite would otherwise write to a damaged file, as long as it does not meet the damage."""
     if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
         raise sqlite3.DatabaseError("it is corrupt")
+
+
+def _size_of(path: FilePath) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def _check_whole(connection: sqlite3.Connection, path: FilePath) -> None:
+    """SQLite misses a whole page, but fills the end of the last one with zeros and reads on."""
+    # The first read takes the lock, and rolls back what a killed writer left.
+    _pragma(connection, "page_count")
+    if (size := _size_of(path)) > 1 and size % _pragma(connection, "page_size"):
+        raise sqlite3.DatabaseError(_TRUNCATED)
 
 
 def _pragma(connection: sqlite3.Connection, name: str) -> int:

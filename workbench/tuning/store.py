@@ -7,7 +7,7 @@ from contextlib import closing
 
 from workbench import devices
 from workbench.config import is_valid_choice
-from workbench.experiments.database import FilePath, opened
+from workbench.experiments.database import FilePath, check_sound, opened
 from workbench.tuning.space import Settings, Trial
 from workbench.warning import warn
 
@@ -32,6 +32,7 @@ class Store:
         try:
             is_new = not os.path.exists(path) or not os.path.getsize(path)
             with closing(opened(path, "store", FORMAT_VERSION, [_TABLE] * is_new)) as connection:
+                check_sound(connection)
                 rows = connection.execute(
                     "SELECT key, choice FROM choices WHERE device = ?", [self._device]
                 )
