@@ -141,9 +141,9 @@ def test_the_command_with_a_file_its_rules_sizes_and_seeds(capsys):
 
     wb.extend.unregister("one_exp")
     for variant in ("coarsened", "without one_exp"):
-        assert main(["rerun", log.id[log.variant == variant].iloc[-1]]) == 2
+        assert main(["rerun", log.id[log.variant == variant].iloc[-1], "model.py:decay"]) == 2
         assert "measured with one_exp" in (error := capsys.readouterr().err) or "not added" in error
-    assert main(["rerun", log.id.iloc[-1], "--rules", "rules.py"]) == 0
+    assert main(["rerun", log.id.iloc[-1], "model.py:decay", "--rules", "rules.py"]) == 0
     again = wb.load_log().iloc[-1]
     assert (again.variant, again["size"], again.seed) == ("without one_exp", "5", 1)
     assert main("bench model.py:decay --size 3 --no-eager".split()) == 0

@@ -89,7 +89,7 @@ def test_a_row_of_a_file_is_found_in_the_log_and_run_again(file, capsys):
     rows = json.loads(capsys.readouterr().out)
     assert [row["status"] for row in rows] == ["ok", "ok", "ok", "differs"]
     assert (rows[1]["size"], rows[1]["shapes"]) == ("4", "[[], [4]]")
-    assert main(["rerun", rows[1]["id"][:8], "--format", "markdown"]) == 0
+    assert main(["rerun", rows[1]["id"][:8], f"{file}:decay", "--format", "markdown"]) == 0
     assert "| coarsened |" in capsys.readouterr().out
     log = wb.load_log()
     assert len(log) == 10

@@ -20,7 +20,8 @@ import workbench as wb
 from workbench.experiments.columns import COLUMNS, frame, records, unpacked
 from workbench.experiments.log import Writer
 from workbench.trace import views
-from workbench.tuning.store import Store
+from workbench.tuning.space import Trial
+from workbench.tuning.store import Store, StoreError
 
 STORED = FIXTURES / "1" / "log.sqlite"
 
@@ -113,6 +114,38 @@ def test_a_file_that_is_no_sound_log_is_named_and_left_untouched(spoil, cause):
     assert path.read_bytes() == before
 
 
+def test_a_log_that_lacks_any_of_its_end_is_refused_and_left_untouched():
+    rows = [row | {"trace": None} for row in records(wb.load_log(STORED))[:2]]
+    Writer(path := Path("cut.sqlite")).append(rows)
+    whole = path.read_bytes()
+    for length in lengths_below(len(whole)):
+        path.write_bytes(whole[:length])
+        for use in (wb.load_log, wb.merge_logs, lambda path: wb.merge_logs([], path)):
+            with pytest.raises(wb.LogError, match="corrupt"):
+                use(path)
+        with pytest.warns(RuntimeWarning, match="corrupt"):
+            Writer(path).append(rows)
+        assert path.read_bytes() == whole[:length]
+    assert list(Path().iterdir()) == [path]
+
+
+def test_a_store_that_lacks_any_of_its_end_is_refused_and_left_untouched():
+    store = Store(path := Path(shutil.copy(FIXTURES / "1" / "store.sqlite", "cut.sqlite")))
+    whole = path.read_bytes()
+    for length in lengths_below(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(StoreError, match="corrupt"):
+            Store(path)
+        with pytest.warns(RuntimeWarning, match="corrupt"):
+            store.save(Trial({"close": False}))
+        assert path.read_bytes() == whole[:length]
+
+
+def lengths_below(size):
+    """Each within the header, each near the end of a page, and a sample of the others."""
+    return [n for n in range(1, size) if n <= 110 or (n + 8) % 4096 <= 16 or n % 97 == 0]
+
+
 def test_a_log_that_cannot_be_written_warns_and_the_result_is_returned():
     with pytest.warns(RuntimeWarning, match="is its folder there"):
         assert len(wb.compare(jnp.sin, 1.0, log="missing/log.sqlite")) == 2
@@ -130,14 +163,14 @@ def test_logs_from_several_machines_merge_without_duplicates():
     rows = records(wb.load_log(STORED))
     Writer("a.sqlite").append(rows[:5])
     Writer("b.sqlite").append(rows[3:])
-    assert wb.merge_logs(["a.sqlite", "b.sqlite"]) == len(rows)
+    assert wb.merge_logs(["a.sqlite", "b.sqlite"], include_data=True) == len(rows)
     assert wb.merge_logs("a.sqlite") == 0
     for merged in (wb.load_log(), wb.load_log(["b.sqlite", "a.sqlite"])):
         pd.testing.assert_frame_equal(merged, frame(rows))
 
 
 def test_parquet_keeps_the_rows_whole():
-    wb.export_log(rows := wb.load_log(STORED), "log.parquet")
+    wb.export_log(rows := wb.load_log(STORED), "log.parquet", include_data=True)
     back = pd.read_parquet("log.parquet")
     pd.testing.assert_frame_equal(back.assign(tags=back.tags.map(tuple)), rows)
 

@@ -65,7 +65,7 @@ def test_a_stored_config_finds_its_program_and_its_sites(name):
     retired = [key for key in stored["decisions"] if key.partition("@")[0] in RETIRED]
     with pytest.warns(wb.ConfigWarning, match=retired[0]) if retired else nullcontext():
         config = wb.Config(strict=True, decisions=stored["decisions"], program=stored["program"])
-    trace = explained(Subject(f, args, 0), config, every_site=True).trace
+    trace = explained(Subject(f, args, 0), config, every_site=True, include_data=True).trace
     found = {decision["set_by"] for decision in trace["decisions"]}
     lost = [key for key in stored["decisions"] if key not in found]
     # A no needs no site, and a part of the generated code may be gone: these two have a new check.

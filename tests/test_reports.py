@@ -235,16 +235,16 @@ def test_a_reports_script_measures_the_same_in_a_fresh_process(tmp_path):
     extra, (a, b) = 1, sympy.symbols("a b")
     sizes = {n: (Rates(0.1, {"k": jnp.ones(1)}), jnp.linspace(0, 1, n)) for n in (5, 500)}
     configs = {HOSTILE: wb.Config(segment_limit=9), "off": wb.Config(decisions={"reroll": False})}
-    wb.compare(partial(model, trips=2), sizes=sizes, config=configs)
+    wb.compare(partial(model, trips=2), sizes=sizes, config=configs, include_data=True)
     Path("c.json").write_text('{"decisions": {"close": false}}')
-    assert main("compare oscillator --size small --config c.json".split()) == 0
+    assert main("compare oscillator --size small --config c.json --include-data".split()) == 0
     Path("c.json").unlink()
     wb.extend.identity("one_exp", sympy.exp(a) * sympy.exp(b), sympy.exp(a + b))
     with jax.enable_x64(False):
-        wb.compare(lambda x: damped(x), 0.7, rivals={"again": damped})
-    page = wb.report(first := wb.load_log(), "r.html").read_text("utf-8")
+        wb.compare(lambda x: damped(x), 0.7, rivals={"again": damped}, include_data=True)
+    page = wb.report(first := wb.load_log(), "r.html", include_data=True).read_text("utf-8")
     code = html.unescape(re.search(r'<pre class="commands">(.*?)</pre>', page, re.S)[1])
-    assert code == wb.report(first, "again.py").read_text("utf-8")
+    assert code == wb.report(first, "again.py", include_data=True).read_text("utf-8")
     (folder := tmp_path / "elsewhere").mkdir()
     quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     subprocess.run([sys.executable, "../again.py"], cwd=folder, env=os.environ | quick, check=True)

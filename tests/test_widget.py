@@ -70,7 +70,7 @@ def test_the_preview_is_the_code_that_runs(name):
         wb.Config(phi_calculus=False),
     )
     for config in (late, wb.Config(), early):
-        first, whole = preview(config), wb.explain(f, *args, config=config).trace
+        first, whole = preview(config), wb.explain(f, *args, config=config, include_data=True).trace
         assert all(first[key] == whole[key] for key in ("code", "segments", "segmented"))
         # The whole trace goes on to the sweeps.
         assert first["stages"] == whole["stages"][: len(first["stages"])]

@@ -25,6 +25,7 @@ from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation, observed
 from workbench.trace import details, views
 from workbench.trace.document import Trace, ir_text, stages_of, trace_of
+from workbench.trace.redaction import without_data
 from workbench.xla.partitions import PARTITIONS, with_partitions
 
 #: It has no "+json", so that a notebook stores the trace on one line and not on thousands.
@@ -35,21 +36,34 @@ _MOST_DETAILED = 2000
 
 
 class Explanation:
-    """What coarsening did to a function. Print it, or leave it at the end of a notebook cell."""
+    """What coarsening did to a function. Print it, or leave it at the end of a notebook cell.
+
+    Its traces, and what a cell shows and so stores, hold the user's data only with `include_data`.
+    """
 
     def __init__(
-        self, compilation: Compilation, staged: Any, subject: Subject | None = None
+        self,
+        compilation: Compilation,
+        staged: Any,
+        subject: Subject | None = None,
+        *,
+        include_data: bool = False,
     ) -> None:
         self._compilation, self._subject, self._staged = compilation, subject, staged
         self._is_gradient = subject is None or subject.argnums is not None
         self._x64, self._device = jax.enable_x64.value, devices.current()
-        #: What is shown, as JSON data, less the parts that only `full_trace` has.
-        self.trace: Trace = trace_of(compilation, is_gradient=self._is_gradient)
+        self._trace = trace_of(compilation, is_gradient=self._is_gradient)
+        self._include_data = include_data
+
+    @cached_property
+    def trace(self) -> Trace:
+        """What is shown, as JSON data, less the parts that only `full_trace` has."""
+        return self._trace if self._include_data else without_data(self._trace)
 
     @property
     def code(self) -> str | None:
         """The generated Python, which defines `value_and_grad`; None if it was left to JAX."""
-        code: str | None = self.trace["code"]
+        code: str | None = self._trace["code"]
         return code
 
     @property
@@ -60,8 +74,8 @@ class Explanation:
     @property
     def ir(self) -> str:
         """The function as captured, in SSA form."""
-        stages = self.trace["stages"]
-        return ir_text(self.trace, stages[0]["lines"]) if stages else ""
+        stages = self._trace["stages"]
+        return ir_text(self._trace, stages[0]["lines"]) if stages else ""
 
     @cached_property
     def derivatives(self) -> list[Derivative]:
@@ -92,16 +106,20 @@ class Explanation:
     @cached_property
     def full_trace(self) -> Trace:
         """`trace`, with XLA's code and the swell at other segment limits. This compiles it."""
+        return self._full_trace if self._include_data else without_data(self._full_trace)
+
+    @cached_property
+    def _full_trace(self) -> Trace:
         compilation, config = self._compilation, self._compilation.config
         if compilation.failure is not None:
-            return self.trace
+            return self._trace
         size = sum(1 for stage in stages_of(compilation)[-1:] for _ in stage.body.walk())
         if size > _MOST_DETAILED:
             note = (
                 f"the program has {size:,} operations; past {_MOST_DETAILED:,}, the trace leaves "
                 "out XLA's code and the swell at other limits"
             )
-            return self.trace | {"notes": [*self.trace["notes"], note]}
+            return self._trace | {"notes": [*self._trace["notes"], note]}
         with jax.enable_x64(self._x64), devices.using(self._device):
             lowered, context = self._staged.lower(), compilation.context
             options = launch.options_for(config, context)
@@ -113,13 +131,20 @@ class Explanation:
                 "limits": details.limit_curve(compilation),
             }
 
-    def to_json(self) -> str:
-        """The full trace."""
-        return json.dumps(self.full_trace, separators=(",", ":"))
+    def to_json(self, *, include_data: bool | None = None) -> str:
+        """The full trace. By default, `include_data` is what `explain` was given."""
+        if include_data is None:
+            trace = self.full_trace
+        else:
+            trace = self._full_trace if include_data else without_data(self._full_trace)
+        return json.dumps(trace, separators=(",", ":"))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the full trace. JupyterLab opens a file whose name ends in `.phitrace`."""
-        Path(path).write_text(self.to_json() + "\n", "utf-8")
+    def save(self, path: str | os.PathLike[str], *, include_data: bool | None = None) -> None:
+        """Write `to_json()`. JupyterLab opens a file whose name ends in `.phitrace`."""
+        Path(path).write_text(self.to_json(include_data=include_data) + "\n", "utf-8")
+
+    def __str__(self) -> str:
+        return views.as_text(self._trace)
 
     def __repr__(self) -> str:
         return views.as_text(self.trace)
@@ -155,16 +180,21 @@ def explain(
     argnums: Argnums | None = 0,
     has_aux: bool = False,
     config: Config | None = None,
+    include_data: bool = False,
 ) -> Explanation:
     """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
 
     Of these arrays, only the shapes and dtypes count. Nothing is run but the work on data that are
-    bound or closed over. With `argnums=None`, it is `coarsen(f)` that is explained.
+    bound or closed over. With `argnums=None`, it is `coarsen(f)` that is explained. With
+    `include_data`, its traces and a notebook's output keep the constants that may be your data.
     """
-    return explained(Subject(f, args, argnums, has_aux=has_aux), checked(config))
+    subject = Subject(f, args, argnums, has_aux=has_aux)
+    return explained(subject, checked(config), include_data=include_data)
 
 
-def explained(subject: Subject, config: Config, *, every_site: bool = False) -> Explanation:
+def explained(
+    subject: Subject, config: Config, *, every_site: bool = False, include_data: bool = False
+) -> Explanation:
     subject = subject.pure
     plain, argnums = subject.by_jax(subject.f), subject.argnums
     if argnums is None and subject.is_traceable:
@@ -173,7 +203,7 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
             traced = jax.jit(lambda args: wrapped(function(*unwrapped(args)))).trace(
                 subject.staged[0]
             )
-        return Explanation(found[0], traced, subject)
+        return Explanation(found[0], traced, subject, include_data=include_data)
     checks, argnums = [], () if argnums is None else argnums
 
     def staged(args: Any) -> Any:
@@ -191,8 +221,8 @@ def explained(subject: Subject, config: Config, *, every_site: bool = False) -> 
         if checks[-1].arithmetic.is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
-            return Explanation(found[0], traced, subject)
+            return Explanation(found[0], traced, subject, include_data=include_data)
     without_tracing(lambda: plain(*subject.args), failure)
     compilation = Compilation.start(subject.name, config, is_recorded=True)
     fall_back(compilation, failure)
-    return Explanation(compilation, None, subject)
+    return Explanation(compilation, None, subject, include_data=include_data)

@@ -13,6 +13,7 @@ from workbench.experiments.columns import records
 from workbench.experiments.export import export_log
 from workbench.experiments.log import DEFAULT_LOG, load_log, merge_logs
 from workbench.experiments.programs import program_named
+from workbench.experiments.redaction import for_sharing
 from workbench.gallery import EXAMPLES
 
 _SHORT_ID = 8
@@ -34,7 +35,7 @@ def report(options: Namespace) -> bool:
         raise UsageError("--size, --config and --rival need a PROGRAM to measure")
     elif (rows := _selected(load_log(options.log or DEFAULT_LOG), options)).empty:
         raise UsageError(f"{options.log} has no such measurements; `workbench log` lists them all")
-    output.write_report(rows, options.output, options.title)
+    output.write_report(rows, options.output, options.title, include_data=options.include_data)
     if options.json:
         output.print_json({"report": str(options.output), "rows": len(rows)})
     return options.program is None or output.all_agree(rows)
@@ -44,16 +45,18 @@ def log(options: Namespace) -> bool:
     """List, export or merge logs."""
     paths = options.logs or [DEFAULT_LOG]
     if options.merge_into is not None:
-        added = merge_logs(paths, options.merge_into)
+        added = merge_logs(paths, options.merge_into, include_data=options.include_data)
         _done(options, f"added {added} rows to {options.merge_into}", added)
         return True
     rows = _selected(load_log(paths), options)
     if options.export is not None:
         with output.writing(options.export):
-            export_log(rows, options.export)
+            export_log(rows, options.export, include_data=options.include_data)
         _done(options, f"wrote {len(rows)} rows to {options.export}", len(rows))
         return True
     rows = rows if options.trials else rows[rows.kind != "trial"]
+    if options.json and not options.include_data:
+        rows = for_sharing(rows, include_data=False)
     output.show(options, rows, _listing(rows))
     return True
 
@@ -79,20 +82,26 @@ def _listing(rows: pd.DataFrame) -> tables.Table:
 
 
 def rerun(options: Namespace) -> bool:
-    """Measure a row of the log again. If it came from a file of yours, that file is run."""
+    """Measure a row of the log again. Only a file that you name here is run."""
     logged = load_log(options.log)
     found = records(logged[logged.id.str.startswith(options.id)])
     if len(found) != 1:
         raise UsageError(
             f"{len(found)} rows of {options.log} have an id that starts {options.id!r}"
         )
-    if (spec := (row := found[0])["target"]) is None:
-        raise UsageError("that row was measured from Python: there, call wb.rerun(row, f, *args)")
-    if spec in EXAMPLES:
-        rows = reruns.rerun(row, log=options.log)
+    (row,), logging = found, {"log": options.log, "include_data": options.include_data}
+    if options.program in (None, row["target"]) and row["target"] in EXAMPLES:
+        rows = reruns.rerun(row, **logging)
+    elif options.program is None:
+        # A log may come from anyone, so what it names is only quoted.
+        origin = "Python" if row["target"] is None else repr(row["target"])
+        raise UsageError(
+            f"that row was measured from {origin}, and a log does not choose what is run. "
+            "If you trust the program, name it: workbench rerun ID FILE.py:NAME"
+        )
     else:
-        seed = 0 if row["strategy"] else row["seed"] or 0
-        with program_named(spec).at(row["size"], seed) as (f, args, _):
-            rows = reruns.rerun(row, f, *args, log=options.log)
+        program, seed = program_named(options.program), 0 if row["strategy"] else row["seed"] or 0
+        with program.at(None if program.sizes == () else row["size"], seed) as (f, args, _):
+            rows = reruns.rerun(row, f, *args, **logging)
     output.show(options, rows, tables.comparison(rows))
     return output.all_agree(rows)

@@ -58,9 +58,9 @@ def check_report(path: Path) -> None:
         check_name(path)
 
 
-def write_report(rows: pd.DataFrame, path: Path, title: str | None = None) -> None:
+def write_report(rows: pd.DataFrame, path: Path, title: str | None, *, include_data: bool) -> None:
     from workbench.reports import report
 
     with writing(path):
-        report(rows, path, title=title)
+        report(rows, path, include_data, title=title)
     say(f"wrote {path}")

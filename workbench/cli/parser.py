@@ -51,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
             group(own.add_argument)
         return own.add_argument
 
-    add = command(programs.explain, _one_program, _device)
+    add = command(programs.explain, _one_program, _device, _data)
     add("--output", type=Path, metavar="FILE", help="save the trace, as NAME.phitrace")
     add(
         "--module", type=Path, metavar="FILE", help="write the derivative for JAX alone, as NAME.py"
@@ -99,15 +99,16 @@ def parser() -> argparse.ArgumentParser:
     add("--title")
     _selection(add)
 
-    add = command(logs.log, _table, _selection)
+    add = command(logs.log, _table, _selection, _data)
     add("logs", type=Path, nargs="*", metavar="FILE", help=f"default: {DEFAULT_LOG}")
     add("--tag", action="append", default=[], help="only the rows with this tag")
     add("--trials", action="store_true", help="list a search's trials too")
     add("--export", type=Path, metavar="FILE", help="write the rows as .csv or .parquet")
-    add("--merge-into", type=Path, metavar="FILE", help="add the logs, whole, to this one")
+    add("--merge-into", type=Path, metavar="FILE", help="add the logs' rows to this one")
 
-    add = command(logs.rerun, _device, _table, _rules)
+    add = command(logs.rerun, _device, _table, _rules, _data)
     add("id", metavar="ID", help="the id of a row, or its start, as `workbench log` lists it")
+    add("program", nargs="?", metavar="PROGRAM", help="FILE.py:NAME, unless it is the gallery's")
     add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
 
     command(doctor.doctor, _device)
@@ -162,6 +163,11 @@ def _logged(add: Add) -> None:
     add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
     add("--no-log", action="store_const", const=None, dest="log", help="log nothing")
     add("--tag", action="append", default=[], help="a label of the rows; may be repeated")
+    _data(add)
+
+
+def _data(add: Add) -> None:
+    add("--include-data", action="store_true", help="keep your data in what is written")
 
 
 def _table(add: Add) -> None:

@@ -31,7 +31,12 @@ def explain(options: Namespace) -> bool:
     with target(options.program, options.size) as (f, args, _):
         argnums = argnums_in(options, len(args))
         found = explanation.explain(
-            f, *args, argnums=argnums, has_aux=options.has_aux, config=config
+            f,
+            *args,
+            argnums=argnums,
+            has_aux=options.has_aux,
+            config=config,
+            include_data=options.include_data,
         )
     if options.output is not None:
         with output.writing(options.output):
@@ -62,6 +67,7 @@ def compared(options: Namespace) -> pd.DataFrame:
                 log=options.log,
                 tags=options.tag,
                 progress=output.say,
+                include_data=options.include_data,
             )
         found.append(rows)
     return pd.concat(found, ignore_index=True)
@@ -79,7 +85,7 @@ def tune(options: Namespace) -> bool:
     config = config_from(options.config)
     output.check_writable(options.output)
     names = ("strategy", "schedule", "passes", "fast_math", "seed", "log", "store", "has_aux")
-    chosen = {name: getattr(options, name) for name in (*names, "learn_from")}
+    chosen = {name: getattr(options, name) for name in (*names, "learn_from", "include_data")}
     with target(options.program, options.size) as (f, args, _):
         chosen["argnums"] = None if options.as_is else argnums_in(options, len(args))
         tuned = tuning.tune(

@@ -34,12 +34,14 @@ def bench(options: Namespace) -> bool:
     for k, (program, size) in enumerate(cases, 1):
         output.say(f"{k} of {len(cases)}: {program.spec} {size or ''}".rstrip())
         own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
+        own["include_data"] = options.include_data
         found.append(benchmarks.benchmark(program, size, config, **own))
     rows = pd.concat(found, ignore_index=True)
     beside = [paper.beside_the_paper(rows)] * options.paper
     output.show(options, rows, benchmarks.summary(rows), *beside)
     if options.report is not None:
-        output.write_report(rows, options.report, "The phi-workbench benchmark")
+        title = "The phi-workbench benchmark"
+        output.write_report(rows, options.report, title, include_data=options.include_data)
     return output.all_agree(rows)
 
 
@@ -73,11 +75,13 @@ def ablate(options: Namespace) -> bool:
         tags=options.tag,
         resume=not options.fresh,
         progress=output.say,
+        include_data=options.include_data,
     )
     if options.format == "csv" and not options.json:
         print(inert(rows.worths).to_csv(index=False, lineterminator="\n"), end="")
     else:
         output.show(options, rows, ablation.table_of(rows))
     if options.report is not None:
-        output.write_report(rows, options.report, "What each pass is worth")
+        title = "What each pass is worth"
+        output.write_report(rows, options.report, title, include_data=options.include_data)
     return output.all_agree(rows)

@@ -25,6 +25,7 @@ from workbench.experiments.programs import Program, at_sizes, of_function, progr
 from workbench.experiments.runs import Tags, data_digest, described, labelled, labels, tags_of
 from workbench.passes import order
 from workbench.trace.document import Trace, fired
+from workbench.trace.redaction import has_data
 
 Own = tuple[Function, Any]
 Programs = str | Iterable[str | Own] | Mapping[str, Own]
@@ -44,6 +45,7 @@ def ablate(
     tags: Tags = None,
     resume: bool = True,
     progress: Progress | None = None,
+    include_data: bool = False,
 ) -> Ablation:
     """What each pass is worth: rows of the log, which show as a table of programs and passes.
 
@@ -56,6 +58,7 @@ def ablate(
         passes: Switch off only these. By default, it is each that changes the program.
         config: The config that they are taken from.
         resume: Take from the log whatever it has of the same code and data, on this machine.
+        include_data: Whether the rows keep your data, which by default they leave out.
     """
     base, seeds = checked(config), _listed(seeds)
     wanted = order.current().optional if passes is None else _listed(passes)
@@ -68,18 +71,19 @@ def ablate(
     cases = [(program, size, seed) for program, size in sized for seed in seeds]
     earlier, rows = _logged(log) if resume else frame([]), []
     own: dict[str, Any] = {"argnums": argnums, "has_aux": has_aux, "log": log, "tags": tags}
+    own["include_data"] = include_data
     for k, (program, size, seed) in enumerate(cases, 1):
         title = {"program": name} if (name := names[id(program)]) else {}
         with devices.using(device), program.at(size, seed) as (f, args, twin):
             subject = Subject(f, args, argnums, has_aux=has_aux)
-            trace = explained(subject, base).trace
+            trace = explained(subject, base, include_data=True).trace
             configs = {COARSENED: base} | {
                 f"without {name}": base.with_decision(USE_PASS.name, False, name)
                 for name in fired(trace)
                 if name in wanted
             }
             with labelled(origin="ablate", **title):
-                found = _same_run(earlier, subject, tags, configs, trace)
+                found = _same_run(earlier, subject, tags, configs, trace, include_data)
                 if progress is not None:
                     step = f"{k} of {len(cases)}: {name or subject.name} {size or ''}".rstrip()
                     step += f", seed {seed}" * (len(seeds) > 1)
@@ -125,7 +129,12 @@ def _logged(log: FilePath | None) -> pd.DataFrame:
 
 
 def _same_run(
-    earlier: pd.DataFrame, subject: Subject, tags: Tags, configs: Mapping[str, Config], trace: Trace
+    earlier: pd.DataFrame,
+    subject: Subject,
+    tags: Tags,
+    configs: Mapping[str, Config],
+    trace: Trace,
+    include_data: bool,
 ) -> list[Row]:
     """The last run of these configs on these data. A rule that was edited gives other code."""
     shared = (
@@ -139,9 +148,7 @@ def _same_run(
         is_same = ours and all(ours[0][key] == x for key, x in shared.items())
         if is_same and [json.loads(row["config"]) for row in ours] == settings:
             logged = unpacked(ours[0]["trace"]) if ours[0]["trace"] else {}
-            has_data = logged.get("call", {}).get("data") == data_digest(subject)
-            if has_data and all(
-                logged.get(key) == trace[key] for key in ("code", "scheduled_code")
-            ):
+            is_same = logged.get("call", {}).get("data") == data_digest(subject, trace)
+            if is_same and has_data(logged) == include_data:
                 return records(own)
     return []

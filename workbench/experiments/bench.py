@@ -41,6 +41,7 @@ def benchmark(
     eager: bool = True,
     log: FilePath | None = DEFAULT_LOG,
     tags: Tags = None,
+    include_data: bool = False,
 ) -> pd.DataFrame:
     """The rows of one program at one size."""
     configs = {
@@ -49,7 +50,8 @@ def benchmark(
     }
     program = example if isinstance(example, Program) else of_example(example)
     with program.at(size) as (f, args, twin), labelled(origin="bench"):
-        rows = records(compare(f, *args, config=configs, baseline=twin, log=log, tags=tags))
+        logging: dict[str, Any] = {"log": log, "tags": tags, "include_data": include_data}
+        rows = records(compare(f, *args, config=configs, baseline=twin, **logging))
         is_jitted = rows[0]["variant"] == BASELINE
         if samples := eager and is_jitted and _eager_seconds(twin or f, args):
             rows.append(_eager_row(rows[0], samples))

@@ -17,6 +17,7 @@ from workbench.experiments.agreement import as_numbers, bad_phase, excess_error,
 from workbench.experiments.columns import Row, frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.redaction import with_data
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
 from workbench.experiments.timing import interleaved
@@ -45,6 +46,7 @@ def compare(
     log: FilePath | None = DEFAULT_LOG,
     tags: Tags = None,
     progress: Progress | None = None,
+    include_data: bool = False,
 ) -> pd.DataFrame:
     """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
 
@@ -62,6 +64,7 @@ def compare(
         log: The log that the rows are added to, or None.
         tags: Your own labels for the rows.
         progress: A function that is told of each step.
+        include_data: Whether the rows keep your data, which by default they leave out.
     """
     configs, rivals, writer = _named(config), dict(rivals or {}), Writer(log)
     _check_variants(f, configs, rivals)
@@ -77,10 +80,11 @@ def compare(
             variants, failed = _variants(subject, configs, rivals, baseline, say)
             say("timing")
             others = {"rivals": rivals, "baseline": baseline}
-            run = Run(subject, writer, others, size=size, tags=labels, options=options)
+            shared = {"size": size, "tags": labels, "options": options}
+            run = Run(subject, writer, others, include_data=include_data, **shared)
             run.add(*_measured(run, subject, variants), *failed)
             rows += run.rows
-    for row in (row for row in rows if row["status"] != "ok"):
+    for row in (with_data(row) for row in rows if row["status"] != "ok"):
         warn(f"{row['variant']}: {row['message']}", RuntimeWarning)
     return Comparison(frame(rows))
 

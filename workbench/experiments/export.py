@@ -8,14 +8,16 @@ import pandas as pd
 
 from workbench.experiments.columns import records
 from workbench.experiments.database import FilePath
+from workbench.experiments.redaction import for_sharing
 
 
-def export_log(rows: pd.DataFrame, path: FilePath) -> None:
-    """Write rows of the log as `.parquet`, which keeps them whole, or as `.csv`, less traces."""
+def export_log(rows: pd.DataFrame, path: FilePath, *, include_data: bool = False) -> None:
+    """Write rows of the log as `.parquet`, or as `.csv`, less traces. Your data are left out."""
     if (suffix := Path(path).suffix.lower()) == ".parquet":
-        rows.to_parquet(path, index=False)
+        for_sharing(rows, include_data=include_data).to_parquet(path, index=False)
     elif suffix == ".csv":
-        _for_spreadsheets(rows).to_csv(path, index=False, lineterminator="\r\n")
+        table = for_sharing(rows.drop(columns="trace", errors="ignore"), include_data=include_data)
+        _for_spreadsheets(table).to_csv(path, index=False, lineterminator="\r\n")
     else:
         raise ValueError(f"cannot export to {path}: its name must end in .csv or .parquet")
 
@@ -41,7 +43,7 @@ _CONVERSIONS: dict[str, Any] = {
 
 
 def _for_spreadsheets(rows: pd.DataFrame) -> pd.DataFrame:
-    table = rows.drop(columns="trace", errors="ignore")
+    table = rows.copy()
     for name in {"samples", "tags"}.intersection(table):
         table[name] = [json.dumps(_CONVERSIONS[name](x), ensure_ascii=False) for x in table[name]]
     return inert(table)

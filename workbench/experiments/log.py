@@ -14,6 +14,7 @@ import pandas as pd
 from workbench.experiments import columns
 from workbench.experiments.columns import COLUMNS, MEASUREMENT, RUN, Row
 from workbench.experiments.database import FilePath, cause_of, check_sound, opened
+from workbench.experiments.redaction import row_without_data
 from workbench.warning import warn
 
 FORMAT_VERSION = 1
@@ -80,9 +81,17 @@ def load_log(path: FilePath | Iterable[FilePath] | None = None) -> pd.DataFrame:
     return together.sort_values("measured_at", kind="stable", ignore_index=True)
 
 
-def merge_logs(paths: FilePath | Iterable[FilePath], into: FilePath = DEFAULT_LOG) -> int:
-    """Add to the log `into` the rows of other logs that it lacks, and return their number."""
-    found = [_read(path) for path in _paths(paths)]
+def merge_logs(
+    paths: FilePath | Iterable[FilePath],
+    into: FilePath = DEFAULT_LOG,
+    *,
+    include_data: bool = False,
+) -> int:
+    """Add to the log `into` the rows of other logs that it lacks, and return their number.
+
+    The copies leave out any data of yours that the rows hold, unless `include_data` is set.
+    """
+    found = [_read(path) if include_data else _read_without_data(path) for path in _paths(paths)]
     with _log(into, "write to", _SCHEMA) as connection:
         check_sound(connection)
         for tables in found:
@@ -128,10 +137,23 @@ def _read(path: FilePath) -> dict[str, list[tuple[Any, ...]]]:
         raise LogError(f"there is no log {path}")
     with _log(path, "read") as connection:
         connection.execute("BEGIN")
+        check_sound(connection)
         return {
             table: connection.execute(f"SELECT {', '.join(own)} FROM {table}").fetchall()
             for table, own in _TABLES.items()
         }
+
+
+def _read_without_data(path: FilePath) -> dict[str, list[tuple[Any, ...]]]:
+    found = _read(path)
+    shared = (dict(zip(RUN, run, strict=True)) for run in found["runs"])
+    runs = {run["run"]: run for run in shared}
+    rows = (dict(zip(MEASUREMENT, row, strict=True)) for row in found["measurements"])
+    try:
+        bare = [row_without_data(runs.get(row["run"], {}) | row) for row in rows]
+    except ValueError as error:
+        raise LogError(f"cannot read the log {path}: {error}") from None
+    return found | {"measurements": [tuple(row[name] for name in MEASUREMENT) for row in bare]}
 
 
 def _loaded(path: FilePath) -> pd.DataFrame:

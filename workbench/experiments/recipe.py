@@ -1,6 +1,7 @@
 """Python that makes a measured call again in another process, for a report to give.
 
-It has the source of the user's functions. Of a large array it has only the shape and the range.
+It has the source of the user's functions, and their data, of which `stand_ins` rids it. Of a large
+array it has only the shape and the range.
 """
 
 import ast
@@ -42,10 +43,13 @@ from workbench.gallery import EXAMPLES
 _rng = np.random.default_rng(0)
 
 
-def stand_in(shape, dtype, low, high):
-    """The log keeps only the shape and range of a large array. Put your own data in its place."""
+def stand_in(shape, dtype, low=None, high=None):
+    """Made-up numbers in place of data that were left out. Put your own data in their place."""
     if jnp.issubdtype(dtype, jnp.inexact):
+        low, high = (0.1, 0.9) if low is None else (low, high)
         return _rng.uniform(low, high, shape).astype(dtype)
+    # As an index, a count or a divisor, 1 is nearly always valid.
+    low, high = (1, 1) if low is None else (low, high)
     return _rng.integers(low, high, shape, endpoint=True).astype(dtype)
 '''
 _GIVEN = {"functools", "jax", "jnp", "np", "sympy", "wb", "EXAMPLES", "stand_in"}
@@ -59,8 +63,9 @@ def recipe(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Statements, and then an expression for each of `parts`: None where there can be none."""
     writer, added = _Writer(), order.current().added
     passes = {x.added.name: writer.tried(partial(writer.added, x)) for x in added}
+    for_passes = len(writer.lines)
     written = {name: writer.tried(partial(writer.spelled, x)) for name, x in parts.items()}
-    return {"setup": writer.lines, "passes": passes, "parts": written}
+    return {"setup": writer.lines, "for_passes": for_passes, "passes": passes, "parts": written}
 
 
 class _Writer:

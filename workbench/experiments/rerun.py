@@ -16,10 +16,12 @@ from workbench.experiments.compare import compare
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.recipe import recipe
-from workbench.experiments.runs import labelled
+from workbench.experiments.runs import labelled, labels
+from workbench.experiments.stand_ins import with_stand_ins
 from workbench.gallery import EXAMPLES
 from workbench.passes import order
 from workbench.trace.document import fired
+from workbench.trace.redaction import Known, has_data
 from workbench.warning import warn
 
 
@@ -29,15 +31,17 @@ def rerun(
     *args: Any,
     device: DeviceLike = None,
     log: FilePath | None = DEFAULT_LOG,
+    include_data: bool = False,
 ) -> pd.DataFrame:
     """`compare`, with the config, arguments to differentiate, precision and tags of a logged row.
 
-    The log keeps no code that can be run, so give the function and its arguments, unless the row
+    Nothing that a log holds or names is run, so give the function and its arguments, unless the row
     is of a gallery program. A row that has no config, such as JAX's, is compared with the default.
     """
     if isinstance(row, pd.DataFrame):
         raise TypeError("rerun takes one row, such as log.iloc[0], and not a DataFrame")
     known = {name: row[name] for name in ("size", "target", "config") if isinstance(row[name], str)}
+    known |= {"target": named} if (named := labels().get("target")) else {}
     _check_extensions(row)
     has_config = known.pop("config", None)
     try:
@@ -68,6 +72,7 @@ def rerun(
             device=device,
             log=log,
             tags=tuple(row["tags"]),
+            include_data=include_data,
         )
 
 
@@ -91,6 +96,7 @@ def _check_extensions(row: Any) -> None:
         warn(f"the row was measured without {', '.join(new)}, which is added now", ConfigWarning)
     elif used and (then := trace.get("call")):
         now = recipe({})
+        now = now if has_data(trace) else with_stand_ins(now, Known(), "")
         is_same = all(now["passes"][name] == then["passes"][name] for name in used)
         if not is_same or not set(now["setup"]) <= set(then["setup"]):
             warn("an added rule or pass is not as it was when the row was measured", ConfigWarning)

@@ -21,10 +21,11 @@ from workbench.experiments.agreement import as_numbers
 from workbench.experiments.columns import Row, packed
 from workbench.experiments.log import Writer
 from workbench.experiments.recipe import recipe
+from workbench.experiments.redaction import withholding
 from workbench.experiments.timing import paired_ratio
 from workbench.gallery import EXAMPLES
 from workbench.trace.details import swell_of
-from workbench.trace.document import trace_of
+from workbench.trace.document import Trace, trace_of
 
 #: A tag, several, or a mapping, each of whose items becomes "key=value".
 Tags = str | Iterable[str] | Mapping[str, Any] | None
@@ -54,9 +55,9 @@ def tags_of(tags: Tags) -> tuple[str, ...]:
     return (tags,) if isinstance(tags, str) else tuple(map(str, tags or ()))
 
 
-def data_digest(subject: Subject) -> str:
-    """Of the numbers in its arguments, and in the arrays that it closes over."""
-    digest = hashlib.blake2b(digest_size=8)
+def data_digest(subject: Subject, trace: Trace) -> str:
+    """Of the numbers in its arguments and in the arrays that it closes over, and of its code."""
+    digest = hashlib.blake2b(repr([trace["code"], trace["scheduled_code"]]).encode(), digest_size=8)
     for x in as_numbers([subject.staged[0], subject.traced.jaxpr.consts]):
         digest.update(x.tobytes())
     return digest.hexdigest()
@@ -79,10 +80,16 @@ class Variant(NamedTuple):
 
 class Run:
     def __init__(
-        self, subject: Subject, writer: Writer, others: Mapping[str, Any] = {}, **shared: Any
+        self,
+        subject: Subject,
+        writer: Writer,
+        others: Mapping[str, Any] = {},
+        *,
+        include_data: bool = False,
+        **shared: Any,
     ) -> None:
         """The `others` are further arguments of the call, such as its rivals."""
-        self._others = others
+        self._others, self._include_data = others, include_data
         self.rows: list[Row] = []
         self._subject, self._writer = subject, writer
         self._shared = {
@@ -98,13 +105,11 @@ class Run:
         subject, is_known = self._subject, self._shared.get("target") in EXAMPLES
         f = partial(subject.f, **subject.kwargs) if subject.kwargs else subject.f
         own = {} if is_known else {"f": f, "args": subject.args}
-        written = recipe(own | {key: x for key, x in self._others.items() if x})
-        return written | (
-            {"data": data_digest(subject)} if self._shared.get("origin") == "ablate" else {}
-        )
+        return recipe(own | {key: x for key, x in self._others.items() if x})
 
     def add(self, *rows: Mapping[str, Any]) -> None:
         whole = [new_row() | self._shared | dict(row) for row in rows]
+        whole = whole if self._include_data else list(map(withholding, whole))
         self.rows += whole
         self._writer.append(whole)
 
@@ -129,7 +134,9 @@ class Run:
         }
         if compilation := executable.compilation:
             trace = trace_of(compilation, is_gradient=self._subject.argnums is not None)
-            trace |= {"call": self._recipe}
+            trace["call"] = dict(self._recipe)
+            if self._shared.get("origin") == "ablate":
+                trace["call"]["data"] = data_digest(self._subject, trace)
             row |= swell_of(compilation.record.segments) | {"trace": packed(trace)}
         return row | (config_columns(variant.config) if variant.config else {})
 

@@ -18,6 +18,7 @@ from workbench.experiments.compare import COARSENED
 from workbench.experiments.database import FilePath
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
+from workbench.experiments.redaction import for_sharing
 from workbench.experiments.tables import Table
 from workbench.reports.mathml import typeset
 from workbench.reports.script import script_of
@@ -30,16 +31,23 @@ _TABLE_FORMATS = {".md": tables.as_markdown, ".tex": tables.as_latex}
 _MOST_HEADLINES = 4
 
 
-def report(rows: pd.DataFrame | Tuned, path: FilePath, *, title: str | None = None) -> Path:
+def report(
+    rows: pd.DataFrame | Tuned,
+    path: FilePath,
+    include_data: bool = False,
+    *,
+    title: str | None = None,
+) -> Path:
     """Write a report of what `compare`, `tune` or `load_log` returned.
 
     A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables, and
-    `.py` the script that measures it all again.
+    `.py` the script that measures it all again. It holds your data only with `include_data`.
     """
     rows, path = in_order(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
     check_name(path)
     if rows.empty:
         raise ValueError("there are no measurements to report")
+    rows = for_sharing(rows, include_data=include_data)
     if write := _TABLE_FORMATS.get(path.suffix.lower()):
         text = "\n\n".join(map(write, _tables(rows).values())) + "\n"
     elif path.suffix.lower() == ".py":

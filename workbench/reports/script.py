@@ -1,6 +1,8 @@
 """The Python that measures a report's programs again, at its sizes and with its configs."""
 
+import ast
 import json
+import keyword
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,15 +10,20 @@ import pandas as pd
 
 from workbench.experiments.columns import Row, records, unpacked
 from workbench.experiments.recipe import PRELUDE
+from workbench.frontend import syntax
 from workbench.gallery import EXAMPLES
 
+_START = """\
+# The functions here come from a log, so read them first if that is not your own.
+# It runs on stand-in data wherever it calls `stand_in`, so its times may differ from the report's.
+"""
 _END = 'print(pd.concat(measured)[["program", "size", "variant", "time_s", "speedup"]].to_string())'
 
 
 def script_of(rows: pd.DataFrame) -> str:
     """Each run is a paragraph. One that was made twice is there once."""
     runs = ("\n".join(_lines(records(own))) for _, own in rows.groupby("run", sort=False))
-    head = PRELUDE.replace("import sympy", "import pandas as pd\nimport sympy")
+    head = _START + PRELUDE.replace("import sympy", "import pandas as pd\nimport sympy")
     return "\n\n".join([head, "measured = []", *dict.fromkeys(runs), _END]) + "\n"
 
 
@@ -46,7 +53,8 @@ def _subject(first: Row, parts: dict[str, Any]) -> Iterator[str]:
         seed = 0 if first["strategy"] else first["seed"] or 0
         yield f"_f, _args = EXAMPLES[{first['target']!r}].at({first['size']!r}, seed={seed})"
         return
-    name = first["program"] if first["program"].isidentifier() else "f"
+    name = first["program"]
+    name = name if name.isidentifier() and not keyword.iskeyword(name) else "f"
     types = zip(json.loads(first["dtypes"]), json.loads(first["shapes"]), strict=True)
     listed = _remark(", ".join(f"{dtype}{shape}" for dtype, shape in types))
     missing = "  # The log has no code for this, so define it first"
@@ -54,13 +62,37 @@ def _subject(first: Row, parts: dict[str, Any]) -> Iterator[str]:
     yield f"_args = {parts.get('args') or f'args{missing}: {listed}'}"
 
 
+def _literal_keywords(text: str) -> str | None:
+    """The keyword arguments written afresh, if each is a literal or a `Config` of literals."""
+
+    def keywords(call: ast.expr, function: str) -> str:
+        if not isinstance(call, ast.Call) or call.args or ast.unparse(call.func) != function:
+            raise ValueError
+        if not all(x.arg for x in call.keywords):
+            raise ValueError
+        return ", ".join(f"{x.arg}={value(x.value)}" for x in call.keywords)
+
+    def value(node: ast.expr) -> str:
+        if isinstance(node, ast.Call):
+            return f"wb.Config({keywords(node, 'wb.Config')})"
+        return repr(ast.literal_eval(node))
+
+    try:
+        (statement,) = syntax.parse(f"tune({text})").body
+        return keywords(statement.value, "tune") if isinstance(statement, ast.Expr) else None
+    except (SyntaxError, TypeError, ValueError):
+        return None
+
+
 def _measuring(run: list[Row], parts: dict[str, Any]) -> Iterator[str]:
     first = run[0]
-    shared = f"argnums={json.loads(first['argnums'])}" + ", has_aux=True" * bool(first["has_aux"])
+    shared = f"argnums={json.loads(first['argnums'])!r}" + ", has_aux=True" * bool(first["has_aux"])
     shared += f", device={first['device']!r}" + f", tags={first['tags']!r}" * bool(first["tags"])
     if first["strategy"]:
         search = ", ".join(f"{name}={first[name]!r}" for name in ("strategy", "schedule", "seed"))
-        arguments = ", ".join(filter(None, ["_f, *_args", shared, search, first["options"]]))
+        if (options := _literal_keywords(first["options"] or "")) is None:
+            yield f"# It may also need: {_remark(first['options'])}"
+        arguments = ", ".join(filter(None, ["_f, *_args", shared, search, options]))
         yield f"wb.tune({arguments})"
     others = [f"{key}={parts[key]}" for key in ("rivals", "baseline") if parts.get(key)]
     if first["target"] in EXAMPLES and "baseline" not in parts and not first["strategy"]:

@@ -51,6 +51,7 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
+        "has_data": True,
         "name": compilation.name,
         "jax": jax.__version__,
         "backend": context.backend,

@@ -76,6 +76,7 @@ def tune(
     stop: threading.Event | None = None,
     learn_from: Logs | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    include_data: bool = False,
     **keywords: Any,
 ) -> Tuned:
     """Search for the quickest way to compile `f`, or its value and gradient if `argnums` is given.
@@ -102,6 +103,7 @@ def tune(
         stop: Setting this event ends the search as an interrupt does.
         learn_from: A log, or rows of one, whose trials the cost model learns from first.
         kwargs: Keyword arguments of `f`. Those that `tune` has no use for may be given directly.
+        include_data: Whether the rows keep your data, which by default they leave out.
     """
     began, base = time.monotonic(), checked(config)
     check_arguments(f, strategy, schedule, learn_from)
@@ -150,6 +152,7 @@ def tune(
             seed=seed,
             tags=tags_of(tags),
             options=options,
+            include_data=include_data,
         )
         # A TPU belongs to one process, and a cluster has workers of its own.
         is_local = executor is None and devices.backend() != "tpu"

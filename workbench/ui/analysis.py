@@ -1,6 +1,5 @@
 """Keeping the views, the controls and the profile in step with the config, in the background."""
 
-import json
 import threading
 import time
 from functools import partial
@@ -12,6 +11,8 @@ from workbench.instruments.findings import findings
 from workbench.instruments.nans import origins
 from workbench.passes import order
 from workbench.trace.document import Trace
+from workbench.trace.literals import HIDDEN
+from workbench.trace.redaction import error_without_data
 from workbench.ui.background import JobQueue
 from workbench.ui.choices import Choices
 from workbench.ui.controls import controls, searchable
@@ -61,7 +62,7 @@ class Analysis:
         with devices.using(wanted.device):
             previewer, config = wanted.version.previewer, wanted.choices.config
             if not self._page.trace and (outline := previewer.outline(config)):
-                self._page.trace = json.dumps(outline, separators=(",", ":"))
+                self._page.show(outline)
             trace = previewer(config)
         if trace is not None:
             self._show(wanted, trace, is_partial=True)
@@ -73,7 +74,9 @@ class Analysis:
             return
         subject = wanted.version.subject
         with devices.using(wanted.device):
-            explanation = explained(subject, wanted.choices.config, every_site=True)
+            explanation = explained(
+                subject, wanted.choices.config, every_site=True, include_data=True
+            )
         if not is_previewed:
             self._show(wanted, explanation.trace, is_partial=True)
         if wanted is self._wanted:
@@ -101,7 +104,11 @@ class Analysis:
         if not profile.is_finite:
             with devices.using(wanted.device):
                 nans = origins(subject, wanted.choices.config)
-            self._found(wanted, findings(subject.name, profile, nans))
+            found = findings(subject.name, profile, nans)
+            if found["nan"] and not self._page.include_data:
+                what = error_without_data(found["nan"]["what"])
+                found["nan"]["what"] = what + " wb.find_nan gives the numbers." * (HIDDEN in what)
+            self._found(wanted, found)
 
     def _found(self, wanted: _Wanted, found: dict[str, Any]) -> None:
         with self._lock:
@@ -112,7 +119,7 @@ class Analysis:
         with self._lock, (page := self._page).hold_sync():
             if wanted is not self._wanted:
                 return
-            page.trace = json.dumps(trace, separators=(",", ":"))
+            page.show(trace)
             page.is_stale, page.is_partial = False, is_partial
             self._sites = _with_late_sites(trace, self._sites) if is_partial else trace
             self.show_controls()

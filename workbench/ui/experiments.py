@@ -97,7 +97,8 @@ class Experiments:
         if row["trace"] is not None:
             trace = unpacked(row["trace"])
         elif subject.is_traceable and row["fingerprint"] == subject.fingerprint():
-            trace = explained(subject, replace(Config.from_row(row), program=None)).trace
+            config = replace(Config.from_row(row), program=None)
+            trace = explained(subject, config, include_data=self._page.include_data).trace
         else:
             return "# The log keeps no code for a trial, and this one is of another program."
         return str(trace["scheduled_code"] or trace["code"] or "# It is left to JAX as it is.")

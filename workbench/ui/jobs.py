@@ -72,6 +72,7 @@ class Jobs:
     def _shared(self, options: dict[str, Any]) -> dict[str, Any]:
         subject = self._program.now.subject
         own = {"argnums": subject.argnums, "has_aux": subject.has_aux}
+        own["include_data"] = self._page.include_data
         return own | {"device": options["device"], "log": self._experiments.log, "tags": self._tags}
 
     def _measure(

@@ -47,13 +47,9 @@ def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str)
     if typed and not typed[0].startswith("*"):
         return typed
     name = variable_for(f) or (f"{own}.f" if get_ipython() or unbound(f) is not f else name_of(f))
-    return [
-        name,
-        *(
-            repr(x) if type(x) in (int, float, bool) else variable_for(x) or f"{own}.args[{k}]"
-            for k, x in enumerate(args)
-        ),
-    ]
+    # A number's variable is not told by its identity, and its value may be data.
+    names = (None if type(x) in (int, float, bool) else variable_for(x) for x in args)
+    return [name, *(x or f"{own}.args[{k}]" for k, x in enumerate(names))]
 
 
 class Changes:

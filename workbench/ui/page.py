@@ -1,5 +1,6 @@
 """The one widget that is drawn, and the state that it shares with the page."""
 
+import json
 import traceback
 import uuid
 from pathlib import Path
@@ -7,6 +8,9 @@ from typing import Any
 
 import anywidget
 from traitlets import Bool, Dict, Int, Unicode
+
+from workbench.trace.document import Trace
+from workbench.trace.redaction import without_data
 
 _HERE = Path(__file__).parent
 _ASSETS = ("app.js", "app.css", "plotly.js", "viz.js")
@@ -44,9 +48,16 @@ class Page(anywidget.AnyWidget):
     #: It goes up when the log has new rows.
     measurements = Int().tag(sync=True)
 
+    #: A notebook may store all of the above, so by default it has none of the user's data.
+    include_data = False
+
     def __init__(self, **state: Any) -> None:
         uid = uuid.uuid4().hex
         super().__init__(model_id=uid, uid=uid, **state)
+
+    def show(self, trace: Trace) -> None:
+        shown = trace if self.include_data else without_data(trace)
+        self.trace = json.dumps(shown, separators=(",", ":"))
 
     def say(self, text: str) -> None:
         self.status = text

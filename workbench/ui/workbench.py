@@ -39,6 +39,7 @@ class Workbench(ipywidgets.VBox):
     """Where the time of the value and gradient of `f` goes, what was done, and what can be changed.
 
     Leave it at the end of a notebook cell. Its work runs in threads, so other cells still run.
+    A notebook may store what it shows. That and its rows hold your data only with `include_data`.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Workbench(ipywidgets.VBox):
         config: Config | None = None,
         log: FilePath | None = DEFAULT_LOG,
         tags: Tags = None,
+        include_data: bool = False,
     ) -> None:
         super().__init__()
         if not callable(f):
@@ -60,6 +62,7 @@ class Workbench(ipywidgets.VBox):
         self._history, self._lock = [Choices.of(checked(config))], threading.RLock()
         self._program = Program(Subject(f, args, argnums, has_aux=has_aux), self._renewed)
         self._page = page = _new_page()
+        page.include_data = include_data
         self._analysis, self._experiments = Analysis(page), Experiments(self._program, log, page)
         self._jobs = Jobs(self._program, page, self._analysis, self._experiments, tags)
         self._answers = JobQueue(page.fail, queues=True)
@@ -92,11 +95,12 @@ class Workbench(ipywidgets.VBox):
         subject, own = self._program.now.subject, f"wb.Workbench.numbered({self._page.number})"
         f, *args = notebook.spelled(self.f, self.args, self._typed, own)
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
+        data = ", include_data=True" * self._page.include_data
         return (
             "import workbench as wb\n\n"
             f"config = wb.{self.config!r}\n"
             f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)\n"
-            f"wb.Workbench({', '.join([f, *args, options])}, config=config)\n"
+            f"wb.Workbench({', '.join([f, *args, options])}, config=config{data})\n"
         )
 
     def undo(self) -> None:
