@@ -238,22 +238,19 @@ def without(name, *args):
 importlib.import_module = without
 """
 EXPLICIT_MESH = """
-from workbench.gallery import EXAMPLES
-
 def halved(a):
     x = a
     while x > 0.1:
         x = jnp.sin(x) * a
     return x
 
-def scaled(name):
-    g, (p, *rest) = EXAMPLES[name].at("large")
-    rest = jax.tree.map(np.asarray, rest)
-    return lambda a, p=np.asarray(p): g(a * p, *rest)
+def swung(a):
+    step = lambda _, s: (s[0] + 0.01 * s[1], s[1] - 0.01 * a * s[0])
+    return jax.lax.fori_loop(0, 3000, step, (a, a * a))[0]
 
 mesh, plain = jax.make_mesh((2,), ("chain",)), jnp.array([0.3, 0.5, 0.7, 0.9])
 starts = jax.device_put(plain, jax.NamedSharding(mesh, jax.P("chain")))
-for h in halved, scaled("oscillator"), scaled("epidemic"):
+for h in swung, halved:
     wanted = [jax.grad(h)(x) for x in plain]
     with jax.set_mesh(mesh):
         for ours in wb.grad(h), jax.grad(wb.coarsen(h)):
@@ -268,8 +265,9 @@ for h in halved, scaled("oscillator"), scaled("epidemic"):
 )
 def test_in_a_process_of_its_own(script, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-    assert not list(tmp_path.iterdir())
+    (path := tmp_path / "script.py").write_text(script)
+    subprocess.run([sys.executable, path], env=environment, check=True)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_nothing_private_is_imported():
