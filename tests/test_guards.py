@@ -229,6 +229,31 @@ def test_an_unseeded_generator_gives_new_numbers_in_each_call():
         assert gradient(1.0) != gradient(1.0)
 
 
+def test_a_file_is_read_in_each_call(tmp_path):
+    gradient = wb.grad(lambda x: np.loadtxt("rate.txt") * x)
+    with pytest.warns(wb.CoarseningWarning, match="loadtxt may give another result"):
+        for rate in (2, 3):
+            (tmp_path / "rate.txt").write_text(str(rate))
+            assert gradient(1.0) == rate
+
+
+def test_a_static_field_of_a_pytree_may_change():
+    @dataclasses.dataclass(eq=False)
+    class Settings:
+        rate: float
+
+    @functools.partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=["own"])
+    @dataclasses.dataclass
+    class Tree:
+        x: float
+        own: Settings
+
+    tree, gradient = Tree(1.0, Settings(1.0)), wb.grad(lambda tree: tree.own.rate * tree.x)
+    for rate in (2.0, 3.0, 4.0, 5.0):
+        tree.own.rate = rate
+        assert gradient(tree).x == rate
+
+
 def test_a_change_before_every_call_is_not_compiled_every_time(cell):
     program, change = OTHERS["longer list"]
     f = cell(program)["f"]
@@ -267,3 +292,25 @@ def test_a_module_that_is_trained_in_place_is_followed():
     for _ in range(4):
         assert_close(gradient(jnp.ones(2)), jax.grad(f)(jnp.ones(2)))
         layer.kernel[...] += 1
+
+
+@pytest.mark.parametrize("options", [{}, {"static_argnums": -1}, {"static_argnames": "power"}])
+def test_our_jit_keeps_the_state_of_modules(options):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    optax = pytest.importorskip("optax")
+
+    def losses(jit, grad):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        optimiser = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+        def step(model, optimiser, x, power):
+            loss, gradient = grad(lambda model: jnp.sum(model(x) ** power))(model)
+            optimiser.update(model, gradient)
+            return loss
+
+        compiled = jit(step)
+        return [compiled(model, optimiser, jnp.ones((4, 3)), 2) for _ in range(4)]
+
+    ours = losses(functools.partial(wb.jit, **options), wb.value_and_grad)
+    assert_close(ours, losses(nnx.jit, nnx.value_and_grad), 1e-5)

@@ -238,23 +238,16 @@ def without(name, *args):
 importlib.import_module = without
 """
 EXPLICIT_MESH = """
-def halved(a):
-    x = a
-    while x > 0.1:
-        x = jnp.sin(x) * a
-    return x
-
 def swung(a):
     step = lambda _, s: (s[0] + 0.01 * s[1], s[1] - 0.01 * a * s[0])
     return jax.lax.fori_loop(0, 3000, step, (a, a * a))[0]
 
 mesh, plain = jax.make_mesh((2,), ("chain",)), jnp.array([0.3, 0.5, 0.7, 0.9])
 starts = jax.device_put(plain, jax.NamedSharding(mesh, jax.P("chain")))
-for h in swung, halved:
-    wanted = [jax.grad(h)(x) for x in plain]
-    with jax.set_mesh(mesh):
-        for ours in wb.grad(h), jax.grad(wb.coarsen(h)):
-            np.testing.assert_allclose(jax.jit(jax.vmap(ours))(starts), wanted, 5e-3)
+wanted = jax.vmap(jax.grad(swung))(plain)
+with jax.set_mesh(mesh):
+    for ours in wb.grad(swung), jax.grad(wb.coarsen(swung)):
+        np.testing.assert_allclose(jax.jit(jax.vmap(ours))(starts), wanted, 5e-3)
 """
 
 

@@ -207,3 +207,25 @@ def test_a_pole_in_an_unused_value_does_no_harm(f):
         assert_close(
             wb.value_and_grad(f, config=wb.Config(decisions={"mode": mode}))(1.7), expected
         )
+
+
+@pytest.mark.parametrize("shape", [(50_000,), (25_000, 2)])
+def test_the_steps_of_a_long_series_keep_their_digits(shape):
+    stamps = 1.7e9 + 3600.7 * np.arange(50_000).reshape(shape)
+
+    def f(rate, stamps):
+        return jnp.sum(jnp.sin(rate * (stamps[1:] - stamps[:-1]))[::999])
+
+    with jax.enable_x64(False):
+        assert_close(wb.grad(f)(1e-3, stamps), jax.grad(f)(1e-3, stamps), 1e-5)
+
+
+def test_a_count_that_would_overflow_is_not_wrapped():
+    def f(x):
+        count = 2**31 - 5000
+        while x < 9:
+            count, x = count + 1000, x + 1
+        return count / 2**31 * x
+
+    with jax.enable_x64(False):
+        assert_close(wb.grad(f)(0.5), jax.grad(f)(0.5), 1e-6)

@@ -41,7 +41,7 @@ _SCALARS = (float, complex, np.generic)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Number:
-    """A Python or NumPy number that is traced, and is not differentiated."""
+    """A number, or an array that `is_too_fine`, which is traced and is not differentiated."""
 
     value: Any
     kind: type = field(metadata={"static": True})
@@ -86,10 +86,12 @@ class Call:
             is_small = type(leaf) is int and abs(leaf) <= LARGEST_ARGUMENT
             if k in varied:
                 self._inputs[k] = leaf if isinstance(leaf, int) else _wrapped(leaf)
-            elif is_small or (isinstance(leaf, _SCALARS) and _is_numeric(leaf)):
+            elif (
+                is_small or (isinstance(leaf, _SCALARS) and _is_numeric(leaf)) or is_too_fine(leaf)
+            ):
                 self.numbers.append(k)
             else:
-                self._inputs[k] = Static(leaf) if is_too_fine(leaf) else _wrapped(leaf)
+                self._inputs[k] = _wrapped(leaf)
         self.floats = tuple(k for k in self.numbers if type(self.leaves[k]) is not int)
 
     def _varied(self, positions: Collection[int]) -> set[int]:
@@ -276,7 +278,7 @@ def trace(
         [name for name, _, _ in leaves],
         [position for _, position, _ in leaves],
         jax.tree.structure(shapes),
-        Arithmetic.of(jaxpr, kinds),
+        Arithmetic.of(jaxpr, kinds, [k for k, x in enumerate(leaves) if x[1] in varied]),
         outline,
         identifying,
         f,

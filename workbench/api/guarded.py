@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from workbench.api import lifting
-from workbench.api.calls import Function, name_of
+from workbench.api.calls import Function, Traced, name_of
 from workbench.api.guards import Guard, Guards, is_on_a_value
 from workbench.api.reads import Key
 from workbench.api.staging import CoarseningWarning, Listener
 from workbench.frontend.python.adapters import Adapter
 from workbench.warning import warn
 
-#: Takes a function, and one to hand the guards of each of its traces to. Gives it compiled.
+#: Takes a function, and one to tell of each of its traces. Gives it compiled.
 Build = Callable[[Function, Listener], Function]
 
 #: A value that has changed this often is likely to change again, and is made an argument.
@@ -30,12 +30,13 @@ class _Version:
     """The function as compiled while its `guards` hold, with the `lifted` values as arguments."""
 
     def __init__(self, f: Function, build: Build, lifted: dict[Key, Guard]) -> None:
-        self.guards, self.lifted = Guards(), lifted
+        self.guards, self.lifted, self.has_control_flow = Guards(), lifted, False
         self.source = lifting.Lifted(f, lifted) if lifted else f
         self.function = build(self.source, self._traced)
 
-    def _traced(self, guards: Guards) -> None:
-        self.guards |= guards
+    def _traced(self, traced: Traced) -> None:
+        self.guards |= traced.guards
+        self.has_control_flow |= traced.has_control_flow
 
 
 class Guarded(Adapter):
@@ -65,7 +66,8 @@ class Guarded(Adapter):
         version = self._version
         if changed := version.guards.changed():
             version, before = self._renewed(changed), version
-            if self._is_restless(changed):
+            # With no `jit`, a loop in Python could take far longer than compiling it does.
+            if self._is_restless(changed) and not before.has_control_flow:
                 version.guards = Guards.on(version.source, *before.guards.roots[1:])
                 with suppress(*_REFUSALS):
                     return self._plain(self.func)(*args, **kwargs)
@@ -101,8 +103,9 @@ class Guarded(Adapter):
             return False
         if self._changes_in_a_row == _RESTLESS:
             warn(
-                f"{name_of(self.func)} is left to JAX while {next(iter(changed.values())).label}, "
-                "which it reads, changes before every call. Pass that as an argument",
+                f"{name_of(self.func)} is not worth compiling while "
+                f"{next(iter(changed.values())).label}, which it reads, changes before every call. "
+                "Pass that as an argument",
                 CoarseningWarning,
             )
         return True

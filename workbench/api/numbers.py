@@ -5,7 +5,7 @@ in 32, and a new value needs no new compilation. So what a program computes from
 alone is done on the host in both widths, and they are traced only at values where the two agree.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +15,13 @@ import numpy as np
 from jax.extend import core
 
 from workbench import compat
+from workbench.frontend.jaxprs import capture
 from workbench.ir.table import TABLE
 
 _TOLERANCE = 64 * float(np.finfo(np.float32).eps)
+#: About two thirds of a float32's digits; and the rows of an array that are looked at.
+_STEP_TOLERANCE, _SAMPLES = 3e-5, 16
+_CANCELLING = frozenset(("add", "sub", "rem", "eq", "ne", "ge", "gt", "le", "lt"))
 _WIDER: dict[str, Any] = {"f": np.float64, "i": np.int64, "b": np.bool_}
 
 
@@ -27,14 +31,34 @@ def is_wide(kind: type) -> bool:
 
 
 def is_too_fine(leaf: Any) -> bool:
-    """Whether it is a NumPy series, as of time stamps, that JAX's type could not tell apart."""
-    if type(leaf) is not np.ndarray or leaf.ndim != 1 or leaf.dtype.char not in "dlq":
+    """Whether JAX's type would lose digits of the steps in a NumPy array, as of time stamps."""
+    if (
+        type(leaf) is not np.ndarray
+        or leaf.dtype.char not in "dlq"
+        or not (leaf.ndim and leaf.size)
+    ):
         return False
-    if (narrow := jax.dtypes.canonicalize_dtype(leaf.dtype)) == leaf.dtype or leaf.size < 2:
+    if (narrow := jax.dtypes.canonicalize_dtype(leaf.dtype)) == leaf.dtype or len(leaf) < 2:
         return False
-    sample = leaf[:: max(1, leaf.size // 16)]
+    stride = max(1, len(leaf) // _SAMPLES)
+    sample, following = leaf[:-1:stride], leaf[1::stride]
     with np.errstate(all="ignore"):
-        return bool(np.abs(sample.astype(narrow) - sample).max() > 1e-3 * np.ptp(sample) > 0)
+        lost, steps = (np.abs(x - sample).max(0) for x in (sample.astype(narrow), following))
+        return bool(np.any((lost > _STEP_TOLERANCE * steps) & (steps > 0)))
+
+
+def _needs_digits(jaxpr: Any, series: Collection[int], arrays: Collection[int]) -> bool:
+    """Whether NumPy may add or subtract some `series` before any of JAX's `arrays` joins in."""
+
+    def reached(sources: Collection[int]) -> list[tuple[str, bool]]:
+        flags = [k in sources for k in range(len(jaxpr.in_avals))]
+        ops = capture("f", jaxpr, [None] * len(flags), flags).body.walk()
+        return [(op.kind, any(x.active for x in op.args)) for op in ops]
+
+    if any(jaxpr.in_avals[k].dtype.kind == "i" for k in series):
+        return True
+    pairs = zip(reached(series), reached(arrays), strict=True)
+    return any(kind in _CANCELLING and own and not other for (kind, own), (_, other) in pairs)
 
 
 def _divided(a: Any, b: Any) -> Any:
@@ -87,12 +111,19 @@ class Arithmetic:
     steps: list[_Step] = field(default_factory=list)
     #: An integer bounds a loop or is returned, and so serves better as a Python integer.
     wants_integers: bool = False
+    #: An array that `is_too_fine` is needed with all its digits.
+    wants_series: bool = False
     _passed: list[Any] | None = None
 
     @classmethod
-    def of(cls, jaxpr: Any, kinds: Mapping[int, type]) -> "Arithmetic":
-        """`kinds` has the type of each input that is a Python number, by its position."""
+    def of(cls, jaxpr: Any, kinds: Mapping[int, type], varied: Collection[int]) -> "Arithmetic":
+        """`kinds` has the type of each input that is a Python number or a series, by its position.
+
+        The `varied` inputs are JAX's arrays, whatever the caller gave.
+        """
         found, inputs = cls(), jaxpr.in_avals
+        series = [k for k, kind in kinds.items() if kind is np.ndarray]
+        found.wants_series = bool(series) and _needs_digits(jaxpr, series, varied)
         kinds = {k: kind for k, kind in kinds.items() if is_wide(kind)}
         known = {k: _Number(n, frozenset([kinds[k]])) for n, k in enumerate(kinds)}
         found.dtypes = [inputs[k].dtype for k in kinds]
@@ -102,6 +133,8 @@ class Arithmetic:
 
     def is_exact(self, numbers: Sequence[Any]) -> bool:
         """Whether JAX's widths give what Python's would, for these values of the numbers."""
+        if self.wants_series:
+            return False
         numbers = [x for x in numbers if is_wide(type(x))]
         if numbers != self._passed:
             if not self._agrees_at(numbers):

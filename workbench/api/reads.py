@@ -16,7 +16,13 @@ from workbench.api.statics import Static
 from workbench.frontend.python.adapters import Adapter
 from workbench.frontend.python.effects import is_for_output
 from workbench.frontend.python.heap import ATOMS, Heap, Reached, is_standard
-from workbench.frontend.python.holders import Attributes, Holder, attributes_of, holder_kind
+from workbench.frontend.python.holders import (
+    Attributes,
+    Holder,
+    attributes_of,
+    holder_kind,
+    is_record,
+)
 from workbench.frontend.python.session import current
 from workbench.frontend.python.source import is_library_module
 from workbench.frontend.python.streams import GENERATORS
@@ -139,15 +145,22 @@ def code_in(arguments: Any) -> list[Any]:
     """
     held = [x for x in jax.tree.leaves(arguments) if not isinstance(x, np.ndarray)]
     pending: list[Any] = [jax.tree.structure(arguments)]
+    fields = []
     for node in pending:
         pending += node.children()
         kind, data = node.node_data() or (None, Static(None))
         held += [data.value] if isinstance(data, Static) else [kind, data]
+        # A signature has such a static field of a pytree only by its identity or its equality.
+        fields += [x for x in _parts_of(data) if is_record(x) and not isinstance(x, type)]
     held = [x for x in held if type(x) not in ATOMS]
     reads = Reads(*held)
     classes = [x.thing for x in reads.holders.values() if isinstance(x.thing, type)]
     modules = [x for x in held if isinstance(x, ModuleType)]
-    return [*classes, *modules, *(_bare(x.thing) for x in reads.functions)]
+    return [*classes, *modules, *fields, *(_bare(x.thing) for x in reads.functions)]
+
+
+def _parts_of(data: Any) -> list[Any]:
+    return [x for part in data for x in _parts_of(part)] if isinstance(data, tuple) else [data]
 
 
 def _bare(function: FunctionType) -> FunctionType:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from workbench.api.calls import Call, Traced, name_of, unwrapped
-from workbench.api.guards import Guards
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
 from workbench.compiler.backends.cpu.call import KernelError
@@ -20,7 +20,7 @@ from workbench.pipeline.compilation import Compilation
 from workbench.warning import warn
 
 Function = Callable[..., Any]
-Listener = Callable[[Guards], None]
+Listener = Callable[[Traced], None]
 
 #: A number that has had this many values is likely to have more, and is worth tracing.
 _MANY_VALUES = 3
@@ -52,7 +52,7 @@ class Staged:
     """`staged` takes wrapped arguments, and gives wrapped results and their `Traced`.
 
     `plain` is JAX's own equal of it, with no `jit`, for a call that cannot be traced. `guarded` is
-    told the guards of each trace.
+    told of each trace.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Staged:
     ) -> None:
         def named(args: Any, kwargs: Any, _: Static | None) -> Any:
             results, traced = staged(args, kwargs)
-            guarded(traced.guards)
+            guarded(traced)
             return results, _Beside(traced)
 
         self._name = named.__name__ = named.__qualname__ = name_of(f)
@@ -120,6 +120,8 @@ class Staged:
         restless = []
         # A tuned config is for one program, and an integer is part of that.
         for k in call.numbers if self._config.program is None else ():
+            if isinstance(call.leaves[k], np.ndarray):
+                continue
             if len(values := self._values.setdefault(k, set())) < _MANY_VALUES:
                 values.add(call.leaves[k])
             if len(values) == _MANY_VALUES:

@@ -7,13 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend.python.session import StateFound, current, refusal
+from workbench.frontend.python.session import StateFound, current, here, refusal
 from workbench.frontend.python.streams import GENERATORS
 
 _RANDOM = ("random", "_random", "numpy.random", "secrets", "uuid")
 _OUTPUT = ("logging", "warnings", "time", "tqdm", "matplotlib", "IPython", "subprocess", "_io")
 #: With no seed, these take one from the system.
 _SEEDED = (np.random.default_rng, np.random.RandomState, random.Random)
+#: By a function's name, the packages in which one of that name reads what is outside the process.
+_READERS: dict[Any, tuple[str, ...]] = {
+    **dict.fromkeys(("monotonic", "perf_counter", "time", "time_ns"), ("time",)),
+    **dict.fromkeys(("now", "today"), ("datetime",)),
+    **dict.fromkeys(("fromfile", "genfromtxt", "load", "loadtxt"), ("numpy", "jax")),
+    "open": ("_io", "io"),
+    "read_": ("pandas", "pathlib"),
+    "urandom": ("nt", "posix"),
+    "uuid4": ("uuid",),
+}
 _IMPURE_BUILTINS = {"print", "input", "open", "breakpoint"}
 
 #: A trial may call nothing else: any other library might count or remember its calls.
@@ -49,11 +59,24 @@ def check_repeatable(function: Any, *args: Any, **kwargs: Any) -> None:
     is_unseeded = function in _SEEDED and all(x is None for x in (*args, *kwargs.values()))
     if id(owner) in streams or is_unseeded or isinstance(owner, random.SystemRandom):
         raise StateFound.of("a random generator")
+    if _reads_the_system(function):
+        raise StateFound(
+            f"{function.__name__} may give another result in each call, and compiled code would "
+            "call it only once. Call it beforehand, and pass in its result",
+            here(),
+        )
 
 
 def may_be_unrepeatable(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    return function is next or isinstance(owner, GENERATORS) or any(function is x for x in _SEEDED)
+    is_draw = isinstance(getattr(function, "__self__", None), GENERATORS)
+    return is_draw or any(function is x for x in (next, *_SEEDED)) or _reads_the_system(function)
+
+
+def _reads_the_system(function: Any) -> bool:
+    """Whether it reads the clock, a file or the system's randomness."""
+    name = getattr(function, "__name__", "")
+    packages = _READERS.get("read_" if str(name).startswith("read_") else name, ())
+    return bool(packages) and _is_in(home_of(function), packages)
 
 
 def check_call(function: Any) -> None:

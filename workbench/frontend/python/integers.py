@@ -18,8 +18,10 @@ from workbench.frontend.python.checks import fails_if
 from workbench.frontend.python.floats import Origin, computed, origin_of
 from workbench.frontend.python.session import Need, current, refusal
 
-#: A counter of no known bound is trusted to take steps up to this size.
+#: A counter of no known bound stays an integer if it takes steps up to this size.
 _LARGEST_STEP = 1024
+#: With steps up to this size, it would take some hundred million of them to overflow.
+_SAFE_STEP = 16
 #: A larger integer is never traced as an argument. This one is still exact as a float.
 LARGEST_ARGUMENT = 2**24
 _ADVICE = "Turn on jax_enable_x64, round with jnp.floor, or use a JAX array of a fixed integer type"
@@ -126,7 +128,12 @@ def _arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) -
     bound = _result_bound(name, bounds[0], bounds[1], b) if fits else None
     if bound is not None:
         natural = name != "Sub" and is_natural(a) and is_natural(b)
-        return as_integer(operate(weak(a, int), weak(b, int)), bound, natural=natural)
+        result = operate(weak(a, int), weak(b, int))
+        if name in ("Add", "Sub") and bound > _largest() and min(bounds[0], bounds[1]) > _SAFE_STEP:
+            error = OverflowError(f"an integer has grown too large. {_ADVICE}")
+            is_near = current().checks and abs(result) > _largest() - 2 * _LARGEST_STEP
+            result = fails_if(is_near, error, result)
+        return as_integer(result, bound, natural=natural)
     current().has_promoted |= name != "Div"
     keeps_exponent = name == "Pow" and not is_traced(b)
     return _with_promoted(name, operate, weak(a, float), b if keeps_exponent else weak(b, float))
