@@ -72,7 +72,15 @@ def assert_same(got, want, rtol=1e-10):
 
 
 def agrees(f, *args, rtol=1e-10, **options):
+    """With JAX's 64-bit types on, and then off, as they are by default."""
     assert_same(as_kernel(f, *args, **options), jax.jit(f)(*args), rtol)
+    with jax.enable_x64(False):
+        args = jax.tree.map(lambda x: jax.numpy.asarray(np.asarray(x)) if is_wide(x) else x, args)
+        assert_same(as_kernel(f, *args, **options), jax.jit(f)(*args), max(rtol, 1e-3))
+
+
+def is_wide(x):
+    return getattr(x, "dtype", None) in (np.float64, np.int64, np.uint64, np.complex128)
 
 
 def _stored(block):

@@ -60,4 +60,10 @@ class Kernel:
         types = [*self.results, Type((self.scratch_bytes,), np.dtype(np.uint8))]
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
         call = jax.ffi.ffi_call(self.load(), shapes, vmap_method="sequential")
-        return call(*args, *(x.const for x in self.constants))[:-1]
+        return call(*args, *map(_as_operand, self.constants))[:-1]
+
+
+def _as_operand(x: Value) -> Any:
+    """A decomposition may have a 64-bit constant, which JAX would narrow while x64 is off."""
+    is_kept = jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
+    return x.const if is_kept else np.ascontiguousarray(x.const).view(np.uint32)
