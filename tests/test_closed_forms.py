@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support import (
+    assert_close,
     check,
     closed,
     config,
@@ -182,3 +183,18 @@ def test_c5_differentiates_general_loops(mode, seed):
     trace = check(f, noise(seed, 3), noise(9, trips_for(seed), 2), mode=mode)
     assert "C5" in rules(trace)
     assert "takes the tanh of what depends on" in reasons(trace)
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_a_cotangent_that_is_not_finite_spoils_only_what_it_bears_on(weight):
+    def f(p, weight):
+        def step(_, s):
+            return p[0] * s[0] + 1, 0.5 * s[1] + p[1] * s[0] + p[2]
+
+        x, y = lax.fori_loop(0, 500, step, (1.0, 1.0))
+        return weight * x + y
+
+    args = jnp.array([0.9, 0.3, 0.2]), jnp.array(weight)
+    got, expected = wb.grad(f, config=config(close=True))(*args), jax.grad(f)(*args)
+    assert not np.isfinite(got[0])
+    assert_close(got[1:], expected[1:])

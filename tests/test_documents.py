@@ -1,12 +1,11 @@
 """The examples in the docs run, and the docs name all that there is."""
 
 import json
+import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
-import threading
 import tomllib
 from pathlib import Path
 
@@ -38,11 +37,9 @@ def scripts():
 @pytest.mark.parametrize("script", scripts())
 def test_examples_run(script, tmp_path):
     (path := tmp_path / "examples.py").write_text(script, "utf-8")
-    threads = set(threading.enumerate())
-    runpy.run_path(str(path))
-    # A workbench works in the background.
-    while busy := [x for x in set(threading.enumerate()) - threads if x.name == "workbench"]:
-        busy[0].join()
+    # As a user runs it: in a process of its own, with JAX's defaults.
+    environment = {name: x for name, x in os.environ.items() if name != "XLA_FLAGS"}
+    subprocess.run([sys.executable, path], env=environment, check=True)
 
 
 WITH_THE_NEW_FILES = """

@@ -210,7 +210,7 @@ def test_a_changed_global_makes_another_program(lab, bench):
     expect(rows.first).to_be_visible()
     run_cell(lab, "TRIPS = 700")
     try:
-        expect(bench.locator(".phi-status")).to_contain_text("A global that it reads has changed")
+        expect(bench.locator(".phi-status")).to_contain_text("Something that it reads has changed")
         expect(rows).to_have_count(0)
         expect(show(bench, "Overview")).to_contain_text("700 trips")
     finally:

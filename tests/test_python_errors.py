@@ -120,6 +120,13 @@ def test_under_jit_and_vmap_the_error_names_the_line(f, inside):
         jax.block_until_ready(gradient(good.at[1].set(7.5)))
 
 
+def test_exported_code_gives_nan_in_place_of_an_error():
+    exported = jax.export.export(jax.jit(wb.grad(past_the_end)))(1.5).call
+    exec(wb.explain(past_the_end, 1.5).to_module(), module := {})
+    for gradient in (exported, lambda x: module["value_and_grad"](x)[1]):
+        np.testing.assert_equal([float(gradient(x)) for x in (1.5, 7.5)], [2, np.nan])
+
+
 def test_an_error_that_the_function_catches_is_caught():
     def f(x):
         try:

@@ -13,10 +13,10 @@ from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
 from workbench.compiler.backends.cpu.call import KernelError
 from workbench.config import Config
-from workbench.frontend.python.checks import CheckFailed
 from workbench.frontend.python.session import ConversionError, NeedsValue
 from workbench.pipeline import launch
 from workbench.pipeline.compilation import Compilation
+from workbench.runtime.raising import CheckFailed
 from workbench.warning import warn
 
 Function = Callable[..., Any]

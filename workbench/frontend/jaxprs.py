@@ -20,7 +20,7 @@ from workbench.ir.emit import is_generated, origin_of
 from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Value
 from workbench.ir.sites import Site
 from workbench.ops.kept import CHECKPOINTS
-from workbench.runtime.late import LATE_CALL
+from workbench.runtime.late import LATE_CALL, lowered
 
 _LARGEST_MERGED = 2**15
 _PYTHON_LOOPS = os.path.join(os.path.dirname(__file__), "python", "loops.py")
@@ -316,7 +316,7 @@ class _FinalReader(_ValueReader):
         name, params = eqn.primitive.name, eqn.params
         if name == LATE_CALL:
             destination = compat.Destination((self.platform,), is_exported=True)
-            rewritten = params["rewrite"](params["call_jaxpr"], destination)
+            rewritten = lowered(destination, **params)
             return self.read(jax.make_jaxpr(rewritten)(*params["call_jaxpr"].in_avals), args)
         if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)

@@ -187,7 +187,7 @@ class _Writer:
         elif isinstance(op, Loop):
             yield from self._loop(op)
         elif isinstance(op, Branch):
-            yield from self._branch(op)
+            yield from self._guard(op) if op.is_guard else self._branch(op)
         elif isinstance(op, Spliced):
             yield self._assigned(op, f"{self._spliced(op)}({self.listed(op.args)})")
         elif isinstance(op, Opaque):
@@ -247,10 +247,19 @@ class _Writer:
         yield from self._nested(lines)
         yield f"{paired(loop.results)} = {call}{options}{', reverse=True' * loop.reverse})"
 
+    def _guard(self, guard: Branch) -> Iterator[str]:
+        (slow, fast), name = guard.regions, self.names.fresh("by_loop")
+        assert not fast.ops
+        free = free_values(slow)
+        yield from self._nested(self.function(name, Region(free, slow.ops, slow.results)))
+        args = (
+            f"{self.listed(guard.args)}, {self.tupled(fast.results)}, {name}, {self.tupled(free)}"
+        )
+        yield self._assigned(guard, f"rt.guarded({args})")
+
     def _branch(self, branch: Branch) -> Iterator[str]:
         (index,) = branch.args
         stems = ("otherwise", "then") if index.dtype == bool else ("case",) * len(branch.regions)
-        stems = ("by_loop", "by_closed_form") if branch.is_guard else stems
         arms = [self.names.fresh(stem) for stem in stems]
         for name, arm in zip(arms, branch.regions, strict=True):
             yield from self._nested(self.function(name, arm))

@@ -9,6 +9,7 @@ from workbench import compat
 from workbench.compat import one_minus_square
 from workbench.runtime.checkpoints import checkpointed
 from workbench.runtime.conditioning import is_in_range, is_well_conditioned
+from workbench.runtime.fallback import guarded
 from workbench.runtime.powers import (
     affine_power,
     falling_powers,
@@ -42,6 +43,7 @@ __all__ = [
     "fence",
     "forced_power",
     "gate",
+    "guarded",
     "is_in_range",
     "is_sound",
     "is_well_conditioned",

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
 from workbench.runtime import batching
+from workbench.runtime.raising import with_nan_for_errors
 
 #: From a closed jaxpr and what it is lowered for, to a function with its values.
 Rewrite = Callable[[Any, compat.Destination], Callable[..., Sequence[Any]]]
@@ -47,6 +48,12 @@ def _batched(
     return late_call(jaxpr, rewrite, *args, allowed=allowed * axis.size), axes
 
 
-_primitive = compat.call_primitive(
-    LATE_CALL, lambda where, call_jaxpr, rewrite, allowed: rewrite(call_jaxpr, where), _batched
-)
+def lowered(
+    destination: compat.Destination, *, call_jaxpr: Any, rewrite: Rewrite, allowed: float
+) -> Callable[..., Sequence[Any]]:
+    """The function that runs in place of a call with these parameters."""
+    is_exported = destination.is_exported
+    return rewrite(with_nan_for_errors(call_jaxpr) if is_exported else call_jaxpr, destination)
+
+
+_primitive = compat.call_primitive(LATE_CALL, lowered, _batched)

@@ -186,7 +186,7 @@ class Workbench(ipywidgets.VBox):
     def _renewed(self) -> None:
         self._refresh()
         self._page.measurements += 1
-        self._page.say("A global that it reads has changed, so it is now another program.")
+        self._page.say("Something that it reads has changed, so it is now another program.")
 
     def _received(self, message: Mapping[str, Any]) -> None:
         try:

@@ -5,21 +5,15 @@ end. So a loop that may fail holds no call to the host. The first trace only not
 needed, and a second makes them: stored configs know a program by the first.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from workbench.frontend.python.session import Need, current, here
 from workbench.runtime.predicates import everywhere
-
-
-class CheckFailed(Exception):
-    """XLA hands it on only as text, inside an error of its own."""
+from workbench.runtime.raising import raising_if
 
 
 class Unsure(NamedTuple):
@@ -43,7 +37,7 @@ def fails_if(failed: Any, error: Exception, value: Any, *, is_always_checked: bo
         return value
     # The flag could not leave this `vmap` or `scan` of the user's, so it is tested here.
     failed = reduce(jnp.logical_and, (level.predicate for level in session.levels), failed)
-    return _raising(~everywhere(~failed), [error], value)
+    return raising_if(~everywhere(~failed), [error], value)
 
 
 def is_carried() -> bool:
@@ -60,27 +54,7 @@ def unless_failed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return results
     # Under vmap, a test of each member would call the host whatever it found.
     flag = ~everywhere(~flag) if session.checks else flag
-    return _raising(flag, list(session.errors.values()), results)
-
-
-def _raise(errors: list[Exception], is_set: Any) -> Any:
-    if is_set:
-        raise CheckFailed(", or ".join(f"{type(x).__name__}: {x}" for x in errors))
-    return np.float32(1)
-
-
-def _raising(flag: Any, errors: list[Exception], tree: Any) -> Any:
-    one = jnp.float32(1)
-    call = partial(jax.pure_callback, partial(_raise, errors), one, flag, vmap_method="sequential")
-    factor = lax.cond(flag, call, lambda: one)
-
-    def dependent(x: Any) -> Any:
-        if not isinstance(x, jax.core.Tracer) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
-            return x
-        own = factor.astype(x.dtype)
-        return x & own if x.dtype == bool else x * own
-
-    return jax.tree.map(dependent, tree)
+    return raising_if(flag, list(session.errors.values()), results)
 
 
 def if_set(value: Any, name: str) -> Any:
