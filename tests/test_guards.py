@@ -102,6 +102,10 @@ LIFTED = {
         "d['c'] = n",
     ),
     "JAX array": ("a = jnp.ones(3); f = lambda x: jnp.sum(a * x**2)", "a = n * jnp.arange(3.0)"),
+    "pytree": (
+        "from collections import *; P = namedtuple('P', 'c'); p = P(1.5); f = lambda x: p.c * x",
+        "p = P(n)",
+    ),
     "in place": ("a = np.ones(300); f = lambda x: jnp.sum(a * x**2)", "a[177] = n"),
     "through a view": (
         "b = np.ones((9, 2)); a = b[:, 1]; a.flags.writeable = False; f = lambda x: a.sum() * x**2",
@@ -131,6 +135,15 @@ OTHERS = {
     "library's object": (
         "p = np.polynomial.Polynomial([1.0, 2.0]); f = lambda x: p(2.0) * x**2",
         "p.coef[0] = n",
+    ),
+    "masked array": (
+        "a = np.ma.array([1.0, 2, 3]); f = lambda x: a.sum() * x**2",
+        "a[0] = np.ma.masked",
+    ),
+    "long list": ("cs = [1.5] * 99; f = lambda x: cs[-1] * x**2", "cs[-1] = n"),
+    "dispatched": (
+        "c = 1.5; g = functools.singledispatch(lambda x: c * x); f = lambda x: g(x) ** 2",
+        "c = n",
     ),
     "custom rule": (RULE, "c = n"),
     "by name": ("c = 1.5; f = lambda x: globals()['c'] * x**2", "c = n"),

@@ -3,16 +3,19 @@
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from operator import call, getitem, is_
+from operator import call, eq, getitem, is_
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.api.reads import Key, Reads
-from workbench.frontend.python.heap import ATOMS
+from workbench.frontend.python.heap import ATOMS, is_writeable
 from workbench.frontend.python.holders import Attributes, Holder, Items, Members, Variable
 from workbench.frontend.python.tracing import as_users
+
+#: A longer list of numbers is compared whole, which is far quicker.
+_LONGEST_BY_ITEM = 64
 
 
 class Guard(NamedTuple):
@@ -54,7 +57,7 @@ class Guards:
                 own = Guard(label or function.__name__, getattr, function, name)
                 found[id(function), name, None] = own._replace(expected=own.value())
         for array, label, *_ in reads.arrays:
-            if _can_change(array):
+            if _can_change(array) and not array.dtype.hasobject:
                 found[id(array)] = Guard(label, _has_contents, array, _Contents.of(array))
         for thing, label, *_ in reads.opaque:
             if (state := _pickled(thing)) is not None:
@@ -95,6 +98,9 @@ def is_on_a_value(key: Any) -> bool:
 
 def _on(holder: Holder, reads: Reads) -> Iterator[tuple[Any, Guard]]:
     thing, keys = holder.thing, holder.keys
+    if type(thing) is list and len(holder.before) > _LONGEST_BY_ITEM and _is_all_atoms(thing):
+        yield (id(thing), len, None), Guard(holder.name, eq, thing, list(thing))
+        return
     for key, value in holder.before.items():
         if (id(thing), key) in reads.referrers and not isinstance(holder, Members):
             yield (id(thing), key), Guard(holder.label(key), *_probe_of(holder, key), value)
@@ -107,6 +113,10 @@ def _on(holder: Holder, reads: Reads) -> Iterator[tuple[Any, Guard]]:
             yield (id(thing), len, None), Guard(label, set.__eq__, thing, present)
     elif not isinstance(holder, Variable):
         yield from _on_names(holder, label, present)
+
+
+def _is_all_atoms(items: list[Any]) -> bool:
+    return ATOMS.issuperset(map(type, items))
 
 
 def _on_names(holder: Holder, label: str, present: Collection[Any]) -> Iterator[tuple[Any, Guard]]:
@@ -167,7 +177,7 @@ def _has_contents(array: np.ndarray, old: _Contents) -> bool:
 def _can_change(array: Any) -> bool:
     """A read-only view changes with the array that it is a view of."""
     while isinstance(array, np.ndarray):
-        if array.flags.writeable:
+        if is_writeable(array):
             return True
         array = array.base
     return False

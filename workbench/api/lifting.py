@@ -7,6 +7,7 @@ that lead to the value are copied instead, and the copy of the function is what 
 import copy
 from abc import ABCMeta
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -20,12 +21,14 @@ from workbench.frontend.python.adapters import Adapter
 from workbench.frontend.python.functions import converted
 from workbench.frontend.python.heap import ATOMS
 from workbench.frontend.python.holders import UNBOUND, Attributes, attributes_of, holder_kind
+from workbench.frontend.python.session import current
 from workbench.frontend.python.tracing import as_users
 
 #: The keyword that `Lifted` takes the values by.
 KEYWORD = "changing"
 #: What is handed to these runs after the trace, when its tracers are gone.
 _DEFERRED = frozenset(("callback", "defjvp", "defjvps", "defvjp", "io_callback", "pure_callback"))
+_VALUES = (jax.Array, np.ndarray, np.number, Enum)
 
 
 class Unliftable(Exception):
@@ -33,9 +36,11 @@ class Unliftable(Exception):
 
 
 def can_be_an_argument(value: Any) -> bool:
-    leaves = jax.tree.leaves(value, is_leaf=lambda x: type(x) not in (dict, list, tuple))
+    """A pytree may hold functions beside its arrays, as a module of Equinox's does."""
+    is_tree = jax.tree_util.is_tree_node(type(value))
     return all(
-        type(x) in ATOMS or isinstance(x, jax.Array | np.ndarray | np.number) for x in leaves
+        type(x) in ATOMS or isinstance(x, _VALUES) or (is_tree and callable(x))
+        for x in jax.tree.leaves(value)
     )
 
 
@@ -116,6 +121,9 @@ class _Copies:
         return self._filled(thing)
 
     def _function(self, old: FunctionType) -> FunctionType:
+        leading = (x.cell_contents for x in old.__closure__ or () if id(x) in self._leading)
+        if not current().owns(old) and not all(map(callable, leading)):
+            raise Unliftable("a library keeps it in a table, and perhaps in a cache too")
         cells = tuple(map(self.of, old.__closure__ or ()))
         variables = dict(old.__globals__)
         new = FunctionType(old.__code__, variables, old.__name__, self.of(old.__defaults__), cells)

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
+from array import array
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from types import CellType, FunctionType, ModuleType
@@ -32,6 +33,15 @@ from workbench.frontend.python.usage import usage_of
 Key = int | tuple[int, Any]
 
 _CONTAINERS: tuple[type, ...] = (dict, list, set, deque, defaultdict, OrderedDict, Counter)
+_STANDARD_DATA = (
+    argparse.Namespace,
+    array,
+    bytearray,
+    ChainMap,
+    UserDict,
+    UserList,
+    type(os.environ),
+)
 _CUSTOM_RULES = (jax.custom_jvp, jax.custom_vjp)
 _NUMPY_FUNCTIONS = (np.ufunc, type(np.sum))
 
@@ -79,11 +89,13 @@ class Reads(Heap):
             self._without.update(getattr(thing, "lifted", ()))
         elif isinstance(thing, FunctionType) and current().owns(thing):
             self.functions.append(reached)
+            if "getenv" in thing.__code__.co_names:
+                yield Reached(os.environ, "os.environ")
         elif isinstance(thing, FunctionType):
             # A decorator, or a transformation such as `vmap`, keeps the user's function here.
             cells = zip(thing.__closure__ or (), thing.__code__.co_freevars, strict=True)
             yield from (Reached(cell, name) for cell, name in cells)
-        elif _has_state(thing) and not _shows_attributes(thing):
+        elif _has_more_than_bytes(thing) or (_has_state(thing) and not _shows_attributes(thing)):
             self.opaque.append(reached)
         yield from super()._met(reached)
 
@@ -117,6 +129,13 @@ class Reads(Heap):
         return self._in_globals(variables, names, module)
 
 
+def _has_more_than_bytes(thing: Any) -> bool:
+    """Whether it is a NumPy array with a mask, or one that holds objects."""
+    return isinstance(thing, np.ma.MaskedArray) or (
+        type(thing) is np.ndarray and thing.dtype.hasobject
+    )
+
+
 def _has_state(thing: Any) -> bool:
     """Whether it is a library's object from which a result might be computed."""
     kind = type(thing)
@@ -125,7 +144,7 @@ def _has_state(thing: Any) -> bool:
     if isinstance(thing, tuple) or holder_kind(thing) or is_for_output(str(kind.__module__)):
         return False
     if is_standard(kind):
-        return isinstance(thing, argparse.Namespace | UserDict | ChainMap | type(os.environ))
+        return isinstance(thing, _STANDARD_DATA)
     is_constant = str(kind.__module__).partition(".")[0] in ("jax", "jaxlib", "workbench")
     return isinstance(thing, _CUSTOM_RULES) or not (is_constant or kind in _NUMPY_FUNCTIONS)
 

@@ -18,6 +18,7 @@ from workbench.frontend.python.holders import (
     Attributes,
     Globals,
     Holder,
+    Named,
     Place,
     Variable,
     holder_kind,
@@ -33,6 +34,8 @@ ATOMS = frozenset((int, float, bool, str, type(None)))
 _CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
 #: A dataclass's own versions of these read every field, and have no part in arithmetic.
 _SELDOM_CALLED = _CONSTRUCTORS | {"__eq__", "__hash__", "__repr__", "__str__", "__wrapped__"}
+
+_locked: set[int] = set()
 
 
 class Reached(NamedTuple):
@@ -53,6 +56,10 @@ class Heap:
         # Code that is met late may name an attribute of an object that was met early.
         while self._known_at not in (None, len(self.usage)):
             self._walk(roots)
+        if not (self.usage.is_reflective or self.usage.may_read_any_global):
+            for holder in self.holders.values():
+                if isinstance(holder, Named) and holder.keys is not None:
+                    holder.assigned = self.usage.stored
 
     def _walk(self, roots: Iterable[Any]) -> None:
         self.holders: dict[int, Holder] = {}
@@ -174,12 +181,19 @@ class Heap:
         """NumPy arrays are too large to copy, so a write to one is made to raise."""
         arrays = [x.thing for x in self.arrays if x.thing.flags.writeable]
         for array in arrays:
+            _locked.add(id(array))
             array.flags.writeable = False
         try:
             yield
         finally:
             for array in sorted(arrays, key=lambda each: each.base is not None):
                 array.flags.writeable = True
+                _locked.discard(id(array))
+
+
+def is_writeable(array: np.ndarray) -> bool:
+    """Whether it is so for the user, though a block that is being traced may have locked it."""
+    return id(array) in _locked or array.flags.writeable
 
 
 def is_standard(kind: type) -> bool:

@@ -91,7 +91,14 @@ class Members(Holder):
         (self.thing.discard if value is UNBOUND else self.thing.add)(key)
 
 
-class _Named(Holder):
+class Named(Holder):
+    #: If code can assign only these, a change to any other that it had is another thread's.
+    assigned: Collection[str] | None = None
+
+    def changes(self) -> dict[Any, Any]:
+        found, own = super().changes(), self.assigned
+        return {k: x for k, x in found.items() if own is None or k in own or k not in self.before}
+
     def label(self, key: Any) -> str:
         return f"{self.name}.{key}" if self.name else str(key)
 
@@ -100,7 +107,7 @@ class _Named(Holder):
             self.write(key, self.before.get(key, UNBOUND))
 
 
-class Attributes(_Named):
+class Attributes(Named):
     def contents(self) -> dict[Any, Any]:
         return attributes_of(self.thing)
 
@@ -112,11 +119,11 @@ class Attributes(_Named):
             owner.__setattr__(self.thing, key, value)
 
 
-class Globals(_Named):
+class Globals(Named):
     """The variables of a module."""
 
 
-class Variable(_Named):
+class Variable(Named):
     def contents(self) -> dict[Any, Any]:
         try:
             return {self.name: self.thing.cell_contents}

@@ -11,7 +11,9 @@ from workbench.frontend.python.source import codes_in
 #: These methods add to a container, and tell their caller nothing about its contents.
 _ADDING = frozenset(("add", "append", "appendleft", "extend", "update"))
 #: Code that uses one of these may get at any attribute.
-_REFLECTION = frozenset(("__dict__", "asdict", "astuple", "attrgetter", "getattr", "vars"))
+_REFLECTION = frozenset(
+    "__dict__ __getattribute__ __setattr__ asdict astuple attrgetter getattr setattr vars".split()
+)
 _SILENT = ("COPY", "EXTENDED_ARG", "NOP", "PUSH_NULL")
 
 
@@ -21,6 +23,8 @@ class Usage:
 
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    #: The globals and attributes that it assigns or deletes.
+    stored: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
     read_variables: set[str] = field(default_factory=set)
     read_attributes: set[str] = field(default_factory=set)
@@ -39,7 +43,7 @@ class Usage:
     @property
     def is_reflective(self) -> bool:
         names = self.globals, self.attributes
-        return "setattr" in self.globals or not all(map(_REFLECTION.isdisjoint, names))
+        return not all(map(_REFLECTION.isdisjoint, names))
 
     @property
     def may_read_any_global(self) -> bool:
@@ -69,6 +73,8 @@ def _is_attribute(step: dis.Instruction) -> bool:
 
 def _note_names(steps: list[dis.Instruction], usage: Usage) -> None:
     for step in steps:
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR"):
+            usage.stored.add(step.argval)
         if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
             usage.globals.add(step.argval)
         elif _is_attribute(step):
