@@ -1,123 +1,120 @@
 """A bound NumPyro model has the density, the sites and the results of the model itself."""
 
-from contextlib import nullcontext
+import importlib
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, noise
+from support import assert_close
 
 import workbench as wb
+from workbench.compat import Tape
+from workbench.compat.private import private
 
 numpyro = pytest.importorskip("numpyro")
 dist, handlers, infer = numpyro.distributions, numpyro.handlers, numpyro.infer
-scan = pytest.importorskip("numpyro.contrib.control_flow").scan
+examples = importlib.import_module("numpyro_examples")
+DATA, GROUP, KEY, ROWS = examples.DATA, examples.GROUP, examples.KEY, examples.ROWS
+draw, joint, gaps, regression = examples.draw, examples.joint, examples.gaps, examples.regression
 
-ROWS = 3000
-GROUP = np.arange(ROWS) % 4
-DATA = {"x": noise(0, ROWS), "y": 2 * noise(0, ROWS) + GROUP + noise(1, ROWS)}
-KEY = jax.random.key(0)
-
-
-def regression(x, y):
-    slope, sigma = numpyro.sample("slope", dist.Normal(0, 5)), numpyro.sample("s", dist.Gamma(2))
-    with (
-        numpyro.plate("groups", 4),
-        handlers.reparam(config={"a": infer.reparam.LocScaleReparam(0)}),
-    ):
-        a = numpyro.sample("a", dist.Normal(1, 3))
-    numpyro.deterministic("spread", a.max() - a.min())
-    with numpyro.plate("rows", len(y)):
-        numpyro.sample("y", dist.Normal(a[GROUP] + slope * x, sigma), obs=y)
-
-
-def gaps(x, y):
-    shift = numpyro.param("shift", 0.5)
-    mean = numpyro.sample("mean", dist.Normal(shift))
-    with handlers.mask(mask=x > 0), handlers.scale(scale=0.5):
-        numpyro.sample("y", dist.Normal(mean + shift), obs=y)
-    numpyro.factor("penalty", -(mean**4))
-
-
-def latent_walk(x, y):
-    def step(level, seen):
-        level = numpyro.sample("level", dist.Normal(rho * level, 1))
-        spread = numpyro.sample("spread", dist.LogNormal())
-        numpyro.sample("y", dist.Normal(level, spread), obs=seen)
-        return level, None
-
-    rho = numpyro.sample("rho", dist.Uniform(-1, 1))
-    scan(step, 0.0, y[:30])
+MODELS = {model.__name__: model for model in examples.MODELS}
+#: The models that each tool is tried on. Every pair would take a quarter of an hour.
+PAIRS = {
+    "density": " ".join(MODELS),
+    "sites": "regression gaps weighted_counts latent_walk subsampled has_a_bound_part",
+    "rows": "gaps latent_walk",
+    "transformed": "weighted_counts",
+    "log_likelihood": "regression latent_walk",
+    "Predictive": "regression",
+    "structure": "gaps",
+    "Trace_ELBO": "has_a_bound_part",
+    "TraceMeanField_ELBO": "gaps",
+    "RenyiELBO": "local_latents",
+    "TraceGraph_ELBO": "local_latents",
+    "TraceEnum_ELBO": "mixture",
+    "AutoDelta": "weighted_counts",
+    "HMC": "draws_a_key",
+    "vectorised chains": "gaps",
+    "HMCGibbs": "has_a_bound_part",
+    "HMCECS": "subsampled",
+}
 
 
-def subsampled(x, y):
-    mean = numpyro.sample("mean", dist.Normal())
-    with numpyro.plate("rows", len(y), subsample_size=50):
-        numpyro.sample("y", dist.Normal(mean), obs=numpyro.subsample(jnp.asarray(y), 0))
+def assert_same(use, model):
+    ours, theirs = use(wb.bind(model, **DATA)), use(partial(model, **DATA))
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        if isinstance(b, str):
+            assert a == b
+        else:
+            assert_close(a, b, 1e-7)
 
 
-def draws_a_key(x, y):
-    mean = numpyro.sample("mean", dist.Normal())
-    numpyro.sample("x", dist.Normal(mean), obs=x)
-    numpyro.sample("y", dist.Normal(mean + jax.random.normal(numpyro.prng_key())), obs=y)
-
-
-def joint(model):
-    """The value and gradient, at a draw from the prior."""
-    sites = handlers.trace(handlers.seed(model, 1)).get_trace().items()
-    is_free = {"param": lambda x: True, "sample": lambda x: not x["is_observed"]}
-    point = {name: x["value"] for name, x in sites if is_free.get(x["type"], lambda x: False)(x)}
-
-    def density(point):
-        return infer.util.log_density(handlers.seed(model, 2), (), {}, point)[0]
-
-    return jax.jit(jax.value_and_grad(density)), point
-
-
-@pytest.mark.parametrize("model", [regression, gaps, latent_walk, subsampled, draws_a_key])
-def test_the_density_is_the_same(model):
-    (ours, point), (theirs, same) = joint(wb.bind(model, **DATA)), joint(partial(model, **DATA))
-    assert point.keys() == same.keys()
-    assert_close(ours(point), theirs(point))
-    if model in (regression, gaps):
-        assert f"[{ROWS}" not in ours.lower(point).compile().as_text()
+def reads_rows(function, *args):
+    jitted = function if hasattr(function, "lower") else jax.jit(function)
+    return f"{ROWS}]" in jitted.lower(*args).compile().as_text()
 
 
 @pytest.mark.parametrize(
-    ("around", "obstacle"),
-    [
-        (lambda model: numpyro.plate("copies", 2, dim=-2)(model), "handler plate"),
-        (lambda model: handlers.scope(model, "inner"), "handler scope"),
-        (lambda model: handlers.scale(model, 0.1), None),
-        (lambda model: handlers.condition(model, {"y": DATA["x"]}), None),
-        (lambda model: handlers.condition(model, {"mean": 0.3}), None),
-        (lambda model: handlers.block(model, hide=["y"]), None),
-        (lambda model: handlers.block(model, expose=["mean", "shift", "y"]), None),
-        (lambda model: handlers.reparam(model, {"mean": infer.reparam.LocScaleReparam(0)}), None),
-    ],
-    ids=["plate", "scope", "scale", "other data", "a fixed latent", "hide", "expose", "reparam"],
+    ("tool", "model"), [(tool, model) for tool in examples.TOOLS for model in PAIRS[tool].split()]
 )
-def test_under_the_handlers_of_a_caller(around, obstacle):
-    theirs, point = joint(around(partial(gaps, **DATA)))
-    with pytest.warns(wb.CoarseningWarning, match=obstacle) if obstacle else nullcontext():
-        assert_close(joint(around(wb.bind(gaps, **DATA)))[0](point), theirs(point))
+def test_each_tool_gives_the_same(tool, model):
+    if tool == "TraceEnum_ELBO":
+        pytest.importorskip("funsor")
+    assert_same(examples.TOOLS[tool], MODELS[model])
 
 
-@pytest.mark.parametrize("model", [regression, latent_walk])
-def test_a_sampler_gets_the_same_potential_with_its_jacobians(model):
-    start, theirs, *_ = infer.util.initialize_model(KEY, partial(model, **DATA))
-    ours = jax.jit(jax.value_and_grad(infer.util.initialize_model(KEY, wb.bind(model, **DATA))[1]))
-    assert_close(ours(start.z), jax.jit(jax.value_and_grad(theirs))(start.z))
-    assert f"[{ROWS}" not in ours.lower(start.z).compile().as_text()
+@pytest.mark.parametrize(
+    ("handler", "model"),
+    [(handler, "gaps") for handler in examples.HANDLERS]
+    + [(handler, "latent_walk") for handler in ("moved data", "do", "a user's")],
+)
+def test_under_the_handlers_of_a_caller(handler, model):
+    assert_same(lambda model: examples.density(examples.HANDLERS[handler](model)), MODELS[model])
 
 
-def test_a_step_of_svi_reads_no_rows():
+@pytest.mark.parametrize("handler", ["scope", "moved data", "a deterministic", "twice"])
+def test_a_handler_does_not_cost_the_summary(handler):
+    model = examples.HANDLERS[handler](wb.bind(gaps, **DATA))
+    assert not reads_rows(joint(model), draw(model))
+
+
+@pytest.mark.parametrize("model", ["regression", "weighted_counts", "has_a_bound_part"])
+def test_a_samplers_potential_reads_no_rows(model):
+    start, theirs, *_ = infer.util.initialize_model(KEY, partial(MODELS[model], **DATA))
+    ours = infer.util.initialize_model(KEY, wb.bind(MODELS[model], **DATA))[1]
+    both = jax.value_and_grad(ours)
+    assert_close(jax.jit(both)(start.z), jax.jit(jax.value_and_grad(theirs))(start.z))
+    assert reads_rows(theirs, start.z)
+    assert not reads_rows(ours, start.z)
+    assert not reads_rows(both, start.z)
+
+
+def test_a_scan_runs_only_as_a_kernel():
+    model = wb.bind(examples.latent_walk, **DATA)
+    start, potential, *_ = infer.util.initialize_model(KEY, model)
+    both = jax.value_and_grad(potential)
+    assert " while(" not in jax.jit(both).lower(start.z).compile().as_text()
+    # With no `jit`, the gradient is NumPyro's own.
+    assert_close(jax.jit(both)(start.z), (start.potential_energy, start.z_grad))
+
+
+@pytest.mark.parametrize("loss", [infer.Trace_ELBO, infer.TraceMeanField_ELBO])
+def test_a_step_of_svi_reads_no_rows(loss):
     model = wb.bind(gaps, **DATA)
-    guide, steps = infer.autoguide.AutoNormal(model), numpyro.optim.Adam(0.05)
-    svi = infer.SVI(model, guide, steps, infer.Trace_ELBO(2))
-    assert f"[{ROWS}" not in jax.jit(svi.update).lower(svi.init(KEY)).compile().as_text()
+    svi = infer.SVI(model, infer.autoguide.AutoNormal(model), numpyro.optim.Adam(0.05), loss(2))
+    assert not reads_rows(svi.update, svi.init(KEY))
+
+
+@pytest.mark.parametrize("option", ["custom_jvp3", "check_tracer_leaks"])
+def test_the_summary_is_kept_under_an_option_of_jax(option):
+    if (switch := private(f"jax._src.config.{option}")) is None:
+        pytest.skip("This release has no such option.")
+    model = wb.bind(examples.weighted_counts, **DATA)
+    with switch(True):
+        assert not reads_rows(joint(model), {"mean": 0.3})
 
 
 def test_nuts_finds_the_least_squares_posterior():
@@ -126,32 +123,67 @@ def test_nuts_finds_the_least_squares_posterior():
     )
     mcmc.run(KEY)
     draws, design = mcmc.get_samples(), np.c_[DATA["x"], np.eye(4)[GROUP]]
-    assert draws.keys() == {"slope", "s", "a", "a_decentered", "spread"}
+    assert draws.keys() == {"slope", "s", "a", "a_decentered", "mean", "twice"}
     found, sd = np.c_[draws["slope"], draws["a"]], np.diag(np.linalg.inv(design.T @ design)) ** 0.5
     assert np.all(abs(found.mean(0) - np.linalg.lstsq(design, DATA["y"])[0]) < sd / 3)
     np.testing.assert_allclose(found.std(0), sd, rtol=0.2)
 
 
-def test_svi_takes_the_same_steps():
-    def fitted(model):
-        guide, steps = infer.autoguide.AutoNormal(model), numpyro.optim.Adam(0.05)
-        run = infer.SVI(model, guide, steps, infer.TraceMeanField_ELBO()).run
-        result = run(KEY, 20, progress_bar=False)
-        return result.params, result.losses
+def test_a_model_runs_once_for_each_call(capsys):
+    """So its own random draws, its counters and its effects are what they would have been."""
 
-    assert_close(fitted(wb.bind(gaps, **DATA)), fitted(partial(gaps, **DATA)), 1e-7)
+    def used(binding):
+        rng, calls = np.random.default_rng(0), []
+
+        def model(y):
+            mean = numpyro.sample("mean", dist.Normal())
+            calls.append(rng.normal())
+            walk = jax.lax.scan(lambda s, _: (jax.debug.print("step") or s, s), mean, length=2)[0]
+            numpyro.sample("y", dist.Normal(walk + calls[-1]), obs=y)
+
+        results = [joint(bound)({"mean": 0.3}) for bound in [binding(model, y=DATA["y"])] * 2]
+        jax.effects_barrier()
+        return results, calls, capsys.readouterr().out.count("step")
+
+    assert_close(used(wb.bind), used(partial))
 
 
-def test_a_prediction_has_every_site():
-    drawn = infer.Predictive(wb.bind(regression, x=DATA["x"], y=DATA["y"]), num_samples=2)(KEY)
-    assert drawn["y"].shape == (2, ROWS)
+def test_a_fault_at_a_site_is_reported_in_numpyros_words():
+    model = handlers.condition(wb.bind(gaps, **DATA), {"y": jnp.zeros(7)})
+    with pytest.raises(ValueError, match="shapes disagree at site: 'y'"):
+        joint(model)({"mean": 0.3})
 
 
-def test_a_bound_function_inside_a_model_is_a_function():
-    likelihood = wb.bind(lambda mean, y: -jnp.sum((y - mean) ** 2), y=DATA["y"])
+def test_a_model_is_known_under_a_users_handler_alone():
+    model, seen = wb.bind(lambda y: numpyro.sample("y", dist.Normal(), obs=y), y=DATA["y"]), []
+    listener = type("Listener", (numpyro.primitives.Messenger,), {"process_message": seen.append})
+    with listener():
+        model(), model()
+    assert [msg["name"] for msg in seen] == ["y", "y"]
+
+
+def test_a_tape_that_fails_costs_only_speed(monkeypatch):
+    theirs = examples.density(partial(gaps, **DATA))
+    examples.density(model := wb.bind(gaps, **DATA))
+    monkeypatch.delattr(Tape, "program")
+    with pytest.warns(wb.CoarseningWarning, match="gaps is left to NumPyro"):
+        assert_close(examples.density(model), theirs)
+
+
+def test_a_bound_function_is_a_model_only_where_it_has_sites():
+    def part(mean, y, is_site=False):
+        total = -jnp.sum((y - mean) ** 2)
+        if is_site:
+            return numpyro.factor("inner", total)
+        return total if mean > -100 else 0.0
+
+    bound = wb.bind(part, y=DATA["y"])
 
     def model():
-        numpyro.factor("y", likelihood(numpyro.sample("mean", dist.Normal())))
+        mean = numpyro.sample("mean", dist.Normal())
+        numpyro.factor("outer", bound(mean))
+        bound(mean, is_site=True)
+        numpyro.factor("again", bound(mean))
 
-    density, point = joint(model)
-    assert_close(density(point)[1]["mean"], 2 * jnp.sum(DATA["y"] - point["mean"]) - point["mean"])
+    assert_close(joint(model)({"mean": 0.3})[1]["mean"], 6 * np.sum(DATA["y"] - 0.3) - 0.3)
+    assert not reads_rows(joint(model), {"mean": 0.3})

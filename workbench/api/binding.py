@@ -1,12 +1,12 @@
 """`bind`: coarsening across calls."""
 
 import inspect
+import sys
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from workbench.api import state
-from workbench.api.calls import Call, Function, name_of, trace
+from workbench.api.calls import Function, name_of
 from workbench.api.data import WithData, snapshot, unstaged
 from workbench.api.transforms import coarsen
 
@@ -37,7 +37,6 @@ def bind(f: Function, /, **data: Any) -> Function:
 class _Bound(WithData):
     def __init__(self, f: Function, /, **_: Any) -> None:
         self.__name__, self.__doc__ = name_of(f), f.__doc__
-        self._is_model: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.func, self.keywords)
@@ -50,24 +49,15 @@ class _Bound(WithData):
         return coarsen(self)
 
     @cached_property
-    def _model(self) -> Function:
+    def _model(self) -> Any:
         from workbench.api.numpyro_models import Model
 
         return Model(unstaged(self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_handled = any(package == "numpyro" for package, _ in state.handlers_in_use())
-        if is_handled and self._is_model is None:
-            self._is_model = self._uses_handlers(args, kwargs)
-        return (self._model if is_handled and self._is_model else self._coarsened)(*args, **kwargs)
-
-    def _uses_handlers(self, args: Any, kwargs: Any) -> bool:
-        """Any other fault will be met again in the call itself."""
-        try:
-            trace(unstaged(self), *Call(args, kwargs).wrapped(()), ())
-        except Exception as error:
-            return isinstance(error, state.KeepsState)
-        return False
+        is_handled = getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", None)
+        is_model = is_handled and not self._model.is_pure(args, kwargs)
+        return (self._model if is_model else self._coarsened)(*args, **kwargs)
 
 
 def _restored(f: Function, data: dict[str, Any]) -> _Bound:

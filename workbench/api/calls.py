@@ -259,12 +259,13 @@ def trace(
     outline = jaxpr if first is closed else compat.split_tracers(first)[0]
 
     def identifying() -> Any:
-        nodes = jax.tree.leaves((args, kwargs), is_leaf=_is_wrapper)
-        if any(map(_is_static_float, nodes)):
-            with suppress(Exception):
-                floats = jax.tree.map(_unmarked, (args, kwargs), is_leaf=_is_wrapper)
-                return compat.split_tracers(traces(floats)[1][0])[0]
+        with suppress(Exception):
+            floats = jax.tree.map(_unmarked, (args, kwargs), is_leaf=_is_wrapper)
+            return compat.split_tracers(traces(floats)[1][0])[0]
         return outline
+
+    # That closure holds the arguments' tracers, which JAX's leak checker would report.
+    has_floats = any(map(_is_static_float, jax.tree.leaves((args, kwargs), is_leaf=_is_wrapper)))
 
     leaves = [("closed_over", None, x) for x in closure] + [
         (_leaf_name(name, path), k, leaf)
@@ -280,7 +281,7 @@ def trace(
         jax.tree.structure(shapes),
         Arithmetic.of(jaxpr, kinds, [k for k, x in enumerate(leaves) if x[1] in varied]),
         outline,
-        identifying,
+        identifying if has_floats else lambda: outline,
         f,
         Guards.on(f, *code),
         bool(errors),

@@ -47,10 +47,12 @@ from workbench.compat.jaxprs import (
     without_context,
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
+from workbench.compat.recording import Tape
 
 __all__ = [
     "CHECKED_ONE",
     "Destination",
+    "Tape",
     "batched_jaxpr",
     "call_primitive",
     "can_be_called_late",
