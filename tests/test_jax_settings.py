@@ -161,6 +161,19 @@ def test_factors_that_a_loop_computes_are_not_all_stored():
     assert jax.jit(wb.grad(f)).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**23
 
 
+def test_a_large_shared_gradient_is_not_held_once_for_each_chunk():
+    def f(table, tokens):
+        def member(own):
+            return lax.scan(lambda h, k: (jnp.tanh(h + table[k]), None), table[0], own)[0]
+
+        return jnp.sum(jax.vmap(member)(tokens))
+
+    table, tokens = noise(0, 30_000, 8), np.arange(4000 * 20).reshape(4000, 20) % 30_000
+    compiled = jax.jit(wb.grad(f)).lower(table, tokens).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**26
+    assert_close(compiled(table, tokens), jax.grad(f)(jnp.asarray(table), tokens))
+
+
 def test_a_pass_that_would_make_a_huge_array_is_left_out(monkeypatch):
     monkeypatch.setattr("workbench.cost.estimate.at_once", lambda *_: Estimate(0))
     explanation = wb.explain(spectra, 0.5, np.ones(40_000))

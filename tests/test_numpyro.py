@@ -187,3 +187,16 @@ def test_a_bound_function_is_a_model_only_where_it_has_sites():
 
     assert_close(joint(model)({"mean": 0.3})[1]["mean"], 6 * np.sum(DATA["y"] - 0.3) - 0.3)
     assert not reads_rows(joint(model), {"mean": 0.3})
+
+
+def test_a_handler_of_the_users_own_sees_each_call_of_a_coarsened_model():
+    class Counting(numpyro.primitives.Messenger):
+        count = 0
+
+        def process_message(self, msg):
+            self.count += 1
+
+    model = wb.coarsen(lambda x: numpyro.deterministic("twice", 2 * x))
+    with pytest.warns(wb.CoarseningWarning, match="handlers"), (handler := Counting()):
+        model(1.0), model(1.0)
+    assert handler.count == 2

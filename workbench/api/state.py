@@ -126,8 +126,9 @@ class _Stack(NamedTuple):
         return any(map(self._is_handler, tops))
 
     def _is_handler(self, item: Any) -> bool:
-        is_own = type(item).__module__.partition(".")[0] == self.package
-        return is_own and not isinstance(item, type)
+        """The user's own may derive from one of the library's."""
+        packages = (kind.__module__.partition(".")[0] for kind in type(item).__mro__)
+        return self.package in packages and not isinstance(item, type)
 
 
 @lru_cache(maxsize=1)

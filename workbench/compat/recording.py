@@ -6,7 +6,7 @@ that it did not see being made is an input, so an operation that it misses costs
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,10 @@ class _Step(NamedTuple):
     apply: Callable[..., Sequence[Any]]
     operands: Sequence[Any]
     results: Sequence[Any]
+
+
+class _NoContext:
+    manager = nullcontext()
 
 
 def _traced(values: Sequence[Any]) -> dict[int, Any]:
@@ -86,7 +90,7 @@ class _Recorder:
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
         # It has the settings that a `with` around this operation may have changed.
-        context = private("jax._src.core.JaxprEqnContext")()
+        context = private("jax._src.core.JaxprEqnContext", _NoContext)()
 
         def listed(results: Any) -> Any:
             return results if primitive.multiple_results else [results]

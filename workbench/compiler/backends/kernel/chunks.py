@@ -22,6 +22,8 @@ from workbench.ir.prune import pruned
 from workbench.ir.table import definition, linear_operands
 
 _LARGE_TAPE = 2**23
+#: The chunks' copies of a result may take so many bytes, or else be so many.
+_LARGEST_COPIES, _FEWEST_COPIES = 2**24, 2
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,9 +54,27 @@ def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) ->
     while loop := next((x for x in region.ops if isinstance(x, Loop) and x not in done), None):
         done.add(loop)
         batch = Batches(region.ops).around(loop)
-        if batch and (chunking := choose(loop, batch)):
+        chunking = batch and choose(loop, batch)
+        if batch and chunking and (chunking := _within_memory(chunking, batch, region)):
             region = _Cutter(batch, chunking).applied_to(region)
     return region
+
+
+def _exported(batch: Batch, region: Region) -> list[Value]:
+    """The results of a batch's operations that the rest of the region needs."""
+    inside = set(batch.ops)
+    rest = (op for op in region.ops if op not in inside)
+    needed = {*region.results, *(x for op in rest for x in operands(op))}
+    return [x for op in batch.ops for x in op.results if x in needed]
+
+
+def _within_memory(chunking: Chunking, batch: Batch, region: Region) -> Chunking | None:
+    """With fewer chunks if need be, since each has its own copy of a result with no batch axis."""
+    each = sum(x.type.nbytes for x in _exported(batch, region) if x not in batch.axes)
+    most, members = max(_FEWEST_COPIES, _LARGEST_COPIES // max(each, 1)), chunking.members
+    while members * most < batch.size:
+        members *= 2
+    return replace(chunking, members=members) if members <= batch.size else None
 
 
 def _with_tapes_inside(region: Region) -> Region:
@@ -107,9 +127,7 @@ class _Cutter:
         batch, inside = self._batch, set(self._batch.ops)
         results = [x for op in batch.ops for x in op.results]
         rest, after = [op for op in region.ops if op not in inside], dependents(region.ops, results)
-        needed = {*region.results, *(x for op in rest for x in operands(op))}
-        exported = [x for x in results if x in needed]
-        ops = self._copied(batch.ops, self._ops)
+        exported, ops = _exported(batch, region), self._copied(batch.ops, self._ops)
         count, later = -(-batch.size // self._chunking.members), list[Op]()
         wholes = [x if x in batch.axes else self._joined(later, x, count) for x in exported]
         params = [self._number, *(self._env[x] for x in self._inputs)]
