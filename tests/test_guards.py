@@ -8,6 +8,7 @@ import sys
 import types
 import warnings
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -240,6 +241,11 @@ def test_an_unseeded_generator_gives_new_numbers_in_each_call():
     gradient = wb.grad(lambda x: np.random.default_rng().normal() * x)
     with pytest.warns(wb.CoarseningWarning, match="random generator"):
         assert gradient(1.0) != gradient(1.0)
+
+
+def test_a_gradient_can_be_sent_to_a_worker(cell):
+    gradient = wb.grad(cell("c = 1.5; f = lambda x: c * x**2", unsendable=sys.stdin)["f"])
+    assert gradient(1.0) == cloudpickle.loads(cloudpickle.dumps(gradient))(1.0) == 3
 
 
 def test_a_file_is_read_in_each_call(tmp_path):

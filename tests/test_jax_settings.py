@@ -181,6 +181,12 @@ def test_a_pass_that_would_make_a_huge_array_is_left_out(monkeypatch):
     assert "vectorise" not in {x["pass"] for x in explanation.trace["rewrites"]}
 
 
+@each_way
+def test_checking_for_leaks_finds_none_of_ours(grad):
+    with jax.checking_leaks():
+        assert_close(grad(layer)(np.eye(2), np.ones(2)), jax.grad(layer)(np.eye(2), np.ones(2)))
+
+
 def test_with_jit_disabled_python_runs_the_function():
     seen = []
     with jax.disable_jit():

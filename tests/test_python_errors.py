@@ -174,7 +174,8 @@ def last_of_some(rate):
 def last_of_a_while(rate):
     level = 0.0 * rate
     while level < 9:
-        first, second = jnp.log(level), 1 / level
+        root = jnp.sqrt(level)
+        first, second = 2 * root, jnp.sin(root)
         level = level + rate
     return first * second
 

@@ -236,7 +236,9 @@ def trace(
             return results
 
         call.__name__ = call.__qualname__ = name_of(f)
-        with state.watching_objects(f, unwrapped(arguments)), compat.classic_primitives():
+        # The conversion keeps each block's tracers on purpose, and the watcher finds real leaks.
+        watching = state.watching_objects(f, unwrapped(arguments))
+        with watching, compat.classic_primitives(), jax.check_tracer_leaks(False):
             return jax.make_jaxpr(call, return_shape=True)(*arguments)
 
     def traces(arguments: Any = (args, kwargs)) -> Any:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,6 +53,10 @@ class Guarded(Adapter):
         self._version = _Version(f, build, {})
         self._changes, self._unliftable = Counter[Key](), set[Key]()
         self._changes_in_a_row = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process has no compiled code, and no guards on this one's objects."""
+        return partial(Guarded, **self.keywords), (self.func,)
 
     def current(self) -> Any:
         """The compiled function for what is read now. Nothing may have been lifted."""

@@ -1,4 +1,4 @@
-"""Checking, before each call, that all which a traced function read is as it was."""
+"""Checking, before each call, that what a traced function read is as it was."""
 
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -165,9 +165,8 @@ class _Contents(NamedTuple):
 
 
 def _bytes_of(array: np.ndarray) -> Any:
-    return (
-        array.data if array.flags.c_contiguous and array.dtype.kind in "biufc" else array.tobytes()
-    )
+    is_a_buffer = array.flags.c_contiguous and array.dtype.kind in "biufc"
+    return array.data if is_a_buffer else array.tobytes()
 
 
 def _has_contents(array: np.ndarray, old: _Contents) -> bool:

@@ -131,9 +131,8 @@ class Reads(Heap):
 
 def _has_more_than_bytes(thing: Any) -> bool:
     """Whether it is a NumPy array with a mask, or one that holds objects."""
-    return isinstance(thing, np.ma.MaskedArray) or (
-        type(thing) is np.ndarray and thing.dtype.hasobject
-    )
+    has_objects = type(thing) is np.ndarray and thing.dtype.hasobject
+    return has_objects or isinstance(thing, np.ma.MaskedArray)
 
 
 def _has_state(thing: Any) -> bool:

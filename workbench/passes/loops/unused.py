@@ -58,11 +58,8 @@ def _is_overwritten(b: Builder, env: Env, value: Value, old: set[Value]) -> Valu
     """
     if value not in old or (op := value.op) is None:
         return constant(value not in old, BOOL)
-    if (
-        not (isinstance(op, Branch) or op.kind == "select")
-        or op.args[0].size > 1
-        or op.args[0] in old
-    ):
+    is_choice = isinstance(op, Branch) or op.kind == "select"
+    if not is_choice or op.args[0].size > 1 or op.args[0] in old:
         return None
     if op.kind == "select":
         then, otherwise = (_is_overwritten(b, env, x, old) for x in op.args[1:])
@@ -92,19 +89,26 @@ def _made_from(ops: Iterable[Op], found: set[Value]) -> set[Value]:
     return found
 
 
+def _is_never_read(loop: Loop, carry: Carry) -> bool:
+    """Whether no other variable, and no row, depends on its last value."""
+    pairs = zip(loop.results, loop.body.results, strict=True)
+    others = (x for own, x in pairs if own is not carry.exit)
+    return _made_from(loop.body.ops, {carry.entry}).isdisjoint(others)
+
+
+def _is_only_overwritten(loop: Loop, carry: Carry) -> bool:
+    old = _made_from(loop.body.ops, {carry.entry})
+    return _is_never_read(loop, carry) and bool(_is_overwritten(Builder(), {}, carry.next, old))
+
+
 def _computed_afterwards(b: Builder, loop: Loop, carry: Carry) -> list[Value] | None:
     """The loop keeps the inputs of the last iteration that sets the variable, and not its value."""
-    others = [
-        x for own, x in zip(loop.results, loop.body.results, strict=True) if own is not carry.exit
-    ]
     old = _made_from(loop.body.ops, {carry.entry})
-    if not old.isdisjoint(others) or _poles(loop, others) == _poles(loop, loop.body.results):
-        return None
     new = LoopBuilder(b, loop)
     new.keep(loop.carries)
     results = new.compute(loop.body.results)
-    if (is_set := _is_overwritten(new.body, new.env, carry.next, old)) is None:
-        return None
+    is_set = _is_overwritten(new.body, new.env, carry.next, old)
+    assert is_set is not None
     body, read = new.body, _reads(loop, [carry.next]) - {carry.entry}
     inputs = [x for x in loop.body.params if x in read]
     if not all(x.type.is_plain for x in inputs):
@@ -140,12 +144,8 @@ def _delays(loop: Loop, used: Collection[int]) -> dict[Carry, int]:
 def _without_last_updates(b: Builder, loop: Loop, used: Collection[int]) -> list[Value] | None:
     """An update that is not taken is then gated, like any other arm of a branch."""
     late = {c: n for c, n in _delays(loop, used).items() if n and c.next.active}
-    others = [
-        x
-        for k, x in enumerate(loop.body.results)
-        if k >= loop.carried or loop.carries[k] not in late
-    ]
-    others = [x for x in others if x.active]
+    prompt = [*(c.next for c in loop.carries if c not in late), *(row for _, row in loop.writes)]
+    others = [x for x in prompt if x.active]
     if not late or _poles(loop, others) == _poles(loop, [*others, *(c.next for c in late)]):
         return None
     new = LoopBuilder(b, loop)
@@ -164,8 +164,13 @@ def _without_last_updates(b: Builder, loop: Loop, used: Collection[int]) -> list
 
 
 def _sunk(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    for carry in loop.carries if loop.is_pythons else ():
-        if carry.next.active and (results := _computed_afterwards(b, loop, carry)):
+    if not loop.is_pythons or not _poles(loop, loop.body.results):
+        return None
+    last = [c for c in loop.carries if c.next.active and _is_only_overwritten(loop, c)]
+    others = [*(c.next for c in loop.carries if c not in last), *(row for _, row in loop.writes)]
+    for carry in last:
+        is_at_risk = _poles(loop, [*others, carry.next]) > _poles(loop, others)
+        if is_at_risk and (results := _computed_afterwards(b, loop, carry)):
             name = carry.entry.name or "a variable"
             context.rewrote(LAST_VALUE, loop, f"{name} in each iteration", f"{name} after the last")
             context.did(loop, f"{name} is computed once, after it")
@@ -183,7 +188,8 @@ def _frozen(region: Region, context: Context) -> Region | None:
             used.setdefault(op.site, set()).update(k for k, x in enumerate(op.results) if x in read)
 
     def each(b: Builder, loop: Loop) -> list[Value] | None:
-        results = _without_last_updates(b, loop, used[loop.site]) if loop.is_pythons else None
+        is_at_risk = loop.is_pythons and _poles(loop, loop.body.results)
+        results = _without_last_updates(b, loop, used[loop.site]) if is_at_risk else None
         if results:
             context.rewrote(UNUSED_UPDATE, loop, "every update", "those that a result depends on")
         return results
