@@ -83,7 +83,6 @@ SAMPLES = {
 #: Those that only passes make, with their parameters and operands.
 MADE = {
     "take": ({"axis": 1}, A, np.array([3, 0, 3])),
-    "wide_dot": ({}, np.stack([A, B]), 1e-17 * np.stack([B, A]), B),
     "everywhere": ({}, A > -1),
     "is_in_range": ({}, A, A[:, 0]),
     "is_well_conditioned": ({}, A),

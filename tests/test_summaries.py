@@ -1,5 +1,6 @@
 """Sums over constant data become summaries, with JAX's results and no fewer digits."""
 
+import tracemalloc
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from densities import DENSITIES, SIZE, data_for
 from jax import lax
 from jax.scipy import stats
-from jax.scipy.special import xlogy
+from jax.scipy.special import kl_div, xlogy
 from support import assert_close, assert_no_worse, check, config, noise, repeat, rules
 
 import workbench as wb
@@ -93,19 +94,119 @@ def test_float64_keeps_the_digits_of_a_small_residual():
     assert_no_worse(got, by_jax(squares, p, x=x, y=y), (left @ left, -2 * left @ x), 1e-14)
 
 
-def test_what_would_lose_digits_is_declined_with_the_reason():
+def test_what_would_lose_digits_in_float64_is_declined_with_the_reason():
     def walk(p, y):
         return jnp.sum((y[1:] - p[0] - p[1] * (y[:-1] - p[0])) ** 2)
 
-    def counts(p, k, w):
-        return stats.poisson.logpmf(k, w * jnp.exp(p[0])).sum()
+    _, trace = summarised(walk, [0, 1], y=1e9 + np.cumsum(1e6 + NOISE))
+    assert not rules(trace) & SUMMARIES
+    assert "lose digits in float64" in trace["notes"][0]
+
+
+W = np.exp(X / 2)
+#: Terms in NumPy or JAX; how to make the data from a relative spread; and points from that too.
+CANCELLING = {
+    "deviance": (
+        lambda xp, p, y: y * xp.log(y / (p[0] * W)) - y + p[0] * W,
+        lambda spread: 300 * W * (1 + spread * NOISE),
+        lambda spread: [[300], [300 * (1 + spread)], [7]],
+    ),
+    "by group": (
+        lambda xp, p, y: y / p[GROUP] - xp.log(y / p[GROUP]) - 1,
+        lambda spread: (1 + GROUP) * (1 + spread * NOISE),
+        lambda spread: [1 + np.arange(7), np.ones(7)],
+    ),
+    "a square multiplied out": (
+        lambda xp, p, y: y * p[GROUP] - p[GROUP] ** 2 / 2 - y**2 / 2,
+        lambda spread: 1e3 * (1 + spread * NOISE),
+        lambda spread: [np.full(7, 1e3), np.arange(7)],
+    ),
+    "a likelihood ratio": (
+        lambda xp, p, y: (y - p[0]) ** 2 - y**2,
+        lambda spread: NOISE,
+        lambda spread: [[0], [spread**2], [1]],
+    ),
+    "a divergence from itself": (
+        lambda xp, p, y: y * (xp.log(y) - xp.log(p[0] * y)),
+        lambda spread: np.exp(NOISE),
+        lambda spread: [[1 + spread], [2]],
+    ),
+}
+
+
+def in_long_doubles(terms, p, y):
+    """The value and, by complex steps, the gradient."""
+    p, y, step = np.asarray(p, np.clongdouble), y.astype(np.longdouble), np.longdouble(2) ** -200
+    sums = np.array([terms(np, p + 1j * step * x, y).sum() for x in np.eye(len(p))])
+    return terms(np, p.real, y).sum(), sums.imag / step
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spread", "floor"), [("float32", 2.0**-10, 1e-6), ("float64", 2.0**-20, 1e-11)]
+)
+@pytest.mark.parametrize("name", CANCELLING)
+def test_addends_that_cancel_within_a_row_keep_their_digits(name, dtype, spread, floor):
+    terms, data, points = CANCELLING[name]
+    y, points = data(spread).astype(dtype), np.array(points(spread), dtype)
+
+    def f(p, y):
+        return terms(jnp, p, y).sum()
+
+    with jax.enable_x64(dtype == "float64"):
+        ours, trace = summarised(f, *points, y=jnp.asarray(y))
+        theirs = [by_jax(f, p, y=y) for p in points]
+    assert rules(trace) & SUMMARIES
+    for p, got, plain in zip(points, ours, theirs, strict=True):
+        assert_no_worse(got, plain, in_long_doubles(terms, p, y), floor)
+
+
+#: Terms, whose rows are in range for a large number `big` whose square is not.
+OUT_OF_RANGE = {
+    "a quotient": lambda p, big: ((big + big * p[0]) / (big * (2 + X / 50))) ** 40,
+    "a power": lambda p, big: (big * p[0] / (big * (1 + X / 50))) ** 40,
+    "by group": lambda p, big: (
+        (big ** (GROUP / 6) * W / (big ** (np.arange(7) / 6) * p)[GROUP]) ** 9
+    ),
+    "an exponential": lambda p, big: jnp.exp(p[GROUP] + np.log(big) * (np.tanh(X) / 2 - 1)),
+    "two powers": lambda p, big: (p[0] * (1 + X / 9)) ** 70 * (p[1] / (1 + X / 9)) ** 69,
+    "only the largest rows count": lambda p, big: (p[0] * W / W.max()) ** 60 / big,
+}
+
+
+@pytest.mark.parametrize(("dtype", "big"), [("float32", 1e15), ("float64", 1e90)])
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_no_factor_is_out_of_range_where_the_rows_are_not(name, dtype, big):
+    def f(p):
+        return OUT_OF_RANGE[name](p, float(big)).sum()
+
+    p = 1 + noise(2, 7) / 100
+    with jax.enable_x64(dtype == "float64"):
+        (got,), trace = summarised(f, p)
+        theirs = jax.value_and_grad(f)(jnp.asarray(p))
+    assert_close(got, theirs, 1e-4 if dtype == "float32" else 1e-11)
+    assert rules(trace) & SUMMARIES
+
+
+def test_float32_falls_on_the_side_of_a_tie_that_jax_does():
+    def f(p):
+        level = p[0] * (4.0 + GROUP)
+        return jnp.sum(jnp.where(level > 1, X, 0) * p[1] + jnp.abs(level - 1) * NOISE)
 
     with jax.enable_x64(False):
-        _, first = summarised(walk, [0, 1], y=np.cumsum(1 + NOISE))
-        _, second = summarised(counts, [5], k=np.round(300 * np.exp(X)), w=np.exp(X))
-    assert not (rules(first) | rules(second)) & SUMMARIES
-    assert "lose digits in float32" in first["notes"][0]
-    assert "large addends" in second["notes"][0]
+        (got,), trace = summarised(f, [0.1, 2])
+        assert_close(got, jax.value_and_grad(f)(jnp.array([0.1, 2])), 1e-4)
+    assert "counts" in rules(trace)
+
+
+def test_float32_adds_nothing_for_what_is_not_taken():
+    def f(p):
+        return jnp.sum(jnp.where(p[GROUP] > 0, X * p[GROUP] * p[7:][GROUP], 0))
+
+    p = np.r_[-1, np.ones(6), np.nan, np.ones(6)]
+    with jax.enable_x64(False):
+        (got,), trace = summarised(f, p)
+        assert_close(got, by_jax(f, np.nan_to_num(p)), 1e-4)
+    assert rules(trace) & SUMMARIES
 
 
 GAPPY = np.where(GROUP == 3, np.nan, X)
@@ -125,6 +226,7 @@ ODD = {
     "an empty mask": lambda p: jnp.sum((X - p[0]) ** 2, where=X > 100),
     "totals that overflow": lambda p: jnp.sum(1e306 * np.exp(X / 9) * (p[0] * 1e-300)),
     "a stopped gradient": lambda p: jnp.sum(lax.stop_gradient(X - p[0]) * (X - p[0])),
+    "a shared name": lambda p: jnp.sum(kl_div(1.0 + GROUP, p[0] * (1 + GROUP % 2))),
     "a kink": lambda p: jnp.sum(jnp.abs(GROUP - p[1]) + jnp.maximum(GROUP, p[1])),
 }
 
@@ -220,3 +322,49 @@ def test_past_the_memory_limit_the_rows_stay():
     settings = wb.Config(strict=True, memory_limit=1000)
     trace = check(lambda p: jnp.sum((X - p) ** 2), 0.3, settings=settings)
     assert "memory_limit" in trace["notes"][0]
+
+
+def peak_of(f, p, **data):
+    """The bytes that NumPy held at most while it was compiled, and the trace."""
+    bound = wb.bind(f, **data)
+    tracemalloc.start()
+    try:
+        trace = wb.explain(bound, p).trace
+        return tracemalloc.get_traced_memory()[1], trace
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_summary_that_would_take_too_much_memory_is_not_begun():
+    x, y = noise(2, 20_000, 40), noise(3, 20_000, 40)
+    peak, trace = peak_of(squares, np.eye(40), x=x, y=y)
+    assert peak < 8 * (x.nbytes + y.nbytes)
+    assert not rules(trace) & SUMMARIES and "their allowance is" in trace["notes"][0]
+
+
+def test_many_columns_and_groups_are_factored_a_slab_at_a_time():
+    x, y, group = noise(2, 60_000, 60), noise(3, 60_000), np.arange(60_000) % 3
+
+    def f(p, x, y):
+        return jnp.sum((y - x @ p[3:] - p[group]) ** 2)
+
+    peak, trace = peak_of(f, p := noise(4, 63), x=x, y=y)
+    assert peak < 4 * x.nbytes and "triangular" in rules(trace)
+    assert_close(wb.value_and_grad(wb.bind(f, x=x, y=y))(p), by_jax(f, p, x=x, y=y))
+
+
+def test_an_array_that_is_far_larger_than_the_data_is_not_kept():
+    def f(p, x):
+        return jnp.sum(jnp.tanh(jnp.exp(-abs(x[:, None] - x)) @ p))
+
+    peak, trace = peak_of(f, NOISE, x=jnp.asarray(X))
+    assert peak < 8 * ROWS**2 and "is computed in every call" in " ".join(trace["notes"])
+
+
+def test_equal_rows_are_not_looked_for_past_the_limit():
+    def f(p):
+        return jnp.sum(jnp.tanh(X * lax.lgamma(p + GROUP)))
+
+    assert "look-up" in rules(check(f, 0.3))
+    trace = check(f, 0.3, settings=wb.Config(strict=True, memory_limit=100_000))
+    assert "is computed for every row" in " ".join(trace["notes"])

@@ -46,7 +46,8 @@ class Config:
     Attributes:
         phi_calculus: Whether to rewrite loops and branches. Without it, they end segments.
         segment_limit: The largest expression in one segment, in nodes of its tree.
-        memory_limit: The bytes that one loop's tape may take before it is checkpointed.
+        memory_limit: The bytes that one loop's tape may take before it is checkpointed, and the
+            most that work on constant data may take at compile time.
         symbolic_budget: The operations that get symbolic derivatives. Later ones get JAX's.
         strict: Raise where coarsening fails, instead of warning and falling back to JAX.
         decisions: From a decision's name to its choice at every site, or from "name@site" to its

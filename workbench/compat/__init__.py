@@ -48,6 +48,7 @@ from workbench.compat.jaxprs import (
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 from workbench.compat.recording import Tape
+from workbench.compat.sealed import sealed_call
 
 __all__ = [
     "CHECKED_ONE",
@@ -89,6 +90,7 @@ __all__ = [
     "rebind",
     "scan_counts",
     "scopes_of",
+    "sealed_call",
     "show_in_source_lines",
     "split_tracers",
     "user_frame",

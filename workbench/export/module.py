@@ -45,7 +45,8 @@ _ENTRY = """
 
 @jax.jit
 def _compiled(*leaves):
-    return {entry}(*leaves)
+    with jax.enable_x64({is_wide}):
+        return {entry}(*leaves)
 
 
 def value_and_grad(*args):
@@ -119,7 +120,9 @@ def module_of(name: str, jaxpr: Any, signature: Signature, platform: str) -> str
     structure, listed = re.sub(_ADDRESS, "", str(signature.structure)), f"[{', '.join(types)}]"
     head = _HEAD.format(name=name, jax=jax.__version__, structure=structure, types=listed)
     own = {"results": results, "x64": jax.enable_x64.value, "address": _ADDRESS}
-    entry = _ENTRY.format(entry=module.entry, **own)
+    # A summary of float32 data is computed in float64.
+    is_wide = own["x64"] or any(x.dtype == np.float64 for op in body.walk() for x in op.results)
+    entry = _ENTRY.format(entry=module.entry, is_wide=is_wide, **own)
     return "\n\n".join([head, *helpers]).rstrip("\n") + "\n" + "\n".join(lines) + entry
 
 

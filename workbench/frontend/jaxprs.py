@@ -21,6 +21,7 @@ from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Valu
 from workbench.ir.sites import Site
 from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL, lowered
+from workbench.runtime.wide import SEALED_CALL
 
 _LARGEST_MERGED = 2**15
 _PYTHON_LOOPS = os.path.join(os.path.dirname(__file__), "python", "loops.py")
@@ -318,6 +319,10 @@ class _FinalReader(_ValueReader):
             destination = compat.Destination((self.platform,), is_exported=True)
             rewritten = lowered(destination, **params)
             return self.read(jax.make_jaxpr(rewritten)(*params["call_jaxpr"].in_avals), args)
+        if name == SEALED_CALL:
+            with jax.enable_x64(params["x64"]):
+                code = jax.make_jaxpr(params["function"])(*(x.aval for x in eqn.invars))
+                return self.read(code, args)
         if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)
         return super().equation(compat.without_context(eqn), args)

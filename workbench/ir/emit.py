@@ -187,7 +187,9 @@ class _Writer:
         elif isinstance(op, Loop):
             yield from self._loop(op)
         elif isinstance(op, Branch):
-            yield from self._guard(op) if op.is_guard else self._branch(op)
+            is_for_a_loop = op.is_guard and any(isinstance(x, Loop) for x in op.regions[0].walk())
+            is_for_a_loop &= not op.regions[1].ops
+            yield from self._guard(op) if is_for_a_loop else self._branch(op)
         elif isinstance(op, Spliced):
             yield self._assigned(op, f"{self._spliced(op)}({self.listed(op.args)})")
         elif isinstance(op, Opaque):
@@ -249,7 +251,6 @@ class _Writer:
 
     def _guard(self, guard: Branch) -> Iterator[str]:
         (slow, fast), name = guard.regions, self.names.fresh("by_loop")
-        assert not fast.ops
         free = free_values(slow)
         yield from self._nested(self.function(name, Region(free, slow.ops, slow.results)))
         args = (
@@ -260,6 +261,7 @@ class _Writer:
     def _branch(self, branch: Branch) -> Iterator[str]:
         (index,) = branch.args
         stems = ("otherwise", "then") if index.dtype == bool else ("case",) * len(branch.regions)
+        stems = ("by_rows", "by_summary") if branch.is_guard else stems
         arms = [self.names.fresh(stem) for stem in stems]
         for name, arm in zip(arms, branch.regions, strict=True):
             yield from self._nested(self.function(name, arm))
@@ -275,6 +277,11 @@ class _Writer:
         is_segment = op.kind == "segment"
         name = self.names.fresh(op.label, is_global=True)
         primal = self.names.fresh(f"{name}_primal", is_global=True)
+        with self.names.scope():
+            first = self.function(primal, op.regions[0])
+        if len(op.regions) == 1:
+            self.closed += [first, [f"{name} = rt.{op.kind}({primal})"]]
+            return name
         derivative = self.names.fresh(
             f"{name}_{'derivative' if is_segment else 'jacobian'}", is_global=True
         )
@@ -285,8 +292,6 @@ class _Writer:
             columns = ", ".join(self.tupled(values[k : k + width]) for k in starts)
             return f"{self.tupled(values[: len(op.results)])}, [{columns}]"
 
-        with self.names.scope():
-            first = self.function(primal, op.regions[0])
         with self.names.scope():
             second = self.function(
                 derivative, op.regions[1], None, None if is_segment else with_columns

@@ -258,7 +258,7 @@ class Branch(Op):
     """Runs the region that its operand numbers. False is 0 and true is 1."""
 
     kind: str = "branch"
-    #: It checks a closed form at run time, and so must stay a real branch.
+    #: It checks a closed form or a summary at run time, and so must stay a real branch.
     is_guard: bool = False
 
 
@@ -268,7 +268,8 @@ class Spliced(Op):
 
     For kind "segment", the second region also takes the tangents of the `active` operands, and
     also gives those of the `varying` results. For kind "forward", it gives the results, and then
-    those tangents for each element of the `active` operands in turn.
+    those tangents for each element of the `active` operands in turn. Any other kind has no second
+    region, and names the function of the runtime that calls the first and differentiates it.
     """
 
     is_settled: bool = True

@@ -104,7 +104,7 @@ class _Printer:
             elif isinstance(op, Spliced):
                 text = f"{self.define(*op.results)} = {op.label}({self.uses(op.args)})"
                 yield _whole(text, op.kind, op)
-                for heading, inner in zip(("primal", "derivative"), op.regions, strict=True):
+                for heading, inner in zip(("primal", "derivative"), op.regions, strict=False):
                     with self.names.scope():
                         yield from _indented(self.function(heading, inner))
             else:

@@ -168,14 +168,3 @@ define(
     batch=_batched_dot,
     spelt_out=lambda op: small.product(op, *subscripts_of(op)),
 )
-
-define(
-    "wide_dot",
-    operands=("high", "low", "x"),
-    infer=lambda high, low, x: x.with_shape(high.shape[:-1]),
-    code="rt.wide_dot({all})",
-    slopes=Derivative.BY_JAX,
-    domain=everywhere,
-    cost=Cost.CHEAP,
-    units=lambda op: 2 * op.args[0].size,
-)

@@ -9,7 +9,7 @@ from workbench.driver.pipeline import Declared, Pipeline
 from workbench.ir.builder import rewritten
 from workbench.passes.data.distinct import DISTINCT_ROWS
 from workbench.passes.data.evaluate import EVALUATION
-from workbench.passes.data.summarise import SUMMARIES
+from workbench.passes.data.summarise import summaries
 from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
 from workbench.passes.derivative.fences import FENCES
 from workbench.passes.derivative.segments import SEGMENTS
@@ -57,6 +57,7 @@ SHARING = Pass(
     is_phi_calculus=False,
     is_needed=True,
 )
+SUMMARIES = summaries(SHIELD_PRODUCTS)
 
 
 def _phase(*passes: Pass, repeats: bool = False) -> Phase:

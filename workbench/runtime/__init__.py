@@ -31,7 +31,7 @@ from workbench.runtime.stable import (
 )
 from workbench.runtime.steps import blocked_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
-from workbench.runtime.wide import wide_dot
+from workbench.runtime.wide import in_64_bits, recomputed
 
 __all__ = [
     "affine_power",
@@ -44,10 +44,12 @@ __all__ = [
     "forced_power",
     "gate",
     "guarded",
+    "in_64_bits",
     "is_in_range",
     "is_sound",
     "is_well_conditioned",
     "one_minus_square",
+    "recomputed",
     "recomputing",
     "rescued_sum",
     "scalar_power",
@@ -59,7 +61,6 @@ __all__ = [
     "times_sigmoid",
     "times_sigmoid_slope",
     "varying_power",
-    "wide_dot",
     "with_jacobian",
 ]
 

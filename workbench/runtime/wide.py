@@ -1,39 +1,31 @@
-"""A short product in 64 bits, inside a program that JAX may hold to 32."""
+"""Calls whose derivatives of every order are calls of the same kind, computed from their operands.
 
+So a call can have 64-bit types inside a program that JAX holds to 32 bits, and reverse mode stores
+nothing of what is inside it.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax import Array
 
 from workbench import compat
 
+Function = Callable[..., Sequence[Any]]
 
-def _apply(high: Array, low: Array, x: Array) -> Array:
-    matrix = high.astype(jnp.float64) + low.astype(jnp.float64)
-    return jnp.sum(matrix * x.astype(jnp.float64)[..., None, :, :], -1).astype(x.dtype)
-
-
-_primitive = compat.wide_primitive(
-    "wide_dot",
-    apply=_apply,
-    result_type=lambda high, low, x: jax.core.ShapedArray(high.shape[:-1], x.dtype),
-)
+SEALED_CALL = "sealed_call"
+_call = compat.sealed_call(SEALED_CALL)
 
 
-@jax.custom_jvp
-def wide_dot(high: Array, low: Array, x: Array) -> Array:
-    """Σ[k] (high + low)[i, j, k]·x[j, k], rounded once."""
-    result: Array = _primitive.bind(*map(lax.stop_gradient, (high, low, x)))
-    return result
+def in_64_bits(function: Function) -> Callable[..., list[Array]]:
+    """`function` with JAX's 64-bit types on. It closes over nothing traced."""
+    return lambda *args: _call(function, args, True)
 
 
-def _jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    high, _, x = primals
-    pairs = zip(tangents, (x, x, high), strict=True)
-    terms = [jnp.sum(t * slope, -1) for t, slope in pairs if not isinstance(t, SymbolicZero)]
-    return wide_dot(*primals), sum(terms[1:], terms[0])
+def recomputed(function: Function) -> Callable[..., list[Array]]:
+    """`function`, which reverse mode runs again. It closes over nothing traced.
 
-
-wide_dot.defjvp(_jvp, symbolic_zeros=True)
+    Under `jax.checkpoint`, a `cond` around it would still copy its constants at every call.
+    """
+    return lambda *args: _call(function, args, jax.enable_x64.value)

@@ -11,13 +11,15 @@ from workbench.frontend.jaxprs import trace_into
 from workbench.ir.nodes import Op, Opaque, Value
 from workbench.summaries import places
 from workbench.summaries.analysis import Analysis
+from workbench.summaries.budget import Declined
 from workbench.summaries.elements import Applied, Case, Pick, Term, number
-from workbench.summaries.known import Array, Declined
+from workbench.summaries.known import Array
 from workbench.summaries.separation import separated
 
 MOST_COLUMNS = 256
 #: A product is taken apart only if one side has this few groups for each row.
 _FEW = 1 / 4
+_BYTES_PER_NUMBER = 16
 
 
 class Addend(NamedTuple):
@@ -25,6 +27,12 @@ class Addend(NamedTuple):
 
     column: Array
     slope: Term | None
+
+    @property
+    def nbytes(self) -> int:
+        """About what is held for it: its column twice, and its slope's places and groups."""
+        arrays = [self.column, *(x.at for x in (self.slope.picks() if self.slope else ()))]
+        return sum(_BYTES_PER_NUMBER * len(x) for x in arrays if x.strides[0])
 
 
 class Block(NamedTuple):
@@ -37,13 +45,17 @@ class Block(NamedTuple):
 Form = list[Block]
 
 
+def nbytes_of(form: Form) -> int:
+    return sum(x.nbytes for block in form for x in block.addends)
+
+
 def ones(like: Array) -> Array:
     return np.broadcast_to(1.0, like.shape)
 
 
 def affine(analysis: Analysis, pick: Pick) -> Form:
     """What is not affine becomes a slope, which then differs from row to row."""
-    analysis.visit()
+    analysis.visit(pick)
     elements = analysis.elements
     pick, cases = elements.resolved(pick)
     x, at = pick
@@ -52,21 +64,21 @@ def affine(analysis: Analysis, pick: Pick) -> Form:
     if (op := x.op) is None or analysis.is_table(x):
         return [Block([Addend(ones(at), pick)])]
     if cases:
-        return _sum([_in_case(affine(analysis, case.pick), case, at) for case in cases])
+        return _sum(analysis, [_in_case(affine(analysis, case.pick), case, at) for case in cases])
     if op.kind in ("add", "sub", "neg"):
         *others, last = (affine(analysis, y) for y in elements.operands(pick))
-        return _sum([*others, last if op.kind == "add" else _times(last, np.array(-1.0))])
+        return _sum(analysis, [*others, last if op.kind == "add" else _times(last, np.array(-1.0))])
     if op.kind in ("mul", "div"):
         return _product(analysis, op, elements.operands(pick))
     if op.kind in ("sum", "dot"):
         return _over_lanes(analysis, op, at)
     if isinstance(op, Opaque) and (product := _solve_as_product(analysis, op)):
         return affine(analysis, Pick(product, at))
-    ratio, term = separated(elements, pick)
+    ratio, term = separated(analysis.equality, pick)
     return [Block([Addend(ones(at) if ratio is None else ratio, term)])]
 
 
-def _sum(forms: Sequence[Form]) -> Form:
+def _sum(analysis: Analysis, forms: Sequence[Form]) -> Form:
     blocks = [block for form in forms for block in form]
     plain = [x for block in blocks if not block.steps for x in block.addends]
     addends = [x for x in plain if x.slope]
@@ -75,6 +87,7 @@ def _sum(forms: Sequence[Form]) -> Form:
     found = [Block(addends)] * bool(addends) + [block for block in blocks if block.steps]
     if sum(len(block.addends) for block in found) > MOST_COLUMNS:
         raise Declined(f"its terms have more than {MOST_COLUMNS} columns of data")
+    analysis.budget.afford(nbytes_of(found))
     return found
 
 
@@ -117,20 +130,23 @@ def _product(analysis: Analysis, op: Op | str, sides: list[Pick]) -> Form:
         else:
             one = number(1, inner.value.dtype, inner.at)
             blocks.append(Block([Addend(x.column, step.around(x.slope or one)) for x in addends]))
-    return _sum([blocks])
+    return _sum(analysis, [blocks])
 
 
 def _over_lanes(analysis: Analysis, op: Op, at: Array) -> Form:
-    lanes = places.lanes_of(op, at)
-    if (width := len(lanes[0].offsets)) > MOST_COLUMNS:
+    if (width := places.width_of(op)) > MOST_COLUMNS:
         raise Declined(f"its terms have more than {MOST_COLUMNS} columns of data")
-    analysis.reserve(width * len(at))
+    lanes = places.lanes_of(op, at)
+    varying = sum(len(at) for own in lanes if any(own.starts.strides))
+    analysis.budget.afford(_BYTES_PER_NUMBER * width * varying)
     forms = []
     for k in range(width):
         sides = [Pick(x, own.lane(k)) for x, own in zip(op.args, lanes, strict=True)]
         is_dot = op.kind == "dot"
         forms.append(_product(analysis, "mul", sides) if is_dot else affine(analysis, sides[0]))
-    return _sum(forms)
+        # An addend may be a sum itself, so the first tells more than the shapes do.
+        analysis.budget.afford(width * nbytes_of(forms[0]))
+    return _sum(analysis, forms)
 
 
 def _solve_as_product(analysis: Analysis, op: Opaque) -> Value | None:
@@ -143,4 +159,5 @@ def _solve_as_product(analysis: Analysis, op: Opaque) -> Value | None:
         inverse = lax.linalg.triangular_solve(a, identity, **op.params)
         return [inverse @ b if op.params["left_side"] else b @ inverse]
 
-    return trace_into(analysis.elements.b, product, op.args)[0]
+    analysis.elements.equals += trace_into(analysis.elements.b, product, op.args)
+    return analysis.elements.equals[-1]

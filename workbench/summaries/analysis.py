@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from workbench.ir.nodes import Op, Value
-from workbench.summaries.elements import Applied, Elements, Pick
+from workbench.summaries.budget import Declined
+from workbench.summaries.elements import Applied, Pick
 from workbench.summaries.equal import Equality
-from workbench.summaries.known import Array, Declined
+from workbench.summaries.known import Array
 from workbench.summaries.separation import separated
 
 #: Each visit to an operation may read all the rows.
@@ -26,19 +27,15 @@ class Scaled(NamedTuple):
 class Analysis:
     """That of one sum, which has this many `terms`."""
 
-    def __init__(self, equality: Equality, elements: Elements, terms: int) -> None:
-        self.equality, self.elements, self.terms = equality, elements, terms
-        self._visits = 0
+    def __init__(self, equality: Equality, terms: int) -> None:
+        self.equality, self.elements, self.terms = equality, equality.elements, terms
+        self.budget, self._visits = self.elements.known.budget, 0
 
-    def visit(self) -> None:
+    def visit(self, pick: Pick) -> None:
+        self.budget.read(len(pick.at))
         self._visits += 1
         if self._visits > _MOST_VISITS:
             raise Declined(f"its terms take more than {_MOST_VISITS:,} steps to follow")
-
-    def reserve(self, numbers: int) -> None:
-        """Before making arrays of this many numbers, of which a few are held at a time."""
-        if 8 * numbers > self.elements.known.most_bytes:
-            raise Declined(f"summarising them would pass memory_limit, by {numbers:,} numbers")
 
     def is_table(self, x: Value) -> bool:
         """Whether it is small beside the sum, so that nothing is gained by looking into it."""
@@ -56,7 +53,7 @@ class Analysis:
             choices.append((k, factor, inner))
         found = []
         for k, factor, inner in choices:
-            ratio, term = separated(elements, factor)
+            ratio, term = separated(self.equality, factor, is_divisor=not is_product)
             if ratio is not None and not is_product:
                 ratio, term = (1 / ratio, term) if ratio.all() else (None, factor)
             step = Applied("mul" if is_product else "div", [None, term] if k else [term, None])

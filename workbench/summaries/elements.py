@@ -1,20 +1,20 @@
-"""Chosen elements of values: where they come from, and code that computes only them."""
+"""Chosen elements of values: where they come from."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
-from workbench.ir.nodes import BOOL, INDEX, Op, Value
-from workbench.ir.table import definition, is_elementwise
+from workbench.ir.nodes import BOOL, Op, Value
+from workbench.ir.table import is_elementwise
 from workbench.summaries import library, opening, places
 from workbench.summaries.known import Array, Known
 
-#: A value with no data and no more elements is computed whole, if any of them is needed.
-_SMALL = 4096
+#: Each has a place for every element.
+_MOVES_KEPT = 8
 
 
 class Pick(NamedTuple):
@@ -24,7 +24,7 @@ class Pick(NamedTuple):
     at: Array
 
     def of(self, rows: Array) -> "Pick":
-        return Pick(self.value, places.in_rows(self.at, rows))
+        return Pick(self.value, places.at_rows(self.at, rows))
 
     def picks(self) -> Iterator["Pick"]:
         yield self
@@ -61,16 +61,17 @@ def number(x: float, dtype: Any, like: Array) -> Pick:
 
 
 class Elements:
-    """New code goes to `b`."""
+    """What is opened goes to `b`."""
 
     def __init__(self, b: Builder, known: Known) -> None:
         self.b, self.known = b, known
-        self.move_of: Callable[[Op], places.Move | None] = cache(
+        self.move_of: Callable[[Op], places.Move | None] = lru_cache(_MOVES_KEPT)(
             partial(places.move_of, known=known)
         )
-        self._function_of = cache(library.function_of)
+        self.function_of = cache(library.function_of)
         self._opened: dict[Value, Value] = {}
-        self._built: dict[Any, Value] = {}
+        #: The values that were made in place of the program's own, to be looked into.
+        self.equals: list[Value] = []
 
     def is_known(self, pick: Pick) -> bool:
         return self.known.can_evaluate(pick.value)
@@ -79,12 +80,13 @@ class Elements:
         return places.elements(self.known[pick.value], pick.value.shape, pick.at)
 
     def is_pointwise(self, op: Op) -> bool:
-        return is_elementwise(op) or self._function_of(op) is not None
+        return is_elementwise(op) or self.function_of(op) is not None
 
     def opened(self, x: Value) -> Value:
         """`x`, or its equal from the code of the call or short loop that makes it."""
         if (op := x.op) is not None and x not in self._opened:
-            self._opened |= zip(op.results, opening.opened(self.b, op) or op.results, strict=True)
+            self.equals += (found := opening.opened(self.b, op) or [])
+            self._opened |= zip(op.results, found or op.results, strict=True)
         return self._opened.get(x, x)
 
     def operands(self, pick: Pick) -> list[Pick]:
@@ -128,58 +130,6 @@ class Elements:
         while len(cases := self.cases(pick) or []) == 1:
             pick = cases[0].pick
         return pick, cases
-
-    def built(self, term: Term, inner: Value | None = None) -> Value:
-        """It broadcasts to the shape of its places. A step is applied to `inner`."""
-        if isinstance(term, Applied):
-            args = [self.built(x) if x else inner for x in term.args]
-            return self._applied(term.op, [x for x in args if x])
-        at = places.narrowed(term.at)
-        key = term.value, (short := np.squeeze(at)).shape, short.tobytes()
-        if key not in self._built:
-            found = self._computed(Pick(term.value, short))
-            self._built[key] = self.b.broadcast(found, short.shape)
-        return self.b.reshape(self._built[key], at.shape if at.size > 1 else ())
-
-    def _applied(self, op: Op | str, args: list[Value]) -> Value:
-        if isinstance(op, str):
-            return self.b.emit(op, *args)
-        if (function := self._function_of(op)) is not None:
-            return library.called(self.b, function, args)
-        return self.b.emit(op.kind, *args, **op.params)
-
-    def _computed(self, pick: Pick) -> Value:
-        (x, at), b = pick, self.b
-        if self.is_known(pick):
-            return constant(np.array(self.numbers(pick)))
-        is_small = x.size <= _SMALL and not self.known.has_data(x) and not x.made_by("broadcast")
-        if (op := x.op) is None or is_small or x.size <= 2 * at.size:
-            return self.taken(x, at)
-        if (cases := self.cases(Pick(x, at.ravel()))) is not None:
-            return self._joined(cases, at)
-        if self.is_pointwise(op):
-            return self.built(Applied(op, self.operands(pick)))
-        if op.kind == "dot" or definition(op).combines:
-            lanes = [each.whole for each in places.lanes_of(op, at)]
-            picks = list(map(Pick, op.args, lanes))
-            terms = self.built(Applied("mul", picks) if op.kind == "dot" else picks[0])
-            kind = "sum" if op.kind == "dot" else op.kind
-            return b.emit(kind, b.broadcast(terms, lanes[0].shape), axes=(at.ndim,))
-        return self.taken(x, at)
-
-    def _joined(self, cases: list[Case], at: Array) -> Value:
-        if len(cases) == 1:
-            return self.built(Pick(cases[0].pick.value, cases[0].pick.at.reshape(at.shape)))
-        parts = (self.b.broadcast(self.built(pick), pick.at.shape) for _, pick in cases)
-        order = np.argsort(np.concatenate([rows for rows, _ in cases if rows is not None]))
-        return self.taken(self.b.emit("concat", *parts, axis=0), order.reshape(at.shape))
-
-    def taken(self, x: Value, at: Array) -> Value:
-        b = self.b
-        flat = b.reshape(x, (x.size,))
-        if at.size == 1:
-            return b.reshape(b.row(flat, at.item()), at.shape)
-        return b.reshape(b.emit("take", flat, constant(at.ravel(), INDEX), axis=0), at.shape)
 
 
 def _parted(which: Array, arms: Sequence[Pick]) -> list[Case]:

@@ -19,11 +19,13 @@ Keys = list[Array] | None
 
 #: The elements of a value with no more than this are not compared.
 _SMALL = 64
+#: Equal data are looked for if they take this few values, or else have this few elements.
+_FEW_VALUES, _LARGEST_SORTED = 2**16, 2**22
 
 
 class Equality:
     def __init__(self, elements: Elements) -> None:
-        self._elements, self._known = elements, elements.known
+        self.elements, self._known = elements, elements.known
         self._keys: dict[Value, Keys] = {}
         self._positions: dict[Shape, Array] = {}
 
@@ -40,7 +42,7 @@ class Equality:
     def _columns(self, terms: Iterable[Term]) -> list[Array]:
         found = []
         for pick in (pick for term in terms for pick in term.picks()):
-            x, at = self._elements.resolved(pick)[0]
+            x, at = self.elements.resolved(pick)[0]
             keys = self.keys(x) if x.size > 1 else []
             found += [at] if keys is None else [places.elements(k, x.shape, at) for k in keys]
         return found
@@ -59,7 +61,10 @@ class Equality:
         numbers = self._known[x]
         numbers = numbers[tuple(slice(None) if n else slice(1) for n in numbers.strides)]
         sampled = groups.coded(np.take(numbers, groups.sample(numbers.size)))
-        if 2 * groups.likely_groups([sampled], numbers.size) > numbers.size:
+        count = groups.likely_groups([sampled], numbers.size)
+        if count <= _FEW_VALUES and 3 * count <= numbers.size:
+            return _varying([places.narrowed(groups.coded_few(numbers))])
+        if 3 * count > numbers.size or numbers.size > _LARGEST_SORTED:
             return None if numbers.size == x.size else [self._positions_in(numbers.shape)]
         return _varying([places.narrowed(groups.coded(numbers))])
 
@@ -73,9 +78,9 @@ class Equality:
         return _varying([self._positions_in(x.shape)]) if keys is None else keys
 
     def _derived(self, op: Op, x: Value) -> Keys:
-        if (inner := self._elements.opened(x)) is not x:
+        if (inner := self.elements.opened(x)) is not x:
             return self.keys(inner)
-        if op.kind == "broadcast" or self._elements.is_pointwise(op):
+        if op.kind == "broadcast" or self.elements.is_pointwise(op):
             if any(y.size == x.size and self.keys(y) is None for y in op.args):
                 return None
             rank, keys = len(x.shape), (key for y in op.args for key in self._explicit(y))
@@ -124,7 +129,7 @@ class Equality:
         is_each_once = len(op.args) == 1 and definition(op).moves
         if is_each_once and self.keys(op.args[0]) is None:
             return None
-        if (move := self._elements.move_of(op)) is None:
+        if (move := self.elements.move_of(op)) is None:
             return None
         own = [self._explicit(y) for y in move.sources]
         # The elements of different sources differ, so their keys may share columns.

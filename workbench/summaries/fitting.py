@@ -59,19 +59,3 @@ def origins(matrices: Sequence[Matrix], offset: Array) -> list[Array] | None:
 
 def residual(matrices: Sequence[Matrix], offset: Array) -> Array:
     return _fit(matrices, offset, _DAMPINGS[0])[1]
-
-
-def is_cancelled(matrices: Sequence[Matrix], offset: Array) -> bool:
-    return _length(residual(matrices, offset)) < _WORTHWHILE * _length(offset)
-
-
-def may_cancel(matrices: Sequence[Matrix]) -> bool:
-    """Whether the slopes' own terms can. Those that vary are taken to, as an intercept and a
-    group's own do.
-    """
-    if len(matrices) < 2 or any(x.shape[1] > 1 for x in matrices):
-        return len(matrices) > 1
-    columns = [x.toarray().ravel() for x in matrices]
-    whole = np.stack([x / (_length(x) or 1) for x in columns], axis=1)
-    values = scipy.linalg.svdvals(whole)
-    return len(values) < len(columns) or bool(values[-1] < _WORTHWHILE)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from workbench.summaries import places
 from workbench.summaries.known import Array
 
 _SMALLEST_SAMPLE = 2048
+_CHUNK = 2**18
 
 
 class Groups(NamedTuple):
@@ -23,7 +25,15 @@ class Groups(NamedTuple):
         return len(self.rows)
 
     def totals(self, weights: Array) -> Array:
-        return np.bincount(self.codes, weights, self.number)
+        """Each is rounded about once, since the leading bits of the weights add up exactly."""
+        if not weights.strides[0]:
+            counts: Array = weights[0] * np.bincount(self.codes, minlength=self.number)
+            return counts
+        added = partial(np.bincount, self.codes, minlength=self.number)
+        bound = places.at_rows(4 * added(abs(weights)), self.codes)
+        leading = weights + bound - bound
+        totals: Array = added(leading) + added(weights - leading)
+        return totals
 
 
 def coded(numbers: Array) -> Array:
@@ -40,6 +50,23 @@ def coded(numbers: Array) -> Array:
     return ranks
 
 
+def coded_few(numbers: Array) -> Array:
+    """The same where few differ, in the smallest type and with no other large array."""
+    flat = (numbers.view(f"i{numbers.itemsize}") if numbers.dtype.kind in "fb" else numbers).ravel()
+    spans = [slice(start, start + _CHUNK) for start in range(0, flat.size, _CHUNK)]
+    values = np.unique(np.concatenate([_distinct(flat[span]) for span in spans]))
+    codes = np.empty(flat.size, np.min_scalar_type(len(values)))
+    for span in spans:
+        codes[span] = np.searchsorted(values, flat[span])
+    return codes.reshape(numbers.shape)
+
+
+def _distinct(numbers: Array) -> Array:
+    ordered = np.sort(numbers)
+    found: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return found
+
+
 def grouped(columns: Iterable[Array], length: int) -> Groups:
     """The columns hold no negative number."""
     codes, bound = np.broadcast_to(np.intp(0), length), 1
@@ -48,6 +75,8 @@ def grouped(columns: Iterable[Array], length: int) -> Groups:
             continue
         if bound * (high + 1) > 4 * length and bound > 1:
             bound = int((codes := coded(codes)).max()) + 1
+            if bound == length:
+                break
         codes, bound = codes * (high + 1) + column, bound * (high + 1)
     if bound == 1:
         return Groups(codes, np.zeros(1, np.intp))

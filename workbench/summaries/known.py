@@ -14,15 +14,12 @@ from workbench.ir.constants import uniform
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Op, Opaque, Region, Value
 from workbench.ir.table import definition
+from workbench.summaries.budget import Budget
 
 Array = NDArray[Any]
 
 #: A constant with this many elements counts as data.
 FEWEST_DATA = 64
-
-
-class Declined(Exception):
-    """A summary cannot be made, or would not be safe. The message says why."""
 
 
 def is_data(x: Value) -> bool:
@@ -55,10 +52,11 @@ def _can_run_once(op: Op) -> bool:
 
 
 class Known:
-    """What is known of values. None of over `most_bytes` is evaluated."""
+    """What is known of values. The data in `region` set the budget for finding it out."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
+    def __init__(self, memory_limit: int, region: Region | None = None) -> None:
+        data = {x for op in (region.walk() if region else ()) for x in op.args if is_data(x)}
+        self.budget = Budget(memory_limit, sum(x.type.nbytes for x in data))
         self._fixed: dict[Value, bool] = {}
         self._with_data: set[Value] = set()
         self._numbers: dict[Value, Array] = {}
@@ -82,7 +80,7 @@ class Known:
         return is_data(x) or x in self._with_data
 
     def can_evaluate(self, x: Value) -> bool:
-        fits = x.is_const or x.type.nbytes <= self.most_bytes
+        fits = x.is_const or 2 * x.type.nbytes <= self.budget.most_bytes
         return x.type.is_plain and fits and self.is_fixed(x)
 
     def __getitem__(self, x: Value) -> Array:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.scipy.special
+import numpy as np
+from jax.extend import core
 
 from workbench import compat
 from workbench.frontend.jaxprs import trace_into
@@ -23,6 +25,11 @@ def name_of(op: Op) -> str:
     if not isinstance(op, Opaque) or op.body is None:
         return ""
     return op.primitive.partition(":")[2].strip("_")
+
+
+def is_smooth(op: Op) -> bool:
+    """Whether it calls a function that is known to have no kink."""
+    return (name := name_of(op)).startswith("logaddexp") or hasattr(jax.scipy.special, name)
 
 
 def function_of(op: Op) -> Function | None:
@@ -50,20 +57,34 @@ def _primitive(op: Opaque) -> Function | None:
 
 
 def _public(op: Opaque) -> Function | None:
-    """The code of a call is for one shape alone, so the function is found again by its name."""
+    """The code of a call is for one shape alone, so the function is found again by its name.
 
-    def steps(own: Opaque) -> list[str]:
-        names = (name for name, _, _ in compat.equations(own.body) or ())
-        return [x for x in names if x not in ("convert_element_type", "broadcast_in_dim")]
-
+    One name may stand for several functions, as `rel_entr` does for `kl_div`, so all their code is
+    compared.
+    """
     name = name_of(op)
     function: Function = next(getattr(x, name) for x in _MODULES if hasattr(x, name))
     again = called(Builder(), function, [Value(x.type) for x in op.args]).op
     of_numbers = called(Builder(), function, [Value(x.type.with_shape(())) for x in op.args])
-    is_same = isinstance(again, Opaque) and name_of(again) == name and steps(again) == steps(op)
+    is_same = (
+        isinstance(again, Opaque)
+        and name_of(again) == name
+        and _steps(again.body) == _steps(op.body)
+    )
     keeps_shape = op.result.shape == jnp.broadcast_shapes(*(x.shape for x in op.args))
     return function if is_same and keeps_shape and not of_numbers.shape else None
 
 
+def _steps(code: Any) -> list[Any]:
+    """Its primitives and literals at every depth, but for those that only fit shapes and types."""
+    found = list[Any]()
+    for eqn in compat.open_jaxpr(code)[0].eqns:
+        found += [repr(np.asarray(x.val).item()) for x in eqn.invars if isinstance(x, core.Literal)]
+        if eqn.primitive.name not in ("convert_element_type", "broadcast_in_dim"):
+            found += [eqn.primitive.name, *map(_steps, core.jaxprs_in_params(eqn.params))]
+    return found
+
+
 def called(b: Builder, function: Function, args: list[Value]) -> Value:
-    return trace_into(b, lambda *xs: [function(*xs)], args)[0]
+    with jax.enable_x64(jax.enable_x64.value or any(x.dtype == jnp.float64 for x in args)):
+        return trace_into(b, lambda *xs: [function(*xs)], args)[0]

@@ -7,20 +7,21 @@ import numpy as np
 from workbench.ir.constants import uniform
 from workbench.ir.nodes import Op, Value
 from workbench.summaries import library, places
-from workbench.summaries.affine import Addend, Block, Form, affine, ones
+from workbench.summaries.affine import Addend, Block, Form, affine, nbytes_of, ones
 from workbench.summaries.analysis import Analysis
+from workbench.summaries.budget import Declined
 from workbench.summaries.elements import Applied, Pick, Term, number
-from workbench.summaries.known import Array, Declined
+from workbench.summaries.known import Array
 from workbench.summaries.separation import separated, shifted
 
 #: Terms that fall in no more groups than this keep the program's own arithmetic.
 _FEW_GROUPS = 512
 #: A part must have at most this many groups for each term of the whole sum.
 _WORTHWHILE = 1 / 3
-#: In float32, an addend of data that is larger than this is taken to be cancelled by the rest.
-_LARGEST_ADDEND = 32
 #: Data whose mean is this many standard deviations from 0 are likely to have it subtracted.
 _FAR_FROM_ZERO = 8
+#: About what is held for each term of a sum while it is taken apart.
+_BYTES_PER_TERM = 40
 
 
 class Summed(NamedTuple):
@@ -31,14 +32,16 @@ class Summed(NamedTuple):
     steps: tuple[Applied, ...]
     #: The element of the sum that it goes to.
     outputs: Array
+    #: The term of the outermost sum that it is in.
+    rows: Array
 
     def of(self, rows: Array) -> "Summed":
-        weights, outputs = (places.in_rows(x, rows) for x in (self.weights, self.outputs))
-        return Summed(weights, tuple(step.of(rows) for step in self.steps), outputs)
+        weights, outputs, own = (places.at_rows(x, rows) for x in (self[0], *self[2:]))
+        return Summed(weights, tuple(step.of(rows) for step in self.steps), outputs, own)
 
     def times(self, ratio: Array | None, step: Applied | None = None) -> "Summed":
         weights = self.weights if ratio is None else places.product(self.weights, ratio)
-        return Summed(weights, (step, *self.steps) if step else self.steps, self.outputs)
+        return self._replace(weights=weights, steps=(step, *self.steps) if step else self.steps)
 
 
 class Counted(NamedTuple):
@@ -66,12 +69,12 @@ def parts_of(analysis: Analysis, total: Value) -> list[Part]:
     """`total` is made by a sum or a `dot`."""
     at = np.arange(total.size)
     with np.errstate(all="ignore"):
-        return _Splitter(analysis).apart(Pick(total, at), Summed(ones(at), (), at))
+        return _Splitter(analysis, total).apart(Pick(total, at), Summed(ones(at), (), at, at))
 
 
 class _Splitter:
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis, self.elements = analysis, analysis.elements
+    def __init__(self, analysis: Analysis, total: Value) -> None:
+        self.analysis, self.elements, self.total = analysis, analysis.elements, total
 
     def counted(self, term: Term, summed: Summed) -> Counted:
         equality, length = self.analysis.equality, len(summed.weights)
@@ -85,7 +88,7 @@ class _Splitter:
         return part
 
     def split(self, pick: Pick, summed: Summed) -> list[Part]:
-        self.analysis.visit()
+        self.analysis.visit(pick)
         pick, cases = self.elements.resolved(pick)
         if self.elements.is_known(pick):
             return [self.data(pick, summed)]
@@ -108,20 +111,20 @@ class _Splitter:
         numbers, dtype = self.elements.numbers(pick), pick.value.dtype
         if not numbers.strides[0] or not np.isfinite(numbers).all():
             return self.few(pick, summed)
-        summed = summed.times(numbers)
-        is_rough = dtype == np.float32 and not summed.steps
-        if is_rough and abs(summed.weights).mean() > _LARGEST_ADDEND:
-            raise Declined("in float32, its large addends would cancel if each were summed alone")
-        return self.few(number(1, dtype, pick.at), summed)
+        return self.few(number(1, dtype, pick.at), summed.times(numbers))
 
     def apart(self, pick: Pick, summed: Summed) -> list[Part]:
         op, elements = pick.value.op, self.elements
         assert op is not None
         if op.kind in ("sum", "dot"):
+            width = places.width_of(op)
+            self.analysis.budget.hold(_BYTES_PER_TERM * len(pick.at) * width)
             lanes = places.lanes_of(op, pick.at)
-            self.analysis.reserve(len(pick.at) * (width := len(lanes[0].offsets)))
             picks = [Pick(x, own.whole.ravel()) for x, own in zip(op.args, lanes, strict=True)]
-            summed = summed.of(np.repeat(np.arange(len(pick.at)), width))
+            owners = np.broadcast_to(np.arange(len(pick.at))[:, None], (len(pick.at), width))
+            summed = summed.of(owners.reshape(-1))
+            if pick.value is self.total:
+                summed = summed._replace(rows=np.arange(len(summed.weights), dtype=np.int32))
             is_sum = op.kind == "sum"
             return self.split(picks[0], summed) if is_sum else self.product("mul", picks, summed)
         args = elements.operands(pick) if elements.is_pointwise(op) else []
@@ -141,7 +144,7 @@ class _Splitter:
             return self.logarithm(op, args, summed)
         if op.kind in ("cos", "sin"):
             return self.wave(op, args[0], summed)
-        ratio, term = separated(elements, pick)
+        ratio, term = separated(self.analysis.equality, pick, summed.steps, summed.outputs)
         return [self.few(term, summed.times(ratio))]
 
     def is_centring(self, args: list[Pick]) -> bool:
@@ -165,7 +168,7 @@ class _Splitter:
 
     def peeled(self, pick: Pick) -> tuple[Pick, Summed]:
         """Without the factors that are data, or are the same in many rows; and those."""
-        factors = Summed(ones(pick.at), (), pick.at)
+        factors = Summed(ones(pick.at), (), pick.at, pick.at)
         while True:
             pick = self.elements.resolved(pick)[0]
             op = pick.value.made_by("mul", "div", "neg")
@@ -186,6 +189,7 @@ class _Splitter:
         form = affine(self.analysis, left)
         is_same = left.value is right.value and np.array_equal(left.at, right.at)
         forms = form, form if is_same else affine(self.analysis, right)
+        self.analysis.budget.hold(nbytes_of(form) + (0 if is_same else nbytes_of(forms[1])))
         summed = summed.times(first.weights).times(second.weights)
         for slope in (x.slope for own in forms for block in own for x in block.addends):
             if slope is not None:
@@ -207,7 +211,7 @@ class _Splitter:
         if is_near_one and elements.is_known(x):
             logs, rest = np.log1p(elements.numbers(x), dtype=float), []
         else:
-            ratio, term = (None, x) if is_near_one else separated(elements, x)
+            ratio, term = (None, x) if is_near_one else separated(self.analysis.equality, x)
             rest = [self.few(Applied(op if factor else how, [*factor, term]), summed)]
             if ratio is None:
                 return [*rest]
@@ -219,7 +223,7 @@ class _Splitter:
 
     def wave(self, op: Op, angle: Pick, summed: Summed) -> list[Part]:
         """The sine or cosine of a sum of angles."""
-        shift, term = shifted(self.elements, angle)
+        shift, term = shifted(self.analysis.equality, angle)
         if shift is None:
             return [self.few(Applied(op, [term]), summed)]
         other, sign = ("sin", -1) if op.kind == "cos" else ("cos", 1)

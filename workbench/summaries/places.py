@@ -1,7 +1,7 @@
 """Which elements of its operands an element of a result comes from. A place is a flat index."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from workbench import compat
 from workbench.ir.nodes import Op, Opaque, Shape, Value
 from workbench.ir.table import definition, linear_operands
 from workbench.ops.reductions import subscripts_of
+from workbench.summaries.budget import Declined
 from workbench.summaries.known import Array, Known, folded
 
 _OPAQUE_MOVES = ("gather", "pad", "tile")
@@ -22,16 +23,23 @@ def nowhere(like: Array) -> Array:
     return np.broadcast_to(np.intp(0), like.shape)
 
 
-def in_rows(array: Array, rows: Array) -> Array:
-    is_uniform = len(array) == 1 or not array.strides[0]
-    return np.broadcast_to(array[0], rows.shape) if is_uniform else array[rows]
+def at_rows(array: Array, rows: Array) -> Array:
+    """It takes no memory if all of either are one number in no memory."""
+    if len(array) == 1 or not array.strides[0]:
+        return np.broadcast_to(array[0], rows.shape)
+    is_one_row = rows.size > 1 and not any(rows.strides)
+    return np.broadcast_to(array[rows.flat[0]], rows.shape) if is_one_row else array[rows]
 
 
 def product(x: Array, y: Array) -> Array:
     """In double precision. It takes no memory if neither does."""
     x, y = np.broadcast_arrays(x, y)
     part = slice(None) if x.strides[0] or y.strides[0] else slice(1)
-    return np.broadcast_to(np.multiply(x[part], y[part], dtype=float), x.shape)
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return np.broadcast_to(np.multiply(x[part], y[part], dtype=float), x.shape)
+    except FloatingPointError:
+        raise Declined("a product of its data is out of the range of float64") from None
 
 
 def _strides(shape: Shape) -> list[int]:
@@ -40,6 +48,8 @@ def _strides(shape: Shape) -> list[int]:
 
 def _restrided(at: Array, shape: Shape, strides: Sequence[int]) -> Array:
     """The places of the elements `at` of `shape`, if its axes had these strides."""
+    if list(strides) == _strides(shape):
+        return at
     found = nowhere(at)
     for n, own, stride in zip(shape, _strides(shape), strides, strict=True):
         if n > 1 and stride:
@@ -64,6 +74,11 @@ def elements(array: Array, shape: Shape, at: Array) -> Array:
     return np.take(narrow, before_broadcast(narrow.shape, shape, at))
 
 
+def mapped(function: Callable[[Array], Array], array: Array) -> Array:
+    """An elementwise function of a column. It takes no memory if that does not."""
+    return np.broadcast_to(function(array if array.strides[0] else array[:1]), array.shape)
+
+
 def narrowed(array: Array) -> Array:
     """With length 1 along each axis that it does not vary along."""
     for axis in range(array.ndim):
@@ -81,6 +96,8 @@ class Lanes(NamedTuple):
 
     @property
     def whole(self) -> Array:
+        if self.starts.size == 1 and not self.starts.any():
+            return self.offsets.reshape(*self.starts.shape, -1)
         places: Array = self.starts[..., None] + self.offsets
         return places
 
@@ -88,6 +105,12 @@ class Lanes(NamedTuple):
         is_uniform = not any(self.starts.strides)
         starts = self.starts.flat[0] if is_uniform else self.starts
         return np.broadcast_to(starts + self.offsets[k], self.starts.shape)
+
+
+def width_of(op: Op) -> int:
+    """The terms in each element of a reduction or of a `dot`."""
+    axes = op.params["dims"][0][0] if op.kind == "dot" else op.params["axes"]
+    return math.prod(op.args[0].shape[axis] for axis in axes)
 
 
 def lanes_of(op: Op, at: Array) -> list[Lanes]:
@@ -126,7 +149,7 @@ def move_of(op: Op, known: Known) -> Move | None:
     if not (is_opaque or definition(op).moves) or not moved:
         return None
     move = Move([op.args[k] for k in moved], np.empty(0))
-    too_many = 8 * max(move.starts[-1], op.result.size) > known.most_bytes
+    too_many = 16 * max(move.starts[-1], op.result.size) > known.budget.most_bytes
     if too_many or not all(map(known.can_evaluate, others)):
         return None
     spans = dict(zip(moved, move.starts, strict=False))

@@ -10,29 +10,32 @@ import numpy as np
 from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import Value
 from workbench.summaries.affine import Block, Form
-from workbench.summaries.analysis import Analysis
+from workbench.summaries.budget import Declined
 from workbench.summaries.design import Design
-from workbench.summaries.elements import Applied, Elements, Pick, Term
-from workbench.summaries.known import Array, Declined
+from workbench.summaries.elements import Applied, Pick, Term
+from workbench.summaries.known import Array
 from workbench.summaries.parts import Paired
 from workbench.summaries.triangular import Layer
+from workbench.summaries.writing import DOUBLE, Writer
+
+#: A statistic that is further from 1 would be parted from factors that bring it back into range.
+_FARTHEST = 1e100
 
 
-def as_constant(numbers: Array, dtype: np.dtype[np.floating], name: str = "R") -> Value:
-    with np.errstate(over="ignore"):
-        rounded = np.ascontiguousarray(numbers, dtype)
-    if not np.isfinite(rounded).all():
-        raise Declined(f"a statistic of its data is not finite in {dtype}")
-    kept = constant(rounded)
+def as_constant(numbers: Array, name: str = "R") -> Value:
+    largest = abs(numbers).max()
+    if largest and not 1 / _FARTHEST <= largest <= _FARTHEST:
+        raise Declined("a statistic of its data is not finite, or is near the limits of float64")
+    kept = constant(np.ascontiguousarray(numbers, float))
     kept.name = name if kept.size > 1 and uniform(kept) is None else None
     return kept
 
 
-def products_of(analysis: Analysis, part: Paired) -> Iterator[tuple[Value, Array]]:
+def products_of(code: Writer, part: Paired) -> Iterator[tuple[Value, Array]]:
     """For each layer, the sum in each of its cells, and a row of the data for each."""
-    design, b = Design(analysis, part), analysis.elements.b
+    design, b = Design(code.equality, part), code.b
     for layer in design.layers:
-        writer = _Writer(analysis.elements, design, layer, part.dtype)
+        writer = _Forms(code, design, layer)
         left, right = map(writer.form, part.forms, part.steps)
         if left and right:
             terms = (
@@ -40,18 +43,15 @@ def products_of(analysis: Analysis, part: Paired) -> Iterator[tuple[Value, Array
             )
             total = b.emit("sum", b.broadcast(terms, writer.shape), axes=(0,))
             signs = np.where(part.summed.weights[layer.rows] < 0, -1, 1)
-            yield b.emit("mul", constant(signs, part.dtype), total), layer.rows
+            yield b.emit("mul", constant(signs, DOUBLE), total), layer.rows
 
 
-class _Writer:
+class _Forms:
     """Its values are by new row and by cell. None stands for zero."""
 
-    def __init__(
-        self, elements: Elements, design: Design, layer: Layer, dtype: np.dtype[np.floating]
-    ) -> None:
-        self.elements, self.b, self.design, self.layer = elements, elements.b, design, layer
+    def __init__(self, code: Writer, design: Design, layer: Layer) -> None:
+        self.code, self.b, self.design, self.layer = code, code.b, design, layer
         self.shape = len(layer.columns[0]), len(layer.rows)
-        self.constant = partial(as_constant, dtype=dtype)
 
     def form(self, form: Form, steps: Sequence[Applied]) -> Value | None:
         blocks = list(filter(None, map(self._block, form)))
@@ -62,7 +62,7 @@ class _Writer:
 
     def _through(self, steps: Sequence[Applied], x: Value) -> Value:
         for step in steps:
-            x = self.elements.built(step.of(self.layer.rows[None]), x)
+            x = self.code.built(step.of(self.layer.rows[None]), x)
         return x
 
     def _block(self, block: Block) -> Value | None:
@@ -74,28 +74,17 @@ class _Writer:
                 (shared if is_shared else own if groups else offsets).append(k)
         if not shared + own + offsets:
             return None
-        way = self._in_64_bits if self.design.is_wide(block) and shared + own else self._plainly
-        return self._through(block.steps, way(shared, own, offsets))
+        return self._through(block.steps, self._sum(shared, own, offsets))
 
-    def _plainly(self, shared: list[int], own: list[int], offsets: list[int]) -> Value:
+    def _sum(self, shared: list[int], own: list[int], offsets: list[int]) -> Value:
         b, columns, terms = self.b, self.layer.columns, []
         if shared:
-            matrix = self.constant(self._matrix(shared).reshape(math.prod(self.shape), -1))
+            matrix = as_constant(self._matrix(shared).reshape(math.prod(self.shape), -1))
             dims = ((1,), (0,)), ((), ())
             product = b.emit("dot", matrix, self._vector(shared), dims=dims, exact=True)
             terms.append(b.reshape(product, self.shape))
-        terms += [b.emit("mul", self.constant(columns[k]), self._by_cell(k)) for k in own]
-        return self._total([*terms, *(self.constant(columns[k]) for k in offsets)])
-
-    def _in_64_bits(self, shared: list[int], own: list[int], offsets: list[int]) -> Value:
-        b, cells = self.b, self.shape[1]
-        matrix = self._matrix([*shared, *own, *offsets])
-        high = self.constant(matrix)
-        slopes = [self._vector(shared)] if shared else []
-        slopes += [b.reshape(b.broadcast(self._by_cell(k), (1, cells)), (cells, 1)) for k in own]
-        slopes += [constant([1], high.dtype)] * len(offsets)
-        x = b.emit("concat", *(b.broadcast(x, (cells, x.shape[-1])) for x in slopes), axis=1)
-        return b.emit("wide_dot", high, self.constant(matrix - high.const), x)
+        terms += [b.emit("mul", as_constant(columns[k]), self._by_cell(k)) for k in own]
+        return self._total([*terms, *(as_constant(columns[k]) for k in offsets)])
 
     def _matrix(self, addends: list[int]) -> Array:
         return np.concatenate([self.layer.columns[k].reshape(*self.shape, -1) for k in addends], 2)
@@ -108,10 +97,10 @@ class _Writer:
 
     def _by_cell(self, k: int) -> Value:
         (slope, codes, _), rows = self._slope(k), self.layer.rows[None]
-        value, origin = self.elements.built(slope.of(rows)), self.design.origins.get(k)
+        value, origin = self.code.built(slope.of(rows)), self.design.origins.get(k)
         if origin is None:
             return value
-        return self.b.emit("sub", value, self.constant(origin[codes[rows]]))
+        return self.b.emit("sub", value, as_constant(origin[codes[rows]]))
 
     def _vector(self, addends: list[int]) -> Value:
         """Their slopes in all their groups. Neighbours from one array are taken together."""
@@ -121,8 +110,8 @@ class _Writer:
             own = list(run)
             places = [pick.at for x in own for pick in x.picks()]
             runs += [Pick(value, np.concatenate(places))] if value else own
-        parts = (b.broadcast(self.elements.built(x), next(x.picks()).at.shape) for x in runs)
+        parts = (b.broadcast(self.code.built(x), next(x.picks()).at.shape) for x in runs)
         vector, origins = b.emit("concat", *parts, axis=0), self.design.origins
         if addends[0] not in origins:
             return vector
-        return b.emit("sub", vector, self.constant(np.concatenate([origins[k] for k in addends])))
+        return b.emit("sub", vector, as_constant(np.concatenate([origins[k] for k in addends])))

@@ -9,14 +9,21 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
+from workbench.summaries.budget import Budget, Declined
 from workbench.summaries.groups import Groups
-from workbench.summaries.known import Array, Declined
+from workbench.summaries.known import Array
 
 #: Blocks of about this many numbers stay in the cache while they are factored.
 _BLOCK = 2**15
+#: The rows are gathered into matrices of about this many numbers at a time.
+_SLAB = 2**20
 #: With a column for each value of each slope, the multiplications that a row may cost.
 _MOST_WORK = 200**2
+#: And that all the rows may cost, which takes about half a second.
+_MOST_WORK_IN_ALL = 2**32
 _FEWEST_ROWS = 50_000
+#: What is held for an entry of a factor, while it is fitted and compiled.
+_BYTES_PER_ENTRY = 32
 #: Reading a slope for a cell, and adding to its derivative, takes as long as this many products.
 _INDEXING = 12
 
@@ -49,7 +56,7 @@ def factors(matrix: Array, groups: Array, count: int) -> Array:
     if count > 1:
         matrix = matrix[np.argsort(groups.astype(np.min_scalar_type(count)), kind="stable")]
     while True:
-        height = max(2 * width, min(_BLOCK // width, -(-len(matrix) // count)))
+        height = max(2 * width, min(max(_BLOCK // width, 8 * width), -(-len(matrix) // count)))
         blocks = -(-sizes // height)
         gaps = np.cumsum(padding := blocks * height - sizes) - padding
         padded = np.zeros((blocks.sum() * height, width))
@@ -60,11 +67,34 @@ def factors(matrix: Array, groups: Array, count: int) -> Array:
         matrix, sizes = found.reshape(-1, width), blocks * width
 
 
+def _of_cells(columns: Sequence[Array], scale: Array, cells: Groups) -> Array:
+    """The factor of each cell. The whole matrix is never formed."""
+    length, width, count = len(scale), len(columns), cells.number
+    codes = cells.codes.astype(np.min_scalar_type(count))
+    order = np.argsort(codes, kind="stable") if count > 1 else None
+    found = np.zeros((count, width, width))
+    for start in range(0, length, height := max(_SLAB // width, 8 * width)):
+        span = slice(start, start + height)
+        rows = span if order is None else order[span]
+        matrix = (np.array([x[rows] for x in columns], float) * scale[rows]).T
+        if not np.isfinite(matrix).all():
+            raise Declined("some of its data are not finite")
+        first, last = map(int, (own := codes[rows])[[0, -1]])
+        new = factors(matrix, own - first, last + 1 - first)
+        if start:
+            # The first cell may have begun in the last slab.
+            new[0] = _factor(np.concatenate([found[first], new[0]]))
+        found[first : last + 1] = new
+    return found
+
+
 def _distinct(columns: Sequence[Array]) -> tuple[list[Array], list[tuple[int, float]]]:
     """Those that differ by more than a sign; and for each column, which it is, and its sign."""
     kept, links, alike = list[Array](), list[tuple[int, float]](), dict[bytes, list[int]]()
     for column in columns:
-        earlier = alike.setdefault(abs(column[:: len(column) // 64 + 1]).tobytes(), [])
+        earlier = alike.setdefault(
+            abs(column[:: len(column) // 64 + 1].astype(float)).tobytes(), []
+        )
         choices = ((k, sign) for k in earlier for sign in (1.0, -1.0))
         link = next(((k, s) for k, s in choices if np.array_equal(kept[k], s * column)), None)
         if link is None:
@@ -83,7 +113,7 @@ def _varies(column: Column, outer: Groups) -> bool:
 
 
 def compressed(
-    columns: Sequence[Column], scale: Array, cells: Groups, outer: Groups
+    columns: Sequence[Column], scale: Array, cells: Groups, outer: Groups, budget: Budget
 ) -> list[Layer]:
     """All slopes are fixed in a cell. Rows of different `outer` groups are never mixed.
 
@@ -93,33 +123,31 @@ def compressed(
     """
     varies = [_varies(x, outer) for x in columns]
     order = sorted(range(len(columns)), key=lambda k: (not varies[k], not columns[k].groups))
-    kept, found = _distinct([np.asarray(columns[k].numbers, float) for k in order])
+    kept, found = _distinct([columns[k].numbers for k in order])
     links = dict(zip(order, found, strict=True))
     top = len({links[k][0] for k, flag in enumerate(varies) if flag})
-    matrix = np.stack(kept, axis=1)
-    matrix *= scale[:, None]
-    if not np.isfinite(matrix).all():
-        raise Declined("some of its data are not finite")
+    length, width = len(scale), len(kept)
+    if cells.number * width > length:
+        raise Declined("too few of its rows share their slopes")
+    budget.afford(_BYTES_PER_ENTRY * cells.number * width * len(columns))
 
     def layer(rows: Array, stacked: Array) -> Layer:
         own = (links[k] for k in range(len(columns)))
         return Layer(rows, [sign * stacked[:, :, k].T for k, sign in own])
 
-    length, width = matrix.shape
-    if cells.number * width > length:
-        layers = [layer(np.arange(length), matrix[:, None])]
-    else:
-        upper = factors(matrix, cells.codes, cells.number)
-        layers = [layer(cells.rows, upper[:, :top])] * bool(top)
-        if top < width:
-            lower = upper[:, top:, top:]
-            if top:
-                owners = np.repeat(outer.codes[cells.rows], width - top)
-                lower = factors(lower.reshape(-1, width - top), owners, outer.number)
-            layers.append(layer(outer.rows, np.pad(lower, ((0, 0), (0, 0), (top, 0)))))
+    upper = _of_cells(kept, scale, cells)
+    layers = [layer(cells.rows, upper[:, :top])] * bool(top)
+    if top < width:
+        lower = upper[:, top:, top:]
+        if top:
+            owners = np.repeat(outer.codes[cells.rows], width - top)
+            lower = factors(lower.reshape(-1, width - top), owners, outer.number)
+        layers.append(layer(outer.rows, np.pad(lower, ((0, 0), (0, 0), (top, 0)))))
     spread = sum(x.groups.number if x.groups else 1 for x in columns)
     rows = layers[0].columns[0].size
-    is_affordable = spread**2 * rows <= _MOST_WORK * max(length, _FEWEST_ROWS)
+    is_affordable = spread**2 * rows <= min(
+        _MOST_WORK * max(length, _FEWEST_ROWS), _MOST_WORK_IN_ALL
+    )
     products = _INDEXING * sum(varies) * len(layers[0].rows) + rows * width
     if outer.number == 1 and top and is_affordable and spread**2 < products:
         return [_spread(columns, layers)]

@@ -13,9 +13,11 @@ from workbench.ir.builder import Builder, if_rewritten
 from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import fingerprint
 from workbench.ir.table import Cost, definition
+from workbench.summaries.budget import Declined
 from workbench.summaries.elements import Elements, Pick
 from workbench.summaries.equal import Equality
 from workbench.summaries.known import Known, ancestors, has_data
+from workbench.summaries.writing import Writer
 
 DISTINCT = switch("distinct_rows", "value", "Compute a value only for the rows that differ.")
 LOOKED_UP = rule("look-up", "table of equal rows", "g(θ, k[i]) = (g(θ, k) for each k)[i]")
@@ -25,18 +27,24 @@ _FEWEST_ELEMENTS = 1024
 _FEW = 1 / 8
 #: Reading an element from a table, and adding to its derivative, in additions in a row.
 _LOOK_UP = 4
+#: About what is held for each element of a value while the equal ones are found.
+_BYTES_PER_ELEMENT = 48
 
 
 def _is_candidate(op: Op, known: Known) -> bool:
     if len(op.results) != 1 or op.result.size < _FEWEST_ELEMENTS or not op.result.type.is_float:
         return False
-    fits = 8 * op.result.size <= known.most_bytes
-    return fits and known.has_data(op.result) and not known.is_fixed(op.result)
+    return known.has_data(op.result) and not known.is_fixed(op.result)
 
 
 def _own_work(x: Value) -> list[Op]:
     """The operations at full length that lead to it."""
     return ancestors([x], lambda y: y.size > _FEW * x.size)
+
+
+def _note(op: Op, why: Declined, context: Context) -> None:
+    place = f" in line {op.source.line}" if op.source else ""
+    context.listener.noted(f"the {op.result.type}{place} is computed for every row, since {why}")
 
 
 def _sites(region: Region, known: Known, context: Context) -> set[str]:
@@ -47,7 +55,14 @@ def _sites(region: Region, known: Known, context: Context) -> set[str]:
     equality, used_by, found = Equality(Elements(Builder(), known)), users(ops), set()
 
     def is_few(op: Op) -> bool:
-        if not _is_candidate(op, known) or equality.keys(x := op.result) is None:
+        x = op.result
+        try:
+            known.budget.afford(_BYTES_PER_ELEMENT * x.size)
+        except Declined as error:
+            if definition(op).cost is Cost.TRANSCENDENTAL:
+                _note(op, error, context)
+            return False
+        if equality.keys(x) is None:
             return False
         return equality.likely_groups([Pick(x, np.arange(x.size))], x.size) <= _FEW * x.size
 
@@ -66,20 +81,25 @@ def _sites(region: Region, known: Known, context: Context) -> set[str]:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    known = Known(context.settings.memory_limit)
+    known = Known(context.settings.memory_limit, region)
     if not has_data(region) or not (sites := _sites(region, known, context)):
         return None
 
     def looked_up(b: Builder, op: Op) -> Sequence[Value] | None:
         if op.site not in sites:
             return None
-        elements, x = Elements(b, known), op.result
-        whole = Pick(x, np.arange(x.size))
-        equal = Equality(elements).groups([whole], x.size)
-        table = b.broadcast(elements.built(whole.of(equal.rows)), equal.rows.shape)
+        equality, x = Equality(Elements(b, known)), op.result
+        whole, code = Pick(x, np.arange(x.size)), Writer(equality, b)
+        equal = equality.groups([whole], x.size)
+        known.budget.start(x.size)
+        try:
+            table = b.broadcast(code.built(whole.of(equal.rows)), equal.rows.shape)
+        except Declined as error:
+            _note(op, error, context)
+            return None
         if equal.number > 2 * _FEW * x.size or x.op in ancestors([table]):
             return None
-        new = elements.taken(table, equal.codes.reshape(x.shape))
+        new = code.taken(table, equal.codes.reshape(x.shape))
         context.rewrote(LOOKED_UP, op, spelled(x), spelled(new), site=fingerprint("rows", [op]))
         return [new]
 

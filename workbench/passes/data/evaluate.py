@@ -11,6 +11,7 @@ from workbench.ir.constants import constant
 from workbench.ir.names import is_users
 from workbench.ir.nodes import BOOL, Op, Region, Value
 from workbench.ir.sites import fingerprint
+from workbench.summaries.budget import Declined
 from workbench.summaries.known import Known, ancestors, has_data, is_data
 
 EVALUATE = switch("evaluate_data", "value", "Compute once what depends on the data alone.")
@@ -18,6 +19,8 @@ EVALUATED = rule("data", "work on the data alone", "g(data) is computed once, an
 
 #: Evaluating costs a compilation, which a smaller gain in each call does not repay.
 _LEAST_GAIN = 1e-6
+#: A constant is held about this many times over while a program is compiled.
+_COPIES = 4
 
 
 def _frontier(region: Region, known: Known) -> Iterator[Value]:
@@ -43,11 +46,23 @@ def _chosen(region: Region, known: Known, context: Context) -> list[Value]:
         new = x.type.nbytes * on.byte
         # XLA makes a select of a product with a flag, which drops a NaN that a number would keep.
         is_view = op.kind == "broadcast" or (op.kind == "convert" and op.args[0].dtype == BOOL)
-        if is_view or old < new + _LEAST_GAIN or not known.can_evaluate(x):
+        is_worthwhile = not is_view and old >= new + _LEAST_GAIN and x.type.is_plain
+        if not is_worthwhile or not _is_affordable(x, op, known, context):
             due += op.args
         elif context.pays(EVALUATE, _site(x, op), old, new, op):
+            known.budget.hold(_COPIES * x.type.nbytes)
             chosen.append(x)
     return chosen
+
+
+def _is_affordable(x: Value, op: Op, known: Known, context: Context) -> bool:
+    try:
+        known.budget.afford(_COPIES * x.type.nbytes)
+    except Declined as error:
+        place = f" in line {op.source.line}" if op.source else ""
+        context.listener.noted(f"the {x.type}{place} is computed in every call, since {error}")
+        return False
+    return True
 
 
 def _site(x: Value, op: Op) -> str:
@@ -55,7 +70,7 @@ def _site(x: Value, op: Op) -> str:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    known = Known(context.settings.memory_limit)
+    known = Known(context.settings.memory_limit, region)
     if not has_data(region) or not (chosen := _chosen(region, known, context)):
         return None
     known.evaluate(chosen)

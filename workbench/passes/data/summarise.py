@@ -1,6 +1,7 @@
 """Replacing a sum over rows of constant data by a summary of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from workbench.calculus.rules import Rule, rule
 from workbench.calculus.sides import spelled
@@ -12,11 +13,12 @@ from workbench.ir.nodes import Op, Region, Value
 from workbench.ir.sites import fingerprint
 from workbench.ir.table import definition
 from workbench.summaries.analysis import Analysis
+from workbench.summaries.budget import Declined
 from workbench.summaries.elements import Elements
 from workbench.summaries.equal import Equality
-from workbench.summaries.known import Declined, Known, ancestors, has_data
+from workbench.summaries.known import Known, ancestors, has_data
 from workbench.summaries.parts import Counted, Paired, Part, parts_of
-from workbench.summaries.totals import total_of
+from workbench.summaries.totals import summary_of
 
 SUMMARISE = switch("summarise", "value", "Replace a sum over rows of data by a summary.", prior=2)
 STATISTICS = rule("statistics", "sufficient statistics", "Σ d[i]·g(θ) = (Σ d[i])·g(θ)")
@@ -51,14 +53,18 @@ def _has_rows_of_arguments(total: Value, terms: int) -> bool:
     return any(x.op is None and not x.is_const and x.size >= terms for x in given)
 
 
-def _summarised(b: Builder, op: Op, known: Known, context: Context) -> Sequence[Value] | None:
+def _summarised(
+    b: Builder, op: Op, known: Known, context: Context, prepared: Callable[[Region], Region]
+) -> Sequence[Value] | None:
     if (terms := _terms(op, known)) is None:
         return None
-    on, site, elements = context.target, fingerprint("summary", [op]), Elements(b, known)
-    analysis = Analysis(Equality(elements), elements, terms)
+    on, site, ops = context.target, fingerprint("summary", [op]), ancestors([op.result])
+    known.budget.start(sum(max(x.size for x in (*own.args, *own.results)) for own in ops))
+    analysis = Analysis(Equality(Elements(b, known)), terms)
+
     try:
         parts = parts_of(analysis, op.result)
-        total = total_of(analysis, parts, op.result)
+        total, formula = summary_of(analysis, parts, op.result, prepared)
     except (Declined, RecursionError) as error:
         why = error if isinstance(error, Declined) else "its terms are too deeply nested"
         place = f" in line {op.source.line}" if op.source else ""
@@ -68,21 +74,24 @@ def _summarised(b: Builder, op: Op, known: Known, context: Context) -> Sequence[
     old, new = (estimate.gradient(ancestors([x]), on) for x in (op.result, total))
     if not context.pays(SUMMARISE, site, old, new, op):
         return None
-    context.rewrote(_rule_of(parts), op, spelled(op.result), spelled(total), site=site)
+    context.rewrote(_rule_of(parts), op, spelled(op.result), spelled(formula), site=site)
     return [total]
 
 
-def _run(region: Region, context: Context) -> Region | None:
-    if not has_data(region):
-        return None
-    known = Known(context.settings.memory_limit)
-    return if_rewritten(region, lambda b, op: _summarised(b, op, known, context))
+def summaries(*inside: Pass) -> Pass:
+    """No later pass looks into the calls that it makes, so it runs these on their code."""
+
+    def run(region: Region, context: Context) -> Region | None:
+        def prepared(code: Region) -> Region:
+            return reduce(lambda x, each: each.run(x, context) or x, inside, code)
+
+        if not has_data(region):
+            return None
+        known = Known(context.settings.memory_limit, region)
+        return if_rewritten(region, lambda b, op: _summarised(b, op, known, context, prepared))
+
+    about = "Replaces sums over constant data by their statistics."
+    return Pass("summaries", about, run, (SUMMARISE,), is_phi_calculus=False)
 
 
-SUMMARIES = Pass(
-    "summaries",
-    "Replaces sums over constant data by their statistics.",
-    _run,
-    (SUMMARISE,),
-    is_phi_calculus=False,
-)
+SUMMARIES = summaries()
