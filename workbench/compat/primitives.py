@@ -1,6 +1,7 @@
 """Primitives of our own, with their rules."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -46,9 +47,7 @@ def linear_primitive(
     return primitive
 
 
-def wide_primitive(
-    name: str, *, apply: Callable[..., Any], result_type: Callable[..., Any]
-) -> core.Primitive:
+def wide_primitive(name: str, *, apply: Callable[..., Any]) -> core.Primitive:
     """A primitive that has 64-bit types inside and no derivative. Leading axes are lanes."""
     lowering = mlir.lower_fun(apply, multiple_results=False)
 
@@ -60,12 +59,23 @@ def wide_primitive(
         return call
 
     def batched(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
-        rows = (batching.bdim_at_front(x, d, axis.size) for x, d in zip(args, dims, strict=True))
+        def in_front(x: Any, dim: int | None) -> Any:
+            if dim is not None or not axis.explicit_mesh_axis:
+                return batching.bdim_at_front(x, dim, axis.size)
+            # A constant's type names no mesh, and JAX would leave it whole on each device.
+            spec = jax.P(axis.explicit_mesh_axis, *jax.typeof(x).sharding.spec)
+            return jax.lax.broadcast(x, (axis.size,), out_sharding=spec)
+
+        rows = map(in_front, args, dims)
         return primitive.bind(*rows, **params), 0
+
+    def result_type(*types: Any, **params: Any) -> Any:
+        """Tracing also tells how the result is spread over devices."""
+        return jax.make_jaxpr(partial(apply, **params))(*types).out_avals[0]
 
     primitive = core.Primitive(name)
     primitive.def_impl(widely(apply))
-    primitive.def_abstract_eval(result_type)
+    primitive.def_abstract_eval(widely(result_type))
     mlir.register_lowering(primitive, widely(lowering))
     batching.fancy_primitive_batchers[primitive] = batched
     return primitive

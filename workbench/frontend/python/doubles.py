@@ -53,9 +53,4 @@ def _apply(*operands: Array, operate: Callable[..., Any], dtype: Any) -> Array:
     return jnp.stack([bits >> 32, bits], -1).astype(dtype)
 
 
-def _result_type(*operands: Any, dtype: Any, **_: Any) -> Any:
-    lanes = max((x.shape[: -1 if x.dtype == WORDS.dtype else None] for x in operands), key=len)
-    return jax.core.ShapedArray((*lanes, *WORDS.shape) if dtype == WORDS.dtype else lanes, dtype)
-
-
-_primitive = compat.wide_primitive("in_double", apply=_apply, result_type=_result_type)
+_primitive = compat.wide_primitive("in_double", apply=_apply)
