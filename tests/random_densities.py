@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logsumexp, xlog1py, xlogy
+from jax.scipy.special import kl_div, logsumexp, xlog1py, xlogy
 
 SIZE = 24
 
@@ -13,6 +13,7 @@ def _columns(r, rows):
     seen = r.random(rows) < r.uniform(0.1, 0.9)
     x = r.normal(size=(rows, 3))
     x[:, 2] = r.choice([x[:, 2], x[:, 0], 0 * x[:, 0]])
+    centre, spread = r.choice([0.003, 1, 10, 2e4]), r.choice([1e-2, 1e-3, 1e-4])
     return {
         "x": x,
         "y": r.normal(r.choice([0, 30]), 1, rows),
@@ -23,6 +24,8 @@ def _columns(r, rows):
         "k": r.poisson(2, rows),
         "few": r.integers(0, 2, (rows, 3)).astype(float),
         "seen": seen,
+        "close": centre * (1 + spread * r.normal(size=rows)),
+        "scales": np.array([centre, spread]),
     }
 
 
@@ -84,6 +87,42 @@ def _terms(d, level, other, mean):
     ]
 
 
+def _cancelling(d, level, other):
+    """Near a close fit, their addends are far larger than they are."""
+    (centre, spread), y, w = d["scales"], d["close"], d["w"]
+    fit, t = centre * (1 + spread * level), d["t"]
+    return [
+        lambda: y / fit - jnp.log(y / fit) - 1,
+        lambda: xlogy(y, y / fit) - y + fit,
+        lambda: y * w * jnp.log(y * w / (fit * w)) - (y * w - fit * w),
+        lambda: kl_div(y, fit),
+        lambda: y * jnp.log(y) - y * jnp.log(fit),
+        lambda: y * y - 2 * y * fit + fit**2,
+        lambda: y * fit - fit**2 / 2 - y**2 / 2,
+        lambda: (t - spread * level) ** 2 - t**2,
+        lambda: (t - level) ** 2 - (t - level - spread * other) ** 2,
+        lambda: 1 - jnp.cos((y - fit) / centre),
+        lambda: jnp.exp(y / centre - fit / centre) - 1 - (y - fit) / centre,
+        lambda: jnp.sqrt(y / fit) + jnp.sqrt(fit / y) - 2,
+    ]
+
+
+def _powers(d, level, other):
+    """The factor of the data, or that of the parameters, is out of range by itself."""
+    centre, y, t = d["scales"][0], d["close"], d["t"]
+    fit, far = centre * (1 + level / 50), 300 * (1 + d["h"])
+    return [
+        lambda: (fit / y) ** 40,
+        lambda: (y / fit) ** 200 * other,
+        lambda: (y / fit) ** -75.5,
+        lambda: (fit / y) ** 90 * (y / centre) ** 60,
+        lambda: jnp.exp((far + level) - (far + 30 * t)),
+        lambda: jnp.exp(level + 25 * t) * jnp.exp(other - 24 * t),
+        lambda: ((1e12 * d["w"]) * (1e-13 * level)) ** 5,
+        lambda: (1e-18 * d["w"] / (1e-18 * jnp.exp(level))) ** 2 + jnp.log((fit / y) ** 30),
+    ]
+
+
 def _totals(d, terms):
     return [
         lambda: terms.sum(),
@@ -110,7 +149,9 @@ def generate(seed, rows=1200):
 
         level, other = (pick(_discrete(p, data)) for _ in range(2))
         mean = level + sum(pick(_continuous(p, data)) for _ in range(own.integers(3)))
-        terms = pick(_terms(data, level, other, mean))
+        kinds = [_terms(data, level, other, mean)] * 3
+        kinds += [_cancelling(data, level, other), _powers(data, level, other)]
+        terms = pick(kinds[seed % len(kinds)])
         return pick(_totals(data, jnp.broadcast_to(terms, (rows,))))
 
     return f, data, point

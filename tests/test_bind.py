@@ -1,6 +1,9 @@
 """`bind`: what it takes, what it gives, and how that composes."""
 
+import os
 import pickle
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -40,6 +43,59 @@ def test_jax_can_transform_it_in_every_way(p, rtol):
 
     assert_close(jax.jit(lambda: every(bound))(), jax.jit(lambda: every(plain))(), rtol)
     assert "3000" not in jax.jit(jax.hessian(bound)).lower(p).as_text()
+
+
+CLOSE = np.float32(2 + Y / 500)
+#: In float32, the first is computed in 64 bits, and the second also keeps its rows for a check.
+IN_FLOAT32 = {
+    "regression": lambda p: jnp.mean((np.float32(5 + Y) - np.float32(3 + X) @ p) ** 2),
+    "deviance": lambda p: p[1] * jnp.sum(CLOSE / p[0] - jnp.log(CLOSE / p[0]) - 1),
+}
+
+
+@pytest.mark.parametrize("name", IN_FLOAT32)
+def test_float32_can_be_transformed_under_strict_promotion(name):
+    def every(f, p):
+        many = jnp.stack([p, 2 * p])
+        return (
+            jax.vmap(jax.hessian(f))(many),
+            jax.jacrev(jax.jacfwd(f))(p),
+            jax.jacrev(jax.grad(lambda many: jax.vmap(f)(many).sum()))(many),
+        )
+
+    f = IN_FLOAT32[name]
+    with jax.enable_x64(False), jax.numpy_rank_promotion("raise"):
+        with jax.numpy_dtype_promotion("strict"):
+            p = jnp.array([0.25, -0.5])
+            assert_close(every(wb.coarsen(f, config=config()), p), every(f, p), 1e-4)
+            explained = wb.explain(f, p, config=config())
+        assert ("by_rows" in explained.code) == (name == "deviance")
+        exec(explained.to_module(), module := {})
+        assert_close(module["value_and_grad"](p), jax.value_and_grad(f)(p), 1e-4)
+
+
+ON_A_MESH = """
+import jax, jax.numpy as jnp, numpy as np, workbench as wb
+from workbench.frontend.python.doubles import in_double
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.set_mesh(mesh := jax.make_mesh((2,), ("chain",)))
+y = np.float32(2 + np.sin(np.arange(3000)) / 500)
+starts = jax.device_put(jnp.array([0.5, 3.0]), jax.NamedSharding(mesh, jax.P("chain")))
+for f in (lambda p: jnp.sum((y - p) ** 2), lambda p: jnp.sum(y / p - jnp.log(y / p) - 1)):
+    for way in (jax.grad, jax.hessian):
+        ours = wb.coarsen(f, config=wb.Config(strict=True))
+        got, want = (jax.jit(jax.vmap(way(g)))(starts) for g in (ours, f))
+        assert got.sharding == want.sharding
+        np.testing.assert_allclose(got, want, 1e-4)
+tenths = jax.jit(jax.vmap(lambda p: in_double(jnp.multiply, p, 0.1, dtype="float32")))(starts)
+np.testing.assert_allclose(tenths, [0.05, 0.3], 1e-6)
+"""
+
+
+def test_chains_may_be_spread_over_an_explicit_mesh():
+    settings = {name: x for name, x in os.environ.items() if name != "JAX_ENABLE_X64"}
+    subprocess.run([sys.executable, "-c", ON_A_MESH], check=True, env=settings)
 
 
 def test_it_takes_the_other_arguments_in_order(p):
