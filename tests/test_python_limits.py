@@ -238,8 +238,8 @@ def test_the_remainder_of_an_integer_that_lost_digits_raises():
 
     g = wb.grad(f, config=config())
     assert g(100.0) == 108
-    with pytest.raises(Exception, match="too large to take its remainder"):
-        g(1e30).block_until_ready()
+    with pytest.raises(Exception, match="too large to keep its last digits"):
+        jax.jit(g)(1e30).block_until_ready()
 
 
 def test_numpy_on_an_inactive_argument_runs_without_jit():

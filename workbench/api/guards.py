@@ -51,7 +51,8 @@ class Guards:
         """On all that a function reads, and that these other functions and classes do."""
         with as_users(f):
             reads = Reads(f, *others)
-        found = {key: x for holder in reads.holders.values() for key, x in _on(holder, reads)}
+        holders = (x for key, x in reads.holders.items() if key not in reads.trusted)
+        found = {key: x for holder in holders for key, x in _on(holder, reads)}
         for function, label, *_ in reads.functions:
             for name in ("__code__", "__defaults__"):
                 own = Guard(label or function.__name__, getattr, function, name)

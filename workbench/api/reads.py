@@ -60,6 +60,8 @@ class Reads(Heap):
         self.functions: list[Reached] = []
         #: Libraries' objects whose state only pickling shows, such as a DataFrame.
         self.opaque: list[Reached] = []
+        #: The cells of libraries' functions, which only lead on to other objects.
+        self.trusted = set[int]()
         super()._walk(roots)
 
     def _is_new(self, reached: Reached) -> bool:
@@ -94,6 +96,7 @@ class Reads(Heap):
         elif isinstance(thing, FunctionType):
             # A decorator, or a transformation such as `vmap`, keeps the user's function here.
             cells = zip(thing.__closure__ or (), thing.__code__.co_freevars, strict=True)
+            self.trusted.update(map(id, thing.__closure__ or ()))
             yield from (Reached(cell, name) for cell, name in cells)
         elif _has_more_than_bytes(thing) or (_has_state(thing) and not _shows_attributes(thing)):
             self.opaque.append(reached)

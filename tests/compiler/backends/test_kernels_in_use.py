@@ -17,7 +17,7 @@ import psutil
 import pytest
 from jax import lax
 from jax.experimental import checkify
-from kernels import USUAL, agrees, call_of, region_of
+from kernels import USUAL, as_kernel, assert_same, call_of, region_of
 from support import assert_close, check, closed, config, fold, noise, temp_bytes
 
 import workbench as wb
@@ -139,7 +139,7 @@ def test_threads_share_long_reductions(size, monkeypatch):
     monkeypatch.setattr(devices, "cores", lambda: 3)
     args = noise(0, size), np.arange(size)
     assert "@team_fork(ptr %team" in call_of(region_of(f, *args)[0]).kernel.source
-    agrees(f, *args)
+    assert_same(as_kernel(f, *args), jax.jit(f)(*args))
 
 
 def test_a_chunks_tape_is_all_that_is_held():

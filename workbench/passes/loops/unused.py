@@ -12,12 +12,12 @@ from itertools import count
 from workbench.calculus.rules import rule
 from workbench.driver import Context, Pass
 from workbench.ir.analysis import dependents, mark_activity, needs, operands
-from workbench.ir.builder import Builder, Env, rewritten
+from workbench.ir.builder import Builder, Env, each_region, rewritten
 from workbench.ir.constants import constant
 from workbench.ir.nodes import BOOL, INDEX, Branch, Carry, Loop, Op, Region, Value
 from workbench.ir.prune import pruned
 from workbench.ir.table import is_elementwise, is_singular
-from workbench.loops.building import LoopBuilder, each_loop
+from workbench.loops.building import LoopBuilder, each_loop, is_open
 from workbench.passes.simplify.shield import has_pole
 
 LAST_VALUE = rule(
@@ -42,6 +42,10 @@ def _poles(loop: Loop, values: Sequence[Value]) -> int:
     return sum(
         has_pole(op, varying) or (is_singular(op) and not is_elementwise(op)) for op in active
     )
+
+
+def _is_at_risk(loop: Loop) -> bool:
+    return loop.is_pythons and bool(_poles(loop, loop.body.results))
 
 
 def _reads(loop: Loop, values: Sequence[Value]) -> set[Value]:
@@ -164,13 +168,13 @@ def _without_last_updates(b: Builder, loop: Loop, used: Collection[int]) -> list
 
 
 def _sunk(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    if not loop.is_pythons or not _poles(loop, loop.body.results):
+    if not _is_at_risk(loop):
         return None
     last = [c for c in loop.carries if c.next.active and _is_only_overwritten(loop, c)]
     others = [*(c.next for c in loop.carries if c not in last), *(row for _, row in loop.writes)]
     for carry in last:
-        is_at_risk = _poles(loop, [*others, carry.next]) > _poles(loop, others)
-        if is_at_risk and (results := _computed_afterwards(b, loop, carry)):
+        has_own_pole = _poles(loop, [*others, carry.next]) > _poles(loop, others)
+        if has_own_pole and (results := _computed_afterwards(b, loop, carry)):
             name = carry.entry.name or "a variable"
             context.rewrote(LAST_VALUE, loop, f"{name} in each iteration", f"{name} after the last")
             context.did(loop, f"{name} is computed once, after it")
@@ -178,23 +182,22 @@ def _sunk(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     return None
 
 
-def _frozen(region: Region, context: Context) -> Region | None:
-    """Copies keep their sites, by which each loop is told which of its results are used."""
-    regions = [region, *(inner for op in region.walk() for inner in op.regions)]
-    read = {x for op in region.walk() for x in op.args} | {x for r in regions for x in r.results}
-    used = dict[str, set[int]]()
-    for op in region.walk():
-        if isinstance(op, Loop):
-            used.setdefault(op.site, set()).update(k for k, x in enumerate(op.results) if x in read)
+def _frozen(context: Context, region: Region, _: str) -> Region | None:
+    read = {*region.results, *(x for op in region.ops for x in operands(op))}
 
-    def each(b: Builder, loop: Loop) -> list[Value] | None:
-        is_at_risk = loop.is_pythons and _poles(loop, loop.body.results)
-        results = _without_last_updates(b, loop, used[loop.site]) if is_at_risk else None
-        if results:
-            context.rewrote(UNUSED_UPDATE, loop, "every update", "those that a result depends on")
+    def each(used: list[int], b: Builder, op: Op) -> list[Value] | None:
+        if not (isinstance(op, Loop) and is_open(op) and _is_at_risk(op)):
+            return None
+        if results := _without_last_updates(b, op, used):
+            context.rewrote(UNUSED_UPDATE, op, "every update", "those that a result depends on")
+            changed.append(op)
         return results
 
-    return each_loop(region, each)
+    b, env, changed = Builder(), Env(), list[Op]()
+    for op in region.ops:
+        used = [k for k, x in enumerate(op.results) if x in read]
+        b.copy([op], env, partial(each, used), deep=False)
+    return b.finish(region.params, region.results, env) if changed else None
 
 
 def _run(region: Region, context: Context) -> Region | None:
@@ -204,7 +207,7 @@ def _run(region: Region, context: Context) -> Region | None:
     while found := each_loop(changed or region, partial(_sunk, context)):
         changed = pruned(found)
         mark_activity(changed)
-    return _frozen(changed or region, context) or changed
+    return each_region(changed or region, partial(_frozen, context)) or changed
 
 
 UNUSED_VALUES = Pass(
