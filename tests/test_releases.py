@@ -70,7 +70,7 @@ def test_a_stored_config_finds_its_program_and_its_sites(name):
     lost = [key for key in stored["decisions"] if key not in found]
     # A no needs no site, and a part of the generated code may be gone: these two have a new check.
     is_checked = name in ("bgd", "ridge")
-    parts = ("fuse", "unroll", *["symbolic"] * is_checked)
+    parts = ("fuse", "unroll", *["symbolic", "dot_form"] * is_checked)
     assert all(stored["decisions"][x] is False or x.startswith(parts) for x in lost)
     assert len(lost) <= (len(stored["decisions"]) // 3 if is_checked else 2)
     assert len(trace["notes"]) == len(lost) - len(retired)

@@ -193,6 +193,7 @@ def test_a_tuned_config_works_inside_other_transformations():
     assert_close(
         wb.jit(jax.jacfwd(g), config=config)(centres, points), jax.hessian(f)(centres, points)
     )
-    trace = wb.explain(f, centres, points, config=wb.Config(decisions=decisions)).trace
+    by_xla = wb.Config(decisions=decisions | {"kernel": False})
+    trace = wb.explain(f, centres, points, config=by_xla).trace
     assert {"split-axis", "tile"} <= {rewrite["rule"] for rewrite in trace["rewrites"]}
     assert "lax.scan" in trace["scheduled_code"]

@@ -57,8 +57,9 @@ function("erf_inv", "(pi ** 0.5 / 2) * exp(out ** 2)", lambda x: abs(x) < 1)
 function("lgamma", "digamma(x)", _off_the_poles, units=lambda op: 5 * op.result.size)
 function("digamma", "polygamma(1, x)", _off_the_poles, units=lambda op: 5 * op.result.size)
 
-# The squares are of a and b over the larger of them, so that none leaves the range.
-_OVER_SQUARES = "{0} / {m} / (((a / {m}) ** 2 + (b / {m}) ** 2) * {m})"
+# The squares are of a and b over the larger of them, so that none leaves the range. XLA would
+# make a quotient of a quotient into one by the product, and so square it after all.
+_OVER_SQUARES = "{0} / {m} * rsqrt((a / {m}) ** 2 + (b / {m}) ** 2) ** 2 / {m}"
 elementwise(
     "atan2",
     "lax.atan2({0}, {1})",
