@@ -65,6 +65,10 @@ def _is_wrapper(node: Any) -> bool:
     return isinstance(node, Static | Number)
 
 
+def has_wrappers(tree: Any) -> bool:
+    return any(map(_is_wrapper, jax.tree.leaves(tree, is_leaf=_is_wrapper)))
+
+
 def unwrapped(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.value if _is_wrapper(x) else x, tree, is_leaf=_is_wrapper)
 
@@ -85,7 +89,7 @@ class Call:
             leaf = self.leaves[k]
             is_small = type(leaf) is int and abs(leaf) <= LARGEST_ARGUMENT
             if k in varied:
-                self._inputs[k] = leaf if isinstance(leaf, int) else _wrapped(leaf)
+                self._inputs[k] = leaf if isinstance(leaf, int | float) else _wrapped(leaf)
             elif (
                 is_small or (isinstance(leaf, _SCALARS) and _is_numeric(leaf)) or is_too_fine(leaf)
             ):

@@ -179,9 +179,9 @@ class Opened:
 
 def opened(args: Any, kwargs: Any, positions: Collection[int], allow_int: bool) -> Opened | None:
     """None if the call has no module that needs it. The arguments at `positions` are varied."""
-    graphs, trees = _kinds("flax.nnx", "Module", "Pytree", "Rngs"), _kinds("equinox", "Module")
-    if not graphs and not trees:
+    if "flax.nnx" not in sys.modules and "equinox" not in sys.modules:
         return None
+    graphs, trees = _kinds("flax.nnx", "Module", "Pytree", "Rngs"), _kinds("equinox", "Module")
 
     def modules_in(tree: Any, kinds: tuple[type, ...]) -> list[Any]:
         nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kinds)) if kinds else ()

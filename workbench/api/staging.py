@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from workbench.api.calls import Call, Traced, name_of, unwrapped
+from workbench.api.calls import Call, Traced, has_wrappers, name_of, unwrapped
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
 from workbench.compiler.backends.cpu.call import KernelError
@@ -44,8 +44,9 @@ class Untraceable(Exception):
 class _Beside:
     """What a trace found out. `jit` keeps it among the results."""
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Traced, results: Any) -> None:
         self.arithmetic, self.may_raise = traced.arithmetic, traced.may_raise
+        self.is_wrapped = has_wrappers(results)
 
 
 class Staged:
@@ -61,7 +62,7 @@ class Staged:
         def named(args: Any, kwargs: Any, _: Static | None) -> Any:
             results, traced = staged(args, kwargs)
             guarded(traced)
-            return results, _Beside(traced)
+            return results, _Beside(traced, results)
 
         self._name = named.__name__ = named.__qualname__ = name_of(f)
         self._plain, self._config, self._jitted = plain, config, launch.Jitted(named, config)
@@ -105,7 +106,8 @@ class Staged:
         """If a check fails, Python itself runs the call, for its own exception at its own line."""
         try:
             results, beside = self._jitted(*arguments)
-            return unwrapped(jax.block_until_ready(results) if beside.may_raise else results)
+            results = jax.block_until_ready(results) if beside.may_raise else results
+            return unwrapped(results) if beside.is_wrapped else results
         except Exception as error:
             if CheckFailed.__name__ not in str(error):
                 raise
