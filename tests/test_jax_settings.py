@@ -66,6 +66,18 @@ def test_checkify_finds_a_nan_of_the_derivative_alone(grad):
     assert "nan" in checkify.checkify(grad(f), checkify.nan_checks)(1.0)[0].get()
 
 
+def test_checkify_finds_an_index_beside_a_check_of_the_users():
+    def f(a, xs):
+        def step(s, x):
+            checkify.check(x > 0, "not positive")
+            return jnp.tanh(a * s + xs[x.astype(int)]), None
+
+        return lax.scan(step, 0.0, xs)[0]
+
+    error, _ = checkify.checkify(wb.grad(f), checkify.all_checks)(0.5, jnp.full(40, 99.0))
+    assert "out-of-bounds" in error.get()
+
+
 SETTINGS = {
     "rank": lambda: jax.numpy_rank_promotion("raise"),
     "dtype": lambda: jax.numpy_dtype_promotion("strict"),

@@ -84,6 +84,14 @@ def divided_by_a_count(x):
     return 1 / count * x
 
 
+def mean_of_none(x):
+    total, count = 0.0, 0
+    for k in range(200):
+        if x < 5 - k:
+            total, count = total + x, count + 1
+    return total / count
+
+
 RAISING = {
     IndexError: [
         past_the_end,
@@ -95,7 +103,7 @@ RAISING = {
         one_too_far,
     ],
     NameError: [set_by_one_arm, constant_set_by_one_arm, set_in_a_loop, read_by_a_generator],
-    ZeroDivisionError: [divided_by_a_count],
+    ZeroDivisionError: [divided_by_a_count, mean_of_none],
 }
 CASES = [pytest.param(f, kind, id=f.__name__) for kind, own in RAISING.items() for f in own]
 
@@ -196,6 +204,13 @@ def for_a_next_iteration(rate):
     return total
 
 
+def last_two(rate):
+    new = 0.0
+    for day in range(200):
+        old, new = new, jnp.sqrt(rate * day)
+    return new - old
+
+
 def drained(rate):
     height, speed, volume = 1.0, 1.0, 0.0
     while height > 0:
@@ -206,7 +221,16 @@ def drained(rate):
 
 
 @pytest.mark.parametrize(
-    "f", [last_value, last_of_some, last_of_a_while, last_of_a_nest, for_a_next_iteration, drained]
+    "f",
+    [
+        last_value,
+        last_of_some,
+        last_of_a_while,
+        last_of_a_nest,
+        last_two,
+        for_a_next_iteration,
+        drained,
+    ],
 )
 def test_a_pole_in_an_unused_value_does_no_harm(f):
     expected = jax.value_and_grad(f)(1.7)

@@ -167,7 +167,7 @@ class Traced:
 
     def checked(self, inputs: Sequence[Any], tree: Any) -> Any:
         """`tree`, for whose sake `checkify` checks the function at `inputs`, and `tree` for NaN."""
-        if not (self.has_control_flow and late.can_call(self.jaxpr)):
+        if not (self.has_control_flow and compat.can_run_twice(self.jaxpr)):
             return tree
         one = compat.checked_one(late.as_it_is(self.jaxpr), *inputs)
 

@@ -11,6 +11,7 @@ from workbench.compat.compiling import (
 )
 from workbench.compat.jaxprs import (
     can_be_called_late,
+    can_run_twice,
     checkpoint,
     classic_primitives,
     defined_at,
@@ -57,6 +58,7 @@ __all__ = [
     "batched_jaxpr",
     "call_primitive",
     "can_be_called_late",
+    "can_run_twice",
     "checked_one",
     "checkpoint",
     "classic_primitives",

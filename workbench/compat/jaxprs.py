@@ -274,6 +274,11 @@ def can_be_called_late(jaxpr: Any) -> bool:
     return jaxpr.effects <= _printing() and can_expand and _has_forward_rules(inner)
 
 
+def can_run_twice(jaxpr: Any) -> bool:
+    """Whether its only effects are prints, and the checks of `checkify`."""
+    return all(x in _printing() or type(x).__name__ == "ErrorEffect" for x in jaxpr.effects)
+
+
 @cache
 def _printing() -> Any:
     with outside_any_trace():

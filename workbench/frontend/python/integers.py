@@ -102,7 +102,7 @@ def arithmetic(name: str, operate: Callable[[Any, Any], Any], a: Any, b: Any) ->
     """A binary operator, named as in `ast`, where at least one operand is traced."""
     left, right = ranges.range_of(a), ranges.range_of(b)
     may_be_zero = is_traced(b) and right.is_pythons and right.low <= 0 <= right.high
-    is_division = name in ("Div", "FloorDiv", "Mod") and (left.is_pythons or type(a) is float)
+    is_division = name in ("Div", "FloorDiv", "Mod") and (left.is_pythons or left.may_be_pythons)
     result = as_static(computed(_arithmetic(name, operate, a, b), operate, a, b), a, b)
     if is_division and may_be_zero:
         error = ZeroDivisionError("division by zero")
@@ -162,7 +162,8 @@ def whole(rounding: Callable[[Any], Any], x: Any) -> Any:
             fits = abs(x.reshape(())) < float(_largest())
             error = OverflowError(f"an integer is made of NaN or of too large a float. {_ADVICE}")
             x = fails_if(~fits, error, x)
-    return as_integer(computed(weak(rounding(x).reshape(()), int), rounding, x))
+    rounded = as_integer(computed(weak(rounding(x).reshape(()), int), rounding, x))
+    return ranges.within(rounded, ranges.ANY._replace(is_pythons=True))
 
 
 def comparison(operate: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:

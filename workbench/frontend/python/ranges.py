@@ -1,4 +1,4 @@
-"""The least and the greatest value that a traced integer can have, which spare it a check."""
+"""The least and the greatest value that a traced number can have, which spare it a check."""
 
 import math
 import operator
@@ -15,8 +15,10 @@ _MONOTONE = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul}
 class Range(NamedTuple):
     low: float
     high: float
-    #: It is Python's own `int`, which raises as a divisor where NumPy's and JAX's do not.
+    #: It is one of Python's own numbers, which raise in a division where NumPy's and JAX's do not.
     is_pythons: bool = False
+    #: It is so on some of the paths to here, as a total is that starts from 0.0.
+    may_be_pythons: bool = False
 
     def is_within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high
@@ -28,6 +30,8 @@ ANY = Range(-math.inf, math.inf)
 def range_of(value: Any) -> Range:
     if isinstance(value, int | np.integer):
         return Range(int(value), int(value), isinstance(value, int))
+    if type(value) is float:
+        return Range(value, value, True)
     if not isinstance(value, jax.core.Tracer):
         return ANY
     found: Range = current().ranges.get(id(value), (None, ANY))[1]
@@ -42,8 +46,8 @@ def within(value: Any, known: Range) -> Any:
 
 
 def union(ranges: list[Range]) -> Range:
-    lows, highs, are_pythons = zip(*ranges, strict=True)
-    return Range(min(lows), max(highs), all(are_pythons))
+    lows, highs, are_pythons, may_be = zip(*ranges, strict=True)
+    return Range(min(lows), max(highs), all(are_pythons), any(are_pythons + may_be))
 
 
 def of_operator(name: str, a: Range, b: Range) -> Range:

@@ -121,7 +121,7 @@ def _extreme(name: str, builtin: Callable[..., Any], *args: Any, **options: Any)
         wins = truth(compare([name], rival[0], best[0]))
         best = choose(wins, partial(tuple, rival), partial(tuple, best))
     if not options and is_traced(best[1]) and best[1].dtype.kind == "i":
-        lows, highs, are_pythons = zip(*map(ranges.range_of, items), strict=True)
+        lows, highs, are_pythons, _ = zip(*map(ranges.range_of, items), strict=True)
         ranges.within(best[1], ranges.Range(builtin(lows), builtin(highs), all(are_pythons)))
     return best[1]
 

@@ -197,7 +197,7 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
     bounds = [bound for value in values if (bound := bound_of(value)) is not None]
     bound = None if len(bounds) < len(values) else math.inf if repeats else max(bounds)
     origin = origin_of(*values) if jnp.issubdtype(dtype, jnp.floating) else None
-    known = union(list(map(range_of, values))) if jnp.issubdtype(dtype, jnp.integer) else ANY
+    known = ANY if types[0].shape else union(list(map(range_of, values)))
     return Slot(
         types[0].shape,
         jax.dtypes.canonicalize_dtype(dtype, True),
@@ -206,7 +206,7 @@ def _slot(values: Sequence[Any], repeats: bool) -> Slot:
         all(map(is_static, values)),
         all(isinstance(value, np.ndarray) for value in values),
         origin | Origin.RECURRENCE if repeats and origin is not None else origin,
-        ANY._replace(is_pythons=known.is_pythons) if repeats else known,
+        known._replace(low=-math.inf, high=math.inf) if repeats else known,
     )
 
 

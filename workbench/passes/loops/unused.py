@@ -7,25 +7,27 @@ through these values, and at a pole 0 * inf is NaN.
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from itertools import count
 
 from workbench.calculus.rules import rule
 from workbench.driver import Context, Pass
 from workbench.ir.analysis import dependents, mark_activity, needs, operands
 from workbench.ir.builder import Builder, Env, each_region, rewritten
 from workbench.ir.constants import constant
-from workbench.ir.nodes import BOOL, INDEX, Branch, Carry, Loop, Op, Region, Value
+from workbench.ir.nodes import BOOL, Branch, Carry, Loop, Op, Region, Value
 from workbench.ir.prune import pruned
 from workbench.ir.table import is_elementwise, is_singular
-from workbench.loops.building import LoopBuilder, each_loop, is_open
+from workbench.loops.building import LoopBuilder, copy_of, each_loop, is_open
 from workbench.passes.simplify.shield import has_pole
 
 LAST_VALUE = rule(
     "last-value", "last value", "a variable that a loop only overwrites is computed once, after it"
 )
 UNUSED_UPDATE = rule(
-    "unused-update", "unused update", "a variable is not updated once no later iteration reads it"
+    "unused-update", "unused update", "the last iterations skip what no result depends on"
 )
+
+#: A value that is handed from variable to variable is followed for this many iterations.
+_MOST_PEELED = 4
 
 
 def _computing(loop: Loop, values: Sequence[Value]) -> Region:
@@ -45,7 +47,8 @@ def _poles(loop: Loop, values: Sequence[Value]) -> int:
 
 
 def _is_at_risk(loop: Loop) -> bool:
-    return loop.is_pythons and bool(_poles(loop, loop.body.results))
+    is_plain = not (loop.reads or loop.writes)
+    return loop.is_pythons and is_plain and bool(_poles(loop, loop.body.results))
 
 
 def _reads(loop: Loop, values: Sequence[Value]) -> set[Value]:
@@ -93,16 +96,10 @@ def _made_from(ops: Iterable[Op], found: set[Value]) -> set[Value]:
     return found
 
 
-def _is_never_read(loop: Loop, carry: Carry) -> bool:
-    """Whether no other variable, and no row, depends on its last value."""
-    pairs = zip(loop.results, loop.body.results, strict=True)
-    others = (x for own, x in pairs if own is not carry.exit)
-    return _made_from(loop.body.ops, {carry.entry}).isdisjoint(others)
-
-
 def _is_only_overwritten(loop: Loop, carry: Carry) -> bool:
     old = _made_from(loop.body.ops, {carry.entry})
-    return _is_never_read(loop, carry) and bool(_is_overwritten(Builder(), {}, carry.next, old))
+    is_read = any(other.next in old for other in loop.carries if other != carry)
+    return not is_read and bool(_is_overwritten(Builder(), {}, carry.next, old))
 
 
 def _computed_afterwards(b: Builder, loop: Loop, carry: Carry) -> list[Value] | None:
@@ -119,7 +116,7 @@ def _computed_afterwards(b: Builder, loop: Loop, carry: Carry) -> list[Value] | 
         return None
     nexts = [body.emit("or", is_set, new.carry(constant(False, BOOL)))]
     nexts += [body.emit("select", is_set, new.env[x], new.carry(b.full(x.type, 0))) for x in inputs]
-    exits, arrays = new.finish([*results[: loop.carried], *nexts], results[loop.carried :])
+    exits, _ = new.finish([*results, *nexts])
     was_set, *kept = exits[loop.carried :]
     again = b.nested()
     env = {x: b.full(x.type, 0) for x in loop.body.params if x.type.is_plain}
@@ -129,49 +126,45 @@ def _computed_afterwards(b: Builder, loop: Loop, carry: Carry) -> list[Value] | 
     arms = [Region([], [], [carry.init]), again.finish([], [value])]
     chosen = Branch(args=[was_set], results=[carry.exit.fresh()], regions=arms)
     exits[loop.carries.index(carry)] = b.append(chosen)[0]
-    return [*exits[: loop.carried], *arrays]
+    return exits[: loop.carried]
 
 
-def _delays(loop: Loop, used: Collection[int]) -> dict[Carry, int]:
-    """For each variable, the iterations that must follow for its next value to reach a result."""
-    found, values = dict[Carry, int](), [loop.body.results[k] for k in used]
-    reached = [c for k, c in enumerate(loop.carries) if k in used]
-    for delay in count():
-        found |= dict.fromkeys(reached, delay)
-        read = _reads(loop, values)
-        if not (reached := [c for c in loop.carries if c.entry in read and c not in found]):
-            break
-        values = [carry.next for carry in reached]
-    return found
+def _peeled(b: Builder, loop: Loop, used: Collection[int]) -> list[Value] | None:
+    """The last iterations follow the loop, until the variables that are needed settle."""
+    needed, length = [{loop.carries[k] for k in used}], loop.length or 0
+    while len(needed) <= min(_MOST_PEELED + 1, length) and needed[-1] not in needed[:-1]:
+        read = _reads(loop, [c.next for c in loop.carries if c in needed[-1]])
+        needed.append({c for c in loop.carries if c.entry in read})
+    count = needed.index(needed[-1])
+    poles = {_poles(loop, [c.next for c in loop.carries if c in own]) for own in needed}
+    if len(poles) == 1 or not 0 < count < len(needed) - 1:
+        return None
+    state = copy_of(b, loop, length=length - count)
+    for _ in range(count):
+        state = b.inline(loop.body, state)
+    return state
 
 
 def _without_last_updates(b: Builder, loop: Loop, used: Collection[int]) -> list[Value] | None:
-    """An update that is not taken is then gated, like any other arm of a branch."""
-    late = {c: n for c, n in _delays(loop, used).items() if n and c.next.active}
-    prompt = [*(c.next for c in loop.carries if c not in late), *(row for _, row in loop.writes)]
-    others = [x for x in prompt if x.active]
-    if not late or _poles(loop, others) == _poles(loop, [*others, *(c.next for c in late)]):
+    """In a while loop. An update that is not taken is then gated, like any arm of a branch."""
+    wanted = [c.next for k, c in enumerate(loop.carries) if k in used and c.next.active]
+    late = [c for k, c in enumerate(loop.carries) if k not in used and c.next.active]
+    if _poles(loop, wanted) == _poles(loop, [*wanted, *(c.next for c in late)]):
         return None
     new = LoopBuilder(b, loop)
     new.keep(loop.carries)
-    results, body = new.compute(loop.body.results), new.body
-    nexts = results[: loop.carried]
-    if loop.length is not None:
-        left = new.carry(constant(loop.length - 1, INDEX))
-        nexts.append(body.emit("sub", left, 1))
+    nexts = new.compute(loop.body.results)
     for k, carry in enumerate(loop.carries):
         if carry in late:
-            is_read = nexts[0] if loop.length is None else body.emit("ge", left, late[carry])
-            nexts[k] = body.emit("select", is_read, nexts[k], new.env[carry.entry])
-    exits, arrays = new.finish(nexts, results[loop.carried :])
-    return [*exits[: loop.carried], *arrays]
+            nexts[k] = new.body.emit("select", nexts[0], nexts[k], new.env[carry.entry])
+    return new.finish(nexts)[0]
 
 
 def _sunk(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if not _is_at_risk(loop):
         return None
     last = [c for c in loop.carries if c.next.active and _is_only_overwritten(loop, c)]
-    others = [*(c.next for c in loop.carries if c not in last), *(row for _, row in loop.writes)]
+    others = [c.next for c in loop.carries if c not in last]
     for carry in last:
         has_own_pole = _poles(loop, [*others, carry.next]) > _poles(loop, others)
         if has_own_pole and (results := _computed_afterwards(b, loop, carry)):
@@ -188,7 +181,7 @@ def _frozen(context: Context, region: Region, _: str) -> Region | None:
     def each(used: list[int], b: Builder, op: Op) -> list[Value] | None:
         if not (isinstance(op, Loop) and is_open(op) and _is_at_risk(op)):
             return None
-        if results := _without_last_updates(b, op, used):
+        if results := (_without_last_updates if op.length is None else _peeled)(b, op, used):
             context.rewrote(UNUSED_UPDATE, op, "every update", "those that a result depends on")
             changed.append(op)
         return results
