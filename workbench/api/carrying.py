@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from workbench.api.calls import Traced
+from workbench.api.traced import Traced
 from workbench.config import Config, ConfigMismatch, ConfigWarning, decision_named, listed
 from workbench.pipeline.compilation import Compilation
 from workbench.warning import warn

@@ -12,17 +12,9 @@ from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
 from workbench.api import carrying
-from workbench.api.calls import (
-    Argnums,
-    Function,
-    Traced,
-    name_of,
-    trace,
-    typed_like,
-    unwrapped,
-    wrapped,
-)
+from workbench.api.calls import Argnums, Function, name_of, unwrapped, wrapped
 from workbench.api.staging import CoarseningWarning, Untraceable, fall_back
+from workbench.api.traced import Traced, trace, typed_like
 from workbench.config import Config, ConfigWarning, listed
 from workbench.frontend.primitives import strong, type_of
 from workbench.passes import order

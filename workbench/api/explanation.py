@@ -13,11 +13,12 @@ import numpy as np
 
 from workbench import devices
 from workbench.api import modules
-from workbench.api.calls import Argnums, Function, traced_numbers, unwrapped, wrapped
+from workbench.api.calls import Argnums, Function, unwrapped, wrapped
 from workbench.api.compiling import differentiate
 from workbench.api.staging import Untraceable, fall_back, without_tracing
 from workbench.api.statics import Static
 from workbench.api.subject import Subject
+from workbench.api.traced import traced_numbers
 from workbench.config import Config, checked
 from workbench.export.derivatives import Derivative, derivatives_in
 from workbench.export.module import ExportError, Result, Signature, module_of

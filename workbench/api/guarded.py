@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from workbench.api import lifting
-from workbench.api.calls import Function, Traced, name_of
+from workbench.api.calls import Function, name_of
 from workbench.api.guards import Guard, Guards, is_on_a_value
 from workbench.api.reads import Key
 from workbench.api.staging import CoarseningWarning, Listener
+from workbench.api.traced import Traced
 from workbench.frontend.python.adapters import Adapter
 from workbench.warning import warn
 

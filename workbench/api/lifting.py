@@ -22,6 +22,7 @@ from workbench.frontend.python.functions import converted
 from workbench.frontend.python.heap import ATOMS
 from workbench.frontend.python.holders import UNBOUND, Attributes, attributes_of, holder_kind
 from workbench.frontend.python.session import current
+from workbench.frontend.python.source import is_library_module
 from workbench.frontend.python.tracing import as_users
 
 #: The keyword that `Lifted` takes the values by.
@@ -88,7 +89,8 @@ class _Copies:
         if not self._leading.isdisjoint(map(id, fixed)):
             raise Unliftable("an argument's own code reads it")
         usage = reads.usage
-        if usage.modules or not _DEFERRED.isdisjoint(usage.attributes | usage.globals):
+        imports = not all(map(is_library_module, usage.modules))
+        if imports or not _DEFERRED.isdisjoint(usage.attributes | usage.globals):
             raise Unliftable("it may be read in a way that a copy would miss")
 
     def of(self, thing: Any) -> Any:

@@ -21,8 +21,9 @@ from numpyro import handlers, primitives
 from numpyro.infer import elbo, util
 
 from workbench import compat
-from workbench.api.calls import Call, Function, name_of, trace
+from workbench.api.calls import Call, Function, name_of
 from workbench.api.staging import CoarseningWarning
+from workbench.api.traced import trace
 from workbench.api.transforms import coarsen
 from workbench.warning import warn
 

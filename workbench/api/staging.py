@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from workbench.api.calls import Call, Traced, has_wrappers, name_of, unwrapped
+from workbench.api.calls import Call, has_wrappers, name_of, unwrapped
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
+from workbench.api.traced import Traced
 from workbench.compiler.backends.cpu.call import KernelError
 from workbench.config import Config
 from workbench.frontend.python.session import ConversionError, NeedsValue

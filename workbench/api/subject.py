@@ -13,20 +13,11 @@ from jax.extend.core import jaxpr_as_fun
 
 from workbench import devices
 from workbench.api import modules
-from workbench.api.calls import (
-    Argnums,
-    Call,
-    Function,
-    Traced,
-    name_of,
-    trace,
-    traced_numbers,
-    unwrapped,
-    wrapped,
-)
+from workbench.api.calls import Argnums, Call, Function, name_of, unwrapped, wrapped
 from workbench.api.compiling import differentiated_positions
 from workbench.api.data import unstaged
 from workbench.api.numbers import is_too_fine
+from workbench.api.traced import Traced, trace, traced_numbers
 from workbench.api.transforms import coarsen, counted_from_first, value_and_grad
 from workbench.config import Config
 from workbench.pipeline import launch
