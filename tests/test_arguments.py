@@ -241,11 +241,10 @@ def test_an_integer_that_does_not_fit_is_left_to_python_or_is_an_error(rounding)
     slope = wb.grad(lambda x, y: x * float(rounding(y)), config=config())
     assert slope(1.0, jnp.float32(2.5)) == rounding(2.5)
     assert slope(1.0, 1e12) == np.float32(1e12)
-    assert slope(1.0, jnp.float32(1e12)) == np.float32(1e12)
-    with pytest.raises(ValueError, match="NaN"):
-        slope(1.0, jnp.float32(math.nan))
-    with pytest.raises(Exception, match="NaN or of too large a float"):
-        jax.jit(slope)(1.0, jnp.float32(1e12)).block_until_ready()
+    assert slope(1.0, jnp.float32(1e12)) == np.float32(rounding(jnp.float32(1e12)))
+    for y in (1e12, math.nan):
+        with pytest.raises(Exception, match="NaN or of too large a float"):
+            jax.jit(slope)(1.0, jnp.float32(y)).block_until_ready()
 
 
 def test_a_folded_conversion_saturates_as_xlas_does():

@@ -64,6 +64,8 @@ def usage_of(code: CodeType) -> Usage:
         steps = [x for x in dis.get_instructions(each) if x.opname not in _SILENT]
         _note_names(steps, usage)
         _note_reads(steps, usage)
+        # In Python 3.11, `super()` reads this with no instruction.
+        usage.read_variables.update({"__class__"}.intersection(each.co_freevars))
     return usage
 
 
