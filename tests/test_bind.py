@@ -41,7 +41,9 @@ def test_jax_can_transform_it_in_every_way(p, rtol):
         many = jax.vmap(jax.grad(f))(jnp.stack([p, 2 * p]))
         return f(p), many, jax.jvp(f, [p], [p]), jax.hessian(f)(p), jax.jacrev(jax.grad(f))(p)
 
-    assert_close(jax.jit(lambda: every(bound))(), jax.jit(lambda: every(plain))(), rtol)
+    # JAX keeps an array's type by its identity, so one cannot be traced in both widths.
+    unbound = partial(loss, x=X.copy(), y=Y.copy())
+    assert_close(jax.jit(lambda: every(bound))(), jax.jit(lambda: every(unbound))(), rtol)
     assert "3000" not in jax.jit(jax.hessian(bound)).lower(p).as_text()
 
 

@@ -212,7 +212,7 @@ def test_a_large_program_opens_folded(opened):
 
     config = wb.Config(decisions={"reroll": False}, symbolic_budget=0)
     viewer = opened("large.phitrace", json.dumps(wb.explain(f, 1.0, config=config).trace))
-    expect(viewer.locator(".phi-notes")).to_contain_text("past the budget")
+    expect(viewer.locator(".phi-notes").first).to_contain_text("past the budget")
     expect(show(viewer, "IR").locator(".phi-is-folded")).to_have_count(17)
     expect(viewer.locator(".phi-node", has_text="%").first).to_be_attached()
     for _ in range(13):

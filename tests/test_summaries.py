@@ -23,6 +23,13 @@ X, NOISE = noise(0, ROWS), noise(1, ROWS)
 GROUP = np.arange(ROWS, dtype=np.int32) % 7
 
 
+@pytest.fixture(autouse=True)
+def own_arrays(monkeypatch):
+    """JAX keeps an array's type by its identity, so one cannot be traced in both widths."""
+    for name in ("X", "NOISE"):
+        monkeypatch.setitem(globals(), name, globals()[name].copy())
+
+
 def summarised(f, *points, **data):
     """The results at each point, and the trace."""
     with observed(every_site=False) as found:
