@@ -127,3 +127,13 @@ def test_a_long_nonlinear_while_loop_needs_little_memory():
     x = jnp.linspace(0, 2, 20)
     want = jax.grad(lambda x: lax.fori_loop(0, 6000, lambda _, x: x + 1e-5 * jnp.sin(x), x).sum())
     assert_close(jax.jit(g)(x, 6000), want(x))
+
+
+def test_the_only_variable_of_a_loop_keeps_its_name():
+    def f(k):
+        level = 0.0
+        for _ in range(300):
+            level = jnp.sin(level + k)
+        return level
+
+    assert "level*: f64 = φL(" in wb.explain(f, 0.5).ir

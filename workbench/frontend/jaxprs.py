@@ -173,7 +173,7 @@ class Reader:
     def body_params(self, closed: Any, skipped: int, carried: int = 0) -> list[Value]:
         jaxpr, _ = compat.open_jaxpr(closed)
         params = [Value(type_of(var.aval)) for var in jaxpr.invars[skipped:]]
-        groups = self.parameter_names(jaxpr) if self.located else []
+        groups = self.parameter_names(jaxpr) if self.located and not _is_pythons(closed) else []
         names = [name for group in groups for name in group]
         if len(names) == len(params) or (groups and len(names) - len(groups[-1]) == len(params)):
             _name(params, names)
