@@ -107,8 +107,7 @@ def _loaded(
 
 
 def _as_traced(traced: Traced) -> Function:
-    function: Function = jaxpr_as_fun(traced.jaxpr)
-    return function
+    return late.as_it_is(traced.jaxpr)
 
 
 def differentiate(

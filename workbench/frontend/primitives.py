@@ -166,8 +166,7 @@ def _is_pointwise(eqn: core.JaxprEqn) -> bool:
 def _within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     yield eqn
     for jaxpr in core.jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from _within(inner)
+        yield from compat.equations_in(jaxpr)
 
 
 def _label(eqn: core.JaxprEqn) -> str:

@@ -4,7 +4,7 @@ Under `vmap`, JAX's `cond` gives each member a copy of all that its arms read, a
 `stop_gradient` that cannot be transposed, as the code of a derivative rule has to be.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,8 +34,8 @@ def _largest(jaxpr: Any) -> int:
     return max((_bytes(x.aval) for eqn in eqns for x in eqn.outvars), default=0)
 
 
-def has_branches(jaxpr: Any) -> bool:
-    return any(eqn.primitive is cond_p for eqn in compat.equations_in(jaxpr))
+def _has_any(jaxpr: Any, primitives: Container[Any]) -> bool:
+    return any(eqn.primitive in primitives for eqn in compat.equations_in(jaxpr))
 
 
 def _is_spread(axis: Any) -> bool:
@@ -44,7 +44,7 @@ def _is_spread(axis: Any) -> bool:
 
 def batched(jaxpr: Any, axis: Any, dims: Dims) -> tuple[Any, list[Any]]:
     """A closed jaxpr for a batch, and the batch axis of each of its results."""
-    if not has_branches(jaxpr):
+    if not _has_any(jaxpr, [cond_p]):
         return compat.batched_jaxpr(jaxpr, axis, dims)
     found, axes = compat.batched_jaxpr(_swapped(jaxpr, {cond_p: _sharing_p}), axis, dims)
     return _swapped(found, {_sharing_p: cond_p, stop_gradient_p: _detached_p}), axes
@@ -75,8 +75,7 @@ def _swapped(jaxpr: Any, primitives: Mapping[Any, Any]) -> Any:
         inner = compat.with_jaxprs(eqn, lambda x: _swapped(x, primitives))
         return inner.replace(primitive=primitives.get(eqn.primitive, eqn.primitive))
 
-    has_any = any(eqn.primitive in primitives for eqn in compat.equations_in(jaxpr))
-    return compat.with_equations(jaxpr, changed) if has_any else jaxpr
+    return compat.with_equations(jaxpr, changed) if _has_any(jaxpr, primitives) else jaxpr
 
 
 def _shared(axis: Any, args: Sequence[Any], dims: Dims, *, branches: Any, **params: Any) -> Any:

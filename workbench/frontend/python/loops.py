@@ -43,10 +43,10 @@ def _never() -> bool:
 
 @dataclass
 class _Loop:
-    """`trip` takes the number of trips done, and returns whether another follows."""
+    """`iterate` takes the number of iterations done, and returns whether another follows."""
 
     heap: Heap
-    trip: Callable[[Any], Any]
+    iterate: Callable[[Any], Any]
     first: int = 0
     limit: Any = math.inf
     is_trial: bool = False
@@ -66,7 +66,7 @@ class _Loop:
             count = as_integer(done, bound, natural=True)
             ranges.within(count, ranges.Range(self.first, last, is_pythons=True))
             count = as_static(count) if self.is_trial else count
-            more = within(running, partial(self.trip, count), is_trial=self.is_trial)
+            more = within(running, partial(self.iterate, count), is_trial=self.is_trial)
             failed = current().failed.cell_contents
             # With an index that is clamped in place of an error, it might never end.
             may_hang = current().checks and is_traced(more) and is_traced(failed)
@@ -144,13 +144,13 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
     def goes_on() -> Any:
         return both(negation(stop()), test)
 
-    def trip(_: Any) -> Any:
+    def iterate(_: Any) -> Any:
         body()
         return goes_on()
 
     def whole() -> bool:
         """Its first test is static. If its second is not, the first trip need not stand apart."""
-        loop = _Loop(Heap(test, body, stop), trip, is_trial=True)
+        loop = _Loop(Heap(test, body, stop), iterate, is_trial=True)
         if not is_traced((block := loop.traced()).result):
             return False
         loop.emit(loop.settled(block), True)
@@ -162,10 +162,10 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
     done = 0
     while again is True:
         with in_trip(done):
-            again, done = trip(None), done + 1
+            again, done = iterate(None), done + 1
     if is_traced(again):
         with using(current()), from_trip(done):
-            _Loop(Heap(test, body, stop), trip).run(again)
+            _Loop(Heap(test, body, stop), iterate).run(again)
 
 
 def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *roots: Any) -> None:
@@ -173,11 +173,11 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
     rows = rows_of(iterable)
 
     def loop(rows: Rows, first: int, *, is_trial: bool) -> _Loop:
-        def trip(done: Any) -> Any:
+        def iterate(done: Any) -> Any:
             body(rows.item(done))
             return negation(stop())
 
-        return _Loop(Heap(body, stop, iterable, *roots), trip, first, rows.length, is_trial)
+        return _Loop(Heap(body, stop, iterable, *roots), iterate, first, rows.length, is_trial)
 
     if rows is not None and is_traced(rows.length):
         with using(current()):

@@ -60,7 +60,7 @@ def _stacked(state: State, terms: list[_Term]) -> list[Value]:
 
 
 def _estimates(state: State, terms: list[_Term], on: Target) -> tuple[Estimate, Estimate]:
-    products, trips = [term.product for term in terms], estimate.trips(state.loop)
+    products, iterations = [term.product for term in terms], estimate.trips(state.loop)
     calls = sum(map(estimate.is_library_call, products)) * on.library_call
     inside = (
         estimate.work(products, on) + calls + sum(3 * x.result.size for x in products) * on.flop
@@ -69,14 +69,14 @@ def _estimates(state: State, terms: list[_Term], on: Target) -> tuple[Estimate, 
     # The other factors are computed again after the loop, for all its iterations at once.
     again = cone(state.loop.body.ops, [x for op in products for x in op.args], stop=stored)
     made = (x for op in again if not definition(op).moves for x in op.results if state.varies(x))
-    stacked = trips * sum(x.type.nbytes for x in stored)
-    stacked += trips * max((x.type.nbytes for x in made), default=0)
+    stacked = iterations * sum(x.type.nbytes for x in stored)
+    stacked += iterations * max((x.type.nbytes for x in made), default=0)
     # A library packs both factors, and does not fill its registers with a thin one.
-    read = trips * sum(x.type.nbytes for op in products for x in op.args)
-    after = estimate.work(products, on, trips) + (stacked + read) * on.byte + on.hand_over
-    streamed = trips * sum(row.type.nbytes for _, row in state.loop.reads)
+    read = iterations * sum(x.type.nbytes for op in products for x in op.args)
+    after = estimate.work(products, on, iterations) + (stacked + read) * on.byte + on.hand_over
+    streamed = iterations * sum(row.type.nbytes for _, row in state.loop.reads)
     doubt = "it would store more than the loop reads" if stacked > max(streamed, 2**20) else None
-    return Estimate(trips * inside), Estimate(after, stacked, doubt)
+    return Estimate(iterations * inside), Estimate(after, stacked, doubt)
 
 
 def _after(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
