@@ -143,6 +143,13 @@ def test_stencils_that_are_written_as_convolutions():
     agrees(jax.value_and_grad(loss, (0, 1)), noise(0, 12, 19), noise(1, 3, 3))
 
 
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_an_update_of_a_whole_array_has_no_indices_and_still_counts(dtype):
+    x, y = np.arange(12.0).reshape(2, 2, 3).astype(dtype) * 1.5
+    agrees(lambda x, y: [x.at[:].add(y), x.at[...].set(y), x.at[:, :].subtract(y[0])], x, y)
+    agrees(jax.vmap(lambda x, y: x.at[:].multiply(y)), x, y)
+
+
 def test_empty_arrays_and_loops():
     def every(x, none):
         def step(state, row):

@@ -29,6 +29,10 @@ Function = Callable[..., Sequence[Array]]
 _MOST_COUNTED, _MOST_IN_A_NETWORK = 256, 4
 #: A window is a sum of shifted copies if it has up to this many elements.
 _MOST_TAPS = 64
+_COMBINED: dict[str, Callable[[Array, Array], Array]] = {
+    "scatter": lambda _, new: new,
+    **{f"scatter-{kind}": getattr(lax, kind) for kind in ("add", "sub", "mul", "min", "max")},
+}
 
 
 def _cumulative(combine: Callable[[Array, Array], Array], start: float, op: Op) -> Function:
@@ -244,6 +248,12 @@ def without_empties(op: Opaque) -> Function | None:
 
     if not any(x.size for x in types):
         return lambda *_: full(0)
+    if name.startswith("scatter") and op.args[2].size:
+        # `x.at[:]` has a window, whose position takes no numbers.
+        combine = _COMBINED.get(name)
+        is_whole = op.args[2].shape == op.result.shape and op.args[1].shape == (0,)
+        is_plain = name != "scatter" or op.params["update_jaxpr"] is None
+        return (lambda x, _, new: [combine(x, new)]) if combine and is_whole and is_plain else None
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         return lambda x, *_: [x]
     identities = {
