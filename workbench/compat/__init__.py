@@ -49,6 +49,7 @@ from workbench.compat.jaxprs import (
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
 from workbench.compat.recording import Tape
+from workbench.compat.rules import closed_over, rules_of
 from workbench.compat.sealed import sealed_call
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "checked_one",
     "checkpoint",
     "classic_primitives",
+    "closed_over",
     "compiling_afresh",
     "defined_at",
     "editing_hlo",
@@ -90,6 +92,7 @@ __all__ = [
     "plain_code",
     "profiled",
     "rebind",
+    "rules_of",
     "scan_counts",
     "scopes_of",
     "sealed_call",

@@ -23,8 +23,13 @@ def linear_primitive(
     """
 
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        tangents = tuple(map(ad.instantiate_zeros, tangents))
-        return jax.jvp(lambda *args: apply(*args, **params), tuple(primals), tangents)
+        moved = [k for k, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+
+        def partly(*some: Any) -> Any:
+            given = dict(zip(moved, some, strict=True))
+            return apply(*(given.get(k, x) for k, x in enumerate(primals)), **params)
+
+        return jax.jvp(partly, *([own[k] for k in moved] for own in (primals, tangents)))
 
     def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
         known = [None if ad.is_undefined_primal(arg) else arg for arg in args]

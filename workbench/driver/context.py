@@ -58,6 +58,8 @@ class Context:
     is_inline: bool = False
     #: Its forward and reverse sweeps are lowered together, and so can share a kernel.
     is_whole: bool = False
+    #: The sites of the loops that are inside no loop or branch.
+    outermost: frozenset[str] = frozenset()
     #: The loops that have given way, in whole or in part, to closed forms or operations on arrays.
     replaced: tuple[Loop, ...] = ()
     #: The largest array that a default may make, from what JAX's own gradient would hold.

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from workbench import compat
+from workbench.frontend import equinox
 from workbench.frontend.primitives import largest_in, translate, type_of
 from workbench.frontend.variables import NAME_MARK, Name, assigned_names, parameter_names
 from workbench.ir.analysis import inputs_of, mark_activity
@@ -148,6 +149,10 @@ class Reader:
             return self.read(params["call_jaxpr"], args)
         if name == compat.CHECKED_ONE:
             return [constant(1, np.dtype(np.float32))]
+        if (code := equinox.exact_code(eqn)) is not None:
+            return self.read(code, args)
+        if (results := equinox.translate(self.b, eqn, args)) is not None:
+            return results
         arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
         # Reverse mode needs the IR for a while loop. What is inside it has the context too.
         is_bare = arrays and compat.own_context(eqn) is None
@@ -309,7 +314,14 @@ class _ValueReader(Reader):
             return self.read(params["jaxpr"], args)
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])
-        return super().equation(eqn, args)
+        if name == "masked" or equinox.is_mask(eqn):
+            return args[1:2]
+        if (results := equinox.translate(self.b, eqn, args)) is None:
+            own = equinox.plain_code(eqn)
+            results = super().equation(eqn, args) if own is None else self.read(own, args)
+        # No vmap is still to come.
+        single = (x.made_by("any_member") for x in results)
+        return [op.args[0] if op and not op.args[0].shape else x for op, x in zip(single, results)]
 
 
 class _FinalReader(_ValueReader):

@@ -123,6 +123,12 @@ def plain_flag(flag: Value, wanted: bool) -> tuple[Value, bool]:
     return flag, wanted
 
 
+def conjuncts(flag: Value) -> list[Value]:
+    """Flags that all hold where this one does."""
+    op = flag.made_by("and")
+    return [x for arg in op.args for x in conjuncts(arg)] if op else [flag]
+
+
 def is_scalar_code(ops: Sequence[Op]) -> bool:
     """Whether `ops` only compute with single numbers, which they may take from or put in rows."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.ir.constants import FOLD_LIMIT, constant, foldable, uniform
-from workbench.ir.nodes import Op, Opaque, Region, Source, Spliced, Type, Value
+from workbench.ir.nodes import Branch, Op, Opaque, Region, Source, Spliced, Type, Value
 from workbench.ir.table import TABLE, Definition, carries_derivative, is_native
 
 Env = dict[Value, Value]
@@ -101,6 +101,8 @@ class Builder:
             if (same := value.made_by(op.kind)) and not self.fold_zeros:
                 same.site = same.site or op.site
             return [value]
+        if isinstance(op, Branch) and foldable(op.args[0]) and not self.verbatim:
+            return self.inline(op.regions[int(np.clip(op.args[0].const, 0, len(op.regions) - 1))], [])
         if isinstance(op, Opaque) and not op.is_pinned:
             key = (op.identity, *op.args)
             if (known := self._find(key)) is not None:

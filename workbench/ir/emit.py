@@ -21,6 +21,7 @@ from workbench.ir.expressions import (
 )
 from workbench.ir.names import Names, is_users
 from workbench.ir.nodes import Branch, Loop, Op, Opaque, Program, Region, Source, Spliced, Value
+from workbench.ir.prune import passive_positions
 from workbench.ir.table import Cost, definition, is_native
 
 _HEADER = """\
@@ -235,6 +236,9 @@ class _Writer:
             lines = self.function(name, body, dict(groups), paired)
             call = f"rt.checkpointed({name}, {self.tupled(shared)}, {init}, {rows}"
             options = f", length={loop.length}, levels={loop.levels}"
+            more = loop.stacking._asdict() if loop.stacking else {}
+            more["passive"] = passive_positions(loop)
+            options += "".join(f", {key}={own}" for key, own in more.items() if own)
         elif loop.length is None:
             yield from self._nested(self.function(name, body, dict(state)))
             yield self._assigned(loop, f"lax.while_loop(lambda state: state[0], {name}, {init})")

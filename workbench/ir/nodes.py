@@ -211,6 +211,15 @@ class Scanned(NamedTuple):
     row: Value
 
 
+class Stacking(NamedTuple):
+    """How a while loop's states are stored, in blocks of `radix` and for up to `bound` iterations."""
+
+    bound: int
+    radix: int
+    #: The sweep that gives the value stores them, and not one of the backward pass.
+    stores_forward: bool = False
+
+
 @dataclass(eq=False, kw_only=True)
 class Loop(Op):
     """A scan of `length` trips. With no length, it runs while its first carry is true."""
@@ -222,6 +231,7 @@ class Loop(Op):
     unroll: int | bool = 1
     #: Levels of checkpointing in reverse mode; 0 keeps JAX's tape.
     levels: int = 0
+    stacking: Stacking | None = None
     #: What the tape holds of each trip: "all" that reverse mode needs, the "state" alone, or the
     #: state and the results of "costly" operations. The rest is recomputed.
     stores: str = "all"

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import compress
 
 from workbench.ir.analysis import operands
-from workbench.ir.nodes import Branch, Loop, Op, Region, Value
+from workbench.ir.nodes import Branch, Loop, Op, Region, Spliced, Value
+from workbench.ir.table import linear_operands
 
 _Links = dict[Value | Op, Sequence[Value | Op]]
 
@@ -70,12 +71,40 @@ def live_carries(
     work += [row for array, row in loop.writes if array in needed]
     work += [value for op in loop.body.ops if op.has_effects for value in operands(op)]
     work += [carries[0].entry] if loop.length is None and with_test else []
+    seen = _reached(links, work)
+    return [carry.entry in seen for carry in carries]
+
+
+def _reached(links: _Links, work: list[Value | Op]) -> set[Value | Op]:
     seen = set()
     while work:
         if (value := work.pop()) not in seen:
             seen.add(value)
             work += links.get(value, ())
-    return [carry.entry in seen for carry in carries]
+    return seen
+
+
+def passive_positions(loop: Loop) -> tuple[int, ...]:
+    """The carries on whose values no derivative depends, such as totals and buffers of outputs."""
+    links = _links(loop.body.ops, deep=True) | {c.entry: [c.next] for c in loop.carries}
+    work: list[Value | Op] = [loop.carries[0].entry] if loop.length is None else []
+    ops = list(loop.body.ops)
+    while ops:
+        op = ops.pop()
+        if isinstance(op, Spliced):
+            primal = op.regions[0]
+            links |= _links(primal.ops, deep=True)
+            pairs = zip([*primal.params, *op.results], [*op.args, *primal.results], strict=True)
+            links |= {x: [source] for x, source in pairs}
+        elif isinstance(op, Loop | Branch):
+            work += op.args[: isinstance(op, Branch)]
+            work += [op.carries[0].entry] if isinstance(op, Loop) and op.length is None else []
+        elif op.has_effects or any(x.type.has_tangent for x in op.results):
+            linear = () if op.has_effects else linear_operands(op)
+            work += [x for k, x in enumerate(op.args) if k not in linear]
+        ops += [x for region in op.regions[: 1 if isinstance(op, Spliced) else None] for x in region.ops]
+    seen = _reached(links, work)
+    return tuple(k for k, carry in enumerate(loop.carries) if carry.entry not in seen)
 
 
 def _pruned_loop(loop: Loop, needed: set[Value]) -> Loop:

@@ -19,7 +19,7 @@ from workbench.loops.fission import batched_over_trips
 from workbench.loops.linear import linear_part
 from workbench.loops.matrices import matrices, packed, unpacked
 from workbench.loops.recurrences import Kind, Recurrence, power_of
-from workbench.runtime.checkpoints import MOST_TRIPS
+from workbench.runtime.stacks import MOST_ITERATIONS
 from workbench.runtime.powers import LARGEST_SCALAR_MAP, squarings
 
 _CHECKS = 56
@@ -48,7 +48,7 @@ def closed_seconds(found: Recurrence, length: int | None, on: Target) -> float:
     """The time for the closed form and its gradient, by the steps that `runtime.powers` takes."""
     width, lanes, step = found.width, math.prod(found.lanes.shape), estimate.work(found.ops, on)
     distinct = math.prod(found.lanes.matrices) if found.lanes.axes else lanes
-    most = MOST_TRIPS if length is None else length
+    most = MOST_ITERATIONS if length is None else length
     # Each number is also clamped and checked.
     checking = _CHECKS * on.flop
     squaring = distinct * width**2 * (width * on.multiply_add + checking)
@@ -100,7 +100,7 @@ def _exits(b: Builder, found: Recurrence, vector: Value) -> list[Value]:
 
 
 def _constant(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
-    lanes, most = found.lanes, state.loop.length or MOST_TRIPS
+    lanes, most = found.lanes, state.loop.length or MOST_ITERATIONS
     moved, scaled = _matrices(b, found)
     batcher = _offsets(b, found, Batcher(b, found.ops, 1, {}))
     offset = _vector(b, found, [batcher.plain.get(value, value) for value in found.nexts])
@@ -187,7 +187,7 @@ def _power(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedF
     logs = [b.emit("log", b.emit("select", positive, x, 1)) for x in (factor, carry.init)]
     args = [b.full(type, 0), exponent, *logs, trips]
     final, trusted = _call(
-        b, "scalar_power", args, carry.init, most=state.loop.length or MOST_TRIPS
+        b, "scalar_power", args, carry.init, most=state.loop.length or MOST_ITERATIONS
     )
     in_range = b.emit("lt", b.emit("abs", final), math.log(np.finfo(type.dtype).max) - 1)
     trusted = b.emit("and", trusted, b.emit("everywhere", b.emit("and", positive, in_range)))

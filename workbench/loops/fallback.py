@@ -1,27 +1,24 @@
 """The loop that runs when a faster form finds, at run time, that it cannot be trusted."""
 
-import math
 from collections.abc import Sequence
 
 from workbench.ir.analysis import mark_activity
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Branch, Loop, Region, Value
+from workbench.ir.nodes import Branch, Loop, Region, Stacking, Value
 from workbench.loops.building import copy_of
+from workbench.loops.counts import bound_of
+from workbench.runtime.stacks import levels_for, radix_of
 
 #: States kept at each level, so that memory grows only with the digits of the trip count.
 _RADIX = 64
-_LEVELS_WITHOUT_BOUND = 5
-
-
-def levels_for(loop: Loop) -> int:
-    if loop.length is None:
-        return _LEVELS_WITHOUT_BOUND
-    return max(1, math.ceil(math.log(max(loop.length, 1), _RADIX)))
 
 
 def recomputed(b: Builder, loop: Loop) -> list[Value]:
     """Append the loop as the user wrote it, with checkpoints in place of a tape."""
-    return copy_of(b, loop, levels=levels_for(loop), is_settled=True)
+    bound = bound_of(loop)
+    levels = levels_for(bound, _RADIX)
+    stacking = Stacking(bound, radix_of(bound, levels)) if loop.length is None else None
+    return copy_of(b, loop, levels=levels, stacking=stacking, is_settled=True)
 
 
 def guarded(

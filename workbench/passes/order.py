@@ -14,6 +14,7 @@ from workbench.passes.derivative.blocked_sums import BLOCKED_SUMS
 from workbench.passes.derivative.fences import FENCES
 from workbench.passes.derivative.segments import SEGMENTS
 from workbench.passes.loops.choose import GENERAL_LOOPS, passes_after
+from workbench.passes.loops.counting import COUNTING
 from workbench.passes.loops.guards import GUARDS
 from workbench.passes.loops.hoist import HOISTING
 from workbench.passes.loops.indexing import INDEXING
@@ -24,6 +25,7 @@ from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
 from workbench.passes.loops.unused import UNUSED_VALUES
 from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
+from workbench.passes.lowering.errors import ERRORS
 from workbench.passes.lowering.kernels import KERNELS
 from workbench.passes.lowering.late_products import PRODUCTS_AFTER
 from workbench.passes.lowering.late_rows import ROWS_AFTER
@@ -88,13 +90,14 @@ BUILT_IN = Pipeline(
             SHIELD_SINGULARITIES,
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
-        _phase(INVARIANTS, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
+        _phase(INVARIANTS, COUNTING, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
         _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),
     schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
+            ERRORS,
             PRODUCTS_AFTER,
             PRODUCTS_BEFORE,
             SPARSE_UPDATES,

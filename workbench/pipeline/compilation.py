@@ -147,6 +147,7 @@ class Compilation:
         for op in self.body.walk():
             if isinstance(op, Loop):
                 context.listener.met(op)
+        context.outermost = frozenset(op.site for op in self.body.ops if isinstance(op, Loop))
         self.apply(self.pipeline.value)
         self.loops = frozenset(op.site for op in self.body.walk() if isinstance(op, Loop))
 

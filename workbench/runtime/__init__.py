@@ -10,6 +10,7 @@ from workbench.compat import one_minus_square
 from workbench.runtime.checkpoints import checkpointed
 from workbench.runtime.conditioning import is_in_range, is_well_conditioned
 from workbench.runtime.fallback import guarded
+from workbench.runtime.members import any_member, masked
 from workbench.runtime.powers import (
     affine_power,
     falling_powers,
@@ -29,12 +30,14 @@ from workbench.runtime.stable import (
     times_sigmoid,
     times_sigmoid_slope,
 )
+from workbench.runtime.stacks import unspecified
 from workbench.runtime.steps import blocked_scan, recomputing
 from workbench.runtime.tangents import spliced, with_jacobian
 from workbench.runtime.wide import in_64_bits, recomputed
 
 __all__ = [
     "affine_power",
+    "any_member",
     "blocked_scan",
     "checkpointed",
     "everywhere",
@@ -48,6 +51,7 @@ __all__ = [
     "is_in_range",
     "is_sound",
     "is_well_conditioned",
+    "masked",
     "one_minus_square",
     "recomputed",
     "recomputing",
@@ -60,6 +64,7 @@ __all__ = [
     "times_exp",
     "times_sigmoid",
     "times_sigmoid_slope",
+    "unspecified",
     "varying_power",
     "with_jacobian",
 ]

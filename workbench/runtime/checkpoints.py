@@ -1,11 +1,8 @@
-"""Loops that reverse mode differentiates from a few stored states, recomputing the rest.
+"""Loops that reverse mode differentiates from stored states, recomputing the rest.
 
-The trips are split into nested blocks, `radix` to a level, and only the state at the start of
-each block is kept. Memory is `levels * radix` states; the forward work is done `levels` more
-times. The trip count may be known only at run time.
+`stacks.py` says which states are kept. The trip count may be known only at run time.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,20 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from workbench.runtime.linear import linear_map
-from workbench.runtime.predicates import largest
+from workbench.runtime.members import any_member, masked
+from workbench.runtime.stacks import MOST_ITERATIONS, Stack, State, radix_of, rows_at, stored
 from workbench.runtime.tangents import Perturbed, pulled_back, tangents_of
 
-State = tuple[Array, ...]
 Step = Callable[[State, State, State], tuple[State, State]]
-
-MOST_TRIPS = 2**31 - 1
-
-
-def radix_of(length: int | None, levels: int) -> int:
-    """The least block size with which `levels` nested blocks cover `length` trips."""
-    length = MOST_TRIPS if length is None else length
-    radix = max(1, math.floor(length ** (1 / levels)))
-    return radix if radix**levels >= length else radix + 1
 
 
 def checkpointed(
@@ -41,13 +29,22 @@ def checkpointed(
     length: int | None,
     levels: int,
     reverse: bool = False,
+    bound: int = MOST_ITERATIONS,
+    radix: int = 0,
+    passive: Sequence[int] = (),
+    stores_forward: bool = False,
 ) -> tuple[State, State]:
     """A scan of `step(shared, state, x)`, which must not close over a traced value.
 
-    With no `length`, the loop runs while the state's first element holds.
+    With no `length`, the loop runs while the state's first element holds, at most `bound` times.
+    The derivative does not depend on the `passive` elements of the state, so they are not stored.
+    If it `stores_forward`, the sweep that gives the value fills the stack, which saves a sweep.
     """
-    loop = _Loop(jax.jit(step), len(shared), len(init), length, levels, reverse)
-    run = jax.custom_jvp(lambda *args: loop.run(*args)[1:])
+    bound = bound if length is None else length
+    stack = Stack(bound, levels, radix or radix_of(bound, levels), is_while=length is None)
+    kept = Perturbed(tuple(k not in passive for k in range(len(init))))
+    loop = _Loop(jax.jit(step), len(shared), len(init), length, reverse, stack, kept, stores_forward)
+    run = jax.custom_jvp(loop.run)
     run.defjvp(loop.jvp, symbolic_zeros=True)
     results = run(*map(jnp.asarray, (*shared, *init, *xs)))
     return tuple(results[: len(init)]), tuple(results[len(init) :])
@@ -61,42 +58,62 @@ class _Loop:
     shared: int
     carries: int
     length: int | None
-    levels: int
     reverse: bool
+    stack: Stack
+    kept: Perturbed
+    stores_forward: bool
 
     def split(self, args: Sequence[Any]) -> tuple[Any, Any, Any]:
         end = self.shared + self.carries
         return tuple(args[: self.shared]), tuple(args[self.shared : end]), tuple(args[end:])
 
+    def if_running(self, state: State, new: Any, old: Any) -> Any:
+        """Under `vmap`, every member goes through as many iterations as the longest has."""
+        return jax.tree.map(partial(masked, state[0]), new, old) if self.length is None else new
+
+    def next_state(self, shared: State, state: State, x: State = ()) -> State:
+        found: State = self.if_running(state, self.step(shared, state, x)[0], state)
+        return found
+
     def run(self, *args: Array) -> list[Array]:
-        """The trip count, the final state and the stacked outputs."""
+        """The final state and the stacked outputs."""
         shared, init, xs = self.split(args)
         if self.length is None:
-            trips, final = lax.while_loop(
-                lambda s: s[1][0],
-                lambda s: (s[0] + 1, self.step(shared, s[1], ())[0]),
-                (jnp.int32(0), init),
-            )
-            return [trips, *final]
+            step = partial(self.next_state, shared)
+            return list(lax.while_loop(lambda state: any_member(state[0]), step, init))
         final, ys = lax.scan(partial(self.step, shared), init, xs, self.length, self.reverse)
-        return [jnp.int32(self.length), *final, *ys]
+        return [*final, *ys]
+
+    def swept(self, args: Sequence[Array]) -> tuple[list[Array], State]:
+        """The results, and the trip count followed by the stack, if they are to be kept."""
+        if not self.stores_forward:
+            return self.run(*args), ()
+        shared, init, _ = self.split(args)
+        count, final, stack = self.stack.sweep(
+            lambda _, state: self.next_state(shared, state),
+            self.kept.take,
+            (jnp.int32(0), jnp.int32(self.stack.bound)),
+            init,
+            self.stack.empty(self.kept.take(init)),
+        )
+        return list(final), (count, *stack)
 
     def jvp(self, args: Sequence[Array], tangents: Sequence[Any]) -> Any:
-        trips, *results = self.run(*args)
+        (results, swept), count = self.swept(args), len(args)
         moved = Perturbed.among(tangents)
         moving = self.reached(moved, args)
 
         def differentiable(args: Sequence[Array]) -> Callable[..., list[Array]]:
-            return lambda *some: list(moving.take(self.run(*moved.put(some, args))[1:]))
+            return lambda *some: list(moving.take(self.run(*moved.put(some, args[:count]))))
 
         def forward(known: Sequence[Array], tangents: Sequence[Array]) -> Any:
-            return jax.jvp(differentiable(known[1:]), moved.take(known[1:]), tuple(tangents))[1]
+            return jax.jvp(differentiable(known), moved.take(known), tuple(tangents))[1]
 
         def recomputing(known: Sequence[Array], cts: Sequence[Array]) -> Any:
-            return self.pull_back(known[0], known[1:], moved, moving, cts)
+            return self.pull_back(known[:count], known[count:], moved, moving, cts)
 
         def taping(known: Sequence[Array], cts: Sequence[Array]) -> Any:
-            return pulled_back(differentiable(known[1:]), moved.take(known[1:]), cts)
+            return pulled_back(differentiable(known), moved.take(known), cts)
 
         backward: Any = recomputing
         if self.length is not None:
@@ -104,7 +121,7 @@ class _Loop:
             backward = jax.custom_jvp(recomputing)
             backward.defjvp(partial(jax.jvp, taping))
         pushed = linear_map(
-            forward, backward, [trips, *args], moved.take(tangents), moving.take(results)
+            forward, backward, [*args, *swept], moved.take(tangents), moving.take(results)
         )
         return results, tangents_of(results, moving, pushed)
 
@@ -147,8 +164,8 @@ class _Loop:
 
     def pull_back(
         self,
-        trips: Array,
         args: Sequence[Array],
+        swept: Sequence[Array],
         moved: Perturbed,
         moving: Perturbed,
         cts: Sequence[Array | None],
@@ -161,29 +178,21 @@ class _Loop:
         in_ys = Perturbed.given(cts[self.carries :])
         exits = (jnp.zeros_like(x) if ct is None else ct for x, ct in zip(init, cts, strict=False))
         ct_state, ct_ys = in_state.take(exits), in_ys.take(cts[self.carries :])
-        radix = radix_of(self.length, self.levels)
+        zeros = partial(jax.tree.map, jnp.zeros_like)
 
-        def position(trip: Array) -> Array:
-            return trips - 1 - trip if self.reverse else trip
+        def position(count: Array) -> Array:
+            return self.stack.bound - 1 - count if self.reverse else count
 
-        def rows(arrays: State, trip: Array) -> State:
-            return tuple(lax.dynamic_index_in_dim(a, position(trip), 0, False) for a in arrays)
+        def advance(count: Array, kept: State) -> State:
+            state = self.kept.put(kept, zeros(init))
+            return self.kept.take(self.next_state(shared, state, rows_at(xs, position(count))))
 
-        def if_taken(trip: Array, new: Any, old: Any) -> Any:
-            """Under `vmap`, every lane goes through as many trips as the longest has."""
-            keep = partial(jnp.where, trip < trips)
-            return new if self.length is not None else jax.tree.map(keep, new, old)
-
-        def advance(trip: Array, state: State) -> State:
-            new: State = if_taken(trip, self.step(shared, state, rows(xs, trip))[0], state)
-            return new
-
-        def undo_trip(state: State, trip: Array, total: Any) -> Any:
+        def undo(kept: State, count: Array, total: Any) -> Any:
             ct_shared, ct_state, ct_xs = total
-            # A lane that has ended undoes its first trip with no cotangent. A choice between the
-            # totals would copy all of a shared array, of which a trip may read one element.
-            x, state = rows(xs, trip), if_taken(trip, state, init)
-            given = if_taken(trip, ct_state, zeros(ct_state))
+            # A member that has ended undoes its first iteration with no cotangent. A choice between
+            # the totals would copy all of a shared array, of which an iteration may read little.
+            state = self.kept.put(self.if_running(kept, kept, self.kept.take(init)), zeros(init))
+            x, given = rows_at(xs, position(count)), self.if_running(kept, ct_state, zeros(ct_state))
 
             def step(a: State, b: State, c: State) -> Any:
                 new, ys = self.step(
@@ -192,60 +201,13 @@ class _Loop:
                 return in_state.take(new), in_ys.take(ys)
 
             _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
-            more, earlier, ct_x = pull((given, rows(ct_ys, trip)))
+            more, earlier, ct_x = pull((given, rows_at(ct_ys, position(count))))
             added = jax.tree.map(jnp.add, ct_shared, more)
-            return added, if_taken(trip, earlier, ct_state), _stored(ct_xs, ct_x, position(trip))
+            return added, self.if_running(kept, earlier, ct_state), stored(ct_xs, ct_x, position(count))
 
-        zeros = partial(jax.tree.map, jnp.zeros_like)
         total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
-        ct_shared, ct_state, ct_xs = _backwards(
-            advance, undo_trip, init, total, largest(trips), radix, self.levels
+        ct_shared, ct_state, ct_xs = self.stack.backwards(
+            advance, undo, self.kept.take(init), total, (swept[0], tuple(swept[1:])) if swept else None
         )
-        ct_shared = if_taken(jnp.int32(0), ct_shared, zeros(ct_shared))
+        ct_shared = self.if_running(init, ct_shared, zeros(ct_shared))
         return (*ct_shared, *in_init.take(in_state.put(ct_state, zeros(init))), *ct_xs)
-
-
-def _backwards(
-    advance: Callable[[Array, State], State],
-    undo: Callable[[State, Array, Any], Any],
-    init: State,
-    total: Any,
-    trips: Array,
-    radix: int,
-    levels: int,
-) -> Any:
-    """Fold `undo` over the state before each trip, from the last to the first.
-
-    A stack holds the states at the starts of the blocks still to be undone. The levels share one
-    loop, so that the step is compiled once however many there are.
-    """
-    spans = [radix**level for level in range(1, levels) if radix**level <= MOST_TRIPS]
-    depth = levels * (radix - 1) + 1
-
-    def top_of(stack: State, top: Array) -> State:
-        return tuple(lax.dynamic_index_in_dim(each, top, 0, False) for each in stack)
-
-    def undo_last(done: Array, carry: Any) -> Any:
-        last = trips - 1 - done
-
-        def push(carry: Any) -> Any:
-            top, stack, (start, *state) = carry
-            span = jnp.int32(1)
-            for longer in spans:
-                span = jnp.where(longer <= last - start, longer, span)
-            entry = (start + span, *lax.fori_loop(start, start + span, advance, tuple(state)))
-            return top + 1, _stored(stack, entry, top + 1), entry
-
-        top, stack, total = carry
-        top, stack, (_, *state) = lax.while_loop(
-            lambda carry: carry[2][0] < last, push, (top, stack, top_of(stack, top))
-        )
-        return top - 1, stack, undo(tuple(state), last, total)
-
-    stack = tuple(lax.broadcast(x, (depth,)) for x in (jnp.int32(0), *init))
-    return lax.fori_loop(jnp.int32(0), trips, undo_last, (jnp.int32(0), stack, total))[2]
-
-
-def _stored(stacks: State, rows: State, index: Array) -> State:
-    pairs = zip(stacks, rows, strict=True)
-    return tuple(lax.dynamic_update_index_in_dim(stack, row, index, 0) for stack, row in pairs)

@@ -22,17 +22,6 @@ def _everywhere_batched(size: int, batched: list[bool], flags: Array) -> tuple[A
     return everywhere(flags), False
 
 
-@custom_vmap
-def largest(counts: Array) -> Array:
-    """The largest of `counts` in any lane of any enclosing `vmap`."""
-    return jnp.max(counts, initial=0)
-
-
-@largest.def_vmap
-def _largest_batched(size: int, batched: list[bool], counts: Array) -> tuple[Array, bool]:
-    return largest(counts), False
-
-
 def gate(taken: Array, x: Array) -> Array:
     """`x`, with no derivative where `taken` is false: not even the NaN of 0 * inf."""
     return jnp.where(taken, x, lax.stop_gradient(x))

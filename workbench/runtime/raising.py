@@ -1,8 +1,9 @@
 """Raising from compiled code, by a call to the host that is made only if a check has failed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import jax
@@ -33,7 +34,26 @@ def raising_if(flag: Any, errors: Sequence[Exception], tree: Any) -> Any:
     fail = _Raise(", or ".join(f"{type(x).__name__}: {x}" for x in errors))
     one = jnp.float32(1)
     call = partial(jax.pure_callback, fail, one, flag, vmap_method="sequential")
-    factor = lax.cond(flag, call, lambda: one)
+    return _after(lax.cond(flag, call, lambda: one), tree)
+
+
+def after_check(failures: Sequence[Callable[[Any], Any]], *operands: Any) -> list[Any]:
+    """The last operands. The others are a flag and a number for each function that raises.
+
+    The first function whose flag is set is called on its number.
+    """
+    one, count = jnp.float32(1), 2 * len(failures)
+    flags, numbers = operands[:count:2], operands[1:count:2]
+
+    def fail(flags: Any, numbers: Any) -> Any:
+        return next(own(x) for own, flag, x in zip(failures, flags, numbers, strict=True) if flag)
+
+    call = partial(jax.pure_callback, fail, one, flags, numbers)
+    return list(_after(lax.cond(reduce(or_, flags), call, lambda: one), operands[count:]))
+
+
+def _after(factor: Any, tree: Any) -> Any:
+    """`tree`, made to wait for a `factor` of one."""
 
     def dependent(x: Any) -> Any:
         if not isinstance(x, jax.core.Tracer) or jnp.issubdtype(x.dtype, jax.dtypes.extended):

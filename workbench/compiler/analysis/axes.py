@@ -140,6 +140,19 @@ class Batch:
     #: The values that are only one part's share of the true ones.
     partial: set[Value]
 
+    @property
+    def private(self) -> set[Value]:
+        """The results that may differ between the parts, which stop at different times."""
+        inside = {op: Region([], [op], []).walk() for op in self.ops}
+        tests = (
+            x
+            for op in self.ops
+            if any(x.kind == "any_member" and x.args[0] in self.axes for x in inside[op])
+            for x in op.results
+        )
+        found = dependents(self.ops, tests)
+        return {x for x in found if x not in self.axes and x not in self.partial}
+
     def sums_members(self, op: Op) -> bool:
         is_reduced = not op.regions and op.results[0] in self.partial
         return is_reduced and any(x in self.axes for x in op.args)
@@ -155,7 +168,8 @@ class Batches:
     @cached_property
     def _tests(self) -> set[Op]:
         loops = (x for own in self._inside.values() for x in own if isinstance(x, Loop))
-        return set(filter(None, map(_test_of_members, loops)))
+        marked = (x for own in self._inside.values() for x in own if x.kind == "any_member")
+        return {*filter(None, map(_test_of_members, loops)), *marked}
 
     @cached_property
     def _links(self) -> dict[Axis, list[tuple[Op, Op, Group]]]:
@@ -163,7 +177,9 @@ class Batches:
         found = defaultdict(list)
         for outer, inside in self._inside.items():
             for op in inside:
-                for group in [[(op.args[0], 0)]] if op in self._tests else groups(op):
+                is_test = op in self._tests
+                each = ([(x, k)] for x in op.args[:1] for k in range(len(x.shape)))
+                for group in each if is_test else groups(op):
                     for axis in group:
                         found[axis].append((outer, op, group))
         return found
@@ -215,7 +231,10 @@ class Batches:
         reached = self._reached(axis, set(ops))
         batch = Batch(ops, axis[0].shape[axis[1]], dict(reached), set())
         doubled = {x for x, k in reached if batch.axes[x] != k}
-        misfits = set()
+        tests = [x for x in self._tests if x.kind == "any_member" and x.args[0] in batch.axes]
+        # Only along an axis of `vmap` may the members be tested in any grouping.
+        unfit = () if any(x.params["is_scalar"] for x in tests) else tests
+        misfits = {outer for outer in ops for x in unfit if x in self._inside[outer]}
         for outer in ops:
             fits = all(
                 x not in doubled and any(own is op for _, own, _ in self._links[x, batch.axes[x]])

@@ -22,7 +22,7 @@ from workbench.passes.strategies.base import looped
 
 SCANNED = rule("scanned", "index as a scan", "x[k(i)] is row i of x[k], when k is known in advance")
 
-_MOST_TRIPS = 2**24
+_MOST_ITERATIONS = 2**24
 #: Rows that are read more than once are copied out only up to this many elements.
 _LARGEST_COPY = 2**18
 #: A recurrence reads wider ones where they lie.
@@ -91,7 +91,7 @@ def _rows_written(state: State, carry: Carry, tables: Tables) -> tuple[Value, np
 
 def _scanned(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     indexes = any(op.kind in ("window", "update") or row_update(op) for op in loop.body.ops)
-    if not indexes or loop.length is None or not 1 < loop.length <= _MOST_TRIPS:
+    if not indexes or loop.length is None or not 1 < loop.length <= _MOST_ITERATIONS:
         return None
     # The arrays would take more operations than a call can have without being handed over.
     is_brief = context.hand_over(loop.body.ops, loop.length) > looped(loop, context, b.ops).seconds

@@ -24,6 +24,10 @@ class Strategy(ABC):
         """The rates at which what it builds will run."""
         return self.context.target_for(self.loop)
 
+    @property
+    def is_outermost(self) -> bool:
+        return self.loop.site in self.context.outermost
+
     def obstacle(self) -> str | None:
         """Why it would be wrong or cannot be built, whatever the config says; or None."""
         return None

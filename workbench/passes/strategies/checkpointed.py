@@ -1,47 +1,81 @@
-"""Reverse mode from a few stored states, for a loop that is too long to tape, or has no bound."""
+"""Reverse mode from stored states, for a loop that is too long to tape, or that its data end."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
+from workbench.ir.analysis import conjuncts
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Value
+from workbench.ir.nodes import Stacking, Value
+from workbench.ir.prune import passive_positions
 from workbench.loops.building import copy_of
-from workbench.loops.fallback import levels_for
+from workbench.loops.counts import bound_of
 from workbench.passes.strategies.base import Mode
 from workbench.passes.strategies.taped import sweeps
-from workbench.runtime.checkpoints import radix_of
+from workbench.runtime.stacks import levels_for, radix_of, slots_of
 
 _MOST_LEVELS = 16
-#: The stack of states has about this many kernels of its own in each trip.
+#: The stack of states has about this many kernels of its own in each iteration.
 _BOOKKEEPING = 8
+#: A while loop's block holds at least so many states, and more if they fit in these bytes.
+_FEWEST_STATES, _BLOCK_BYTES = 64, 2**18
+#: A kernel takes a batch in chunks of about so many members, and has a stack for each thread.
+_CHUNK, _MOST_CHUNKS = 16, 32
 
 
 class Checkpointed(Mode):
     name, rank = "checkpoints", 2
 
     @cached_property
-    def _levels(self) -> tuple[int, int]:
-        """The fewest levels that fit, or else those that save the most memory; and their bytes."""
-        loop, limit = self.loop, self.context.settings.memory_limit
-        state = sum(carry.entry.type.nbytes for carry in loop.carries)
-        fewest = levels_for(loop) if loop.length is None else 1
-        sizes = [(n, n * radix_of(loop.length, n) * state) for n in range(fewest, _MOST_LEVELS + 1)]
-        return next((x for x in sizes if x[1] <= limit), min(sizes, key=lambda x: x[1]))
+    def _state(self) -> int:
+        passive = passive_positions(self.loop)
+        kept = (c.entry for k, c in enumerate(self.loop.carries) if k not in passive)
+        return max(1, sum(x.type.nbytes for x in kept))
+
+    @cached_property
+    def _plan(self) -> tuple[int, Stacking]:
+        """The fewest levels that fit, or else those that save the most memory."""
+        loop, bound = self.loop, bound_of(self.loop)
+        plans = [(n, Stacking(bound, radix_of(bound, n))) for n in range(1, _MOST_LEVELS + 1)]
+        if loop.length is None:
+            block = min(bound, max(_FEWEST_STATES, self._cached_states()))
+            fewest = levels_for(bound, block)
+            plans = [(fewest, Stacking(bound, block)), *plans[fewest - 1 :]]
+        fitting = (x for x in plans if self._bytes(*x) <= self.context.settings.memory_limit)
+        return next(fitting, None) or min(plans, key=lambda x: self._bytes(*x))
+
+    def _cached_states(self) -> int:
+        """A power of two, so that finding a slot takes no division."""
+        tests = (x.made_by("any_member") for x in conjuncts(self.loop.carries[0].next))
+        members = max((op.args[0].size for op in tests if op), default=1)
+        chunks = min(max(1, members // _CHUNK), _MOST_CHUNKS) if self.on.is_kernel else 1
+        return 2 ** math.floor(math.log2(max(1, chunks * _BLOCK_BYTES / self._state)))
+
+    def _bytes(self, levels: int, stacking: Stacking) -> int:
+        return slots_of(stacking.bound, levels, stacking.radix) * self._state
+
+    @property
+    def _stores_forward(self) -> bool:
+        """A stack is worth keeping only between sweeps that share a kernel."""
+        return self.loop.length is None and self.context.is_whole and self.is_outermost
 
     def estimate(self) -> Estimate:
-        (levels, nbytes), on = self._levels, self.on
+        (levels, stacking), on = self._plan, self.on
         forward, backward = sweeps(self.loop, on, "state")
         # Only the levels whose blocks are shorter than the loop are run.
-        runs = sum(radix_of(self.loop.length, levels) ** k < forward.trips for k in range(levels))
+        runs = sum(stacking.radix**k < forward.trips for k in range(levels))
         stack = forward.trips * _BOOKKEEPING * on.launch
         code = 2 * on.compiling * estimate.operations(self.loop.body.ops)
-        seconds = (1 + runs) * forward.seconds(on) + backward.seconds(on)
-        return Estimate(seconds + stack + code, nbytes)
+        seconds = (1 + runs - self._stores_forward) * forward.seconds(on) + backward.seconds(on)
+        return Estimate(seconds + stack + code, self._bytes(levels, stacking))
 
     def build(self, b: Builder) -> Sequence[Value]:
-        levels, _ = self._levels
+        levels, stacking = self._plan
         step = f"reverse mode recomputes it from {levels} levels of checkpoints"
+        if levels == 1:
+            step = "its states are stored for the backward pass"
         self.context.did(self.loop, step, closed=False)
-        return copy_of(b, self.loop, levels=levels)
+        own = stacking._replace(stores_forward=self._stores_forward)
+        return copy_of(b, self.loop, levels=levels, stacking=None if self.loop.length is not None else own)

@@ -131,7 +131,7 @@ def _same(x: Node) -> Node:
 ARITHMETIC: dict[str, Callable[..., Node]] = {
     **{name: _instruction(name) for name in (*COMPARISONS, "sub", "and", "or", "xor")},
     **{name: _instruction(name) for name in ("floor", "ceil", "sqrt", "population_count", "clz")},
-    **dict.fromkeys(("copy", "stop_gradient", "barrier"), _same),
+    **dict.fromkeys(("copy", "stop_gradient", "barrier", "unspecified"), _same),
     "add": lambda x, y: x | y if x.dtype.kind == "b" else x + y,
     "mul": lambda x, y: x & y if x.dtype.kind == "b" else x * y,
     "fma": _multiply_add,

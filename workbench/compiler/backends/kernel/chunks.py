@@ -54,7 +54,8 @@ def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) ->
     while loop := next((x for x in region.ops if isinstance(x, Loop) and x not in done), None):
         done.add(loop)
         batch = Batches(region.ops).around(loop)
-        chunking = batch and choose(loop, batch)
+        is_closed = batch and batch.private.isdisjoint(_exported(batch, region))
+        chunking = choose(loop, batch) if batch and is_closed else None
         if batch and chunking and (chunking := _within_memory(chunking, batch, region)):
             region = _Cutter(batch, chunking).applied_to(region)
     return region

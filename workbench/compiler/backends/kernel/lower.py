@@ -21,6 +21,7 @@ from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.transposing import contiguous
 from workbench.compiler.backends.kernel.updates import UPDATES, update
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, View, ViewBuilder, window
+from workbench.ir.builder import unbroadcast
 from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
 from workbench.ir.table import definition
 
@@ -147,6 +148,8 @@ class _Emitter:
         """A buffer for `x` that holds `start`, which is this step's operand at `position`."""
         if spent := self._spent(x, (position,), [start]):
             return spent
+        if unbroadcast(start).made_by("unspecified"):
+            return self.arrays.buffer(x)
         return copy(self.arrays[start], self.arrays.buffer(x), self.arrays.layout(x), self.schedule)
 
     def _single(self, op: Op) -> None:

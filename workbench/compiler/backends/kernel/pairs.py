@@ -20,7 +20,8 @@ Function = Callable[..., Sequence[Any]]
 _LINEAR = frozenset(
     """add add_any broadcast_in_dim concatenate copy cumsum dynamic_slice dynamic_update_slice
     gather neg optimization_barrier pad random_clone reduce_sum reshape rev scatter scatter-add
-    select_n slice split squeeze stack stop_gradient sub tile transpose unstack""".split()
+    select_n slice split squeeze stack stop_gradient sub tile transpose unspecified
+    unstack""".split()
 )
 
 

@@ -1,0 +1,155 @@
+"""Checks that raise at run time, moved to the end of the program.
+
+A call to the host ends a kernel. So where a check stood, the program only notes that it has failed,
+and goes on. That is safe since a kernel's indices are always in bounds, so long as every loop ends.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from workbench.driver import Context, Pass
+from workbench.frontend.equinox import raising_function
+from workbench.ir.builder import Builder, Env
+from workbench.ir.constants import constant, foldable
+from workbench.ir.nodes import BOOL, Branch, Loop, Op, Opaque, Region, Value
+from workbench.loops.counts import limits
+from workbench.runtime.raising import after_check
+
+#: A loop whose only limit is a larger constant counts as having none.
+_LARGEST_LIMIT = 2**24
+
+
+class _Check(NamedTuple):
+    """If any of `flags` holds, `fail` raises the error with the largest of these numbers."""
+
+    flags: Value
+    numbers: Value
+    fail: Callable[[Any], Any]
+
+
+def _call_in(op: Op) -> Op | None:
+    """The call that raises, if `op` is a branch between that and its operands."""
+    is_choice = isinstance(op, Branch) and op.args[0].dtype == BOOL and not op.regions[0].ops
+    return next(filter(raising_function, op.regions[1].ops), None) if is_choice else None
+
+
+def _has_checks(op: Op) -> bool:
+    return any(map(_call_in, Region([], [op], []).walk()))
+
+
+def _may_hang(op: Op) -> bool:
+    if not isinstance(op, Loop) or op.length is not None:
+        return False
+    return all(foldable(x) and x.const > _LARGEST_LIMIT for _, x in limits(op))
+
+
+def _by_member(flag: Value, number: Value, fail: Callable[[Any], Any]) -> _Check:
+    """Each member of a batch keeps its own flag, so that the members stay independent."""
+    test, largest = flag.made_by("any_member", "any"), number.made_by("amax")
+    flags = test.args[0] if test else flag
+    is_each = largest is not None and largest.args[0].shape == flags.shape
+    return _Check(flags, largest.args[0] if largest and is_each else number, fail)
+
+
+def _copied(b: Builder, region: Region, env: Env) -> list[_Check]:
+    """Append the operations of `region` less its checks, and return those."""
+    found = []
+    for op in region.ops:
+        b.source = op.source
+        if (call := _call_in(op)) and (fail := raising_function(call)):
+            flag, number = (env.get(x, x) for x in (op.args[0], *call.args))
+            env |= {x: env.get(own, own) for x, own in zip(op.results, op.regions[0].results, strict=True)}
+            found.append(_by_member(flag, number, fail))
+        elif isinstance(op, Loop) and _has_checks(op):
+            found += _through_loop(b, op, env)
+        elif isinstance(op, Branch) and _has_checks(op):
+            found += _through_branch(b, op, env)
+        else:
+            b.copy([op], env)
+    return found
+
+
+def _ports(checks: Sequence[_Check]) -> list[Value]:
+    return [x for check in checks for x in check[:2] if x is check.flags or not x.is_const]
+
+
+def _renamed(checks: Sequence[_Check], ports: Sequence[Value]) -> list[_Check]:
+    rest = iter(ports)
+    return [
+        _Check(next(rest), x.numbers if x.numbers.is_const else next(rest), x.fail) for x in checks
+    ]
+
+
+def _through_loop(b: Builder, loop: Loop, env: Env) -> list[_Check]:
+    """The loop also carries each check as it was when it first failed."""
+    inner, count = b.nested(), loop.carried
+    params = [x.fresh() for x in loop.body.params]
+    env |= zip(loop.body.params, params, strict=True)
+    checks = _copied(inner, loop.body, env)
+    entries, nexts = [x.fresh() for x in _ports(checks)], []
+    for new, old in zip(checks, _renamed(checks, entries), strict=True):
+        nexts.append(inner.emit("or", old.flags, new.flags))
+        if not new.numbers.is_const:
+            axes = tuple(range(len(old.flags.shape)))
+            is_set = old.flags if new.numbers.shape else inner.emit("any", old.flags, axes=axes)
+            nexts.append(inner.emit("select", is_set, old.numbers, new.numbers))
+    args, results = ([env.get(x, x) for x in own] for own in (loop.args, loop.body.results))
+    exits, news = [x.fresh() for x in entries], [x.fresh() for x in loop.results]
+    body = inner.finish(
+        [*params[:count], *entries, *params[count:]], [*results[:count], *nexts, *results[count:]]
+    )
+    b.append(
+        replace(
+            loop,
+            args=[*args[:count], *(b.full(x.type, 0) for x in entries), *args[count:]],
+            regions=[body],
+            results=[*news[:count], *exits, *news[count:]],
+            carried=count + len(entries),
+        )
+    )
+    env |= zip(loop.results, news, strict=True)
+    return _renamed(checks, exits)
+
+
+def _through_branch(b: Builder, branch: Branch, env: Env) -> list[_Check]:
+    """A check in an arm that is not taken has not failed."""
+    inners = [b.nested() for _ in branch.regions]
+    found = [_copied(inner, arm, env) for inner, arm in zip(inners, branch.regions, strict=True)]
+    arms = []
+    for inner, arm, own in zip(inners, branch.regions, found, strict=True):
+        ports = [x if each is own else inner.full(x.type, 0) for each in found for x in _ports(each)]
+        arms.append(inner.finish([], [*arm.results, *ports], env))
+    index, results = env.get(branch.args[0], branch.args[0]), [x.fresh() for x in arms[0].results]
+    results = b.append(replace(branch, args=[index], regions=arms, results=results))
+    env |= zip(branch.results, results, strict=False)
+    return _renamed([x for own in found for x in own], results[len(branch.results) :])
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    ops = list(region.walk())
+    if context.kernels_obstacle or not any(map(_call_in, ops)) or any(map(_may_hang, ops)):
+        return None
+    b, env = Builder(), Env()
+    checks = _copied(b, region, env)
+    results = [env.get(x, x) for x in region.results]
+    operands = []
+    for flags, numbers, _ in checks:
+        axes = tuple(range(len(flags.shape)))
+        if numbers.shape:
+            own = b.emit("select", flags, numbers, constant(0, numbers.dtype))
+            numbers = b.emit("amax", own, axes=axes)
+        operands += [b.emit("any", flags, axes=axes), numbers]
+    apply = partial(after_check, [check.fail for check in checks])
+    checked = Opaque(
+        args=[*operands, *results],
+        results=[x.fresh() for x in results],
+        primitive="checked",
+        apply=apply,
+        identity=apply,
+    )
+    return b.finish(region.params, b.append(checked))
+
+
+ERRORS = Pass("errors", "Moves the checks that raise at run time to the end.", _run)
