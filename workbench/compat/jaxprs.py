@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -298,6 +299,13 @@ def _has_forward_rules(jaxpr: core.Jaxpr) -> bool:
 def expanded(jaxpr: Any) -> Any:
     """A closed jaxpr, with each primitive that JAX expands only under `jit` expanded."""
     return private(_EXPAND)(jaxpr) if open_jaxpr(jaxpr)[0].is_high else jaxpr
+
+
+def is_pruned_from(jaxpr: Any, earlier: Any) -> bool:
+    """Whether it has the very operands and results of an earlier one, and so at most lacks dead code."""
+    new, old = (open_jaxpr(x)[0] for x in (jaxpr, earlier))
+    ports = ([*x.invars, None, *x.outvars] for x in (new, old))
+    return all(a is b for a, b in zip_longest(*ports, fillvalue=object()))
 
 
 def with_equations(jaxpr: Any, change: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Any:

@@ -65,11 +65,15 @@ def exact_code(eqn: core.JaxprEqn) -> Any:
     return plain_code(eqn) if _is_buffer_update(eqn.primitive, eqn.params) else None
 
 
+def implementation(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """That of a primitive with rules for every transformation, such as Lineax's `linear_solve`."""
+    return (_found("internal._primitive", "_vprim_impl_registry") or {}).get(eqn.primitive)
+
+
 def plain_code(eqn: core.JaxprEqn) -> Any:
     """A jaxpr with the values of one of these primitives, or None."""
-    registry = _found("internal._primitive", "_vprim_impl_registry") or {}
-    if eqn.primitive in registry:
-        return _traced(registry[eqn.primitive], eqn)
+    if function := implementation(eqn):
+        return _traced(function, eqn)
     is_known = any(eqn.primitive is _found(*place) for place in _LOWERED_AS_RUN)
     return _traced(eqn.primitive.impl, eqn) if is_known else None
 
@@ -91,15 +95,14 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Val
     if is_checked and eqn.params["allow_constant_across_batch"]:
         # This ends the test of a loop, which each member of a batch gives as one flag.
         for op in filter(None, (x.made_by("any_member") for x in conjuncts(*args))):
-            op.params = {**op.params, "is_scalar": True}
+            op.params = {"is_scalar": True}
         return list(args)
     has_no_tangent = (x.is_const or x.made_by("stop_gradient") or not x.type.has_tangent for x in args)
     return list(args) if _has_rule(eqn, _REFUSING_RULE) and all(has_no_tangent) else None
 
 
 def _any_member(b: Builder, flags: Value) -> Value:
-    axes = tuple(range(len(flags.shape)))
-    return b.emit("any_member", flags, axes=axes, is_scalar=not axes)
+    return b.emit("any_member", flags, is_scalar=not flags.shape)
 
 
 def raising_function(op: Op) -> Callable[[Any], Any] | None:

@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from workbench import compat
+from workbench.frontend import equinox
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Opaque, Type, Value
 from workbench.ir.table import READERS, TABLE, UNKNOWN, Cost
@@ -95,7 +96,7 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in TABLE or name.startswith("scatter"):
         return TABLE.get(name, UNKNOWN).is_pinned
-    is_plain = name in _PLAIN_CALLS or compat.is_numpy_function(eqn)
+    is_plain = name in _PLAIN_CALLS or compat.is_numpy_function(eqn) or equinox.implementation(eqn)
     return compat.is_unbatchable_draw(eqn) or (not is_plain and compat.holds_code(eqn))
 
 

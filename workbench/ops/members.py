@@ -10,18 +10,13 @@ from workbench.ops.elementwise import elementwise
 
 define(
     "any_member",
-    primitives={
-        "any_member": lambda b, x, is_scalar: b.emit(
-            "any_member", x, axes=tuple(range(len(x.shape))), is_scalar=is_scalar
-        )
-    },
+    primitives={"any_member": lambda b, x, is_scalar: b.emit("any_member", x, is_scalar=is_scalar)},
     infer=lambda *_, **params: Type((), BOOL),
     code="rt.any_member({0}, is_scalar={is_scalar})",
     fold=lambda x, **_: np.any(x),
     slopes=Derivative.ZERO,
     domain=everywhere,
     cost=Cost.CHEAP,
-    combines="or",
 )
 
 

@@ -48,22 +48,21 @@ class Lowering:
 
     def first(self, jaxpr: Any) -> None:
         """Rewrite the untransformed jaxpr eagerly, since it is usually the one that is lowered."""
-        jaxpr = compat.expanded(jaxpr)
-        self._first = jaxpr, self._compilation.lower(jaxpr)
+        self._first = jaxpr, self._compilation.lower(compat.expanded(jaxpr))
 
     def __call__(self, jaxpr: Any, destination: compat.Destination) -> Function:
         if destination.platforms != ("cpu",):
             return as_it_is(jaxpr)
         with jax.enable_x64(self._x64), compat.classic_primitives():
-            return self._rewritten(compat.expanded(jaxpr), _kernels_obstacle(destination))
+            return self._rewritten(jaxpr, _kernels_obstacle(destination))
 
     def _rewritten(self, jaxpr: Any, obstacle: str | None) -> Function:
         compilation = self._compilation.fork(self._compilation.config)
         compilation.context.kernels_obstacle = obstacle
         try:
-            if self._first is not None and self._first[0] is jaxpr and not obstacle:
+            if self._first and compat.is_pruned_from(jaxpr, self._first[0]) and not obstacle:
                 return self._traced(self._first[1], jaxpr)
-            return self._traced(compilation.lower(jaxpr), jaxpr)
+            return self._traced(compilation.lower(compat.expanded(jaxpr)), jaxpr)
         except Exception as error:
             self._failed(compilation, error)
             if isinstance(error, KernelError):

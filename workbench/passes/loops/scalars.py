@@ -11,7 +11,7 @@ from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import Context, Pass, switch
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Carry, Loop, Region, Value
+from workbench.ir.nodes import Carry, Loop, Region, Value, kind_of
 from workbench.ir.table import definition, is_elementwise
 from workbench.loops.building import LoopBuilder, each_loop
 from workbench.loops.elements import Splitter, filled
@@ -66,12 +66,22 @@ def _has_arrays(loop: Loop, splitter: Splitter) -> bool:
     return any(map(is_array, held))
 
 
+def _fills_buffer(loop: Loop, splitter: Splitter) -> bool:
+    """Such an array would be put together for each write, and taken apart again."""
+    held = {c.entry.type for c in loop.carries if splitter.is_small(c.entry)}
+    writes = (op for op in loop.body.walk() if kind_of(op) in ("scatter", "update"))
+    return any(op.result.type in held and not splitter.can_split(op) for op in writes)
+
+
 def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if not loop.body.ops or not any(result.active for result in loop.results):
         return None
     splitters = (Splitter(b, lanes) for lanes in (_lanes(loop), 0))
     splitter = next((x for x in splitters if _has_arrays(loop, x)), None)
     if splitter is None or (SCALARS.name, loop.site) in context.applied:
+        return None
+    if _fills_buffer(loop, splitter):
+        context.decline(SCALARS, loop, "it writes to an array at indices that vary")
         return None
     # How many zeros fold away is known only by trying. What is not used is pruned.
     old, built = looped(loop, context, b.ops), None

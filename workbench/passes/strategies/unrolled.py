@@ -5,6 +5,7 @@ drop out. The stages of a Runge-Kutta step are such a loop.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from workbench.calculus.rules import rule
 from workbench.cost import estimate
@@ -13,13 +14,17 @@ from workbench.driver import switch
 from workbench.ir.analysis import cone, dependents, free_values, mark_activity
 from workbench.ir.builder import Builder
 from workbench.ir.constants import foldable
-from workbench.ir.nodes import Loop, Region, Value
+from workbench.ir.nodes import Loop, Op, Region, Value
+from workbench.ir.table import Cost, definition
 from workbench.loops.rows import MOST_ROWS, folding_rows, written_row
 from workbench.passes.strategies.base import Replacement
 
 UNROLLED = rule("unrolled", "unrolling", "with constant indices, an array is only its rows")
 #: The derivative of more operations would take too long to compile.
-_MOST_OPERATIONS = 1000
+_MOST_IN_A_KERNEL, _MOST_IN_XLA = 1000, 300
+#: A product or a call of a library compiles as slowly as so many operations.
+_PRODUCT = 40
+_MOVES = 6
 
 
 class Unrolled(Replacement):
@@ -27,10 +32,9 @@ class Unrolled(Replacement):
     step = "unroll", "Unrolls short loops that fill an array and read all of it."
     after = "trip counts"
 
-    def concerns(self) -> bool:
+    @cached_property
+    def _buffers(self) -> list[Value]:
         loop, body = self.loop, self.loop.body
-        if not 1 < (loop.length or 0) <= MOST_ROWS or loop.reads or loop.writes:
-            return False
         unknown = [*free_values(body), *(c.entry for c in loop.carries if not foldable(c.init))]
         while True:
             varying = dependents(body.ops, unknown)
@@ -39,15 +43,35 @@ class Unrolled(Replacement):
             unknown += more
         written = (op.args[0] for op in body.ops if (own := written_row(op)) and own[1] not in varying)
         factors = {x for op in body.walk() if op.kind == "dot" for x in op.args}
-        return any(x in body.params and x in factors for x in written)
+        return [x for x in written if x in body.params and x in factors]
+
+    def concerns(self) -> bool:
+        loop = self.loop
+        is_short = 1 < (loop.length or 0) <= MOST_ROWS and not loop.reads and not loop.writes
+        return is_short and bool(self._buffers)
+
+    @property
+    def is_plainer(self) -> bool:
+        return True
+
+    def _seconds(self, ops: Sequence[Op]) -> float:
+        """By elements: the rows are vectorised alike, whether or not they are in one array."""
+        return estimate.across_lanes(ops, self.on, 1) + estimate.launches(ops, self.on)
+
+    def baseline(self) -> Estimate:
+        """Each iteration also moves the arrays to the tape and back, and their cotangents."""
+        moves = _MOVES * sum(x.size for x in self._buffers) * self.on.flop
+        return Estimate(estimate.trips(self.loop) * (self._seconds(self.loop.body.ops) + moves))
 
     def estimate(self) -> Estimate:
         results = self._unrolled(b := Builder())
         mark_activity(Region([], ops := cone(b.ops, results), []))
-        size, on = estimate.operations(ops), self.on
-        is_large = size > _MOST_OPERATIONS or any(isinstance(x, Loop) for x in self.loop.body.walk())
-        doubt = "each iteration would be a copy of a large body" if is_large else None
-        return Estimate(estimate.gradient(ops, on), doubt=doubt)
+        products = sum(definition(op).cost >= Cost.MULTIPLY_ADD for op in ops)
+        size = estimate.operations(ops) + _PRODUCT * products
+        is_large = size > (_MOST_IN_A_KERNEL if self.on.is_kernel else _MOST_IN_XLA)
+        has_loops = any(isinstance(x, Loop) or getattr(x, "holds_loop", False) for x in self.loop.body.walk())
+        doubt = "each iteration would be a copy of a large body" if is_large or has_loops else None
+        return Estimate(self._seconds(ops), doubt=doubt)
 
     def _unrolled(self, b: Builder) -> list[Value]:
         state = self.loop.args

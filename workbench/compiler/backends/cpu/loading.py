@@ -56,7 +56,8 @@ class _Loader:
         with self._lock:
             if self._jit is None:
                 code = machine.object_code(runtime())
-                self._jit = llvm.create_lljit_compiler(suppress_errors=True)
+                # The other linker maps code and constants apart, and aborts if that is by over 2 GB.
+                self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
                 self._link("runtime", code, "team_fork", "team_handle")
             if name not in self._libraries:
                 self._link(name, machine.object_code(source), "handler")

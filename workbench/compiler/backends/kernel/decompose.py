@@ -27,6 +27,7 @@ from workbench.ops.kept import CHECKPOINTS
 _PRIMITIVES = {*(ARITHMETIC.keys() - TABLE.keys()), "threefry2x32", "gather", "pad", *SCATTERS}
 #: Beside the movements, these operations of the table do the same to each half of a pair.
 _ON_EACH_HALF = frozenset({"add", "barrier", "neg", "select", "stop_gradient", "sub", "update"})
+_ON_ARRAYS = frozenset({"any_member", "dot", "update"})
 #: A library packs a product's operands, which pays once two of its three matrices are this large.
 _LARGE_MATRIX = 2**20
 #: A loop is unrolled if that gives up to this many operations; and a scatter of so many windows.
@@ -50,7 +51,7 @@ def _is_emitted(op: Op) -> bool:
     if not isinstance(op, Opaque):
         if pairs.has_pairs(op):
             return op.kind in MOVEMENTS or op.kind in _ON_EACH_HALF
-        is_known = op.kind in ARITHMETIC or op.kind in MOVEMENTS or op.kind in ("dot", "update")
+        is_known = op.kind in ARITHMETIC or op.kind in MOVEMENTS or op.kind in _ON_ARRAYS
         return is_known or bool(definition(op).combines)
     if op.primitive == "bitcast_convert_type" and op.args[0].shape != op.result.shape:
         return False

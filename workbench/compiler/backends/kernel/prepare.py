@@ -62,6 +62,8 @@ class _Preparation:
         elif kind == "threefry2x32":
             for k, x in enumerate(op.results):
                 yield Op(kind="threefry", args=op.args, results=[x], params={"word": k})
+        elif kind == "any_member":
+            yield replace(op, kind="any", params={"axes": tuple(range(len(op.args[0].shape)))})
         elif kind == "dot":
             left, right, out = subscripts_of(op)
             order = [*out, *(k for k in left if k not in out)]
