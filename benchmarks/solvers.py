@@ -206,8 +206,7 @@ def diffrax_neural_cde(rng: Random) -> Case:
             control = dfx.CubicInterpolation(times, dfx.backward_hermite_coefficients(times, path))
             mlp = eqx.combine(weights, rest)
             term = dfx.ControlTerm(lambda t, y, _: mlp(y).reshape(8, 3), control).to_ode()
-            steps = dfx.PIDController(1e-3, 1e-6)
-            return dfx.diffeqsolve(term, dfx.Tsit5(), 0, 4, None, jnp.ones(8), stepsize_controller=steps).ys
+            return dfx.diffeqsolve(term, dfx.Tsit5(), 0, 4, 0.1, jnp.ones(8)).ys
 
         return jnp.mean(jax.vmap(final)(paths) ** 2)
 

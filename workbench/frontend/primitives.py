@@ -141,7 +141,12 @@ def _is_large(eqn: core.JaxprEqn) -> bool:
     entry = TABLE.get(eqn.primitive.name.removesuffix("_general"))
     if entry is None or entry.cost < Cost.MULTIPLY_ADD or compat.holds_code(eqn):
         return False
-    lengths = (n for var in eqn.invars for n in type_of(var.aval).shape[-2:])
+    stacked = eqn.params["dimension_numbers"][1] if entry.kind == "dot" else [()] * len(eqn.invars)
+    shapes = (
+        [n for k, n in enumerate(type_of(var.aval).shape) if k not in own]
+        for var, own in zip(eqn.invars, stacked, strict=True)
+    )
+    lengths = (n for shape in shapes for n in shape[-2:])
     return entry.spelt_out is None or max(lengths, default=0) > LARGEST_ORDER
 
 

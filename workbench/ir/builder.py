@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.ir.constants import FOLD_LIMIT, constant, foldable, uniform
 from workbench.ir.nodes import Branch, Op, Opaque, Region, Source, Spliced, Type, Value
-from workbench.ir.table import TABLE, Definition, carries_derivative, is_native
+from workbench.ir.table import TABLE, Definition, carries_derivative, definition, is_native
 
 Env = dict[Value, Value]
 #: Given an operation not yet in the builder, appends its replacement and returns its results.
@@ -103,6 +103,8 @@ class Builder:
             return [value]
         if isinstance(op, Branch) and foldable(op.args[0]) and not self.verbatim:
             return self.inline(op.regions[int(np.clip(op.args[0].const, 0, len(op.regions) - 1))], [])
+        if (fold := definition(op).fold) and all(map(foldable, op.args)):
+            return [constant(fold(*(x.const for x in op.args)), op.result.dtype)]
         if isinstance(op, Opaque) and not op.is_pinned:
             key = (op.identity, *op.args)
             if (known := self._find(key)) is not None:

@@ -43,14 +43,33 @@ def folding_rows(b: Builder, op: Op) -> list[Value] | None:
     """A rule that keeps such an array as a stack, and takes its products with vectors by rows."""
     if op.kind == "dot":
         return _by_rows(b, op, 0) or _by_rows(b, op, 1)
+    if isinstance(op, Opaque) and op.primitive == "gather":
+        return _as_slice(b, op)
     if not (written := written_row(op)) or not foldable(written[1]):
         return None
     (axis, index, row), whole = written, op.args[0]
     if not 0 <= (place := index.const.item()) < whole.shape[axis]:
         return None
-    rows = rows_of(b, whole, axis)
+    rows = rows_of(b, as_stack(b, whole), axis)
     rows[place] = b.reshape(row, rows[place].shape)
     return [b.stack(rows, axis)]
+
+
+def as_stack(b: Builder, x: Value) -> Value:
+    """`x` by its rows, if it was made by setting some at constant indices."""
+    found = x.op and written_row(x.op) and folding_rows(b, x.op)
+    return found[0] if found else x
+
+
+def _as_slice(b: Builder, gather: Op) -> list[Value] | None:
+    """A gather of one window at a constant place, as `vmap` makes of an index."""
+    (x, index), dims = gather.args, gather.params["dimension_numbers"]
+    if not foldable(index) or len(index.shape) != 1 or not x.type.is_plain or not gather.result.size:
+        return None
+    starts = dict(zip(dims.start_index_map, index.const.tolist(), strict=True))
+    spans = [range(k := starts.get(axis, 0), k + n) for axis, n in enumerate(gather.params["slice_sizes"])]
+    fits = all(span.start >= 0 and span.stop <= n for span, n in zip(spans, x.shape, strict=True))
+    return [b.reshape(b.sliced(x, spans), gather.result.shape)] if fits and spans else None
 
 
 def _by_rows(b: Builder, dot: Op, side: int) -> list[Value] | None:

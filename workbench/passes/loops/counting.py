@@ -14,7 +14,7 @@ from workbench.ir.constants import constant, uniform
 from workbench.ir.nodes import BOOL, Branch, Loop, Region, Value
 from workbench.loops.building import LoopBuilder, each_loop
 from workbench.loops.counts import Counts, counts_of
-from workbench.loops.rows import folding_rows, rows_of, stacked_axis
+from workbench.loops.rows import as_stack, folding_rows, rows_of, stacked_axis
 
 COUNTED = rule("counted", "known trip count", "a while loop that constants end is a for loop")
 _MOST_PEELED = 2
@@ -37,10 +37,11 @@ def _counted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
 
 def _peeled(b: Builder, loop: Loop, counts: Counts) -> list[Value]:
     """The state after the iterations that only one value of the flag has."""
+    inits = {carry.entry: as_stack(b, carry.init) for carry in loop.carries}
     arms, states = [b.nested(), b.nested()], []
     for arm, count, known in zip(arms, counts.by_flag, counts.starts, strict=True):
         env: Env = {counts.flag: constant(arm is arms[1], BOOL)} if counts.flag else {}
-        state = [known.get(carry.entry, carry.init) for carry in loop.carries]
+        state = list((inits | known).values())
         for _ in range(count - min(counts.by_flag)):
             env = arm.copy(loop.body.ops, env | dict(zip(loop.body.params, state, strict=True)), folding_rows)
             state = [env.get(x, x) for x in loop.body.results]

@@ -1,6 +1,5 @@
 """Reverse mode from stored states, for a loop that is too long to tape, or that its data end."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -20,7 +19,7 @@ _MOST_LEVELS = 16
 #: The stack of states has about this many kernels of its own in each iteration.
 _BOOKKEEPING = 8
 #: A while loop's block holds at least so many states, and more if they fit in these bytes.
-_FEWEST_STATES, _BLOCK_BYTES = 64, 2**18
+_FEWEST_STATES, _BLOCK_BYTES = 64, 2**19
 #: A kernel takes a batch in chunks of about so many members, and has a stack for each thread.
 _CHUNK, _MOST_CHUNKS = 16, 32
 
@@ -47,11 +46,10 @@ class Checkpointed(Mode):
         return next(fitting, None) or min(plans, key=lambda x: self._bytes(*x))
 
     def _cached_states(self) -> int:
-        """A power of two, so that finding a slot takes no division."""
         tests = (x.made_by("any_member") for x in conjuncts(self.loop.carries[0].next))
         members = max((op.args[0].size for op in tests if op), default=1)
         chunks = min(max(1, members // _CHUNK), _MOST_CHUNKS) if self.on.is_kernel else 1
-        return 2 ** math.floor(math.log2(max(1, chunks * _BLOCK_BYTES / self._state)))
+        return chunks * _BLOCK_BYTES // self._state
 
     def _bytes(self, levels: int, stacking: Stacking) -> int:
         return slots_of(stacking.bound, levels, stacking.radix) * self._state

@@ -16,7 +16,7 @@ from workbench.ir.builder import Builder
 from workbench.ir.constants import foldable
 from workbench.ir.nodes import Loop, Op, Region, Value
 from workbench.ir.table import Cost, definition
-from workbench.loops.rows import MOST_ROWS, folding_rows, written_row
+from workbench.loops.rows import MOST_ROWS, as_stack, folding_rows, written_row
 from workbench.passes.strategies.base import Replacement
 
 UNROLLED = rule("unrolled", "unrolling", "with constant indices, an array is only its rows")
@@ -74,7 +74,7 @@ class Unrolled(Replacement):
         return Estimate(self._seconds(ops), doubt=doubt)
 
     def _unrolled(self, b: Builder) -> list[Value]:
-        state = self.loop.args
+        state = [as_stack(b, x) for x in self.loop.args]
         for _ in range(self.loop.length or 0):
             state = b.inline(self.loop.body, state, folding_rows)
         return state

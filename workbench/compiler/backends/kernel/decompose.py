@@ -24,7 +24,8 @@ from workbench.ir.table import TABLE, definition, is_native
 from workbench.ops.kept import CHECKPOINTS
 
 #: Elementwise primitives that the table does not read.
-_PRIMITIVES = {*(ARITHMETIC.keys() - TABLE.keys()), "threefry2x32", "gather", "pad", *SCATTERS}
+_PRIMITIVES = {kind for kind in ARITHMETIC if kind not in TABLE or not TABLE[kind].infer}
+_PRIMITIVES |= {"threefry2x32", "gather", "pad", *SCATTERS}
 #: Beside the movements, these operations of the table do the same to each half of a pair.
 _ON_EACH_HALF = frozenset({"add", "barrier", "neg", "select", "stop_gradient", "sub", "update"})
 _ON_ARRAYS = frozenset({"any_member", "dot", "update"})

@@ -286,6 +286,7 @@ DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     **{f"{name}_to": partial(_comparison, getattr(operator, name)) for name in ("eq", "le", "lt")},
     "reduce_window_sum": _window_sum,
     "conv_general_dilated": _convolution,
+    "pow": lambda op: lambda x, y: [lax.pow(x, y.astype(op.result.dtype))],
     "tile": _tile,
     **dict.fromkeys(("empty", "empty2"), _uninitialised),
     "iota_2x32_shape": _counters,
