@@ -29,7 +29,9 @@ def _predators(rng: Random, **options: Any) -> Case:
     def loss(rates: Array, times: Array, seen: Array) -> Array:
         term, start = dfx.ODETerm(_predation), jnp.array([10.0, 10.0])
         saveat = dfx.SaveAt(ts=times)
-        solution = dfx.diffeqsolve(term, dfx.Tsit5(), 0, 140, 0.1, start, rates, saveat=saveat, **options)
+        solution = dfx.diffeqsolve(
+            term, dfx.Tsit5(), 0, 140, 0.1, start, rates, saveat=saveat, **options
+        )
         return jnp.mean((solution.ys - seen) ** 2)
 
     rates = np.array([0.1, 0.02, 0.4, 0.02])
@@ -115,7 +117,9 @@ def diffrax_orbit(rng: Random) -> Case:
 
     def loss(start: Any, seen: Array) -> Array:
         control = dfx.PIDController(1e-10, 1e-10)
-        solution = dfx.diffeqsolve(dfx.ODETerm(field), dfx.Dopri8(), 0, 60, 0.01, start, stepsize_controller=control)
+        solution = dfx.diffeqsolve(
+            dfx.ODETerm(field), dfx.Dopri8(), 0, 60, 0.01, start, stepsize_controller=control
+        )
         return jnp.sum((solution.ys[0] - seen) ** 2)
 
     return loss, ((np.array([1.0, 0, 0.1]), np.array([0, 0.7, 0.1])), rng.normal(size=3))
@@ -151,7 +155,9 @@ def diffrax_stiff_oscillators(rng: Random) -> Case:
     def final(mu: Array) -> Array:
         term = dfx.ODETerm(lambda t, y, _: jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]]))
         control, start = dfx.PIDController(1e-5, 1e-5), jnp.array([2.0, 0.0])
-        return dfx.diffeqsolve(term, dfx.Kvaerno3(), 0, 30, 0.01, start, stepsize_controller=control).ys
+        return dfx.diffeqsolve(
+            term, dfx.Kvaerno3(), 0, 30, 0.01, start, stepsize_controller=control
+        ).ys
 
     return lambda mus: jnp.sum(jax.vmap(final)(mus) ** 2), (rng.uniform(20, 30, 16),)
 

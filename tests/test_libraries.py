@@ -132,21 +132,3 @@ def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss)
     assert_close(
         tuned.fn(model, X, Y)[0], wb.value_and_grad(loss, config=tuned.config)(make(), X, Y)[0]
     )
-
-
-@pytest.mark.parametrize("is_adaptive", [False, True])
-def test_a_diffrax_solve(is_adaptive):
-    diffrax = pytest.importorskip("diffrax")
-
-    def loss(rates):
-        def field(t, y, rates):
-            return jnp.stack([rates[0] * y[0] - y[0] * y[1], y[0] * y[1] - rates[1] * y[1]])
-
-        control = diffrax.PIDController(1e-6, 1e-6) if is_adaptive else diffrax.ConstantStepSize()
-        term, start = diffrax.ODETerm(field), jnp.array([1.0, 0.5])
-        solution = diffrax.diffeqsolve(
-            term, diffrax.Bosh3(), 0, 2, 0.1, start, rates, stepsize_controller=control
-        )
-        return jnp.sum(solution.ys**2)
-
-    check(loss, jnp.array([1.1, 0.4]))

@@ -62,6 +62,7 @@ SAMPLES = {
     "cumlogsumexp": (lambda x: lax.cumlogsumexp(x, 1), A),
     "argmax": (lambda x: x.argmax(1), A),
     "argmin": (lambda x: x.argmin(1), A),
+    "nextafter": (lax.nextafter, A, B),
     "in_double": (lambda x, y: in_double(jnp.less, x, y, dtype=bool), 0.5, 2.0),
     "tile": (lambda x: lax.tile(x, (1, 2)), A),
     "reduce_window_sum": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2), (1, 1), "VALID"), A),
@@ -83,6 +84,8 @@ SAMPLES = {
 #: Those that only passes make, with their parameters and operands.
 MADE = {
     "take": ({"axis": 1}, A, np.array([3, 0, 3])),
+    "any_member": ({"is_scalar": False}, A > 1),
+    "masked": ({}, np.True_, A, B),
     "everywhere": ({}, A > -1),
     "is_in_range": ({}, A, A[:, 0]),
     "is_well_conditioned": ({}, A),

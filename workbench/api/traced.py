@@ -20,7 +20,7 @@ from workbench.api.guards import Guards
 from workbench.api.numbers import Arithmetic
 from workbench.api.reads import code_in
 from workbench.api.statics import Static
-from workbench.frontend.jaxprs import capture
+from workbench.frontend.jaxprs import capture_identity
 from workbench.frontend.primitives import strong
 from workbench.frontend.python import as_argument, with_control_flow
 from workbench.frontend.python.session import NeedsValue, current
@@ -96,9 +96,7 @@ class Traced:
 
     @cached_property
     def _identity(self) -> Region:
-        jaxpr = self.identifying()
-        count = len(jaxpr.in_avals)
-        return capture("f", jaxpr, [None] * count, [False] * count).body
+        return capture_identity(self.identifying())
 
     @property
     def fingerprint(self) -> str:

@@ -4,6 +4,7 @@ Each is recognised as the very object that the installed library has. Whatever i
 as after a change in the library, is left to JAX.
 """
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from workbench.ir.analysis import conjuncts
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Op, Opaque, Value
 
+_LIBRARIES = "diffrax", "equinox", "lineax", "optimistix"
 _LOOP, _COMMON = "internal._loop.checkpointed", "internal._loop.common"
 #: Rules that are by definition the derivative of their function's code. The first is reverse mode
 #: through a while loop, and the second only marks the results of that loop that have no tangent.
@@ -40,6 +42,18 @@ def _found(module: str, path: str) -> Any:
         return attrgetter(path)(sys.modules[f"equinox.{module}"])
     except (KeyError, AttributeError):
         return None
+
+
+def callers_frame(eqn: core.JaxprEqn) -> Any:
+    """The innermost frame that made `eqn` outside JAX and these libraries, or None."""
+    frame = compat.user_frame(eqn)
+    if frame is None or "equinox" not in sys.modules:
+        return frame
+    modules = filter(None, map(sys.modules.get, _LIBRARIES))
+    folders = tuple(folder + os.sep for module in modules for folder in module.__path__)
+    if not frame.file_name.startswith(folders):
+        return frame
+    return next((x for x in compat.user_frames(eqn) if not x.file_name.startswith(folders)), None)
 
 
 def _has_rule(eqn: core.JaxprEqn, *places: tuple[str, str]) -> bool:
@@ -82,6 +96,10 @@ def is_mask(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive is _found(_COMMON, "select_if_vmap_p")
 
 
+def is_test(eqn: core.JaxprEqn) -> bool:
+    return any(eqn.primitive is _found("_unvmap", f"unvmap_{x}_p") for x in ("any", "all"))
+
+
 def translate(b: Builder, eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Value] | None:
     """The operations for an equation that has its equal among ours, or None."""
     primitive = eqn.primitive
@@ -97,7 +115,9 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Val
         for op in filter(None, (x.made_by("any_member") for x in conjuncts(*args))):
             op.params = {"is_scalar": True}
         return list(args)
-    has_no_tangent = (x.is_const or x.made_by("stop_gradient") or not x.type.has_tangent for x in args)
+    has_no_tangent = (
+        x.is_const or x.made_by("stop_gradient") or not x.type.has_tangent for x in args
+    )
     return list(args) if _has_rule(eqn, _REFUSING_RULE) and all(has_no_tangent) else None
 
 

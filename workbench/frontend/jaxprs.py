@@ -22,6 +22,7 @@ from workbench.ir.nodes import BOOL, Branch, Loop, Program, Region, Source, Valu
 from workbench.ir.sites import Site
 from workbench.ops.kept import CHECKPOINTS
 from workbench.runtime.late import LATE_CALL, lowered
+from workbench.runtime.members import any_member_p, masked_p
 from workbench.runtime.wide import SEALED_CALL
 
 _LARGEST_MERGED = 2**15
@@ -39,6 +40,12 @@ def capture(name: str, jaxpr: Any, names: Sequence[Name], active: Sequence[bool]
     body = builder.finish(params, Reader(builder, located=True).read(jaxpr, params))
     mark_activity(body)
     return Program(name, body)
+
+
+def capture_identity(jaxpr: Any) -> Region:
+    """The same for telling programs apart."""
+    params, builder = [Value(type_of(x)) for x in jaxpr.in_avals], Builder(verbatim=True)
+    return builder.finish(params, _IdentityReader(builder, located=False).read(jaxpr, params))
 
 
 def capture_values(jaxpr: Any, platform: str) -> Region:
@@ -108,7 +115,7 @@ class Reader:
         def value(atom: Any) -> Value:
             return _constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
 
-        frames = [compat.user_frame(eqn) if self.located else None for eqn in jaxpr.eqns]
+        frames = [equinox.callers_frame(eqn) if self.located else None for eqn in jaxpr.eqns]
         outer = self.b.source
         for eqn, frame, following in zip(jaxpr.eqns, frames, [*frames[1:], None], strict=False):
             if frame is not None:
@@ -149,9 +156,7 @@ class Reader:
             return self.read(params["call_jaxpr"], args)
         if name == compat.CHECKED_ONE:
             return [constant(1, np.dtype(np.float32))]
-        if (code := equinox.exact_code(eqn)) is not None:
-            return self.read(code, args)
-        if (results := equinox.translate(self.b, eqn, args)) is not None:
+        if (results := self.from_library(eqn, args)) is not None:
             return results
         arrays = all(type_of(var.aval).dtype is not None for var in (*eqn.invars, *eqn.outvars))
         # Reverse mode needs the IR for a while loop. What is inside it has the context too.
@@ -163,6 +168,10 @@ class Reader:
         if name == "cond" and is_bare and params.get("branches_platforms") is None:
             return self.branch(eqn, args)
         return translate(self.b, eqn, args)
+
+    def from_library(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value] | None:
+        code = equinox.exact_code(eqn)
+        return equinox.translate(self.b, eqn, args) if code is None else self.read(code, args)
 
     def with_(self, builder: Builder, located: bool) -> "Reader":
         other = copy(self)
@@ -236,11 +245,8 @@ class Reader:
                 [again, *state],
                 [*args[:shared], first, *args[shared:]],
             )
-            axes = tuple(range(len(first.shape)))
-            first, again = (
-                self.b.emit("any", first, axes=axes),
-                inner.b.emit("any", again, axes=axes),
-            )
+            first = self.b.emit("any_member", first, is_scalar=True)
+            again = inner.b.emit("any_member", again, is_scalar=True)
         entries = [Value(first.type, name="again"), *entries]
         loop = Loop(
             args=[first, *args[shared:]],
@@ -275,6 +281,11 @@ class Reader:
                     carry.next.name = carry.next.name or carry.entry.name
         op.site = Site.unnamed(op)
         return self.b.append(op)
+
+
+class _IdentityReader(Reader):
+    def from_library(self, eqn: core.JaxprEqn, args: list[Value]) -> None:
+        """A program's fingerprint does not depend on which libraries are seen through."""
 
 
 class _PieceReader(Reader):
@@ -314,14 +325,17 @@ class _ValueReader(Reader):
             return self.read(params["jaxpr"], args)
         if code := compat.plain_code(eqn, self.platform):
             return self.read(code[0], [args[k] for k in code[1]])
-        if name == "masked" or equinox.is_mask(eqn):
+        return super().equation(eqn, args)
+
+    def from_library(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value] | None:
+        """No `vmap` is still to come, so a mask is true, and a single flag is its own test."""
+        if eqn.primitive is masked_p or equinox.is_mask(eqn):
             return args[1:2]
-        if (results := equinox.translate(self.b, eqn, args)) is None:
-            own = equinox.plain_code(eqn)
-            results = super().equation(eqn, args) if own is None else self.read(own, args)
-        # No vmap is still to come.
-        single = (x.made_by("any_member") for x in results)
-        return [op.args[0] if op and not op.args[0].shape else x for op, x in zip(single, results)]
+        if (eqn.primitive is any_member_p or equinox.is_test(eqn)) and not args[0].shape:
+            return args
+        results = equinox.translate(self.b, eqn, args)
+        code = equinox.plain_code(eqn) if results is None else None
+        return results if code is None else self.read(code, args)
 
 
 class _FinalReader(_ValueReader):

@@ -71,6 +71,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             inner_work=_inner_work(eqn),
             is_arithmetic=eqn.primitive.name.startswith(_ARITHMETIC) or _cost_of(eqn) is not None,
             holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
+            calls_host=any(x.primitive.name == "pure_callback" for x in _within(eqn)),
             holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
     )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from workbench.ir.nodes import Branch, Loop, Op, Region, Spliced, Value
+from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
 from workbench.ir.table import carries_derivative, is_elementwise
 
 _LONGEST_ROW = 64
@@ -109,10 +109,11 @@ def _mark_loop(loop: Loop) -> None:
         array.active = row.active
 
 
-def may_not_end(ops: Iterable[Op]) -> bool:
-    """Whether `ops` hold a while loop, which could hang on data that the program keeps from it."""
+def may_fail(ops: Iterable[Op]) -> bool:
+    """Whether `ops` could hang or raise on data that the program keeps from them."""
     return any(
-        isinstance(op, Loop) and op.length is None for op in Region([], list(ops), []).walk()
+        (isinstance(op, Loop) and op.length is None) or (isinstance(op, Opaque) and op.calls_host)
+        for op in Region([], list(ops), []).walk()
     )
 
 

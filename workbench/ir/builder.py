@@ -102,8 +102,10 @@ class Builder:
                 same.site = same.site or op.site
             return [value]
         if isinstance(op, Branch) and foldable(op.args[0]) and not self.verbatim:
-            return self.inline(op.regions[int(np.clip(op.args[0].const, 0, len(op.regions) - 1))], [])
-        if (fold := definition(op).fold) and all(map(foldable, op.args)):
+            return self.inline(
+                op.regions[int(np.clip(op.args[0].const, 0, len(op.regions) - 1))], []
+            )
+        if (fold := definition(op).fold) and all(map(foldable, op.args)) and not self.verbatim:
             return [constant(fold(*(x.const for x in op.args)), op.result.dtype)]
         if isinstance(op, Opaque) and not op.is_pinned:
             key = (op.identity, *op.args)

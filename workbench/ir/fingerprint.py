@@ -54,6 +54,8 @@ def _describe(ops: Sequence[Op], numbers: dict[Value, int]) -> Iterator[str]:
         what: Any = op.kind, sorted(op.params.items())
         if isinstance(op, Opaque) or op.kind in _ONCE_OPAQUE:
             what = getattr(op, "primitive", op.kind)
+        elif op.kind == "any_member":
+            what = "any", [("axes", tuple(range(len(op.args[0].shape))))]
         elif isinstance(op.params.get("exact"), str):
             # That release kept a product opaque if the program set its precision.
             what = "dot_general"

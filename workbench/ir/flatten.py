@@ -1,6 +1,6 @@
 """A branch as straight-line code: every arm is computed, and phi nodes pick the results."""
 
-from workbench.ir.analysis import free_values
+from workbench.ir.analysis import free_values, may_fail
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import BOOL, Branch, Loop, Value
 
@@ -9,7 +9,7 @@ def can_flatten(branch: Branch) -> bool:
     """An arm with a loop in it might never end for the data that the other arm is for."""
     loops = any(isinstance(op, Loop) for arm in branch.regions for op in arm.walk())
     plain = all(result.type.is_plain for result in branch.results)
-    return plain and not (branch.is_pinned or branch.is_guard or loops)
+    return plain and not (branch.is_pinned or branch.is_guard or loops or may_fail([branch]))
 
 
 def flattened(b: Builder, branch: Branch) -> list[Value]:

@@ -177,6 +177,8 @@ class Opaque(Op):
     #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
     is_filled: bool = False
     holds_loop: bool = False
+    #: It calls a function of Python's, which may raise where the program would not have called it.
+    calls_host: bool = False
     #: It holds code, in which no product, factorisation or solve is large.
     holds_small_code: bool = False
     #: XLA compiles it together with its neighbours, though the table has no entry for it.

@@ -102,7 +102,9 @@ def passive_positions(loop: Loop) -> tuple[int, ...]:
         elif op.has_effects or any(x.type.has_tangent for x in op.results):
             linear = () if op.has_effects else linear_operands(op)
             work += [x for k, x in enumerate(op.args) if k not in linear]
-        ops += [x for region in op.regions[: 1 if isinstance(op, Spliced) else None] for x in region.ops]
+        ops += [
+            x for region in op.regions[: 1 if isinstance(op, Spliced) else None] for x in region.ops
+        ]
     seen = _reached(links, work)
     return tuple(k for k, carry in enumerate(loop.carries) if carry.entry not in seen)
 

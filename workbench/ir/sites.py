@@ -117,9 +117,14 @@ def _is_fixed(op: Op, fixed: set[Value]) -> bool:
     return not op.regions and all(x.is_const or x in fixed for x in op.args)
 
 
+def _kind(op: Op) -> str:
+    """Stored configs know the test of a batched while loop as `any`."""
+    return "any" if op.kind == "any_member" else kind_of(op)
+
+
 def _arithmetic(ops: Iterable[Op], fixed: set[Value]) -> list[str]:
     entries = ((op, definition(op)) for op in ops if not _is_fixed(op, fixed))
-    return [kind_of(op) for op, entry in entries if not entry.moves and not entry.is_transparent]
+    return [_kind(op) for op, entry in entries if not entry.moves and not entry.is_transparent]
 
 
 def _surroundings(op: Op, fixed: set[Value]) -> str:
@@ -134,4 +139,4 @@ def _surroundings(op: Op, fixed: set[Value]) -> str:
 def _origin(value: Value, fixed: set[Value]) -> str:
     while (op := value.op) is not None and definition(op).is_transparent:
         value = op.args[-1]
-    return "constant" if value.is_const or value in fixed else kind_of(op) if op else "given"
+    return "constant" if value.is_const or value in fixed else _kind(op) if op else "given"

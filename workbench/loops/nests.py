@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from workbench.ir.analysis import dependents, free_values, inputs_of, may_not_end, users
+from workbench.ir.analysis import dependents, free_values, inputs_of, may_fail, users
 from workbench.ir.builder import Builder, spans_of
 from workbench.ir.nodes import Carry, Loop, Op, Value
 from workbench.ir.prune import pruned
@@ -97,7 +97,7 @@ def nest_of(outer: Loop) -> Nest | None:
         recurring = dependents(outer.body.ops, [row.carry.entry for row in rows])
         is_known = all(nest._add(array, recurring) for array, _ in inner.reads)
         is_plain = all(x.type.is_plain for x in (*inner.args, *inner.results, *nest.steady))
-        if is_known and is_plain and nest.neighbours and not may_not_end(inner.body.ops):
+        if is_known and is_plain and nest.neighbours and not may_fail(inner.body.ops):
             return nest
     return None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from workbench.driver.records import Reason
-from workbench.ir.analysis import cone, may_not_end, operands
+from workbench.ir.analysis import cone, may_fail, operands
 from workbench.ir.names import is_users, spoken
 from workbench.ir.nodes import Carry, Op, Value
 from workbench.loops.batch_axes import BatchAxes, find_batch_axes
@@ -127,7 +127,7 @@ def _recognised(
             )
     if len({entry.dtype for entry in entries}) > 1 or not all(entry.size for entry in entries):
         return f"{names} is empty, or of several dtypes"
-    if may_not_end(ops):
+    if may_fail(ops):
         return f"the step of {names} holds a while loop"
     if is_power:
         return Recurrence(group, Kind.POWER, ops, BatchAxes((), entries[0].shape, ()))

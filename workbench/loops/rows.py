@@ -33,7 +33,9 @@ def written_row(op: Op) -> tuple[int, Value, Value] | None:
         is_plain = index.shape == (1,) and op.params["update_jaxpr"] is None
         others = tuple(n for k, n in enumerate(whole.shape) if k not in axes)
         is_row = tuple(n for n in row.shape if n > 1) == tuple(n for n in others if n > 1)
-        index = index if is_plain and is_row and row.size * whole.shape[axes[0]] == whole.size else None
+        index = (
+            index if is_plain and is_row and row.size * whole.shape[axes[0]] == whole.size else None
+        )
     else:
         return None
     return (axes[0], index, row) if index and whole.shape[axes[0]] <= MOST_ROWS else None
@@ -64,10 +66,18 @@ def as_stack(b: Builder, x: Value) -> Value:
 def _as_slice(b: Builder, gather: Op) -> list[Value] | None:
     """A gather of one window at a constant place, as `vmap` makes of an index."""
     (x, index), dims = gather.args, gather.params["dimension_numbers"]
-    if not foldable(index) or len(index.shape) != 1 or not x.type.is_plain or not gather.result.size:
+    if (
+        not foldable(index)
+        or len(index.shape) != 1
+        or not x.type.is_plain
+        or not gather.result.size
+    ):
         return None
     starts = dict(zip(dims.start_index_map, index.const.tolist(), strict=True))
-    spans = [range(k := starts.get(axis, 0), k + n) for axis, n in enumerate(gather.params["slice_sizes"])]
+    spans = [
+        range(k := starts.get(axis, 0), k + n)
+        for axis, n in enumerate(gather.params["slice_sizes"])
+    ]
     fits = all(span.start >= 0 and span.stop <= n for span, n in zip(spans, x.shape, strict=True))
     return [b.reshape(b.sliced(x, spans), gather.result.shape)] if fits and spans else None
 

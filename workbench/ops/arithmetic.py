@@ -1,6 +1,5 @@
 """Sums, products, powers and extremes of numbers. At kinks and ties, the slopes are JAX's."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -74,19 +73,9 @@ def _mul(b: Builder, x: Value, y: Value) -> Value | None:
     return None
 
 
-def _read_polynomial(b: Builder, x: Value, *terms: Value, unroll: Any = None) -> Value:
-    """By Horner's rule. The constant term comes first."""
-    return reduce(lambda total, term: b.emit("add", b.emit("mul", total, x), term), terms[::-1])
-
-
 elementwise(
     "mul",
     "{0} * {1}",
-    primitives={
-        "mul": read_as("mul"),
-        "fmuladd": lambda b, x, y, z: b.emit("add", b.emit("mul", x, y), z),
-        "polynomial": _read_polynomial,
-    },
     operands=_TWO,
     precedence=6,
     symbol=("*", r" \cdot "),

@@ -90,7 +90,17 @@ BUILT_IN = Pipeline(
             SHIELD_SINGULARITIES,
         ),
         # Closing a nest leaves new loops, and scalars can uncouple an array's elements.
-        _phase(INVARIANTS, COUNTING, KEYS, TABLES, INDEXING, SINKING, HOISTING, SCALARISATION, repeats=True),
+        _phase(
+            INVARIANTS,
+            COUNTING,
+            KEYS,
+            TABLES,
+            INDEXING,
+            SINKING,
+            HOISTING,
+            SCALARISATION,
+            repeats=True,
+        ),
         _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),

@@ -43,7 +43,9 @@ def checkpointed(
     bound = bound if length is None else length
     stack = Stack(bound, levels, radix or radix_of(bound, levels), is_while=length is None)
     kept = Perturbed(tuple(k not in passive for k in range(len(init))))
-    loop = _Loop(jax.jit(step), len(shared), len(init), length, reverse, stack, kept, stores_forward)
+    loop = _Loop(
+        jax.jit(step), len(shared), len(init), length, reverse, stack, kept, stores_forward
+    )
     run = jax.custom_jvp(loop.run)
     run.defjvp(loop.jvp, symbolic_zeros=True)
     results = run(*map(jnp.asarray, (*shared, *init, *xs)))
@@ -192,7 +194,10 @@ class _Loop:
             # A member that has ended undoes its first iteration with no cotangent. A choice between
             # the totals would copy all of a shared array, of which an iteration may read little.
             state = self.kept.put(self.if_running(kept, kept, self.kept.take(init)), zeros(init))
-            x, given = rows_at(xs, position(count)), self.if_running(kept, ct_state, zeros(ct_state))
+            x, given = (
+                rows_at(xs, position(count)),
+                self.if_running(kept, ct_state, zeros(ct_state)),
+            )
 
             def step(a: State, b: State, c: State) -> Any:
                 new, ys = self.step(
@@ -203,11 +208,19 @@ class _Loop:
             _, pull = jax.vjp(step, in_shared.take(shared), in_state.take(state), in_xs.take(x))
             more, earlier, ct_x = pull((given, rows_at(ct_ys, position(count))))
             added = jax.tree.map(jnp.add, ct_shared, more)
-            return added, self.if_running(kept, earlier, ct_state), stored(ct_xs, ct_x, position(count))
+            return (
+                added,
+                self.if_running(kept, earlier, ct_state),
+                stored(ct_xs, ct_x, position(count)),
+            )
 
         total = zeros(in_shared.take(shared)), ct_state, zeros(in_xs.take(xs))
         ct_shared, ct_state, ct_xs = self.stack.backwards(
-            advance, undo, self.kept.take(init), total, (swept[0], tuple(swept[1:])) if swept else None
+            advance,
+            undo,
+            self.kept.take(init),
+            total,
+            (swept[0], tuple(swept[1:])) if swept else None,
         )
         ct_shared = self.if_running(init, ct_shared, zeros(ct_shared))
         return (*ct_shared, *in_init.take(in_state.put(ct_state, zeros(init))), *ct_xs)

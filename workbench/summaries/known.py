@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench import compat
-from workbench.ir.analysis import may_not_end, operands
+from workbench.ir.analysis import may_fail, operands
 from workbench.ir.builder import Builder
 from workbench.ir.constants import uniform
 from workbench.ir.emit import as_function
@@ -48,7 +48,7 @@ def _can_run_once(op: Op) -> bool:
     """It may be in a branch that is never taken, so it must not call Python, nor hang."""
     inside = (x for x in Region([], [op], []).walk() if isinstance(x, Opaque))
     is_restless = any(x.draws or "callback" in x.primitive for x in inside)
-    return not (op.has_effects or is_restless or may_not_end([op]))
+    return not (op.has_effects or is_restless or may_fail([op]))
 
 
 class Known:

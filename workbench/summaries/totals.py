@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from workbench.ir.analysis import free_values, mark_activity, may_not_end
+from workbench.ir.analysis import free_values, mark_activity, may_fail
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import INDEX, Branch, Op, Region, Spliced, Value
@@ -46,7 +46,7 @@ def summary_of(
         return Summary(results[0], formula)
 
     def is_by_row(x: Value) -> bool:
-        is_movable = x.op is not None and not x.op.is_pinned and not may_not_end([x.op])
+        is_movable = x.op is not None and not x.op.is_pinned and not may_fail([x.op])
         return is_movable and (x is total or not analysis.is_table(x))
 
     slow = b.nested()

@@ -31,7 +31,9 @@ def _counted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
         new_loop.env[carry.entry] = new_loop.carry(start, carry.entry.name)
     exits, _ = new_loop.finish(new_loop.compute([c.next for c in carries]), length=length)
     context.rewrote(COUNTED, loop, "a loop that ends by a test", f"one of {length} iterations")
-    context.did(loop, f"constants give it {' or '.join(map(str, sorted({*counts.by_flag})))} iterations")
+    context.did(
+        loop, f"constants give it {' or '.join(map(str, sorted({*counts.by_flag})))} iterations"
+    )
     return [constant(False, BOOL), *exits]
 
 
@@ -43,7 +45,9 @@ def _peeled(b: Builder, loop: Loop, counts: Counts) -> list[Value]:
         env: Env = {counts.flag: constant(arm is arms[1], BOOL)} if counts.flag else {}
         state = list((inits | known).values())
         for _ in range(count - min(counts.by_flag)):
-            env = arm.copy(loop.body.ops, env | dict(zip(loop.body.params, state, strict=True)), folding_rows)
+            env = arm.copy(
+                loop.body.ops, env | dict(zip(loop.body.params, state, strict=True)), folding_rows
+            )
             state = [env.get(x, x) for x in loop.body.results]
         states.append(state)
     if counts.flag is None:

@@ -5,7 +5,7 @@ from functools import partial
 from workbench.calculus.rules import F1, F4, F5, rule
 from workbench.calculus.sides import Recurrence, Values
 from workbench.driver import Context, Pass
-from workbench.ir.analysis import dependents, inputs_of
+from workbench.ir.analysis import dependents, inputs_of, may_fail
 from workbench.ir.builder import Builder, Env
 from workbench.ir.nodes import Loop, Region, Value
 from workbench.ir.table import Cost, definition
@@ -26,9 +26,10 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
         c for c in loop.carries[loop.length is None :] if c.next is c.entry or c.next is c.init
     ]
     moving = [carry for carry in loop.carries if carry not in steady]
-    varying = dependents(
-        loop.body.ops, [*(c.entry for c in moving), *(row for _, row in loop.reads)]
-    )
+    # A while loop may have no iterations, and then what could hang or raise is never run.
+    risky = (x for op in loop.body.ops if loop.length is None and may_fail([op]) for x in op.results)
+    sources = [*(c.entry for c in moving), *(row for _, row in loop.reads), *risky]
+    varying = dependents(loop.body.ops, sources)
     invariant = [op for op in loop.body.ops if varying.isdisjoint(op.results)]
     rows = [row for _, row in loop.writes if row in varying or not row.type.is_plain]
     if not steady and not invariant and len(rows) == len(loop.writes):

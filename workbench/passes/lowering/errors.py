@@ -108,7 +108,9 @@ def _through_loop(b: Builder, loop: Any, env: Env, failed: Value) -> tuple[list[
     body = inner.finish(with_more(params, [has_failed, *entries]), with_more(results, nexts))
     args = with_more(args, [failed, *(b.full(x.type, 0) for x in entries)])
     carried = count + len(exits)
-    b.append(replace(loop, args=args, regions=[body], results=with_more(news, exits), carried=carried))
+    b.append(
+        replace(loop, args=args, regions=[body], results=with_more(news, exits), carried=carried)
+    )
     env |= zip(loop.results, news, strict=True)
     return _renamed(checks, exits[1:]), exits[0]
 
@@ -119,7 +121,9 @@ def _through_branch(b: Builder, branch: Any, env: Env, failed: Value) -> tuple[l
     found = [_copied(inner, arm, env, failed) for inner, arm in pairs]
     arms = []
     for (inner, arm), (own, fails) in zip(pairs, found, strict=True):
-        ports = (x if each is own else inner.full(x.type, 0) for each, _ in found for x in _ports(each))
+        ports = (
+            x if each is own else inner.full(x.type, 0) for each, _ in found for x in _ports(each)
+        )
         arms.append(inner.finish([], [*arm.results, fails, *ports], env))
     index, results = env.get(branch.args[0], branch.args[0]), [x.fresh() for x in arms[0].results]
     results = b.append(replace(branch, args=[index], regions=arms, results=results))

@@ -76,4 +76,6 @@ class Checkpointed(Mode):
             step = "its states are stored for the backward pass"
         self.context.did(self.loop, step, closed=False)
         own = stacking._replace(stores_forward=self._stores_forward)
-        return copy_of(b, self.loop, levels=levels, stacking=None if self.loop.length is not None else own)
+        return copy_of(
+            b, self.loop, levels=levels, stacking=None if self.loop.length is not None else own
+        )

@@ -38,10 +38,16 @@ class Unrolled(Replacement):
         unknown = [*free_values(body), *(c.entry for c in loop.carries if not foldable(c.init))]
         while True:
             varying = dependents(body.ops, unknown)
-            if not (more := [c.entry for c in loop.carries if c.next in varying and c.entry not in varying]):
+            if not (
+                more := [
+                    c.entry for c in loop.carries if c.next in varying and c.entry not in varying
+                ]
+            ):
                 break
             unknown += more
-        written = (op.args[0] for op in body.ops if (own := written_row(op)) and own[1] not in varying)
+        written = (
+            op.args[0] for op in body.ops if (own := written_row(op)) and own[1] not in varying
+        )
         factors = {x for op in body.walk() if op.kind == "dot" for x in op.args}
         return [x for x in written if x in body.params and x in factors]
 
@@ -69,7 +75,9 @@ class Unrolled(Replacement):
         products = sum(definition(op).cost >= Cost.MULTIPLY_ADD for op in ops)
         size = estimate.operations(ops) + _PRODUCT * products
         is_large = size > (_MOST_IN_A_KERNEL if self.on.is_kernel else _MOST_IN_XLA)
-        has_loops = any(isinstance(x, Loop) or getattr(x, "holds_loop", False) for x in self.loop.body.walk())
+        has_loops = any(
+            isinstance(x, Loop) or getattr(x, "holds_loop", False) for x in self.loop.body.walk()
+        )
         doubt = "each iteration would be a copy of a large body" if is_large or has_loops else None
         return Estimate(self._seconds(ops), doubt=doubt)
 
@@ -81,6 +89,8 @@ class Unrolled(Replacement):
 
     def build(self, b: Builder) -> Sequence[Value]:
         count = self.loop.length
-        self.context.rewrote(UNROLLED, self.loop, f"{count} iterations", "their operations in a row")
+        self.context.rewrote(
+            UNROLLED, self.loop, f"{count} iterations", "their operations in a row"
+        )
         self.context.did(self.loop, "it is unrolled, and its arrays are held as rows", closed=True)
         return self._unrolled(b)

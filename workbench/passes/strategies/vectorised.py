@@ -10,7 +10,7 @@ from workbench.cost.estimate import Estimate
 from workbench.cost.target import Target
 from workbench.driver import Context, switch
 from workbench.driver.records import Listener
-from workbench.ir.analysis import cone, inputs_of, may_not_end
+from workbench.ir.analysis import cone, inputs_of, may_fail
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Loop, Op, Value
 from workbench.ir.prune import pruned
@@ -58,8 +58,8 @@ class _Batched(Replacement):
         return (self.loop.length or 0) > 1 and all(x.type.is_plain for _, x in self.loop.writes)
 
     def obstacle(self) -> str | None:
-        if may_not_end(op for op in self.loop.body.walk() if isinstance(op, Branch)):
-            return "every trip would enter a while loop that a branch guards"
+        if may_fail(op for op in self.loop.body.walk() if isinstance(op, Branch)):
+            return "every iteration would run a while loop or a check that a branch guards"
         return None
 
     def _quiet(self) -> Context:
@@ -109,10 +109,10 @@ class _Batched(Replacement):
         untaken = sum(seconds for own in arms for seconds in own[:-1])
         seconds = estimate.gradient(ops, on, trips) + untaken + trips * passing
         held = estimate.at_once(ops, self.loop)
-        doubt = "it holds a while loop, and every trip would wait for the slowest"
+        doubt = "it holds a while loop or a check, for which every iteration would wait"
         return held._replace(
             seconds=seconds + (0 if on.is_kernel else self.context.hand_over(ops, trips)),
-            doubt=doubt if may_not_end(ops) else held.doubt,
+            doubt=doubt if may_fail(ops) else held.doubt,
         )
 
     def build(self, b: Builder) -> Sequence[Value]:

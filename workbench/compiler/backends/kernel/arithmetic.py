@@ -168,4 +168,5 @@ COSTS: dict[str, int] = {
     **dict.fromkeys(("rsqrt", "rem"), 16),
     **dict.fromkeys(elementary.FUNCTIONS, 30),
     **dict.fromkeys(("pow", "threefry", *special.FUNCTIONS), 70),
+    "threefry2x32": 140,
 }

@@ -248,8 +248,10 @@ def without_empties(op: Opaque) -> Function | None:
 
     if not any(x.size for x in types):
         return lambda *_: full(0)
+    # `x.at[:]` has a window, whose position takes no numbers.
+    if name == "gather" and op.args[1].shape == (0,) and op.result.shape == op.args[0].shape:
+        return lambda x, _: [x]
     if name.startswith("scatter") and op.args[2].size:
-        # `x.at[:]` has a window, whose position takes no numbers.
         combine = _COMBINED.get(name)
         is_whole = op.args[2].shape == op.result.shape and op.args[1].shape == (0,)
         is_plain = name != "scatter" or op.params["update_jaxpr"] is None
@@ -286,6 +288,8 @@ DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     **{f"{name}_to": partial(_comparison, getattr(operator, name)) for name in ("eq", "le", "lt")},
     "reduce_window_sum": _window_sum,
     "conv_general_dilated": _convolution,
+    "fmuladd": lambda _: lambda x, y, z: [x * y + z],
+    "polynomial": lambda _: lambda x, *terms: [reduce(lambda y, term: y * x + term, terms[::-1])],
     "pow": lambda op: lambda x, y: [lax.pow(x, y.astype(op.result.dtype))],
     "tile": _tile,
     **dict.fromkeys(("empty", "empty2"), _uninitialised),
