@@ -223,17 +223,16 @@ def test_a_rule_of_the_users_with_the_same_name_is_kept():
 
 def test_find_nan_names_the_line_in_the_vector_field():
     def field(t, y, k):
-        level = jnp.sqrt(y[1] - 0.5)
+        level = jnp.sqrt(y[1] - 0.4)
         return k * level
 
-    origin = wb.find_nan(
-        lambda k: jnp.sum(
-            solve(k, field=field, stepsize_controller=dfx.ConstantStepSize(), first=0.5).ys
-        ),
-        -RATES,
-    )
-    assert (origin.text, origin.phase, origin.iteration) == (
-        "level = jnp.sqrt(y[1] - 0.5)",
-        "value",
-        0,
-    )
+    def loss(k):
+        fixed = dfx.ConstantStepSize()
+        return jnp.sum(solve(k, dfx.Euler(), field=field, stepsize_controller=fixed).ys)
+
+    origin = wb.find_nan(loss, -RATES)
+    assert origin.text == "level = jnp.sqrt(y[1] - 0.4)"
+    y, steps = 0.5, 0
+    while y >= 0.4:
+        y, steps = y - 0.1 * RATES[1] * np.sqrt(y - 0.4), steps + 1
+    assert (origin.phase, origin.iteration) == ("value", steps)

@@ -164,6 +164,7 @@ def _is_pointwise(eqn: core.JaxprEqn) -> bool:
     if len(eqn.outvars) != 1:
         return False
     known = {x for entry in TABLE.values() if entry.elementwise for x in entry.primitives}
+    known |= {"fmuladd", "polynomial"}
     if name == "custom_jvp_call" and _body(eqn) is None:
         return False
     inside = (x.primitive.name for x in _within(eqn) if x is not eqn)

@@ -2,8 +2,9 @@
 
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -25,6 +26,8 @@ from workbench.warning import warn
 
 #: XLA would take long over a larger program, which is run an operation at a time.
 _MOST_COMPILED = 300
+#: Fusion would copy the long chain of stamps into each of its readers.
+_QUICKLY = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
 
 
 @dataclass(frozen=True)
@@ -126,32 +129,30 @@ def _search(subject: Subject, phase: str) -> Origin | None:
     ]
     body = capture_trips(traced.jaxpr, traced.names, active, keeps_rules=phase != "value")
     body = pruned(Region(body.params, body.ops, body.results[:1]))
-    bounds = []
+    bounds: list[int] = []
     if phase != "value" and any(getattr(op, "length", 0) is None for op in body.walk()):
-        bounds = list(map(int, _watched(body, args, "value", ())(taint.NONE, False)[1].trips))
-    run = _watched(body, args, phase, bounds)
+        counting = _compiled(lambda args, _: Watch(body, None).trip_counts(args), body, args)
+        bounds = list(map(int, counting(taint.NONE)))
+
+    def watched(args: list[Any], wanted: Any, is_strict: bool) -> Any:
+        watch = Watch(body, wanted, is_strict, bounds)
+        results = watch.value(args) if phase == "value" else watch.gradient(args)
+        return taint.first_of(results), watch.state.sighting
+
     for is_strict in (False, True):
-        if (stamp := run(taint.NONE, is_strict)[0]) != taint.NONE:
-            return _origin(body, run(stamp, is_strict)[1].sighting)
+        run = _compiled(partial(watched, is_strict=is_strict), body, args)
+        if (stamp := run(taint.NONE)[0]) != taint.NONE:
+            return _origin(body, run(stamp)[1])
     return None
 
 
-def _watched(body: Region, args: list[Any], phase: str, bounds: Sequence[int]) -> Any:
-    """From a stamp to look for, and whether to be strict, to the result's stamp and the state."""
-
-    def run(args: list[Any], wanted: Any, is_strict: Any) -> Any:
-        watch = Watch(body, wanted, is_strict, bounds)
-        results = watch.value(args) if phase == "value" else watch.gradient(args)
-        return taint.first_of(results), watch.state
-
-    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(args, taint.NONE, np.False_)
-    flat = jaxpr_as_fun(jaxpr)
+def _compiled(run: Callable[..., Any], body: Region, args: list[Any]) -> Callable[[Any], Any]:
+    """`run(args, stamp)`, as a function of the stamp to look for."""
+    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(args, taint.NONE)
+    flat, tree = jaxpr_as_fun(jaxpr), jax.tree.structure(shapes)
     if len(body.ops) <= _MOST_COMPILED:
-        flat = jax.jit(flat, compiler_options={"xla_backend_optimization_level": 0})
-    tree = jax.tree.structure(shapes)
-    return lambda wanted, flag: jax.tree.unflatten(
-        tree, flat(*args, np.int32(wanted), np.bool(flag))
-    )
+        flat = jax.jit(flat, compiler_options=_QUICKLY)
+    return lambda wanted: jax.tree.unflatten(tree, flat(*args, np.int32(wanted)))
 
 
 def _origin(body: Region, seen: Sighting) -> Origin:

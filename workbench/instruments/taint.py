@@ -67,6 +67,10 @@ def is_pointwise(op: Op) -> bool:
     return op.is_pointwise if isinstance(op, Opaque) else definition(op).elementwise
 
 
+def only_moves(op: Op) -> bool:
+    return definition(op).moves or op.kind == "masked"
+
+
 def through_linear(
     linear: Callable[[list[Array]], Sequence[Array]], given: Sequence[Tainted]
 ) -> list[Array]:
@@ -102,6 +106,8 @@ def inherited(op: Op, run: Callable[..., Sequence[Array]], args: Sequence[Tainte
         return [jnp.where(values[0], args[1].stamps, args[2].stamps)]
     if is_pointwise(op):
         return [each_of(args)]
+    if only_moves(op) and op.result.type.has_tangent:
+        return list(run(*(x.value if x.stamps is None else x.stamps for x in args)))
     if entry.combines and args[0].stamps is not None:
         return [_stamps(args[0].ranks.min(op.params["axes"]))]
     if positions := linear_positions(op):

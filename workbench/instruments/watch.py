@@ -15,7 +15,6 @@ from workbench.instruments.taint import NONE, Tainted
 from workbench.ir.analysis import operands
 from workbench.ir.emit import as_function
 from workbench.ir.nodes import Branch, Loop, Op, Region, Value
-from workbench.ir.table import definition
 
 Env = dict[Value, Tainted]
 
@@ -40,9 +39,18 @@ class State(NamedTuple):
 
 
 class Watch:
-    """Unless it `is_strict`, a zero cotangent stays zero, and moving a bad number is no fault."""
+    """Unless it `is_strict`, a zero cotangent stays zero, and moving a bad number is no fault.
 
-    def __init__(self, body: Region, wanted: Array, is_strict: Array, bounds: Sequence[int] = ()):
+    With no stamp that is `wanted`, it gives none.
+    """
+
+    def __init__(
+        self,
+        body: Region,
+        wanted: Array | None,
+        is_strict: bool = False,
+        bounds: Sequence[int] = (),
+    ) -> None:
         self._body, self._wanted, self._is_strict = body, wanted, is_strict
         self._sites = {op: k for k, op in enumerate(body.walk())}
         self._whiles = [op for op in self._sites if isinstance(op, Loop) and op.length is None]
@@ -54,8 +62,13 @@ class Watch:
     def value(self, args: Sequence[Any]) -> list[Tainted]:
         return self._run(self._body, {}, list(map(Tainted.of, args)), OUTSIDE)[:1]
 
+    def trip_counts(self, args: Sequence[Any]) -> list[Array]:
+        """For each while loop, the most iterations that it has."""
+        self.value(args)
+        return self.state.trips
+
     def gradient(self, args: Sequence[Any]) -> list[Tainted]:
-        """It needs the `bounds` on the trips of while loops, which `value` finds."""
+        """It needs the `bounds` on the trips of while loops, which `trip_counts` finds."""
         body = self._body
         seed = Tainted.of(jnp.ones((), body.results[0].dtype))
         found = self._pull(body, {}, list(map(Tainted.of, args)), {0: seed}, OUTSIDE)
@@ -68,7 +81,9 @@ class Watch:
         if not jnp.issubdtype(x.dtype, jnp.inexact) or not x.size:
             return Tainted.of(x)
         is_bad, (clock, seen, trips) = ~jnp.isfinite(x), self.state
-        is_new = is_bad & (stamps == NONE) & (self._is_strict | (not definition(op).moves))
+        if taint.only_moves(op) and not self._is_strict:
+            return Tainted(x, jnp.broadcast_to(stamps, x.shape))
+        is_new = is_bad & (stamps == NONE)
         fresh = clock - 1 + jnp.cumsum(is_new.ravel(), dtype=np.int32).reshape(x.shape)
         is_wanted = is_new & (fresh == self._wanted)
         at = jnp.argmax(is_wanted.ravel())
@@ -132,6 +147,8 @@ class Watch:
             last, (_, arrays) = self._sweep(op, env, args, op.length or 0)
             return [*last, *arrays]
         run = self._function(op)
+        if self._wanted is None:
+            return list(map(Tainted.of, run(*(x.value for x in args))))
         pairs = zip(run(*(x.value for x in args)), taint.inherited(op, run, args), strict=True)
         return [self._stamped(op, jnp.asarray(x), own, args, trip, False) for x, own in pairs]
 
@@ -214,7 +231,7 @@ class Watch:
         if not is_pointwise:
             matters = jnp.stack([jnp.any(x.value != 0) for x in cotangents]).any()
         for k, x, own in zip(moved, pulled, stamps, strict=True):
-            kept = jnp.where(matters | self._is_strict, x, 0)
+            kept = x if self._is_strict else jnp.where(matters, x, 0)
             stamped = self._stamped(op, kept, own, args, trip, True)
             yield op.args[k], taint.summed_to(stamped, op.args[k].shape)
 

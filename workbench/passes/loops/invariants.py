@@ -27,7 +27,9 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
     ]
     moving = [carry for carry in loop.carries if carry not in steady]
     # A while loop may have no iterations, and then what could hang or raise is never run.
-    risky = (x for op in loop.body.ops if loop.length is None and may_fail([op]) for x in op.results)
+    risky = (
+        x for op in loop.body.ops if loop.length is None and may_fail([op]) for x in op.results
+    )
     sources = [*(c.entry for c in moving), *(row for _, row in loop.reads), *risky]
     varying = dependents(loop.body.ops, sources)
     invariant = [op for op in loop.body.ops if varying.isdisjoint(op.results)]
