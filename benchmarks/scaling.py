@@ -49,7 +49,8 @@ def analysis_seconds(program: Program, operations: int) -> float:
     jaxpr = jax.make_jaxpr(lambda x: program(x, operations))(jnp.ones(32))
     start = time.perf_counter()
     compilation = Compilation.start("f", Config())
-    compilation.simplify(jaxpr, jaxpr, ["x"], [True], alone=True)
+    compilation.capture(jaxpr, jaxpr, ["x"], [True], alone=True)
+    compilation.simplify(compilation.pipeline.value)
     compilation.finish()
     return time.perf_counter() - start
 

@@ -114,8 +114,21 @@ def differentiate(
     transform: Function, f: Function, args: Any, kwargs: Any, argnums: Argnums, config: Config
 ) -> tuple[Any, Traced]:
     """`transform(f)` at traced, wrapped arguments, by way of the coarsened `f` if possible."""
+    traced = _traced(f, args, kwargs, differentiated_positions(argnums, args), None)
+    return derivative_of(transform, name_of(f), argnums, config, traced, args, kwargs), traced
+
+
+def derivative_of(
+    transform: Function,
+    name: str,
+    argnums: Argnums,
+    config: Config,
+    traced: Traced,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """The same for a function that has been traced."""
     positions = differentiated_positions(argnums, args)
-    traced, name = _traced(f, args, kwargs, positions, None), name_of(f)
     active = traced.active(positions)
     compilation = _started(name, _config_for(traced, config, name), traced)
 
@@ -137,15 +150,15 @@ def differentiate(
 
     def theirs() -> Any:
         # Only the conversion can trace Python's control flow, or keep the meaning of its numbers.
-        if not traced.arithmetic.dtypes:
+        if traced.function is not None and not traced.arithmetic.dtypes:
             with suppress(jax.errors.JAXTypeError):
-                return applied(f)
+                return applied(traced.function)
         return applied(standing_in(_as_traced(traced)))
 
     results = wrapped(_or_jax(compilation, ours, theirs))
     if compilation.context.is_carried:
         carrying.warn_of_unmatched(compilation)
-    return results, traced
+    return results
 
 
 def _or_jax(compilation: Compilation, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
@@ -177,6 +190,11 @@ def coarsened(
         config = config if is_whole else _config_for(traced, config, name)
         results = _Coarsened(name, config, traced, is_whole)(inputs)
     return traced.outputs(results), traced
+
+
+def value_of(name: str, config: Config, traced: Traced, args: Any, kwargs: Any) -> Any:
+    """The same for a function that has been traced, and is not all of an executable."""
+    return traced.outputs(_Coarsened(name, config, traced, False)(traced.inputs(args, kwargs)))
 
 
 class _Coarsened:

@@ -45,6 +45,13 @@ def can_be_an_argument(value: Any) -> bool:
     )
 
 
+def may_defer(function: Any) -> bool:
+    """Whether it may hand over code that runs after the trace, and reads what it closed over."""
+    with as_users(function):
+        usage = Reads(function).usage
+    return not _DEFERRED.isdisjoint(usage.attributes | usage.globals)
+
+
 class Lifted(Adapter):
     """It takes one more keyword, with a value for each `lifted` key. It can only be traced."""
 

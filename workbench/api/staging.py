@@ -9,8 +9,11 @@ import jax
 import numpy as np
 
 from workbench.api.calls import Call, has_wrappers, name_of, unwrapped
+from workbench.api.data import WithData
 from workbench.api.numbers import Arithmetic
+from workbench.api.rebinding import Plans, can_share
 from workbench.api.statics import Static
+from workbench.api.templates import Way
 from workbench.api.traced import Traced
 from workbench.compiler.backends.cpu.call import KernelError
 from workbench.config import Config
@@ -54,11 +57,17 @@ class Staged:
     """`staged` takes wrapped arguments, and gives wrapped results and their `Traced`.
 
     `plain` is JAX's own equal of it, with no `jit`, for a call that cannot be traced. `guarded` is
-    told of each trace.
+    told of each trace. With a `way`, a bound function shares its executables with others.
     """
 
     def __init__(
-        self, f: Function, plain: Function, staged: Function, config: Config, guarded: Listener
+        self,
+        f: Function,
+        plain: Function,
+        staged: Function,
+        config: Config,
+        guarded: Listener,
+        way: Way | None,
     ) -> None:
         def named(args: Any, kwargs: Any, _: Static | None) -> Any:
             results, traced = staged(args, kwargs)
@@ -67,6 +76,9 @@ class Staged:
 
         self._name = named.__name__ = named.__qualname__ = name_of(f)
         self._plain, self._config, self._jitted = plain, config, launch.Jitted(named, config)
+        self._plans = None
+        if type(f) is WithData and way is not None and can_share(config):
+            self._plans = Plans(f, way, guarded)
         #: By signature, what its numbers must pass; or None, if it cannot be traced.
         self._checks: dict[Any, Arithmetic | None] = {}
         self._values: dict[int, set[Any]] = {}
@@ -106,9 +118,15 @@ class Staged:
     def _run(self, call: Call, arguments: Any) -> Any:
         """If a check fails, Python itself runs the call, for its own exception at its own line."""
         try:
-            results, beside = self._jitted(*arguments)
-            results = jax.block_until_ready(results) if beside.may_raise else results
-            return unwrapped(results) if beside.is_wrapped else results
+            if (plan := self._plans and self._plans.of(arguments)) and plan.fitted:
+                jitted, data = plan.fitted
+                results, wrappers = jitted(*arguments[:2], data)
+                may_raise, is_wrapped = plan.traced.may_raise, wrappers.value
+            else:
+                results, beside = self._jitted(*arguments)
+                may_raise, is_wrapped = beside.may_raise, beside.is_wrapped
+            results = jax.block_until_ready(results) if may_raise else results
+            return unwrapped(results) if is_wrapped else results
         except Exception as error:
             if CheckFailed.__name__ not in str(error):
                 raise
@@ -138,7 +156,10 @@ class Staged:
                 return True
             if len(self._checks) > _MOST_SIGNATURES:
                 self._checks.clear()
-            found = self._jitted.nested.eval_shape(*arguments)[1].arithmetic
+            plan = self._plans and self._plans.of(arguments)
+            found = (
+                plan.traced if plan else self._jitted.nested.eval_shape(*arguments)[1]
+            ).arithmetic
             check = self._checks[key] = None if found.wants_integers else found
         return check is not None and check.is_exact(numbers)
 

@@ -49,7 +49,8 @@ class Traced:
     outline: Any
     #: Gives the jaxpr that identifies the program, whatever the values of its floats.
     identifying: Callable[[], Any]
-    function: Callable[..., Any]
+    #: None in a trace that outlives the function and its data.
+    function: Callable[..., Any] | None
     #: While these hold, the function would give the same jaxpr again.
     guards: Guards
     #: It checks at run time for something that Python would raise at.
@@ -60,7 +61,8 @@ class Traced:
 
     def simplify(self, compilation: Compilation, active: Sequence[bool], *, alone: bool) -> None:
         given = self.jaxpr, self.outline, self.names, active
-        compilation.simplify(*given, alone=alone, function=self.function)
+        compilation.capture(*given, alone=alone, function=self.function)
+        compilation.simplify(compilation.pipeline.value)
 
     @cached_property
     def has_control_flow(self) -> bool:

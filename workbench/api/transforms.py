@@ -11,13 +11,20 @@ from typing import Any, NamedTuple
 import jax
 
 from workbench.api import modules, state
-from workbench.api.calls import Argnums, Call, Function
+from workbench.api.calls import Argnums, Call, Function, name_of
 from workbench.api.carrying import current_offer
-from workbench.api.compiling import coarsened, differentiate, differentiated_positions
+from workbench.api.compiling import (
+    coarsened,
+    derivative_of,
+    differentiate,
+    differentiated_positions,
+    value_of,
+)
 from workbench.api.data import unstaged
 from workbench.api.guarded import Build, Guarded
 from workbench.api.staging import Listener, Staged
 from workbench.api.statics import Static
+from workbench.api.templates import Way
 from workbench.api.wrapping import in_place_of
 from workbench.config import Config, checked
 from workbench.pipeline import launch
@@ -75,8 +82,17 @@ def coarsen(f: Function, *, config: Config | None = None) -> Function:
 
 def coarsening(f: Function, guarded: Listener, *, config: Config, is_whole: bool) -> Function:
     """If `f` `is_whole`, it is all of an executable, to which the config may not be fitted."""
+    name = name_of(f)
+    way = Way((name, config), name, config, None, functools.partial(value_of, name, config))
     plain, pure = (
-        Staged(g, g, functools.partial(coarsened, g, config, is_whole), config, guarded)
+        Staged(
+            g,
+            g,
+            functools.partial(coarsened, g, config, is_whole),
+            config,
+            guarded,
+            None if is_whole else way,
+        )
         for g in (f, modules.Pure(f, has_aux=None))
     )
 
@@ -112,7 +128,15 @@ def _staged(
     def traced(args: Any, kwargs: Any) -> Any:
         return differentiate(transform, f, args, kwargs, options.argnums, config)
 
-    return Staged(f, transform(f), traced, config, guarded)
+    name, argnums = name_of(f), options.argnums
+    shared = Way(
+        (name, config, way, repr(options)),
+        name,
+        config,
+        functools.partial(differentiated_positions, argnums),
+        functools.partial(derivative_of, transform, name, argnums, config),
+    )
+    return Staged(f, transform(f), traced, config, guarded, shared)
 
 
 def _differentiated(way: Function, f: Function, options: _Options, config: Any) -> Function:

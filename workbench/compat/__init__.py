@@ -52,10 +52,18 @@ from workbench.compat.primitives import linear_primitive, one_minus_square, wide
 from workbench.compat.recording import Tape
 from workbench.compat.rules import closed_over, rules_of
 from workbench.compat.sealed import sealed_call
+from workbench.compat.structure import (
+    Structure,
+    constants_of,
+    is_readable,
+    taking_constants,
+    trace_settings,
+)
 
 __all__ = [
     "CHECKED_ONE",
     "Destination",
+    "Structure",
     "Tape",
     "batched_jaxpr",
     "call_primitive",
@@ -66,6 +74,7 @@ __all__ = [
     "classic_primitives",
     "closed_over",
     "compiling_afresh",
+    "constants_of",
     "defined_at",
     "editing_hlo",
     "equations",
@@ -78,6 +87,7 @@ __all__ = [
     "is_numpy_function",
     "is_plain_jit",
     "is_pruned_from",
+    "is_readable",
     "is_spread",
     "is_top_level",
     "is_unbatchable_draw",
@@ -100,6 +110,8 @@ __all__ = [
     "sealed_call",
     "show_in_source_lines",
     "split_tracers",
+    "taking_constants",
+    "trace_settings",
     "user_frame",
     "user_frames",
     "weakly_typed",

@@ -1,7 +1,7 @@
 """The state of one compilation: its settings, its target, and a listener for reports."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
@@ -15,11 +15,13 @@ from workbench.cost.kernels import may_be_kernel
 from workbench.cost.target import Target
 from workbench.driver.decisions import Choice, Decision, T
 from workbench.driver.records import Chosen, Listener, Rewrite
-from workbench.ir.nodes import Loop, Op
+from workbench.ir.keys import Recent
+from workbench.ir.nodes import Loop, Op, Value
 from workbench.ir.sites import Namer
 
 #: Estimates are rough, so a plainer choice gives way only to one that takes this share of its time.
 _MARGIN = 0.9
+_MOST_EVALUATORS = 32
 _SWITCHED_OFF = "it is switched off in the config"
 
 
@@ -68,6 +70,12 @@ class Context:
     undone: tuple[str, ...] = ()
     #: The config was tuned for another size or program, so a choice may have to be fitted to this.
     is_carried: bool = False
+    #: While a program still takes its bound data as parameters, a constant for each, by its name.
+    samples: Mapping[str | None, Value] = field(default_factory=dict)
+    #: A table of distinct rows has a round size, so that other data can use the same code.
+    pads_tables: bool = False
+    #: The compiled work on data, by its code. Forks share it, and so do other data.
+    evaluators: Recent[Callable[..., Any]] = field(default_factory=lambda: Recent(_MOST_EVALUATORS))
     #: Why this lowering may have no kernels of our own, such as that it is for export.
     kernels_obstacle: str | None = None
     #: The keys of the config that have found a site, and what was changed to make one fit.

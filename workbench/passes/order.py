@@ -77,6 +77,9 @@ PROGRAM = Declared(
     "program", "Whether, and within what limits, the program is coarsened.", (COARSEN, USE_PASS)
 )
 
+#: For a bound function, only these run again for other data.
+ON_DATA = _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS)
+
 BUILT_IN = Pipeline(
     value=(
         _phase(
@@ -101,7 +104,8 @@ BUILT_IN = Pipeline(
             SCALARISATION,
             repeats=True,
         ),
-        _phase(EVALUATION, SUMMARIES, DISTINCT_ROWS, SUMS, GUARDS, NEIGHBOURS, FORMS),
+        ON_DATA,
+        _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),
     schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
@@ -129,6 +133,14 @@ _current = BUILT_IN
 
 def current() -> Pipeline:
     return _current
+
+
+def before_data(pipeline: Pipeline) -> tuple[Phase, ...]:
+    return pipeline.value[: pipeline.value.index(ON_DATA)]
+
+
+def after_data(pipeline: Pipeline) -> tuple[Phase, ...]:
+    return pipeline.value[pipeline.value.index(ON_DATA) + 1 :]
 
 
 def install(pipeline: Pipeline) -> None:

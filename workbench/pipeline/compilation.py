@@ -60,6 +60,10 @@ def unobserved() -> Iterator[None]:
         _observer.reset(token)
 
 
+def is_observed() -> bool:
+    return _observer.get() is not None
+
+
 def _has_long_nest(body: Region, on: target.Target) -> bool:
     """An inner loop's estimate is for one run of it, and a call is handed over only once."""
     loops = (op for op in body.ops if isinstance(op, Loop))
@@ -116,7 +120,7 @@ class Compilation:
         is_asked = self.every_site or self.config.decides(order.COARSEN.name)
         return not is_asked or self.context.decide(order.COARSEN, "program", True)
 
-    def simplify(
+    def capture(
         self,
         jaxpr: Any,
         outline: Any,
@@ -148,7 +152,10 @@ class Compilation:
             if isinstance(op, Loop):
                 context.listener.met(op)
         context.outermost = frozenset(op.site for op in self.body.ops if isinstance(op, Loop))
-        self.apply(self.pipeline.value)
+
+    def simplify(self, phases: Sequence[Phase]) -> None:
+        """Run the passes on the value that are still to come."""
+        self.apply(phases)
         self.loops = frozenset(op.site for op in self.body.walk() if isinstance(op, Loop))
 
     def finish(self, *, derivative: bool = True) -> Module:

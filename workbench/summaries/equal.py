@@ -33,6 +33,11 @@ class Equality:
         """Those of rows in which all the terms, and the columns in `more`, are equal."""
         return groups.grouped([*more, *self._columns(terms)], length)
 
+    def table(self, terms: Iterable[Term], length: int, *more: Array) -> Groups:
+        """The same, where the code will have an entry for each group."""
+        found = self.groups(terms, length, *more)
+        return found.rounded_up() if self._known.pads_tables else found
+
     def likely_groups(self, terms: Iterable[Term], length: int, *more: Array) -> float:
         """About how many of them there are, from a sample."""
         rows = groups.sample(length)

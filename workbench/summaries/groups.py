@@ -12,6 +12,7 @@ from workbench.summaries.known import Array
 
 _SMALLEST_SAMPLE = 2048
 _CHUNK = 2**18
+_FEWEST_STEP = 8
 
 
 class Groups(NamedTuple):
@@ -23,6 +24,17 @@ class Groups(NamedTuple):
     @property
     def number(self) -> int:
         return len(self.rows)
+
+    def rounded_up(self) -> "Groups":
+        """With some rows in groups of their own, so that like data give the same number."""
+        step = max(_FEWEST_STEP, 1 << max(self.number.bit_length() - 2, 0))
+        if self.number == 1 or not (count := -self.number % step):
+            return self
+        first = np.arange(min(len(self.codes), self.number + count))
+        rows = first[self.rows[self.codes[first]] != first][:count]
+        codes = self.codes.copy()
+        codes[rows] = self.number + np.arange(len(rows))
+        return Groups(codes, np.concatenate([self.rows, rows]))
 
     def totals(self, weights: Array) -> Array:
         """Each is rounded about once, since the leading bits of the weights add up exactly."""

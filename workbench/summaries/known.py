@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench import compat
+from workbench.driver import Context
 from workbench.ir.analysis import may_fail, operands
 from workbench.ir.builder import Builder
-from workbench.ir.constants import uniform
+from workbench.ir.constants import foldable, uniform
 from workbench.ir.emit import as_function
+from workbench.ir.keys import Outline
 from workbench.ir.nodes import Op, Opaque, Region, Value
 from workbench.ir.table import definition
 from workbench.summaries.budget import Budget
@@ -44,6 +46,19 @@ def ancestors(values: Iterable[Value], enters: Callable[[Value], bool] = bool) -
     return found
 
 
+def with_samples(values: Sequence[Value], context: Context) -> dict[Value, Value]:
+    """For estimates: each value that bound data alone lead to, as it is for the first such data."""
+    if not context.samples:
+        return {}
+    ops, b = ancestors(values), Builder(verbatim=True)
+    given = (x for x in (*values, *(x for op in ops for x in operands(op))) if x.op is None)
+    env = {x: own for x in given if (own := context.samples.get(x.name)) and own.type == x.type}
+    for op in ops:
+        if all(x.is_const or x in env for x in operands(op)):
+            b.copy([op], env)
+    return env
+
+
 def _can_run_once(op: Op) -> bool:
     """It may be in a branch that is never taken, so it must not call Python, nor hang."""
     inside = (x for x in Region([], [op], []).walk() if isinstance(x, Opaque))
@@ -54,9 +69,10 @@ def _can_run_once(op: Op) -> bool:
 class Known:
     """What is known of values. The data in `region` set the budget for finding it out."""
 
-    def __init__(self, memory_limit: int, region: Region | None = None) -> None:
-        data = {x for op in (region.walk() if region else ()) for x in op.args if is_data(x)}
-        self.budget = Budget(memory_limit, sum(x.type.nbytes for x in data))
+    def __init__(self, region: Region, context: Context) -> None:
+        self.pads_tables, self._evaluators = context.pads_tables, context.evaluators
+        data = {x for op in region.walk() for x in op.args if is_data(x)}
+        self.budget = Budget(context.settings.memory_limit, sum(x.type.nbytes for x in data))
         self._fixed: dict[Value, bool] = {}
         self._with_data: set[Value] = set()
         self._numbers: dict[Value, Array] = {}
@@ -97,12 +113,15 @@ class Known:
         ops = ancestors(left)
         given = {x: Value(x.type) for op in Region([], ops, []).walk() for x in op.args}
         # As constants, XLA would fold them with its interpreter, which is far slower.
-        given = {x: param for x, param in given.items() if is_data(x)}
+        given = {x: param for x, param in given.items() if _is_operand(x)}
         b = Builder(verbatim=True)
         env = b.copy(ops, dict(given))
-        run = as_function(b.ops, list(given.values()), [env[x] for x in left])
+        code = b.finish(given.values(), left, env)
+        if (run := self._evaluators.get(key := Outline(code).key)) is None:
+            run = jax.jit(as_function(code.ops, code.params, code.results))
+            self._evaluators.put(key, run)
         with compat.outside_any_trace(), jax.debug_nans(False), jax.debug_infs(False):
-            results = jax.jit(run)(*(x.const for x in given))
+            results = run(*(x.const for x in given))
         self._numbers |= zip(left, map(np.asarray, results), strict=True)
 
     def _is_at_hand(self, x: Value) -> bool:
@@ -113,6 +132,10 @@ class Known:
         if x not in self._numbers and view and self._is_at_hand(view.args[0]):
             self._numbers[x] = folded(view, [self._numbers[view.args[0]]])
         return x in self._numbers
+
+
+def _is_operand(x: Value) -> bool:
+    return is_data(x) or (x.is_const and x.type.is_plain and not foldable(x))
 
 
 def folded(op: Op, args: Sequence[Array]) -> Array:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,8 @@ from workbench.ir.nodes import Op, Opaque, Value
 Function = Callable[..., Any]
 
 _MODULES = (jax.scipy.special, jnp, jax.nn)
+#: By an operation's `apply` and types. A bound function's are asked about for each set of data.
+_probed = WeakKeyDictionary[Function, dict[Any, Callable[[Opaque], Function | None]]]()
 
 
 def name_of(op: Op) -> str:
@@ -38,22 +42,36 @@ def function_of(op: Op) -> Function | None:
         return None
     if not all(x.type.is_plain for x in (*op.args, op.result)):
         return None
+    found, types = _probed.setdefault(op.apply, {}), tuple(x.type for x in op.args)
+    if types not in found:
+        found[types] = _probe(op)
+    return found[types](op)
+
+
+def _probe(op: Opaque) -> Callable[[Opaque], Function | None]:
+    """It gives the function for a copy of `op`, and itself does not keep that alive."""
     # A probe fails in whatever way the function's own checks of shapes do.
     with suppress(Exception):
-        return _public(op) if name_of(op) else _primitive(op)
-    return None
+        if name_of(op):
+            function = _public(op)
+            return lambda _: function
+        if _is_elementwise(op):
+            return lambda own: partial(_on_broadcast, own.apply)
+    return lambda _: None
 
 
-def _primitive(op: Opaque) -> Function | None:
-    """It is elementwise if it takes numbers, and JAX's `vmap` of that is the same primitive."""
+def _on_broadcast(apply: Function, *args: Any) -> Any:
+    return apply(*jnp.broadcast_arrays(*args))[0]
+
+
+def _is_elementwise(op: Opaque) -> bool:
+    """It is if it takes numbers, and JAX's `vmap` of that is the same primitive."""
     apply = op.apply
     if any(map(compat.equations, op.params.values())):
-        return None
+        return False
     jaxpr = jax.make_jaxpr(jax.vmap(apply))(*(jax.ShapeDtypeStruct((2,), x.dtype) for x in op.args))
     steps = [(name, params) for name, params, _ in compat.equations(jaxpr) or ()][:-1]
-    if steps != [(op.primitive, op.params)] or jaxpr.out_avals[0].shape != (2,):
-        return None
-    return lambda *args: apply(*jnp.broadcast_arrays(*args))[0]
+    return steps == [(op.primitive, op.params)] and jaxpr.out_avals[0].shape == (2,)
 
 
 def _public(op: Opaque) -> Function | None:

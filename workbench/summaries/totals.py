@@ -92,7 +92,7 @@ def _results(
 
 def _counted(writer: WideWriter, part: Counted) -> tuple[Value, Array]:
     weights, steps, outputs, _ = part.summed
-    groups = writer.equality.groups([part.term, *steps], len(weights), outputs)
+    groups = writer.equality.table([part.term, *steps], len(weights), outputs)
     term = writer.built(part.term.of(groups.rows))
     return writer.b.emit("mul", as_constant(groups.totals(weights), "totals"), term), groups.rows
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from workbench.ir.builder import Builder
@@ -90,7 +91,11 @@ class Writer:
         flat = b.reshape(x, (x.size,))
         if at.size == 1:
             return b.reshape(b.row(flat, at.item()), at.shape)
-        return b.reshape(b.emit("take", flat, constant(at.ravel(), INDEX), axis=0), at.shape)
+        indices = constant(at.ravel(), INDEX)
+        if self.elements.known.pads_tables:
+            # A builder would turn runs of NumPy's indices into slices, which other data lack.
+            indices = Value(indices.type, const=jax.device_put(indices.const))
+        return b.reshape(b.emit("take", flat, indices, axis=0), at.shape)
 
 
 class WideWriter(Writer):
@@ -143,7 +148,7 @@ class WideWriter(Writer):
         env, reading = dict[Value, Value](), Writer(self.equality, b)
         for x, uses in self._awaited.items():
             whole = Pick(x, np.concatenate([at.ravel() for at, _ in uses]))
-            equal = self.equality.groups([whole], len(whole.at))
+            equal = self.equality.table([whole], len(whole.at))
             table = self._narrow.built(whole.of(equal.rows))
             table, start = b.broadcast(b.convert(table, DOUBLE), equal.rows.shape), 0
             for at, stand_in in uses:

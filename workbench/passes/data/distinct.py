@@ -81,7 +81,7 @@ def _sites(region: Region, known: Known, context: Context) -> set[str]:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    known = Known(context.settings.memory_limit, region)
+    known = Known(region, context)
     if not has_data(region) or not (sites := _sites(region, known, context)):
         return None
 
@@ -90,7 +90,7 @@ def _run(region: Region, context: Context) -> Region | None:
             return None
         equality, x = Equality(Elements(b, known)), op.result
         whole, code = Pick(x, np.arange(x.size)), Writer(equality, b)
-        equal = equality.groups([whole], x.size)
+        equal = equality.table([whole], x.size)
         known.budget.start(x.size)
         try:
             table = b.broadcast(code.built(whole.of(equal.rows)), equal.rows.shape)

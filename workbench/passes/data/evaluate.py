@@ -70,7 +70,7 @@ def _site(x: Value, op: Op) -> str:
 
 
 def _run(region: Region, context: Context) -> Region | None:
-    known = Known(context.settings.memory_limit, region)
+    known = Known(region, context)
     if not has_data(region) or not (chosen := _chosen(region, known, context)):
         return None
     known.evaluate(chosen)

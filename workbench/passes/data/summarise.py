@@ -87,7 +87,7 @@ def summaries(*inside: Pass) -> Pass:
 
         if not has_data(region):
             return None
-        known = Known(context.settings.memory_limit, region)
+        known = Known(region, context)
         return if_rewritten(region, lambda b, op: _summarised(b, op, known, context, prepared))
 
     about = "Replaces sums over constant data by their statistics."

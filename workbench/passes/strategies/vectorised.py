@@ -10,16 +10,16 @@ from workbench.cost.estimate import Estimate
 from workbench.cost.target import Target
 from workbench.driver import Context, switch
 from workbench.driver.records import Listener
-from workbench.ir.analysis import cone, inputs_of, may_fail
+from workbench.ir.analysis import cone, inputs_of, may_fail, operands
 from workbench.ir.builder import Builder
-from workbench.ir.nodes import Branch, Loop, Op, Value
+from workbench.ir.nodes import Branch, Loop, Op, Region, Value
 from workbench.ir.prune import pruned
 from workbench.ir.table import Cost, is_slow
 from workbench.loops.classify import REDUCTIONS, Role, State
 from workbench.loops.fission import Fission
 from workbench.passes.data.summarise import SUMMARIES
 from workbench.passes.strategies.base import Replacement, legal_modes, looped
-from workbench.summaries.known import Known
+from workbench.summaries.known import Known, with_samples
 
 
 class _Batched(Replacement):
@@ -139,12 +139,14 @@ class Vectorised(_Batched):
         whole, (fission, _) = super().estimate(), self.split
         if fission.core or whole.doubt or whole.seconds < self.baseline().seconds:
             return whole
-        known, trial = Known(self.context.settings.memory_limit), Builder()
-        is_over_data = all(known.is_fixed(array) for array, _ in self.loop.reads)
-        if not is_over_data or not any(map(known.has_data, self.loop.results)):
+        known, trial = Known(Region([], [], []), self.context), Builder()
+        data = with_samples(operands(self.loop), self.context)
+        is_over_data = all(known.is_fixed(data.get(x, x)) for x, _ in self.loop.reads)
+        if not is_over_data or not any(map(known.has_data, [*self.loop.results, *data.values()])):
             return whole
-        quiet = self._quiet()
-        summarised = SUMMARIES.run(trial.finish([], fission.build(trial, quiet)), quiet)
+        quiet, b = self._quiet(), Builder()
+        results = fission.build(trial, quiet)
+        summarised = SUMMARIES.run(b.finish([], results, b.copy(trial.ops, data)), quiet)
         if summarised is None:
             return whole
         return whole._replace(seconds=estimate.gradient(pruned(summarised).ops, self.on))
