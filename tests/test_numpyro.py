@@ -12,6 +12,7 @@ from support import assert_close
 import workbench as wb
 from workbench.compat import Tape
 from workbench.compat.private import private
+from workbench.passes.data import summarise
 
 numpyro = pytest.importorskip("numpyro")
 dist, handlers, infer = numpyro.distributions, numpyro.handlers, numpyro.infer
@@ -127,6 +128,23 @@ def test_nuts_finds_the_least_squares_posterior():
     found, sd = np.c_[draws["slope"], draws["a"]], np.diag(np.linalg.inv(design.T @ design)) ** 0.5
     assert np.all(abs(found.mean(0) - np.linalg.lstsq(design, DATA["y"])[0]) < sd / 3)
     np.testing.assert_allclose(found.std(0), sd, rtol=0.2)
+
+
+def test_summaries_are_made_once_for_all_traces_and_follow_the_data(monkeypatch):
+    sums, parts_of = [], summarise.parts_of
+    monkeypatch.setattr(summarise, "parts_of", lambda *args: sums.append(1) or parts_of(*args))
+
+    def gradient(model):
+        energy = partial(infer.util.potential_energy, model, (), {})
+        return jax.jit(jax.value_and_grad(energy))({"mean": jnp.array(0.3)})
+
+    for y in (DATA["y"], DATA["y"][::-1] + 1):
+        model = wb.bind(gaps, x=DATA["x"], y=y)
+        gradient(model)
+        count = len(sums)
+        assert_close(gradient(model), gradient(partial(gaps, DATA["x"], y)))
+        assert len(sums) == count > 0
+        sums.clear()
 
 
 def test_a_model_runs_once_for_each_call(capsys):

@@ -145,7 +145,8 @@ def derivative_of(
     def ours() -> Any:
         function = standing_in(_loaded(compilation, traced, active, alone=True, derivative=True))
         run = functools.partial(_scheduled, compilation, lambda: applied(function))
-        results = _lowered(compilation, traced, run, is_final=True)
+        # Code that bound functions share may be transformed further, and is shown to nobody.
+        results = _lowered(compilation, traced, run, is_final=traced.function is not None)
         return traced.checked(traced.inputs(args, kwargs), results)
 
     def theirs() -> Any:

@@ -41,6 +41,11 @@ class WithData(Adapter):
         return self.func(*given, **kwargs)
 
 
+def config_for(f: Any, config: Any) -> Any:
+    """The one that is given, or else the one that `bind` was."""
+    return getattr(f, "config", None) if config is None and isinstance(f, WithData) else config
+
+
 def unstaged(f: Any) -> Any:
     """`f`; or, if `bind` made it, the function that does all its work in each call."""
     return f.around(f.func) if isinstance(f, WithData) else f

@@ -15,6 +15,8 @@ from workbench import devices
 from workbench.api import modules
 from workbench.api.calls import Argnums, Function, unwrapped, wrapped
 from workbench.api.compiling import differentiate
+from workbench.api.data import config_for
+from workbench.api.models import subject_of
 from workbench.api.staging import Untraceable, fall_back, without_tracing
 from workbench.api.statics import Static
 from workbench.api.subject import Subject
@@ -182,15 +184,18 @@ def explain(
     has_aux: bool = False,
     config: Config | None = None,
     include_data: bool = False,
+    **keywords: Any,
 ) -> Explanation:
     """How `value_and_grad(f, argnums, has_aux, config=config)` is compiled for these arguments.
 
     Of these arrays, only the shapes and dtypes count. Nothing is run but the work on data that are
     bound or closed over. With `argnums=None`, it is `coarsen(f)` that is explained. With
     `include_data`, its traces and a notebook's output keep the constants that may be your data.
+
+    A NumPyro model takes its own arguments and `keywords`, and its potential energy is explained.
     """
-    subject = Subject(f, args, argnums, has_aux=has_aux)
-    return explained(subject, checked(config), include_data=include_data)
+    subject = subject_of(f, args, keywords, argnums, has_aux)
+    return explained(subject, checked(config_for(f, config)), include_data=include_data)
 
 
 def explained(

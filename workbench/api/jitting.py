@@ -5,6 +5,7 @@ from typing import Any
 
 from workbench.api import modules
 from workbench.api.calls import Function, name_of
+from workbench.api.data import config_for
 from workbench.api.guarded import Guarded
 from workbench.api.staging import CoarseningError, Listener
 from workbench.api.transforms import as_callable, coarsening, counted_from_first
@@ -22,7 +23,7 @@ def jit(f: Function | None = None, /, *, config: Config | None = None, **options
 
     Unlike `jax.jit`, it follows a change to what `f` reads, and updates the state of NNX's modules.
     """
-    settings = checked(config)
+    settings = checked(config_for(f, config))
     if f is None:
         return functools.partial(jit, config=config, **options)
     build = functools.partial(_Jitted, config=settings, options=options)

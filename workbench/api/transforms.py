@@ -20,7 +20,7 @@ from workbench.api.compiling import (
     differentiated_positions,
     value_of,
 )
-from workbench.api.data import unstaged
+from workbench.api.data import config_for, unstaged
 from workbench.api.guarded import Build, Guarded
 from workbench.api.staging import Listener, Staged
 from workbench.api.statics import Static
@@ -75,7 +75,7 @@ def coarsen(f: Function, *, config: Config | None = None) -> Function:
 
     Its derivative is worked out when JAX first asks for it, for just the arguments that vary.
     """
-    settings = checked(config)
+    settings = checked(config_for(f, config))
     build = functools.partial(coarsening, config=settings, is_whole=False)
     return _guarded(f, build, lambda g: g, settings)
 
@@ -140,7 +140,7 @@ def _staged(
 
 
 def _differentiated(way: Function, f: Function, options: _Options, config: Any) -> Function:
-    settings = checked(config)
+    settings = checked(config_for(f, config))
     build = functools.partial(_differentiating, way, options, settings)
     return _guarded(f, build, lambda g: way(g, *options), settings)
 

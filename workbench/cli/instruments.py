@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+from workbench.api.models import subject_of
 from workbench.api.subject import Subject
 from workbench.cli import output
 from workbench.cli.programs import argnums_in
@@ -19,9 +20,10 @@ from workbench.instruments.profiling import Profiler
 
 
 @contextmanager
-def _subject(options: Namespace) -> Iterator[Subject]:
+def _subject(options: Namespace, *, seeks_nan: bool = False) -> Iterator[Subject]:
     with target(options.program, options.size) as (f, args, _):
-        yield Subject(f, args, argnums_in(options, len(args)), has_aux=options.has_aux)
+        argnums = argnums_in(options, len(args))
+        yield subject_of(f, args, {}, argnums, options.has_aux, seeks_nan=seeks_nan)
 
 
 def profile(options: Namespace) -> bool:
@@ -39,7 +41,7 @@ def profile(options: Namespace) -> bool:
 def find_nan(options: Namespace) -> bool:
     """Show where the first NaN or infinity that reaches the value or the gradient arises."""
     config = config_from(options.config)
-    with _subject(options) as subject:
+    with _subject(options, seeks_nan=True) as subject:
         origin, avoided = origins(subject, config)
     if avoided:
         output.say(f"JAX's own result is not finite. {avoided}")

@@ -49,7 +49,7 @@ from workbench.compat.jaxprs import (
     without_context,
 )
 from workbench.compat.primitives import linear_primitive, one_minus_square, wide_primitive
-from workbench.compat.recording import Tape
+from workbench.compat.recording import Tape, as_if_at, frame_at, here
 from workbench.compat.rules import closed_over, rules_of
 from workbench.compat.sealed import sealed_call
 from workbench.compat.structure import (
@@ -65,6 +65,7 @@ __all__ = [
     "Destination",
     "Structure",
     "Tape",
+    "as_if_at",
     "batched_jaxpr",
     "call_primitive",
     "can_be_called_late",
@@ -80,6 +81,8 @@ __all__ = [
     "equations",
     "equations_in",
     "expanded",
+    "frame_at",
+    "here",
     "hide_from_source_lines",
     "holds_code",
     "in_scope",

@@ -142,9 +142,9 @@ def user_frames(eqn: core.JaxprEqn) -> Iterator[Any]:
     yield from (private(f"{_SOURCE_INFO}.user_frames", lambda _: ())(eqn.source_info.traceback))
 
 
-def hide_from_source_lines(folder: str) -> None:
-    """Operations that code in `folder` makes get the line of its caller."""
-    source_info_util.register_exclusion(folder + os.sep)
+def hide_from_source_lines(path: str) -> None:
+    """Operations that code in this file or folder makes get the line of its caller."""
+    source_info_util.register_exclusion(path + os.sep * os.path.isdir(path))
 
 
 def show_in_source_lines(folder: str) -> None:

@@ -6,11 +6,11 @@ that it did not see being made is an input, so an operation that it misses costs
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from workbench.compat.jaxprs import classic_primitives, is_jax_own
 from workbench.compat.private import private
@@ -20,6 +20,23 @@ class _Step(NamedTuple):
     apply: Callable[..., Sequence[Any]]
     operands: Sequence[Any]
     results: Sequence[Any]
+    place: Any
+
+
+def here() -> Any:
+    """The place in the source that an operation would get now."""
+    return source_info_util.current().traceback
+
+
+def as_if_at(place: Any) -> AbstractContextManager[Any]:
+    """Within this, operations get that place, if it is not None."""
+    context: AbstractContextManager[Any] = source_info_util.user_context(place)
+    return context
+
+
+def frame_at(place: Any) -> Any:
+    """Its innermost frame that is the user's, or None."""
+    return private("jax._src.source_info_util.user_frame", lambda _: None)(place)
 
 
 class _NoContext:
@@ -54,10 +71,10 @@ class Tape:
     def program(self, results: Sequence[Any], given: Sequence[Any]) -> tuple[Any, list[Any]]:
         """A closed jaxpr that computes `results`, and the tracers that it takes.
 
-        Those that are `given` are taken as they are, and not computed again.
+        Those that are `given` come first. They are taken as they are, and not computed again.
         """
         origins = self._origins | dict.fromkeys(_traced(given))
-        needed, inputs, waiting = set[int](), dict[int, Any](), _traced(results)
+        needed, inputs, waiting = set[int](), _traced(given), _traced(results)
         while waiting:
             key, tracer = waiting.popitem()
             if (origin := origins.get(key)) is None:
@@ -69,8 +86,9 @@ class Tape:
         def replay(*values: Any) -> list[Any]:
             known = dict(zip(inputs, values, strict=True))
             for k in sorted(needed):
-                apply, operands, originals = self._steps[k]
-                copies = apply(*(known.get(id(x), x) for x in operands))
+                apply, operands, originals, place = self._steps[k]
+                with as_if_at(place):
+                    copies = apply(*(known.get(id(x), x) for x in operands))
                 pairs = zip(map(id, originals), copies, strict=True)
                 known.update((key, x) for key, x in pairs if origins.get(key) == k)
             return [known.get(id(x), x) for x in results]
@@ -100,7 +118,7 @@ class _Recorder:
                 return listed(primitive.bind(*values, **params))
 
         results = self.parent_trace.process_primitive(primitive, operands, dict(params))
-        self._add(_Step(apply, tuple(operands), tuple(listed(results))))
+        self._add(_Step(apply, tuple(operands), tuple(listed(results)), here()))
         return results
 
     def process_custom_jvp_call(
@@ -121,10 +139,10 @@ class _Recorder:
 
         results = call(self.parent_trace, operands)
         if is_jax_own(function) and is_jax_own(rule):
-            self._add(_Step(apply, tuple(operands), tuple(results)))
+            self._add(_Step(apply, tuple(operands), tuple(results), here()))
         return results
 
     def stage_value(self, value: Any) -> Any:
         result = self.parent_trace.stage_value(value)
-        self._add(_Step(lambda x: [x], [value], [result]))
+        self._add(_Step(lambda x: [x], [value], [result], None))
         return result

@@ -11,6 +11,7 @@ import pandas as pd
 from workbench import devices
 from workbench.api.calls import Argnums, Function, name_of
 from workbench.api.explanation import explained
+from workbench.api.models import subject_of
 from workbench.api.subject import Subject
 from workbench.config import Config, check_optional, checked
 from workbench.devices import DeviceLike
@@ -75,7 +76,7 @@ def ablate(
     for k, (program, size, seed) in enumerate(cases, 1):
         title = {"program": name} if (name := names[id(program)]) else {}
         with devices.using(device), program.at(size, seed) as (f, args, twin):
-            subject = Subject(f, args, argnums, has_aux=has_aux)
+            subject = subject_of(f, args, {}, argnums, has_aux)
             trace = explained(subject, base, include_data=True).trace
             configs = {COARSENED: base} | {
                 f"without {name}": base.with_decision(USE_PASS.name, False, name)

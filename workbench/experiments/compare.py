@@ -10,6 +10,8 @@ import pandas as pd
 
 from workbench import devices
 from workbench.api.calls import Argnums, Function, name_of, unbound, wrapped
+from workbench.api.data import config_for
+from workbench.api.models import is_model, posterior_of, subject_of
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
@@ -47,6 +49,7 @@ def compare(
     tags: Tags = None,
     progress: Progress | None = None,
     include_data: bool = False,
+    **keywords: Any,
 ) -> pd.DataFrame:
     """Time `value_and_grad(f)` beside `jax.jit(jax.value_and_grad(f))`, and check that they agree.
 
@@ -65,8 +68,10 @@ def compare(
         tags: Your own labels for the rows.
         progress: A function that is told of each step.
         include_data: Whether the rows keep your data, which by default they leave out.
+        keywords: Those of a NumPyro model, whose potential energy is then compared. A rival or a
+            baseline is another model with the same latent sites, or a function of their values.
     """
-    configs, rivals, writer = _named(config), dict(rivals or {}), Writer(log)
+    configs, rivals, writer = _named(config_for(f, config)), dict(rivals or {}), Writer(log)
     _check_variants(f, configs, rivals)
     rows, labels = [], tags_of(tags)
     named = ", ".join(f"{name!r}: {name_of(rival)}" for name, rival in rivals.items())
@@ -75,9 +80,13 @@ def compare(
     )
     with devices.using(device):
         for size, own in _sized(args, sizes).items():
-            subject = Subject(f, own, argnums, has_aux=has_aux)
+            subject = subject_of(f, own, keywords, argnums, has_aux)
+            alike = partial(_like, subject, own, keywords)
+            theirs = {name: alike(rival) for name, rival in rivals.items()}
             say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
-            variants, failed = _variants(subject, configs, rivals, baseline, say)
+            variants, failed = _variants(
+                subject, configs, theirs, baseline and alike(baseline), say
+            )
             say("timing")
             others = {"rivals": rivals, "baseline": baseline}
             shared = {"size": size, "tags": labels, "options": options}
@@ -87,6 +96,12 @@ def compare(
     for row in (with_data(row) for row in rows if row["status"] != "ok"):
         warn(f"{row['variant']}: {row['message']}", RuntimeWarning)
     return Comparison(frame(rows))
+
+
+def _like(subject: Subject, args: Any, keywords: Mapping[str, Any], f: Function) -> Function:
+    """Beside a model, another model stands for its potential too."""
+    is_one = posterior_of(subject.f) and is_model(f, args, keywords)
+    return subject_of(f, args, keywords, 0, False).f if is_one else f
 
 
 def _say(progress: Progress | None, name: str, step: str) -> None:

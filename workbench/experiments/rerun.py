@@ -8,6 +8,7 @@ import jax
 import pandas as pd
 
 from workbench.api.calls import Function
+from workbench.api.models import subject_of
 from workbench.api.subject import Subject
 from workbench.config import Config, ConfigMismatch, ConfigWarning
 from workbench.devices import DeviceLike
@@ -32,11 +33,13 @@ def rerun(
     device: DeviceLike = None,
     log: FilePath | None = DEFAULT_LOG,
     include_data: bool = False,
+    **keywords: Any,
 ) -> pd.DataFrame:
     """`compare`, with the config, arguments to differentiate, precision and tags of a logged row.
 
     Nothing that a log holds or names is run, so give the function and its arguments, unless the row
     is of a gallery program. A row that has no config, such as JAX's, is compared with the default.
+    The `keywords` are those of a NumPyro model.
     """
     if isinstance(row, pd.DataFrame):
         raise TypeError("rerun takes one row, such as log.iloc[0], and not a DataFrame")
@@ -60,11 +63,11 @@ def rerun(
                     f"{row['program']} is not from the gallery: call rerun(row, f, *args)"
                 )
             (f, args), twin = example.at(known["size"], seed or 0), example.baseline(known["size"])
-        subject = Subject(f, args, argnums, has_aux=bool(row["has_aux"]))
+        subject = subject_of(f, args, keywords, argnums, bool(row["has_aux"]))
         _check_same(row, subject)
         return compare(
-            f,
-            *args,
+            subject.f,
+            *subject.args,
             argnums=argnums,
             has_aux=subject.has_aux,
             config=config,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from workbench.api.models import posterior_of
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, decision_named
 from workbench.driver import GROUPS
@@ -105,6 +106,8 @@ class Run:
         subject, is_known = self._subject, self._shared.get("target") in EXAMPLES
         f = partial(subject.f, **subject.kwargs) if subject.kwargs else subject.f
         own = {} if is_known else {"f": f, "args": subject.args}
+        if posterior := posterior_of(subject.f):
+            own = {"f": posterior.model, "args": ()}
         return recipe(own | {key: x for key, x in self._others.items() if x})
 
     def add(self, *rows: Mapping[str, Any]) -> None:

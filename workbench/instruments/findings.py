@@ -21,6 +21,8 @@ from workbench.trace.loops import OwnLoop, own_loops
 _SAME, _LARGE_SHARE = 0.9, 0.25
 #: A call costs about this much, whatever it does.
 _TINY_SECONDS = 50e-6
+#: A verdict names so many sample sites, of those with at least this share.
+_MOST_SITES, _SMALL_SHARE = 5, 0.01
 
 
 def verdict(name: str, profile: Profile) -> str:
@@ -39,7 +41,9 @@ def verdict(name: str, profile: Profile) -> str:
     source, row = slowest
     files = {x.place.source.file for x in ours.samples}
     place = f"line {source.line}" + f" of {os.path.basename(source.file)}" * (len(files) > 1)
-    return f"{took}, and {'about ' * row['is_estimate']}{row['share']:.0%} of that is on {place}."
+    took += f", and {'about ' * row['is_estimate']}{row['share']:.0%} of that is on {place}."
+    sites = [f"{name} has {x:.0%}" for name, x in profile.by_site().items() if x >= _SMALL_SHARE]
+    return took + f" By sample site, {'; '.join(sites[:_MOST_SITES])}." * bool(sites)
 
 
 def _slowest(timed: Timed) -> tuple[Source, dict[str, Any]] | None:

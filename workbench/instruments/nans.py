@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from workbench.api.calls import Argnums, Function
+from workbench.api.data import config_for
+from workbench.api.models import subject_of
 from workbench.api.subject import Subject
 from workbench.config import Config, checked
 from workbench.experiments.agreement import bad_phase
@@ -86,15 +88,15 @@ def find_nan(
     argnums: Argnums = 0,
     has_aux: bool = False,
     config: Config | None = None,
+    **keywords: Any,
 ) -> Origin | None:
     """Where the first NaN or infinity that reaches `value_and_grad(f)(*args)` arises.
 
     It is None if the value and the gradient are finite. If JAX's own are not, a warning says where.
+    A NumPyro model takes its own arguments and `keywords`, and is tried at several starts of NUTS.
     """
-    if not callable(f):
-        raise TypeError(f"Expected a callable value, got {f}")
-    subject = Subject(f, args, argnums, has_aux=has_aux)
-    origin, avoided = origins(subject, checked(config))
+    subject = subject_of(f, args, keywords, argnums, has_aux, seeks_nan=True)
+    origin, avoided = origins(subject, checked(config_for(f, config)))
     if avoided:
         warn(f"the result is finite, but JAX's own is not. {avoided}", RuntimeWarning)
     return origin

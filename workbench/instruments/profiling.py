@@ -1,8 +1,9 @@
 """`profile`: the measured time of each source line, in our gradient and in JAX's."""
 
 import linecache
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ import pandas as pd
 
 from workbench import devices
 from workbench.api.calls import Argnums, Function
+from workbench.api.data import config_for
+from workbench.api.models import posterior_of, subject_of
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.cost import target
@@ -69,6 +72,16 @@ class Profile:
     why_alone: str
     #: Whether every result that was timed is.
     is_finite: bool
+    #: For a NumPyro model, the sample sites that each line is for.
+    sites: dict[Source, str] | None = None
+
+    def by_site(self) -> dict[str, float]:
+        """The share of our time that each has, the largest first."""
+        shares = defaultdict[str, float](float)
+        for source, row in self.ours.by_line().items():
+            if name := (self.sites or {}).get(source):
+                shares[name] += row["share"]
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
     def frame(self) -> pd.DataFrame:
         sides = {"": self.ours, **({"jax_": self.theirs} if self.theirs else {})}
@@ -80,11 +93,12 @@ class Profile:
                 for prefix, timed in sides.items()
                 for name, value in (lines[prefix].get(source) or timed.summed([], 0)).items()
             }
-            | {"text": linecache.getline(*source).strip()}
+            | {"text": linecache.getline(*source).strip(), "site": (self.sites or {}).get(source)}
             for source in sorted({source for own in lines.values() for source in own})
         ]
         types = _COLUMNS | {f"jax_{name}": dtype for name, dtype in _COLUMNS.items()}
         types = {"file": "string", "line": "int64", **types, "text": "string"}
+        types = types if self.sites is None else {"site": "string", **types}
         table = pd.DataFrame(rows, columns=list(types)).astype(types)
         return table.sort_values(["seconds", "jax_seconds"], ascending=False, ignore_index=True)
 
@@ -95,6 +109,7 @@ def profile(
     argnums: Argnums = 0,
     has_aux: bool = False,
     config: Config | None = None,
+    **keywords: Any,
 ) -> pd.DataFrame:
     """Where the time of `value_and_grad(f)` goes: a row for each source line, the slowest first.
 
@@ -102,10 +117,12 @@ def profile(
     sum of `forward_s` and `backward_s`. Where lines share a kernel, as in a loop that XLA compiles
     whole, the kernel is timed and `is_estimate` marks their shares of it. `tape_bytes` is what the
     loop on a line keeps for the backward pass. The columns `jax_...` have the same for JAX's own.
+
+    A NumPyro model takes its own arguments and `keywords`. The column `site` then names the sample
+    site that a line states, or the sites whose densities need its work.
     """
-    if not callable(f):
-        raise TypeError(f"Expected a callable value, got {f}")
-    return Profiler(Subject(f, args, argnums, has_aux=has_aux))(checked(config)).frame()
+    subject = subject_of(f, args, keywords, argnums, has_aux)
+    return Profiler(subject)(checked(config_for(f, config))).frame()
 
 
 class _TooLarge(Exception):
@@ -151,7 +168,13 @@ class Profiler:
             paired_ratio(times["theirs"], times["ours"]) if self._theirs else None,
             why_alone,
             subject.argnums is None or not any(bad_phase(x, subject.pure.has_aux) for x in results),
+            self._sites,
         )
+
+    @cached_property
+    def _sites(self) -> dict[Source, str] | None:
+        posterior = posterior_of(self._subject.f)
+        return posterior.sites_by_line(*self._subject.args) if posterior else None
 
     def _by_jax(self, most_equations: int | None) -> _Labelled | None:
         subject, labels = self._subject, Labels()

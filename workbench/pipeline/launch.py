@@ -50,11 +50,17 @@ def compiled_with(lowered: Any, config: Config, context: Context, options: Optio
         return lowered.compile(compiler_options=options)
 
 
-def _of_executable(config: Config) -> list[str]:
-    """The keys of the decisions that XLA takes only for a whole executable."""
+def executable_decisions(*, has_barriers: bool = True) -> list[str]:
+    """Those that XLA takes only for a whole executable."""
     names = [PARTITIONS.name, *(flag.decision.name for flag in FLAGS)]
-    if config.decides(*_WITH_BARRIERS) and not target.current().facts["keeps_barriers"]:
+    if has_barriers and not target.current().facts["keeps_barriers"]:
         names += _WITH_BARRIERS
+    return names
+
+
+def _of_executable(config: Config) -> list[str]:
+    """The keys of such decisions."""
+    names = executable_decisions(has_barriers=config.decides(*_WITH_BARRIERS))
     return [
         key
         for key, choice in config.decisions.items()

@@ -13,9 +13,11 @@ import jax
 
 from workbench.api.calls import name_of
 from workbench.api.carrying import check_program
-from workbench.config import Config, unknown
+from workbench.api.models import posterior_of
+from workbench.config import Config, ConfigWarning, unknown
 from workbench.driver import GROUPS, Choice
 from workbench.passes import order
+from workbench.pipeline import launch
 from workbench.tuning.problem import Problem
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.space import Settings, decision_of
@@ -74,6 +76,20 @@ def checked_program(problem: Problem) -> str:
         message = "the function has effects, which tuning will repeat thousands of times"
         warn(message, RuntimeWarning)
     return traced.fingerprint
+
+
+def lost_in_a_sampler(problem: Problem) -> set[str]:
+    """For a model, the decisions that cannot apply, since NumPyro makes the executable."""
+    if (posterior := posterior_of(problem.f)) is None:
+        return set()
+    if not posterior.is_compiled_whole(*problem.args):
+        warn(
+            f"wb.bind cannot take a config that is tuned for {problem.name}, since it has discrete "
+            "latent sites, effects or a derivative rule of its own. The tuned function still "
+            "gives its potential energy and gradient",
+            ConfigWarning,
+        )
+    return set(launch.executable_decisions())
 
 
 def pinned_by(base: Config, fast_math: bool) -> set[str]:

@@ -14,6 +14,8 @@ import psutil
 from workbench import devices
 from workbench.api.calls import Argnums, Function
 from workbench.api.carrying import family_of
+from workbench.api.data import config_for
+from workbench.api.models import is_model, subject_of
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
 from workbench.driver import GROUPS, Choice
@@ -28,6 +30,7 @@ from workbench.tuning.arguments import (
     checked_program,
     enqueued,
     keywords_for,
+    lost_in_a_sampler,
     pinned_by,
     searched_by,
     spelled,
@@ -81,6 +84,7 @@ def tune(
 ) -> Tuned:
     """Search for the quickest way to compile `f`, or its value and gradient if `argnums` is given.
 
+    For a NumPyro model, it is the gradient of the potential energy, and the config is for `bind`.
     An interrupt ends the search early, and the best so far is confirmed and returned.
 
     Args:
@@ -105,7 +109,7 @@ def tune(
         kwargs: Keyword arguments of `f`. Those that `tune` has no use for may be given directly.
         include_data: Whether the rows keep your data, which by default they leave out.
     """
-    began, base = time.monotonic(), checked(config)
+    began, base = time.monotonic(), checked(config_for(f, config))
     check_arguments(f, strategy, schedule, learn_from)
     check_kinds(
         executor=executor,
@@ -125,8 +129,13 @@ def tune(
         trial_timeout_s=trial_timeout_s,
         trial_memory=trial_memory,
     )
-    given = keywords_for(f, args, kwargs, keywords, inspect.signature(tune).parameters)
+    start_at = {name: keywords.pop(name) for name in keywords.keys() & {"init_strategy"}}
+    given = keywords_for(f, args, kwargs, keywords, inspect.signature(tune).parameters) | start_at
+    if is_model(f, args, given):
+        subject = subject_of(f, args, given, argnums, has_aux)
+        f, args, argnums, given = subject.f, subject.args, subject.argnums, {}
     problem, writer = Problem(f, args, argnums, base, has_aux=has_aux, kwargs=given), Writer(log)
+    left_out |= lost_in_a_sampler(problem)
     sets = [enqueue] if isinstance(enqueue, Mapping | Config | str) else enqueue
     manual = [enqueued(problem, each) for each in sets]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy

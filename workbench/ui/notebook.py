@@ -5,7 +5,7 @@ import inspect
 import linecache
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -47,9 +47,17 @@ def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str)
     if typed and not typed[0].startswith("*"):
         return typed
     name = variable_for(f) or (f"{own}.f" if get_ipython() or unbound(f) is not f else name_of(f))
-    # A number's variable is not told by its identity, and its value may be data.
-    names = (None if type(x) in (int, float, bool) else variable_for(x) for x in args)
-    return [name, *(x or f"{own}.args[{k}]" for k, x in enumerate(names))]
+    return [name, *(x or f"{own}.args[{k}]" for k, x in enumerate(map(_variable, args)))]
+
+
+def keywords_spelled(keywords: Mapping[str, Any], own: str) -> list[str]:
+    """The same for a model's keyword arguments."""
+    return [f"{key}={_variable(x) or f'{own}.keywords[{key!r}]'}" for key, x in keywords.items()]
+
+
+def _variable(x: Any) -> str | None:
+    """A number's variable is not told by its identity, and its value may be data."""
+    return None if type(x) in (int, float, bool) else variable_for(x)
 
 
 class Changes:

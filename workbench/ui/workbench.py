@@ -14,7 +14,8 @@ import ipywidgets
 from workbench import devices
 from workbench.api.calls import Argnums, Function
 from workbench.api.carrying import fits
-from workbench.api.subject import Subject
+from workbench.api.data import config_for
+from workbench.api.models import posterior_of, subject_of
 from workbench.config import Config, checked
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
@@ -38,6 +39,8 @@ _numbers, _made = itertools.count(1), weakref.WeakValueDictionary[int, "Workbenc
 class Workbench(ipywidgets.VBox):
     """Where the time of the value and gradient of `f` goes, what was done, and what can be changed.
 
+    A NumPyro model takes its own arguments and `keywords`, and its potential energy is shown.
+
     Leave it at the end of a notebook cell. Its work runs in threads, so other cells still run.
     A notebook may store what it shows. That and its rows hold your data only with `include_data`.
     """
@@ -52,15 +55,15 @@ class Workbench(ipywidgets.VBox):
         log: FilePath | None = DEFAULT_LOG,
         tags: Tags = None,
         include_data: bool = False,
+        **keywords: Any,
     ) -> None:
         super().__init__()
-        if not callable(f):
-            raise TypeError(f"Expected a callable value, got {f}")
         if argnums is None:
             raise TypeError("argnums must name the arguments to differentiate")
+        subject, self.keywords = subject_of(f, args, keywords, argnums, has_aux), keywords
         self.f, self.args, self._typed = f, args, notebook.call_in(inspect.stack(0)[1].frame)
-        self._history, self._lock = [Choices.of(checked(config))], threading.RLock()
-        self._program = Program(Subject(f, args, argnums, has_aux=has_aux), self._renewed)
+        self._history, self._lock = [Choices.of(checked(config_for(f, config)))], threading.RLock()
+        self._program = Program(subject, self._renewed)
         self._page = page = _new_page()
         page.include_data = include_data
         self._analysis, self._experiments = Analysis(page), Experiments(self._program, log, page)
@@ -96,11 +99,15 @@ class Workbench(ipywidgets.VBox):
         f, *args = notebook.spelled(self.f, self.args, self._typed, own)
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
         data = ", include_data=True" * self._page.include_data
+        use = f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)"
+        if posterior_of(subject.f):
+            use, options = f"bound_model = wb.bind({f}, config=config)", ""
+            args += notebook.keywords_spelled(self.keywords, own)
         return (
             "import workbench as wb\n\n"
             f"config = wb.{self.config!r}\n"
-            f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)\n"
-            f"wb.Workbench({', '.join([f, *args, options])}, config=config{data})\n"
+            f"{use}\n"
+            f"wb.Workbench({', '.join(filter(None, [f, *args, options]))}, config=config{data})\n"
         )
 
     def undo(self) -> None:
