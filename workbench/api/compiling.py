@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -195,7 +196,9 @@ def coarsened(
 
 def value_of(name: str, config: Config, traced: Traced, args: Any, kwargs: Any) -> Any:
     """The same for a function that has been traced, and is not all of an executable."""
-    return traced.outputs(_Coarsened(name, config, traced, False)(traced.inputs(args, kwargs)))
+    # The derivative rule outlives this call, so it may not hold the tracers.
+    kept = replace(traced, closure=[None] * len(traced.closure))
+    return traced.outputs(_Coarsened(name, config, kept, False)(traced.inputs(args, kwargs)))
 
 
 class _Coarsened:

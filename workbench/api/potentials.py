@@ -18,6 +18,7 @@ from numpyro import distributions, handlers, infer, primitives
 from workbench import compat
 from workbench.api.calls import Function, name_of
 from workbench.api.numpyro_models import Run, Sent, Site, called, total_of
+from workbench.api.state import with_own_handlers
 from workbench.ir.nodes import Source
 
 Latents = dict[str, Any]
@@ -97,6 +98,10 @@ class _Recorded:
         return jnp.zeros((), jaxpr.out_avals[0].dtype)
 
 
+def _replayed(_: Run | None, jaxpr: Any, inputs: Sequence[Any]) -> Any:
+    return jaxpr_as_fun(jaxpr)(*inputs)[0]
+
+
 def _sites_by_line(run: Run) -> dict[Source, str]:
     """A `sample` statement has its own sites, and any other line those that need its work."""
     own, needing = (defaultdict[Source, dict[str, None]](dict) for _ in range(2))
@@ -159,11 +164,13 @@ class Posterior:
 
     def _energy(self, model: Function, latents: Latents) -> Any:
         model = _DefaultKey(handlers.substitute(model, data=self._fixed))
-        if self._is_enumerated:
+        if not self._is_enumerated:
+            return infer.util.potential_energy(model, (), {}, latents)
+        with with_own_handlers():
             from numpyro.contrib.funsor import config_enumerate, enum
 
             model = enum(config_enumerate(model), -self._depth - 1)
-        return infer.util.potential_energy(model, (), {}, latents, enum=self._is_enumerated)
+            return infer.util.potential_energy(model, (), {}, latents, enum=True)
 
     def _recorded(self, latents: Latents, *, wants_sites: bool = False) -> _Recorded:
         found = _Recorded(latents, wants_sites=wants_sites)
@@ -174,9 +181,9 @@ class Posterior:
         return found
 
     def potential(self, latents: Latents) -> Any:
-        if (jaxpr := self._recorded(latents).jaxpr) is None:
-            return self._energy(self.model, latents)
-        return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(latents))[0]
+        if (jaxpr := self._recorded(latents).jaxpr) is not None:
+            return _replayed(None, jaxpr, jax.tree.leaves(latents))
+        return self._energy(lambda: called(self.model, self.name, _replayed), latents)
 
     def is_compiled_whole(self, latents: Latents) -> bool:
         """Whether `bind` compiles this very program."""

@@ -177,3 +177,16 @@ def watching_handlers() -> Iterator[None]:
         yield
     finally:
         sys.setprofile(profiler)
+
+
+@contextmanager
+def with_own_handlers() -> Iterator[None]:
+    """For code that sets up every handler it uses, though its library's stack is never empty."""
+    profiler = sys.getprofile()
+    if getattr(profiler, "__module__", None) == __name__:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is not profiler:
+            sys.setprofile(profiler)
