@@ -17,7 +17,7 @@ from workbench.api.calls import Argnums, Function, name_of, unwrapped, wrapped
 from workbench.api.staging import CoarseningWarning, Untraceable, fall_back
 from workbench.api.traced import Traced, trace, typed_like
 from workbench.config import Config, ConfigWarning, listed
-from workbench.frontend.primitives import strong, type_of
+from workbench.frontend.primitives import only_result_of_solves, strong, type_of
 from workbench.passes import order
 from workbench.pipeline import lowering
 from workbench.pipeline.compilation import Compilation, unobserved
@@ -102,6 +102,7 @@ def _loaded(
     if not compilation.coarsens(traced.jaxpr):
         return _as_traced(traced)
     traced.simplify(compilation, active, alone=alone)
+    compilation.context.is_whole = alone
     run = compilation.finish(derivative=derivative).load()
     compilation.context.stage = "running the generated code"
     return lambda *inputs: list(run(*map(strong, inputs)))
@@ -230,8 +231,9 @@ class _Coarsened:
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         tangents = self._traced.checked(primals, tangents)
         moved, results = Perturbed.among(tangents), list(map(type_of, self._traced.jaxpr.out_avals))
-        if self._schedule and len(results) == 1 and results[0].is_float and not results[0].shape:
-            return self._by_gradient(primals, tangents, moved)
+        scalars = [k for k, x in enumerate(results) if x.is_float and not x.shape]
+        if self._schedule and len(results) == 1 and scalars:
+            return self._by_gradient(primals, tangents, moved, 0)
         if self._schedule:
             warn(
                 f"{listed(self._config, self._schedule)} cannot apply to JAX's derivative of "
@@ -239,24 +241,35 @@ class _Coarsened:
                 "has_aux if need be, or compile the outermost function with wb.jit",
                 ConfigWarning,
             )
+        elif (solved := only_result_of_solves(self._traced.jaxpr)) in scalars:
+            return self._by_gradient(primals, tangents, moved, solved)
         return self._run(
             lambda flat: moved.jvp(flat, primals, tangents), moved.flags, derivative=True
         )
 
     def _by_gradient(
-        self, primals: Sequence[Any], tangents: Sequence[Any], moved: Perturbed
+        self, primals: Sequence[Any], tangents: Sequence[Any], moved: Perturbed, position: int
     ) -> Any:
-        """A schedule spans both sweeps, so they are made here, and not by JAX's transposing."""
+        """Both sweeps for one scalar result are made here, and not by JAX's transposing.
+
+        A schedule spans the two, and a solver's states stay inside one kernel.
+        """
 
         def both(flat: Function) -> Any:
             def value(some: Sequence[Any]) -> Any:
-                return strong(flat(*moved.put(some, primals))[0])
+                return strong(flat(*moved.put(some, primals))[position])
 
-            return jax.value_and_grad(value)(moved.take(primals))
+            def others(*inputs: Any) -> Any:
+                return [x for k, x in enumerate(flat(*inputs)) if k != position]
 
-        value, slopes = self._run(both, moved.flags, derivative=True, is_complete=True)
-        terms = (jnp.sum(x * t) for x, t in zip(slopes, moved.take(tangents), strict=True))
-        return [value], [sum(jnp.real(x).astype(value.dtype) for x in terms)]
+            has_others = len(self._traced.jaxpr.out_avals) > 1
+            rest = moved.jvp(others, primals, tangents) if has_others else ([], [])
+            return jax.value_and_grad(value)(moved.take(primals)), rest
+
+        (value, gradient), rest = self._run(both, moved.flags, derivative=True, is_complete=True)
+        terms = (jnp.sum(x * t) for x, t in zip(gradient, moved.take(tangents), strict=True))
+        own = value, sum(jnp.real(x).astype(value.dtype) for x in terms)
+        return tuple([*xs[:position], x, *xs[position:]] for x, xs in zip(own, rest, strict=True))
 
     def _run(
         self,
@@ -271,10 +284,10 @@ class _Coarsened:
         if self._failed:
             return use(_as_traced(traced))
         compilation = _started(self._name, self._config, traced)
-        is_final = self._is_whole and not derivative
+        is_final, is_alone = self._is_whole and not derivative, is_complete and not self._schedule
 
         def ours() -> Any:
-            flat = _loaded(compilation, traced, active, alone=False, derivative=derivative)
+            flat = _loaded(compilation, traced, active, alone=is_alone, derivative=derivative)
             run: Callable[[], Any] = functools.partial(use, flat)
             if is_complete or not derivative:
                 run = functools.partial(_scheduled, compilation, run)

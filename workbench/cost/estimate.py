@@ -14,6 +14,8 @@ from typing import NamedTuple
 from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
 from workbench.cost.target import Target
 from workbench.ir.analysis import operands, users
+from workbench.ir.bounds import limits
+from workbench.ir.constants import foldable
 from workbench.ir.nodes import Branch, Carry, Loop, Op, Opaque, Region, Spliced, Value
 from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
 from workbench.ops.kept import SCATTERS
@@ -56,7 +58,11 @@ class Estimate(NamedTuple):
 
 
 def trips(loop: Loop) -> int:
-    return ASSUMED_TRIPS if loop.length is None else loop.length
+    """A limit on a while loop is there for the worst case, so it usually ends long before that."""
+    if loop.length is not None:
+        return loop.length
+    known = (max(int(x.const), 1) for _, x in limits(loop) if foldable(x))
+    return min((ASSUMED_TRIPS, *(2 * math.isqrt(n) for n in known)))
 
 
 def near_divisor(trips: int, most: int) -> int:

@@ -23,10 +23,8 @@ _LIBRARIES = "diffrax", "equinox", "lineax", "optimistix"
 _LOOP, _COMMON = "internal._loop.checkpointed", "internal._loop.common"
 #: Rules that are by definition the derivative of their function's code. The first is reverse mode
 #: through a while loop, and the second only marks the results of that loop that have no tangent.
-_EXACT_RULES = (
-    (_LOOP, "_checkpointed_while_loop.fn_wrapped.bwd"),
-    (_LOOP, "_stop_gradient_on_unperturbed.fn.jvp"),
-)
+_LOOP_RULE = _LOOP, "_checkpointed_while_loop.fn_wrapped.bwd"
+_EXACT_RULES = _LOOP_RULE, (_LOOP, "_stop_gradient_on_unperturbed.fn.jvp")
 _REFUSING_RULE = "_ad", "_nondifferentiable.jvp"
 #: Beside those in Equinox's own registry, these primitives are lowered by their implementations.
 _LOWERED_AS_RUN = (
@@ -70,6 +68,10 @@ def _is_buffer_update(primitive: Any, params: dict[str, Any]) -> bool:
     if primitive is _found("internal._primitive", "_vprim_p"):
         return _is_buffer_update(params["prim"], dict(params["params"]))
     return primitive is _found(_COMMON, "maybe_set_p")
+
+
+def is_loop(eqn: core.JaxprEqn) -> bool:
+    return _has_rule(eqn, _LOOP_RULE) and not eqn.effects
 
 
 def exact_code(eqn: core.JaxprEqn) -> Any:

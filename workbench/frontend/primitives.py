@@ -101,6 +101,21 @@ def _is_pinned(eqn: core.JaxprEqn) -> bool:
     return compat.is_unbatchable_draw(eqn) or (not is_plain and compat.holds_code(eqn))
 
 
+def only_result_of_solves(jaxpr: Any) -> int | None:
+    """The position of the one result that depends on a library's loop, if there is just one.
+
+    It is None too if a backward function of the user's might not be linear in its cotangent.
+    """
+    inner, solved = compat.open_jaxpr(jaxpr)[0], set[Any]()
+    for eqn in inner.eqns:
+        reads = (x for x in eqn.invars if not isinstance(x, core.Literal))
+        if not solved.isdisjoint(reads) or any(map(equinox.is_loop, _within(eqn))):
+            solved.update(eqn.outvars)
+    found = [k for k, x in enumerate(inner.outvars) if isinstance(x, core.Var) and x in solved]
+    pinned = (x for x in compat.equations_in(inner) if _is_pinned(x) and not equinox.is_loop(x))
+    return found[0] if len(found) == 1 and not any(pinned) else None
+
+
 def largest_in(eqn: core.JaxprEqn) -> int:
     """The bytes of the largest array that it makes, at any depth."""
     return max((type_of(x.aval).nbytes for own in _within(eqn) for x in own.outvars), default=0)

@@ -9,6 +9,7 @@ from workbench.calculus.rules import C6, C7, C8, C9, Rule
 from workbench.calculus.sums import weighted_sum
 from workbench.cost import estimate
 from workbench.cost.target import Target
+from workbench.ir.bounds import MOST_ITERATIONS
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant
 from workbench.ir.nodes import BOOL, Op, Type, Value
@@ -19,7 +20,6 @@ from workbench.loops.fission import batched_over_trips
 from workbench.loops.linear import linear_part
 from workbench.loops.matrices import matrices, packed, unpacked
 from workbench.loops.recurrences import Kind, Recurrence, power_of
-from workbench.runtime.stacks import MOST_ITERATIONS
 from workbench.runtime.powers import LARGEST_SCALAR_MAP, squarings
 
 _CHECKS = 56

@@ -1,48 +1,19 @@
-"""How many iterations a while loop has, as far as constants decide that."""
+"""The trip count of a while loop that constants end, found by running it on them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench.ir.analysis import cone, conjuncts, inputs_of
+from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.builder import Builder, Env
-from workbench.ir.constants import constant, foldable, uniform
+from workbench.ir.constants import constant, foldable
 from workbench.ir.nodes import BOOL, Carry, Loop, Op, Value
 from workbench.ir.prune import live_carries
 from workbench.ir.table import is_native
-from workbench.runtime.stacks import MOST_ITERATIONS
 
 #: A loop is run on its constants for up to this many iterations, of up to so many operations.
 _LONGEST_RUN, _LARGEST_CONTROL = 64, 48
-
-
-def limits(loop: Loop) -> list[tuple[Carry, Value]]:
-    """The counters that go up by one, each with the invariant that it must stay under."""
-    inside = {*loop.body.params, *(x for op in loop.body.ops for x in op.results)}
-    found = []
-    for flag in conjuncts(loop.carries[0].next):
-        test = flag.made_by("lt")
-        step = test and test.args[0].made_by("add")
-        if not test or not step or step.result.dtype.kind not in "iu":
-            continue
-        is_fixed = test.args[1] not in inside or any(
-            c.entry is c.next is test.args[1] for c in loop.carries
-        )
-        for carry in loop.carries:
-            rest = [x for x in step.args if x is not carry.entry]
-            if carry.next is step.result and [uniform(x) for x in rest] == [1] and is_fixed:
-                found.append((carry, test.args[1]))
-    return found
-
-
-def bound_of(loop: Loop) -> int:
-    """It has no more iterations than this."""
-    if loop.length is not None:
-        return loop.length
-    known = ((c.init, x) for c, x in limits(loop) if foldable(c.init) and foldable(x))
-    counts = (max(1, int(limit.const) - int(start.const)) for start, limit in known)
-    return min((*counts, MOST_ITERATIONS))
 
 
 class Counts(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from workbench.ir.analysis import mark_activity
+from workbench.ir.bounds import bound_of
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Branch, Loop, Region, Stacking, Value
 from workbench.loops.building import copy_of
-from workbench.loops.counts import bound_of
 from workbench.runtime.stacks import levels_for, radix_of
 
 #: States kept at each level, so that memory grows only with the digits of the trip count.

@@ -19,7 +19,6 @@ from jax.interpreters import mlir
 from workbench.runtime.members import any_member
 
 State = tuple[Array, ...]
-MOST_ITERATIONS = 2**31 - 1
 
 #: It is zero, but a kernel need not write it.
 unspecified_p = core.Primitive("unspecified")
@@ -115,15 +114,17 @@ class Stack:
         """Fold `undo` over the state before each iteration, from the last to the first.
 
         `swept` has the trip count and the stack that a sweep left, if there has been one.
+        Each loop's test has a constant limit, from which the later passes know that it ends.
         """
         zero, radix = jnp.int32(0), jnp.int32(self.radix)
 
         def undone(first: Array, end: Array, stack: State, total: Any) -> Any:
-            def step(done: Array, total: Any) -> Any:
-                count = end - 1 - done
-                return undo(rows_at(stack, self._slot(count)), count, total)
+            def step(carry: Any) -> Any:
+                count = end - 1 - carry[0]
+                return carry[0] + 1, undo(rows_at(stack, self._slot(count)), count, carry[1])
 
-            return lax.fori_loop(zero, end - first, step, total)
+            size = end - first
+            return lax.while_loop(lambda x: (x[0] < size) & (x[0] < radix), step, (zero, total))[1]
 
         def block(carry: Any) -> Any:
             blocks, start, stop, state, stack, total = carry

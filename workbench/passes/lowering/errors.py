@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from workbench.driver import Context, Pass
 from workbench.frontend.equinox import raising_function
+from workbench.ir.bounds import limits
 from workbench.ir.builder import Builder, Env
 from workbench.ir.constants import constant, foldable
 from workbench.ir.nodes import BOOL, Branch, Loop, Op, Opaque, Region, Value
-from workbench.loops.counts import limits
 from workbench.runtime.raising import after_check
 
 #: A loop whose only limit is a larger constant counts as having none.

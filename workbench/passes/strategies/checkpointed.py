@@ -6,11 +6,11 @@ from functools import cached_property
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.ir.analysis import conjuncts
+from workbench.ir.bounds import bound_of
 from workbench.ir.builder import Builder
 from workbench.ir.nodes import Stacking, Value
 from workbench.ir.prune import passive_positions
 from workbench.loops.building import copy_of
-from workbench.loops.counts import bound_of
 from workbench.passes.strategies.base import Mode
 from workbench.passes.strategies.taped import sweeps
 from workbench.runtime.stacks import levels_for, radix_of, slots_of
