@@ -175,6 +175,8 @@ class Record(Listener):
 
     def met(self, loop: Loop, state: Mapping[str, str] | None = None) -> None:
         self._loop(loop).state.update(state or {})
+        if loop.purpose:
+            self.did(loop, loop.purpose)
 
     def did(self, loop: Loop, step: str, *, closed: bool | None = None) -> None:
         record = self._loop(loop)

@@ -33,6 +33,11 @@ _LOWERED_AS_RUN = (
     ("internal._nontraceable", "nondifferentiable_backward_p"),
     ("internal._nontraceable", "nontraceable_p"),
 )
+_PURPOSES = {
+    "loop": "the steps of the solver",
+    "step": "the stages of one step",
+    "save_ts_impl": "the times to save in one step",
+}
 
 
 def _found(module: str, path: str) -> Any:
@@ -72,6 +77,18 @@ def _is_buffer_update(primitive: Any, params: dict[str, Any]) -> bool:
 
 def is_loop(eqn: core.JaxprEqn) -> bool:
     return _has_rule(eqn, _LOOP_RULE) and not eqn.effects
+
+
+def purpose_of(eqn: core.JaxprEqn) -> str:
+    """What one of these loops is for. Only this description depends on a name in the library."""
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    callers = (x for x in frames if f"{os.sep}diffrax{os.sep}" in x.file_name)
+    name = next((x.function_name.rpartition(".")[2] for x in callers), "")
+    return (
+        f"it is Diffrax's loop over {_PURPOSES[name]}"
+        if name in _PURPOSES
+        else "it is Equinox's loop"
+    )
 
 
 def exact_code(eqn: core.JaxprEqn) -> Any:

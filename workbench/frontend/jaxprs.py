@@ -170,8 +170,12 @@ class Reader:
         return translate(self.b, eqn, args)
 
     def from_library(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value] | None:
-        code = equinox.exact_code(eqn)
-        return equinox.translate(self.b, eqn, args) if code is None else self.read(code, args)
+        if (code := equinox.exact_code(eqn)) is None:
+            return equinox.translate(self.b, eqn, args)
+        first, results = len(self.b.ops), self.read(code, args)
+        for loop in (op for op in self.b.ops[first:] if isinstance(op, Loop)):
+            loop.purpose = equinox.purpose_of(eqn)
+        return results
 
     def with_(self, builder: Builder, located: bool) -> "Reader":
         other = copy(self)

@@ -67,6 +67,7 @@ def advice(profile: Profile) -> str | None:
     is_library = any(
         x.source == source and definition(x).cost >= Cost.MULTIPLY_ADD for x in ops if not x.regions
     )
+    is_library &= not any(x.source == source and x.kind == "loop" for x in ops)
     if is_library and row["share"] > _LARGE_SHARE:
         return (
             f"Line {source.line} is a product or a factorisation, which a library already does "

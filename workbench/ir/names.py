@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from workbench import compat
 from workbench.ir.nodes import Op, Opaque, Value
 
-_AUTOMATIC = re.compile(r"v\d+")
+_AUTOMATIC = re.compile(r"v\d+(_\d+)*")
 _RESERVED = {"jax", "jnp", "lax", "np", "rt", "_", "value_and_grad", *keyword.kwlist}
 
 

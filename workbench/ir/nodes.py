@@ -241,6 +241,8 @@ class Loop(Op):
     retaped: int = 0
     #: It was written in Python, so JAX would unroll it and skip what each iteration leaves unused.
     is_pythons: bool = False
+    #: If it is inside a library, what it is for, as a clause.
+    purpose: str | None = None
 
     @property
     def is_fallback(self) -> bool:

@@ -115,7 +115,8 @@ def _recognised(
             return _curved(state, linearity.blame[carry.next])
     for source in state.sources(*nexts):
         if source not in group and (counted or source not in state.parallel):
-            return f"{names} depends on {_named(source)}, which has no closed form here"
+            other = "another" if _named(source) == names else _named(source)
+            return f"{names} depends on {other}, which has no closed form here"
     readers = [c for c in state.carries if c not in group and (c.entry.active or not counted)]
     for value in (*(c.next for c in readers), *(row for _, row in loop.writes)):
         if any(state.depends(value, carry) for carry in group):

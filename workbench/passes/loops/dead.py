@@ -2,6 +2,7 @@
 
 from workbench.calculus.rules import rule
 from workbench.driver import Context
+from workbench.ir.names import is_users
 from workbench.ir.nodes import Loop, Region
 from workbench.ir.prune import pruned
 
@@ -14,7 +15,7 @@ def without_dead_state(region: Region, context: Context) -> Region:
     kept = {c.entry for op in live.walk() if isinstance(op, Loop) for c in op.carries}
     for loop in loops:
         floats = (carry.entry for carry in loop.carries if carry.entry.type.has_tangent)
-        if names := ", ".join(entry.name or "?" for entry in floats if entry not in kept):
+        if names := ", ".join(str(x.name) for x in floats if x not in kept and is_users(x.name)):
             context.rewrote(DEAD_STATE, loop, f"a loop that carries {names}", "one that does not")
             context.did(loop, f"{names} is dead, and is dropped")
     return live

@@ -11,6 +11,7 @@ from workbench.compiler.backends.kernel.layout import natural, occupancy
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.backends.kernel.side_by_side import side_by_side
+from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.cost import estimate
 from workbench.driver import Context, Decision, switch
 from workbench.ir.nodes import Loop, Op, Region, Value, kind_of
@@ -116,6 +117,9 @@ class _Cut:
                 self._own.append((op, max(batched, key=lambda x: x.size), work))
             else:
                 self._shared += work / min(width, op.results[0].size)
+        # Each chunk also clears its own copy of a large sum, and that is added to the others'.
+        sums = (x for op in batch.ops if kind_of(op) in SCATTERS for x in op.results)
+        self._shared += sum(2 * x.size / width for x in sums if x in batch.partial)
         self._work = sum(work for _, _, work in self._own)
 
     def _row_occupancy(self, x: Value) -> float:

@@ -74,6 +74,8 @@ class Checkpointed(Mode):
         step = f"reverse mode recomputes it from {levels} levels of checkpoints"
         if levels == 1:
             step = "its states are stored for the backward pass"
+        elif self._stores_forward:
+            step = f"up to {stacking.radix:,} states are stored for the backward pass, and any more are recomputed"
         self.context.did(self.loop, step, closed=False)
         own = stacking._replace(stores_forward=self._stores_forward)
         return copy_of(
