@@ -263,7 +263,7 @@ class _Coarsened:
                 return [x for k, x in enumerate(flat(*inputs)) if k != position]
 
             has_others = len(self._traced.jaxpr.out_avals) > 1
-            rest = moved.jvp(others, primals, tangents) if has_others else ([], [])
+            rest: Any = moved.jvp(others, primals, tangents) if has_others else ([], [])
             return jax.value_and_grad(value)(moved.take(primals)), rest
 
         (value, gradient), rest = self._run(both, moved.flags, derivative=True, is_complete=True)

@@ -29,7 +29,7 @@ def linear_primitive(
             given = dict(zip(moved, some, strict=True))
             return apply(*(given.get(k, x) for k, x in enumerate(primals)), **params)
 
-        return jax.jvp(partly, *([own[k] for k in moved] for own in (primals, tangents)))
+        return jax.jvp(partly, [primals[k] for k in moved], [tangents[k] for k in moved])
 
     def transposed(cotangents: Any, *args: Any, **params: Any) -> Any:
         known = [None if ad.is_undefined_primal(arg) else arg for arg in args]

@@ -214,7 +214,7 @@ class Scanned(NamedTuple):
 
 
 class Stacking(NamedTuple):
-    """How a while loop's states are stored, in blocks of `radix` and for up to `bound` iterations."""
+    """How a while loop's states are stored: in blocks of `radix`, for up to `bound` of them."""
 
     bound: int
     radix: int

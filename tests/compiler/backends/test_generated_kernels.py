@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from array_programs import program
+from jax import lax
 from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
 
 #: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
@@ -33,3 +37,31 @@ def test_no_access_is_outside_a_buffer():
     code = f"from {__name__} import guarded\nfor seed in range(30, 42): guarded(seed)"
     settings = {"PYTHONPATH": paths, "JAX_ENABLE_X64": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_arrays_that_branches_pass_through_swap_and_update(seed):
+    rng = np.random.default_rng(seed)
+    changes = [
+        lambda x, y, k: x,
+        lambda x, y, k: x,
+        lambda x, y, k: y,
+        lambda x, y, k: x.at[k].set(y[k + 1] + x[0]),
+        lambda x, y, k: jnp.sin(x[::-1]) + y,
+        lambda x, y, k: x * 0.5 + x[k],
+        lambda x, y, k: lax.cond(k % 2 == 0, lambda: x, lambda: y.at[k].add(x[k])),
+    ]
+    arms = rng.integers(len(changes), size=(3, 3))
+
+    def step(arrays, k):
+        def arm(own):
+            new = [changes[c](arrays[j], arrays[j - 1], k) for j, c in enumerate(own)]
+            return new, new[0][k] + arrays[1][k]
+
+        new, seen = lax.switch(k * k % 5 % 3, [partial(arm, own) for own in arms])
+        return new, seen + arrays[seed % 3][3] * (seed % 2)
+
+    def run(*arrays):
+        return lax.scan(step, list(arrays), jnp.arange(40))
+
+    agrees(run, *rng.normal(size=(3, 300)), schedule=random_schedule(seed)[0])

@@ -58,7 +58,7 @@ def _peeled(b: Builder, loop: Loop, counts: Counts) -> list[Value]:
 def _merged(
     b: Builder, flag: Value, arms: Sequence[Builder], states: Sequence[list[Value]], loop: Loop
 ) -> list[Value]:
-    """Phi nodes only where the two states differ, so that constants and rows of zeros stay known."""
+    """Phi nodes only where the states differ, so that constants and rows of zeros stay known."""
     phis: dict[tuple[Value, ...], Value] = {}
 
     def phi(*own: Value) -> Value:
@@ -68,7 +68,7 @@ def _merged(
             return b.full(own[0].type, number)
         return phis.setdefault(own, own[0].fresh())
 
-    parts = []
+    parts: list[tuple[list[Value], int | None]] = []
     for own in zip(*states, strict=True):
         axis = next((k for k in map(stacked_axis, own) if k is not None), None)
         if axis is None or own[0] is own[1]:

@@ -75,7 +75,7 @@ class Checkpointed(Mode):
         if levels == 1:
             step = "its states are stored for the backward pass"
         elif self._stores_forward:
-            step = f"up to {stacking.radix:,} states are stored for the backward pass, and any more are recomputed"
+            step = f"the backward pass stores {stacking.radix:,} states, and recomputes any more"
         self.context.did(self.loop, step, closed=False)
         own = stacking._replace(stores_forward=self._stores_forward)
         return copy_of(

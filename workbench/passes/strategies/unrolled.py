@@ -22,6 +22,8 @@ from workbench.passes.strategies.base import Replacement
 UNROLLED = rule("unrolled", "unrolling", "with constant indices, an array is only its rows")
 #: The derivative of more operations would take too long to compile.
 _MOST_IN_A_KERNEL, _MOST_IN_XLA = 1000, 300
+#: XLA would fuse each row into all that read it, and so compute a large one again and again.
+_LARGEST_IN_XLA = 1024
 #: A product or a call of a library compiles as slowly as so many operations.
 _PRODUCT = 40
 _MOVES = 6
@@ -75,6 +77,7 @@ class Unrolled(Replacement):
         products = sum(definition(op).cost >= Cost.MULTIPLY_ADD for op in ops)
         size = estimate.operations(ops) + _PRODUCT * products
         is_large = size > (_MOST_IN_A_KERNEL if self.on.is_kernel else _MOST_IN_XLA)
+        is_large |= not self.on.is_kernel and sum(x.size for x in self._buffers) > _LARGEST_IN_XLA
         has_loops = any(
             isinstance(x, Loop) or getattr(x, "holds_loop", False) for x in self.loop.body.walk()
         )

@@ -56,7 +56,7 @@ class _Loader:
         with self._lock:
             if self._jit is None:
                 code = machine.object_code(runtime())
-                # The other linker maps code and constants apart, and aborts if that is by over 2 GB.
+                # The other linker aborts if it has mapped code and constants over 2 GB apart.
                 self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
                 self._link("runtime", code, "team_fork", "team_handle")
             if name not in self._libraries:

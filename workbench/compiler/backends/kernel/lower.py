@@ -15,7 +15,7 @@ from workbench.compiler.backends.kernel.ir import Block, Node
 from workbench.compiler.backends.kernel.layout import along, row_major
 from workbench.compiler.backends.kernel.memory import ALIGNMENT
 from workbench.compiler.backends.kernel.nests import Nest, copy, probed
-from workbench.compiler.backends.kernel.plan import Fused, Path, Plan, has_elements
+from workbench.compiler.backends.kernel.plan import INSIDE, Fused, Path, Plan, has_elements
 from workbench.compiler.backends.kernel.products import Contraction
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.transposing import contiguous
@@ -289,15 +289,41 @@ class _Emitter:
         sealed = buffer.sealed()
         return self.arrays.registers(x, sealed.at) if self.arrays.is_small(x) else sealed
 
+    def _passed_through(self, branch: Branch) -> dict[Value, tuple[Value, Buffer]]:
+        """The results that an arm takes from outside, with the buffers that they can stay in."""
+        found = {}
+        for k, x in enumerate(branch.results):
+            given = [arm.results[k] for arm in branch.regions]
+            old = next((own for own in given if own in self._owned), None)
+            if old and not self.arrays.is_small(x) and (home := self._spent(x, INSIDE, [old])):
+                found[x] = old, home
+        return found
+
     def _branch(self, branch: Branch) -> None:
-        arrays = self.arrays
+        """An array that an arm passes through stays in its buffer, and the others update that."""
+        arrays, kept = self.arrays, self._passed_through(branch)
         small = [x for x in branch.results if arrays.is_small(x)]
-        targets = [None if x in small else self._fresh(x) for x in branch.results]
+        targets = [
+            kept[x][1] if x in kept else None if x in small else self._fresh(x)
+            for x in branch.results
+        ]
 
         def arm(region: Region) -> list[Node]:
-            hard = [target and replace(target, storage=None) for target in targets]
-            views = dict(zip(branch.results, _Emitter(arrays, region, hard).run(), strict=True))
-            return [node for x in small for node in self._packed(x, views[x])]
+            spares, homes = {x: arrays.buffer(x) for x in kept}, {x: kept[x][1] for x in kept}
+            pool = [own.storage for own in (*spares.values(), *homes.values())]
+            hard = (target and replace(target, storage=None) for target in targets)
+            own = [spares.get(x, target) for x, target in zip(branch.results, hard, strict=True)]
+            emitter = _Emitter(arrays, region, own, [old for old, _ in kept.values()], pool)
+            views = dict(zip(branch.results, emitter.run(), strict=True))
+            registers = [node for x in small for node in self._packed(x, views[x])]
+            places = {x: getattr(views[x], "storage", None) for x in kept}
+            moved = [x for x in kept if places[x] is not homes[x].storage]
+            # One may have ended up in another's buffer, so none is overwritten before all are out.
+            for x in (x for x in moved if places[x] is not spares[x].storage):
+                views[x] = copy(views[x], arrays.buffer(x), arrays.layout(x), self.schedule)
+            for x in moved:
+                copy(views[x], homes[x], arrays.layout(x), self.schedule)
+            return registers
 
         index = arrays[branch.args[0]].at(())
         merged = iter(self.b.branch(index, [partial(arm, region) for region in branch.regions]))

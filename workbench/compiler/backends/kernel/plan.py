@@ -30,6 +30,8 @@ Path = tuple[object, ...]
 #: For each step and path, how many times it reads the average element.
 Reads = dict[tuple[int, Path], float]
 
+#: The path of an array that a loop or a branch reads from within its regions.
+INSIDE: Path = ("inside",)
 #: The step that stands for the region's results. Steps are numbered from the last.
 _RESULTS = -1
 #: Storing an array and loading it again is worth this many instructions for each element.
@@ -201,7 +203,7 @@ class Plan:
             self._read(x, {(step, (position,)): 1 if is_once else math.inf})
         for region in op.regions:
             for x in free_values(region):
-                self._read(x, {(step, ("inside",)): math.inf})
+                self._read(x, {(step, INSIDE): math.inf})
 
 
 def _is_irregular(op: Op, position: int) -> bool:
