@@ -79,7 +79,7 @@ def diffrax_epidemic(rng: Random) -> Case:
 
 
 def diffrax_population(rng: Random) -> Case:
-    """Saturable elimination in 64 patients, each with its own rates, sampling times and infusion."""
+    """Saturable elimination in 64 patients, each with their own rates, times and infusion."""
 
     def concentrations(logs: Array, times: Array, stop: Array) -> Array:
         absorption, most, half, volume = jnp.exp(logs)

@@ -20,6 +20,7 @@ BRIEFLY = {
     "strategies": "strategies, seeds, budget_s = ['random', 'model'], [0], 3",
     "hyperparameters": "outer_steps = 10",
     "state_space": "resamples = 2",
+    "population": "length = {'num_warmup': 100, 'num_samples': 100}",
     "nuts": "records, weeks = 1000, 30; length = {'num_warmup': 150, 'num_samples': 200}",
 }
 #: For the exercise that names it, answers that do the work unchanged, which must not be accepted.

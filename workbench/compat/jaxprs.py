@@ -302,7 +302,7 @@ def expanded(jaxpr: Any) -> Any:
 
 
 def is_pruned_from(jaxpr: Any, earlier: Any) -> bool:
-    """Whether it has the very operands and results of an earlier one, and so at most lacks dead code."""
+    """Whether it has the very operands and results of an earlier one, so lacks only dead code."""
     new, old = (open_jaxpr(x)[0] for x in (jaxpr, earlier))
     ports = ([*x.invars, None, *x.outvars] for x in (new, old))
     return all(a is b for a, b in zip_longest(*ports, fillvalue=object()))
