@@ -156,6 +156,33 @@ def test_a_global_that_has_changed_is_read_again(monkeypatch):
     check(regression, columns(1))
 
 
+def test_an_array_that_is_changed_in_place_is_read_again(rtol):
+    def f(p, y):
+        return jnp.sum(weights * (y - p[0]) ** 2)
+
+    weights, y = np.ones(ROWS), noise(0, ROWS)
+    first = wb.bind(f, y=y)
+    for _ in range(2):
+        want = np.sum(weights * (y - P[0]) ** 2)
+        np.testing.assert_allclose([first(P), wb.bind(f, y=y)(P)], want, rtol)
+        weights *= 2
+
+
+def test_a_function_may_tell_an_array_from_a_tracer():
+    def asks(p, y):
+        return jnp.sum((np.sort(y) if isinstance(y, np.ndarray) else y)[:9] * p[0])
+
+    def tries(p, y):
+        try:
+            y = np.sort(y)
+        except TypeError:
+            y = jnp.asarray(y)
+        return jnp.sum(y[:9] * p[0])
+
+    for f in (asks, tries):
+        check(f, {"y": noise(0, 100)})
+
+
 def test_a_rule_or_a_callback_may_close_over_the_data():
     def f(p, y):
         surrogate = jax.custom_vjp(lambda x: jnp.sum(x))

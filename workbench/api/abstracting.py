@@ -1,9 +1,11 @@
 """Tracing a bound function with only the types of its data, so that other data need no trace."""
 
+import dis
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
-from types import FunctionType
+from itertools import pairwise
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -13,9 +15,12 @@ from workbench import compat
 from workbench.api.calls import is_numeric
 from workbench.api.data import WithData
 from workbench.api.guards import Guards
-from workbench.api.lifting import may_defer
+from workbench.api.lifting import DEFERRED
+from workbench.api.reads import Reads
 from workbench.api.statics import Static
 from workbench.api.traced import Traced, trace
+from workbench.frontend.python.source import codes_in
+from workbench.frontend.python.tracing import as_users
 
 _ATOMS = (type(None), bool, int, float, complex, str, np.generic, FunctionType)
 #: A longer list is likely to be the rows themselves.
@@ -31,6 +36,10 @@ _SCALING = frozenset(
 )
 _ARITHMETIC = frozenset(
     "abs add div eq ge gt integer_pow le lt mul ne neg reduce_max reduce_min reduce_sum sub".split()
+)
+#: With these, code can tell a tracer from an array.
+_INSPECTING = frozenset(
+    "__class__ getattr hasattr is_concrete isinstance issubclass suppress type".split()
 )
 
 
@@ -107,7 +116,7 @@ class Data:
             found.append((without_tracers(traced, guards), picks))
 
         try:
-            if may_defer(self._f):
+            if _may_notice_tracers(self._f):
                 return None
             jax.eval_shape(run, self.arrays, args, kwargs)
         except Exception:
@@ -124,6 +133,23 @@ class Data:
         dtypes = {x.dtype.char for x in self.arrays if isinstance(x, np.ndarray)}
         is_wide = jax.enable_x64.value and dtypes <= {*"?lqd"}
         return all(x in _SCALING or (is_wide and x[0] in _ARITHMETIC) for x in ours - theirs)
+
+
+def _may_notice_tracers(f: WithData) -> bool:
+    """Whether the user's code may do something else for them, or read them after the trace."""
+    with as_users(f):
+        reads = Reads(f)
+    names = reads.usage.attributes | reads.usage.globals
+    codes = (code for x in reads.functions for code in codes_in(x.thing.__code__))
+    return not names.isdisjoint(DEFERRED | _INSPECTING) or any(map(_catches_or_matches, codes))
+
+
+def _catches_or_matches(code: CodeType) -> bool:
+    steps = pairwise(x.opname for x in dis.get_instructions(code))
+    return any(
+        x in ("CHECK_EXC_MATCH", "MATCH_CLASS") or (x, y) == ("PUSH_EXC_INFO", "POP_TOP")
+        for x, y in steps
+    )
 
 
 def without_tracers(traced: Traced, guards: Guards) -> Traced:

@@ -86,6 +86,11 @@ class Guards:
         self._arrange()
         return {}
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """Those that may be changed in place."""
+        return [x.subject for x in self.by_key.values() if x.probe is _has_contents]
+
     def restore_arrays(self) -> None:
         for guard in self.changed().values():
             if guard.probe is _has_contents and guard.subject.flags.writeable:

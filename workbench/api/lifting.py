@@ -28,7 +28,7 @@ from workbench.frontend.python.tracing import as_users
 #: The keyword that `Lifted` takes the values by.
 KEYWORD = "changing"
 #: What is handed to these runs after the trace, when its tracers are gone.
-_DEFERRED = frozenset(("callback", "defjvp", "defjvps", "defvjp", "io_callback", "pure_callback"))
+DEFERRED = frozenset(("callback", "defjvp", "defjvps", "defvjp", "io_callback", "pure_callback"))
 _VALUES = (jax.Array, np.ndarray, np.number, Enum)
 
 
@@ -43,13 +43,6 @@ def can_be_an_argument(value: Any) -> bool:
         type(x) in ATOMS or isinstance(x, _VALUES) or (is_tree and callable(x))
         for x in jax.tree.leaves(value)
     )
-
-
-def may_defer(function: Any) -> bool:
-    """Whether it may hand over code that runs after the trace, and reads what it closed over."""
-    with as_users(function):
-        usage = Reads(function).usage
-    return not _DEFERRED.isdisjoint(usage.attributes | usage.globals)
 
 
 class Lifted(Adapter):
@@ -97,7 +90,7 @@ class _Copies:
             raise Unliftable("an argument's own code reads it")
         usage = reads.usage
         imports = not all(map(is_library_module, usage.modules))
-        if imports or not _DEFERRED.isdisjoint(usage.attributes | usage.globals):
+        if imports or not DEFERRED.isdisjoint(usage.attributes | usage.globals):
             raise Unliftable("it may be read in a way that a copy would miss")
 
     def of(self, thing: Any) -> Any:

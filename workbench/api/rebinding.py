@@ -79,7 +79,7 @@ class Plans:
 
     def of(self, arguments: tuple[Any, Any, Any]) -> Plan | None:
         """None if the call is to be compiled by itself, with the data as constants."""
-        if is_observed() or carrying.current_offer() or not (settings := compat.trace_settings()):
+        if carrying.current_offer() or not (settings := compat.trace_settings()):
             return None
         leaves, tree = jax.tree.flatten(arguments)
         try:
@@ -91,7 +91,9 @@ class Plans:
             pass
         if len(self._plans) > _MOST_SIGNATURES:
             self._plans.clear()
-        self._plans[signature] = plan = self._planned(signature, *arguments[:2])
+        # One that is watched is recorded from its start.
+        plan = None if is_observed() else self._planned(signature, *arguments[:2])
+        self._plans[signature] = plan
         if plan is not None:
             self._guarded(plan.traced)
         return plan

@@ -163,7 +163,8 @@ def trace(
         if again is None:
             raise
         (closed, shapes), (first, _) = again
-    jaxpr, closure = compat.split_tracers(closed)
+    guards = Guards.on(f, *code)
+    jaxpr, closure = compat.split_tracers(compat.with_current_values(closed, guards.arrays))
     outline = jaxpr if first is closed else compat.split_tracers(first)[0]
 
     def identifying() -> Any:
@@ -191,7 +192,7 @@ def trace(
         outline,
         identifying if has_floats else lambda: outline,
         f,
-        Guards.on(f, *code),
+        guards,
         bool(errors),
     )
 

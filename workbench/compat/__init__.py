@@ -58,6 +58,7 @@ from workbench.compat.structure import (
     is_readable,
     taking_constants,
     trace_settings,
+    with_current_values,
 )
 
 __all__ = [
@@ -119,6 +120,7 @@ __all__ = [
     "user_frames",
     "weakly_typed",
     "wide_primitive",
+    "with_current_values",
     "with_equations",
     "with_jaxprs",
     "without_context",

@@ -1,12 +1,13 @@
 """Recognising a jaxpr that has been traced again, and taking its constants as inputs."""
 
 import os
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from itertools import count
 from typing import Any
 
 import jax
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 from jax.extend import core
 
 from workbench.compat.jaxprs import defined_at, library_function, open_jaxpr, with_equations
@@ -166,3 +167,21 @@ def taking_constants(closed: Any, chosen: Collection[int]) -> Any:
 
     types = [constants[k][0] for k in sorted(chosen)]
     return jax.make_jaxpr(run)(types, [x.aval for x in jaxpr.invars])
+
+
+def with_current_values(closed: Any, arrays: Iterable[Any]) -> Any:
+    """A jaxpr whose constants have what these NumPy arrays hold now.
+
+    JAX narrows a 64-bit array once, and reuses that copy for as long as any jaxpr has it.
+    """
+    narrowed = private("jax._src.dtypes.canonicalize_value", np.asarray)
+    wide = (x for x in arrays if x.dtype.kind in "iufc" and canonicalize_dtype(x.dtype) != x.dtype)
+    copies = {id(copy := narrowed(x)): (copy, x) for x in wide}
+    with np.errstate(over="ignore"):
+        own = ((k, x, copies.get(id(x))) for k, (_, x) in enumerate(constants_of(closed)))
+        now = {k: (np.asarray(x), pair[1].astype(x.dtype)) for k, x, pair in own if pair}
+    fresh = {k: new for k, (old, new) in now.items() if not np.array_equal(old, new, True)}
+    if not fresh:
+        return closed
+    run = core.jaxpr_as_fun(taking_constants(closed, fresh))
+    return jax.make_jaxpr(lambda *args: run(*fresh.values(), *args))(*closed.in_avals)
