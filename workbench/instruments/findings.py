@@ -63,6 +63,8 @@ def advice(profile: Profile) -> str | None:
     if ratio and ratio.median < _SAME:
         return "A default is wrong for this program. Tune finds better ones, or turn coarsen off."
     source, row = slowest
+    # A model's data are bound already.
+    binding = " If its data never change, wb.bind may summarise them." * (profile.sites is None)
     ops = [op for _, body in compilation.record.stages[:1] for op in body.walk()]
     is_library = any(
         x.source == source and definition(x).cost >= Cost.MULTIPLY_ADD for x in ops if not x.regions
@@ -71,13 +73,12 @@ def advice(profile: Profile) -> str | None:
     if is_library and row["share"] > _LARGE_SHARE:
         return (
             f"Line {source.line} is a product or a factorisation, which a library already does "
-            "well. Smaller matrices or float32 would help most. If its data never change, "
-            "wb.bind may summarise them."
+            "well. Smaller matrices or float32 would help most." + binding
         )
     if not own_loops(compilation.record):
         return (
             "It has no loop, which is where coarsening gains. Tune searches the layout, fusion and "
-            "tiles of its arrays. If its data never change, wb.bind may summarise them."
+            "tiles of its arrays." + binding
         )
     return None
 
