@@ -57,7 +57,9 @@ def test_a_solve_keeps_its_steps_and_statistics_and_is_one_kernel():
 @pytest.mark.parametrize("decisions", [{}, {"kernel": False, "unroll_rows": False}], ids=str)
 def test_saved_times(decisions):
     trace = check(saved, RATES, **decisions)
-    assert [loop["closed"] for loop in trace["loops"]] == [False, not decisions, False]
+    closed = {loop["steps"][0]: loop["closed"] for loop in trace["loops"] if loop["steps"]}
+    assert closed["it is Diffrax's loop over the steps of the solver"] is False
+    assert closed["it is Diffrax's loop over the stages of one step"] is (not decisions)
 
 
 def test_members_with_their_own_ends_and_jumps_run_in_chunks():
@@ -106,6 +108,16 @@ def test_forward_mode_and_a_hessian_work_where_jax_raises():
     ours = wb.coarsen(final, config=config())
     assert_close(jax.jacfwd(ours)(RATES), jax.jacfwd(exact)(RATES), 1e-8)
     assert_close(jax.hessian(ours)(RATES), jax.hessian(exact)(RATES), 1e-8)
+
+
+def test_a_module_of_a_batch_of_solves_needs_only_jax():
+    def loss(ks):
+        return jnp.sum(jax.vmap(lambda k: solve(k, dfx.Heun(), throw=False).ys)(ks))
+
+    ks = RATES * np.exp(0.3 * noise(5, 3, 2))
+    exec(source := wb.explain(loss, ks).to_module(), scope := {})
+    assert "import workbench" not in source and "rt." not in source
+    assert_close(scope["value_and_grad"](ks), jax.value_and_grad(loss)(ks))
 
 
 def test_an_implicit_solver_in_float32():

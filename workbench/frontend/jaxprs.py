@@ -355,7 +355,13 @@ class _FinalReader(_ValueReader):
                 return self.read(code, args)
         if name in ("jit", *CHECKPOINTS):
             return self.read(params["jaxpr"], args)
-        return super().equation(compat.without_context(eqn), args)
+        if name == "unspecified":
+            return args
+        return list(map(self._plain, super().equation(compat.without_context(eqn), args)))
+
+    def _plain(self, x: Value) -> Value:
+        op = x.made_by("any_member")
+        return self.b.emit("any", *op.args, axes=tuple(range(len(op.args[0].shape)))) if op else x
 
 
 def _is_pythons(body: Any) -> bool:

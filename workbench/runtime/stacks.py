@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 from workbench.runtime.members import any_member
 
@@ -25,6 +25,8 @@ unspecified_p = core.Primitive("unspecified")
 unspecified_p.def_impl(lambda zero: zero)
 unspecified_p.def_abstract_eval(lambda zero: zero)
 mlir.register_lowering(unspecified_p, lambda _, zero: [zero])
+ad.defjvp(unspecified_p, None)
+batching.defvectorized(unspecified_p)
 
 
 def unspecified(zero: Array) -> Array:
