@@ -78,6 +78,11 @@ SAMPLES = {
     "sort": (jnp.sort, A),
     "conv_general_dilated": (jnp.convolve, ROW, A[0, :2]),
     "dot_general": (jnp.matmul, A + 1j * B, B.T + 0j),
+    "complex": (lax.complex, A, B),
+    "conj": (lax.conj, A + 1j * B),
+    "real": (lax.real, A + 1j * B),
+    "imag": (lax.imag, A + 1j * B),
+    "fft": (jnp.fft.irfft, A + 1j * B),
     "threefry2x32": (lambda k: threefry2x32_p.bind(k, k, k, k)[0], np.arange(3, dtype="uint32")),
     "rng_uniform": (lambda a, b: lax.rng_uniform(a, b, (3,)), 0.0, 1.0),
 }
@@ -171,7 +176,7 @@ def in_domain(op, arrays):
 
 def test_every_entry_is_complete_and_is_tested():
     whole = {kind for kind, entry in TABLE.items() if not entry.elementwise}
-    assert whole - CALLS == {*SAMPLES, *MADE}
+    assert whole - CALLS == {*SAMPLES, *MADE, "dft"}, "only kernels have a dft"
     for kind, entry in TABLE.items():
         assert entry.code or not (entry.infer or entry.primitives), f"{kind} cannot be emitted"
         assert entry.meaning or kind not in CALLS, f"{kind} has no formula"

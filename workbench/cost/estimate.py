@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
@@ -17,7 +18,16 @@ from workbench.ir.analysis import operands, users
 from workbench.ir.bounds import limits
 from workbench.ir.constants import foldable
 from workbench.ir.nodes import Branch, Carry, Loop, Op, Opaque, Region, Spliced, Value
-from workbench.ir.table import Cost, definition, is_native, largest_size, linear_operands
+from workbench.ir.table import (
+    TABLE,
+    UNKNOWN,
+    Cost,
+    Definition,
+    definition,
+    is_native,
+    largest_size,
+    linear_operands,
+)
 from workbench.ops.kept import SCATTERS
 from workbench.ops.small import LARGEST_ORDER
 
@@ -224,19 +234,39 @@ def across_lanes(ops: Sequence[Op], on: Target, lanes: int) -> float:
     return work(ops, long, lanes) + DERIVATIVE * linear_work(ops, long, lanes)
 
 
+@cache
+def _entries_by_primitive() -> dict[str, Definition]:
+    return {name: entry for entry in TABLE.values() for name in entry.primitives}
+
+
+def _likeness(op: Op) -> Definition:
+    """For an operation on complex numbers, the entry of the same on real ones."""
+    entry = definition(op)
+    if isinstance(op, Opaque) and entry is UNKNOWN:
+        return _entries_by_primitive().get(op.primitive, entry)
+    return entry
+
+
+def is_linear(op: Op) -> bool:
+    """Whether reverse mode stores nothing for it."""
+    entry = _likeness(op)
+    is_alike = entry is not definition(op) and bool(entry.linear)
+    return is_alike or entry.is_real_linear or bool(linear_operands(op))
+
+
 def residuals(ops: Iterable[Op]) -> list[Value]:
     """About what reverse mode keeps: a slope for each operation that is not linear."""
     found: list[Value] = []
     for op in ops:
-        entry, active = definition(op), [x for x in op.args if x.active]
+        entry, active = _likeness(op), [x for x in op.args if x.active]
         if isinstance(op, Loop):
             rows = [] if op.levels or op.retaped else residuals(op.body.ops)
             found += [Value(x.type.with_shape((trips(op), *x.shape))) for x in rows]
         elif op.regions:
             found += residuals(inner for arm in _arms(op) for inner in arm.ops)
-        elif entry.scales and is_native(op):
+        elif entry.scales and entry.infer:
             found += [x for x in op.args if any(y is not x for y in active) or len(active) > 1]
-        elif active and not linear_operands(op) and entry.cost is not Cost.FREE:
+        elif active and not is_linear(op) and entry.cost is not Cost.FREE:
             found += op.results
     return list(dict.fromkeys(x for x in found if not x.is_const))
 

@@ -100,6 +100,8 @@ class Definition:
     #: The operands in which it is jointly linear; and those in which it is linear one at a time.
     linear: Operands = ()
     scales: tuple[int, ...] = ()
+    #: It is linear over the reals, if not over the complex numbers, so reverse mode stores nothing.
+    is_real_linear: bool = False
     #: Its slopes are constants that a test picks, and so are not NaN where an operand is.
     is_piecewise_linear: bool = False
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from workbench.ir.nodes import Op, Opaque
-from workbench.ir.table import Cost, Derivative, define, everywhere, nowhere_known
+from workbench.ir.table import Cost, Derivative, define, everywhere, largest_size, nowhere_known
 from workbench.ops import small
 from workbench.ops.reductions import subscripts
 
@@ -150,6 +150,27 @@ _kept(
     ),
 )
 _kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL)
+
+
+def _untransformed_axis(op: Op, position: int, axis: int) -> int | None:
+    return axis if axis < len(op.result.shape) - len(op.params["fft_lengths"]) else None
+
+
+for _primitive in ("complex", "conj", "imag", "real"):
+    _kept(_primitive, is_real_linear=True)
+_kept(
+    "fft",
+    cost=Cost.LIBRARY,
+    units=lambda op: 2 * largest_size(op) * math.log2(2 * math.prod(op.params["fft_lengths"])),
+    axis=_untransformed_axis,
+    is_real_linear=True,
+)
+# A kernel's transform along one axis, which stacks the parts of its result.
+_kept(
+    "dft",
+    units=lambda op: 3 * op.args[0].size * math.log2(2 * op.args[0].shape[op.params["axis"]]),
+    axis=lambda op, position, axis: None if axis == op.params["axis"] else axis + 1,
+)
 
 
 def _complex_product(op: Op) -> small.Spelling | None:

@@ -29,6 +29,7 @@ def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     def is_stored(primitive: Any, *operands: Any, **params: Any) -> bool:
         # Some releases fail to store a complex number.
         is_real = not any(getattr(getattr(x, "dtype", 0), "kind", 0) == "c" for x in operands)
+        is_real = params["fft_type"] == lax.FftType.IRFFT if primitive is lax.fft_p else is_real
         return stores == "costly" and is_real and is_costly(primitive, params)
 
     return compat.checkpoint(step, prevent_cse=False, policy=is_stored)

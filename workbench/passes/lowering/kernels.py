@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from workbench.compiler.backends.cpu.call import KernelCall
 from workbench.compiler.backends.cpu.machine import Machine
-from workbench.compiler.backends.kernel import regions
+from workbench.compiler.backends.kernel import fourier, regions
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.cost import estimate
@@ -33,6 +33,8 @@ def _why_not(op: Op) -> str | None:
         return f"{f'line {inner.source.line}' if inner.source else 'it'} {why}"
     if (size := regions.size_of([op])) > _MOST_OPERATIONS:
         return f"it has {size:,} operations, over {_MOST_OPERATIONS:,}"
+    if isinstance(op, Loop) and fourier.has_many_rows(op, decomposed):
+        return "it has FFTs of many rows, which XLA's library shares among threads"
     return None
 
 

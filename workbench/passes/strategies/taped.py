@@ -39,15 +39,22 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
         return [*needed, *(x for x in twice if not x.made_by("exp"))], []
     # What an inner loop or a call keeps is no value of this body, and comes of running it again.
     whole = [x for op in ops if op.regions or isinstance(op, Opaque) for x in op.results[:1]]
-    needed += [x for x in whole if x.op and not linear_operands(x.op)]
+    needed += [x for x in whole if x.op and _has_own_residuals(x.op)]
     costly = [op.results[0] for op in ops if op.results and _is_costly(op) and stores == "costly"]
     again = cone(ops, needed, stop=set(costly))
     own = {*costly, *(carry.entry for carry in loop.carries)}
     return [x for x in inputs_of(again, needed) if x in own], again
 
 
+def _has_own_residuals(op: Op) -> bool:
+    is_arithmetic = isinstance(op, Opaque) and op.is_arithmetic and not op.steps
+    return not is_arithmetic and not estimate.is_linear(op)
+
+
 def _is_costly(op: Op) -> bool:
     is_repeated = isinstance(op, Opaque) and op.is_arithmetic
+    # The policy that does the storing passes over complex numbers.
+    is_repeated |= any(getattr(x.dtype, "kind", None) == "c" for x in op.results)
     return not op.regions and definition(op).is_worth_storing and not is_repeated
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from workbench.compiler.backends.kernel.ir import POINTER, DType, Node
-from workbench.compiler.backends.kernel.memory import Scratch
+from workbench.compiler.backends.kernel.ir import POINTER, Block, DType, Node
+from workbench.compiler.backends.kernel.memory import ALIGNMENT, Scratch
 
 
 def element_type(dtype: DType) -> str:
@@ -47,7 +47,17 @@ class Module:
         self.scratch, self.threads = scratch, threads
         self.declarations: set[str] = set()
         self.functions: dict[str, str] = {}
+        self.subroutines: dict[Block, str] = {}
+        self._tables: dict[bytes, str] = {}
         self.numbers = count()
+
+    def table(self, data: bytes) -> str:
+        if data not in self._tables:
+            name = self._tables[data] = f"@table{next(self.numbers)}"
+            text = "\\" + data.hex("\\")
+            array = f'[{len(data)} x i8] c"{text}"'
+            self.declarations.add(f"{name} = private constant {array}, align {ALIGNMENT}")
+        return self._tables[data]
 
     def define(self, signature: str, lines: list[str], attributes: str = "#0") -> None:
         head = f"define internal {signature} {attributes} {{"

@@ -219,6 +219,24 @@ class _Function:
         place = self.emit(f"getelementptr ptr, ptr %buffers, i64 {x.attribute}")
         return self.emit(f"load ptr, ptr {place}")
 
+    def _table(self, x: Node) -> str:
+        return self.module.table(x.attribute)
+
+    def _call(self, x: Node) -> None:
+        """As the kernel does, a subroutine takes a list of pointers."""
+        if x.attribute not in self.module.subroutines:
+            own, name = _Function(self.module), self.fresh("@subroutine")
+            own.block(x.attribute)
+            self.module.define(
+                f"void {name}(ptr %buffers)", [*own.lines, "ret void"], "noinline #0"
+            )
+            self.module.subroutines[x.attribute] = name
+        self.stack.append(f"{(frame := self.fresh())} = alloca [{len(x.args)} x ptr]")
+        for k, pointer in enumerate(x.args):
+            place = self.emit(f"getelementptr ptr, ptr {frame}, i64 {k}")
+            self.lines.append(f"store {self.typed(pointer)}, ptr {place}")
+        self.lines.append(f"call void {self.module.subroutines[x.attribute]}(ptr {frame})")
+
     def _allocate(self, x: Node) -> str:
         is_private, offset = self.module.scratch.places[x]
         base = "%private" if is_private else "%shared"
@@ -340,7 +358,7 @@ class _Function:
         task.lines.append(f"%private = getelementptr i8, ptr %shared, i64 {offset}")
         task._counted(body, "%first", "%limit")
         signature = f"void {name}(ptr %frame, i64 %thread, i64 %first, i64 %limit)"
-        module.define(signature, [*task.lines, "ret void"])
+        module.define(signature, [*task.stack, *task.lines, "ret void"])
         count = body.params[0].attribute
         tasks = min(count, module.threads * (8 if scratch.private else 1))
         self.lines.append(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from workbench import compat
-from workbench.compiler.backends.kernel import canonical, pairs
+from workbench.compiler.backends.kernel import canonical, fourier, pairs
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
 from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS, without_empties
 from workbench.compiler.backends.kernel.elements import MOVEMENTS
@@ -18,14 +18,14 @@ from workbench.frontend.jaxprs import capture_values
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, foldable
 from workbench.ir.names import spoken
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Value
+from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Value, kind_of
 from workbench.ir.prune import pruned
 from workbench.ir.table import TABLE, definition, is_native
 from workbench.ops.kept import CHECKPOINTS
 
 #: Elementwise primitives that the table does not read.
 _PRIMITIVES = {kind for kind in ARITHMETIC if kind not in TABLE or not TABLE[kind].infer}
-_PRIMITIVES |= {"threefry2x32", "gather", "pad", *SCATTERS}
+_PRIMITIVES |= {"threefry2x32", "gather", "pad", "dft", *SCATTERS}
 #: Beside the movements, these operations of the table do the same to each half of a pair.
 _ON_EACH_HALF = frozenset({"add", "barrier", "neg", "select", "stop_gradient", "sub", "update"})
 _ON_ARRAYS = frozenset({"any_member", "dot", "update"})
@@ -42,6 +42,8 @@ def _has_empties(op: Op) -> bool:
 def _decomposition(op: Opaque) -> Callable[..., Sequence[Any]] | None:
     if _has_empties(op) and op.primitive not in CHECKPOINTS:
         return without_empties(op)
+    if op.primitive == "fft":
+        return fourier.transform(op)
     if pairs.has_pairs(op) and op.primitive not in CHECKPOINTS:
         return pairs.on_pairs(op)
     rule = DECOMPOSITIONS.get(op.primitive)
@@ -79,6 +81,8 @@ def own_obstacle(op: Op) -> str | None:
         return None
     if op.kind == "dot" and _is_large_product(op):
         return "has a large matrix product, which XLA's library does better"
+    if kind_of(op) == "fft" and not _has_empties(op):
+        return fourier.why_not(op)
     if _is_emitted(op) or (isinstance(op, Opaque) and _decomposition(op)):
         return None
     return f"calls {spoken(op)}, which kernels do not have"

@@ -273,6 +273,14 @@ class KernelBuilder:
         """The pointer to an operand or result of the kernel."""
         return self.pure("argument", (), POINTER, 1, position)
 
+    def table(self, data: np.ndarray[Any, Any]) -> Node:
+        """The pointer to constants that are part of the code."""
+        return self.pure("table", (), POINTER, 1, data.tobytes())
+
+    def call(self, body: Block, pointers: Sequence[Node]) -> None:
+        """Run another builder's root, which allocates nothing, with these as its arguments."""
+        self.pinned("call", pointers, attribute=body)
+
     def allocate(self, nbytes: int) -> Node:
         """Scratch memory, which lasts at most as long as the current block."""
         return self.pinned("allocate", (), POINTER, 1, nbytes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from workbench.compiler.backends.kernel import reductions
 from workbench.compiler.backends.kernel.arrays import Arrays, is_literal
+from workbench.compiler.backends.kernel.butterflies import dft
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.elements import element
 from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, bounded, lanes_of
@@ -162,6 +163,8 @@ class _Emitter:
             arrays[op.result] = arrays.registers(op.result, total)
         elif op.kind == "contract":
             arrays[op.result] = Contraction(arrays, op).lowered(partial(self._target, op.result))
+        elif kind_of(op) == "dft":
+            arrays[op.result] = self._settled(op.result, dft(arrays, op))
         elif isinstance(op, Loop):
             self._loop(op)
         elif isinstance(op, Branch):

@@ -12,8 +12,8 @@ _PAGE, _STAGGER = 4096, 3 * ALIGNMENT
 
 
 def prune(body: Block) -> None:
-    """Drop, in place, what no store and no loop's or branch's test needs."""
-    work = [x for x in body.walk() if x.op in ("store", "prefetch") or blocks_of(x)]
+    """Drop, in place, what no store, no call and no loop's or branch's test needs."""
+    work = [x for x in body.walk() if x.op in ("store", "prefetch", "call") or blocks_of(x)]
     live = set(work)
     while work:
         fresh = [x for x in work.pop().args if x not in live]

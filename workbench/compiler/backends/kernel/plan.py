@@ -199,7 +199,7 @@ class Plan:
                 self._read(x, {(step, ()): 1})
                 continue
             is_start = isinstance(op, Loop) and position < op.carried
-            is_once = is_start or (kind_of(op) in UPDATES and position == 0)
+            is_once = is_start or (kind_of(op) in UPDATES and position == 0) or kind_of(op) == "dft"
             self._read(x, {(step, (position,)): 1 if is_once else math.inf})
         for region in op.regions:
             for x in free_values(region):

@@ -41,7 +41,7 @@ def _in_squares(arrays: Arrays, view: View, target: Buffer, layout: Layout, axis
             first = with_axis(pending[0], axis, pending[0][axis] + run)
             corner = first[lanes] - run
             rows = [view.at(with_axis(first, lanes, corner + k)) for k in range(width)]
-            for own, column in zip(pending, _transposed(rows, width), strict=True):
+            for own, column in zip(pending, transposed(rows, width), strict=True):
                 target.put(own, column)
             pending.clear()
 
@@ -52,7 +52,7 @@ def _in_squares(arrays: Arrays, view: View, target: Buffer, layout: Layout, axis
     return target.sealed()
 
 
-def _transposed(rows: list[Node], width: int) -> list[Node]:
+def transposed(rows: list[Node], width: int) -> list[Node]:
     """Each round swaps one bit of the row's number with that bit of the lane's."""
     b, bit = rows[0].builder, 1
     while bit < width:

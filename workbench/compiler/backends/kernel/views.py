@@ -103,6 +103,11 @@ class Buffer(View):
             pointer = b.advance(pointer, node if factor == 1 else node * factor, dtype)
         return b.advance(pointer, b.constant(offset, OFFSET), dtype)
 
+    def address(self, position: Position) -> Node:
+        """The pointer to one element."""
+        offset = self._offset(position)
+        return self._address(offset.outermost_first(), *offset.offsets)
+
     def _scattered(self, offset: Index) -> Node | None:
         """A vector of pointers, if the lanes' distances are known only at run time."""
         if all(node.lanes == 1 for node, _ in offset.terms):
