@@ -163,3 +163,14 @@ def test_empty_arrays_and_loops():
         )
 
     agrees(every, noise(0, 30, 4), np.zeros(0))
+
+
+def test_a_quadrature_does_not_store_its_integrand():
+    def integrals(x, weights):
+        terms = jnp.sin(x[:, None] * np.linspace(0, 1, 40))
+        return terms[:, None, :] @ weights, weights @ (terms * terms).T
+
+    x, weights = noise(0, 300), noise(1, 40)
+    agrees(integrals, x, weights)
+    kernel = call_of(region_of(lambda *xs: integrals(*xs)[0], x, weights)[0]).kernel
+    assert kernel.scratch_bytes < x.nbytes * 10

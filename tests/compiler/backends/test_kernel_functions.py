@@ -4,11 +4,12 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import mpmath as mp
 import numpy as np
 import pytest
 from jax import lax
-from kernels import agrees, as_kernel
+from kernels import agrees, as_kernel, assert_same, call_of, region_of
 
 INF = np.inf
 #: For each: the exact function, and the interval in which it is real.
@@ -174,3 +175,38 @@ def test_integers_at_their_limits(kind, dtype):
         max(-1, limits.min),
     }
     agrees(every, *np.array(list(itertools.product(numbers, repeat=2)), kind).T, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["log2", "sinpi", "cospi"])
+def test_the_primitives_of_recent_releases(name, dtype):
+    function = getattr(lax, name, None) or pytest.skip(f"this JAX has no {name}")
+    exact, low = (lambda x: mp.log(x, 2), 0) if name == "log2" else (getattr(mp, name), -INF)
+    x = samples(np.random.default_rng(0), low, INF, dtype)
+    ours, theirs = worst_errors(exact, function, x)
+    assert ours <= theirs + 2
+    assert_same_edges(function, np.array([*SPECIAL, 1.5, -1.5, 3.0], dtype))
+    powers = np.arange(-100, 100).astype(dtype)
+    np.testing.assert_allclose(as_kernel(jnp.log2, 2**powers), powers, rtol=1e-6 * (name != "log2"))
+
+
+def test_special_functions_and_integer_exponents(dtype):
+    def every(x, k):
+        special = jax.scipy.special
+        values = special.log_ndtr(x), special.erf(x), special.betaln(abs(x), 2 + x * x), x**k
+        return values, jax.grad(lambda x: jnp.sum(special.ndtr(x) + x**k))(x)
+
+    x, k = np.linspace(-9, 9, 12, dtype=dtype), np.arange(-5, 7, dtype=np.int32)
+    assert_same(as_kernel(every, x, k), jax.jit(every)(x, k), 100 * np.finfo(dtype).eps)
+
+
+def test_logaddexp_and_its_sigmoids_share_an_exponential_and_keep_their_digits(dtype):
+    def every(x):
+        return jax.nn.softplus(x), lax.logistic(x), lax.logistic(-x)
+
+    x = samples(np.random.default_rng(0), -750, 750, dtype)
+    for k, exact in enumerate([lambda x: mp.log1p(mp.exp(x)), UNARY["logistic"][0]]):
+        ours, theirs = worst_errors(exact, lambda x, k=k: jnp.stack(every(x))[k], x)
+        assert ours <= min(theirs + 2, 4)
+    assert_same_edges(lambda x: jnp.stack(every(x)), np.array(SPECIAL, dtype))
+    kernel = call_of(region_of(every, x[:1])[0]).kernel
+    assert kernel.source.count(" = shl ") == 1

@@ -20,8 +20,8 @@ Group = list[Axis]
 
 #: Elementwise primitives that the table does not know as such.
 _ELEMENTWISE = frozenset(
-    """bitcast_convert_type clz nextafter population_count shift_left shift_right_arithmetic
-    shift_right_logical threefry2x32""".split()
+    """bitcast_convert_type clz log2 nextafter population_count shift_left
+    shift_right_arithmetic shift_right_logical threefry2x32""".split()
 )
 
 
@@ -208,6 +208,8 @@ class Batches:
                 return batch
             if not (misfits := misfits - {loop}):
                 return None
+            # An earlier one goes first, since what it feeds may fit once that is computed whole.
+            misfits = (misfits - later) or misfits
             gone = dependents(ops, (x for op in misfits & later for x in op.results))
             earlier = set(cone(ops, (x for op in misfits - later for x in op.results)))
             ops = [op for op in ops if op not in earlier and gone.isdisjoint(op.results)]

@@ -177,7 +177,8 @@ class _Cut:
         is_threaded &= self._work / width >= SHARED_ONCE
         cached, share = self._cached_members(), -(-size // _FEWEST_CHUNKS)
         if way == "rows":
-            has_product = any(op.kind == "dot" for op, _, _ in self._own)
+            factors = (x for op, _, _ in self._own if op.kind == "dot" for x in op.args)
+            has_product = any(x not in self._batch.axes for x in factors)
             wanted = (
                 min(_PRODUCT_ROWS, size // 2) if has_product else min(cached, share, _OTHER_ROWS)
             )

@@ -13,7 +13,9 @@ from workbench.compiler.backends.kernel import canonical, fourier, pairs
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
 from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS, without_empties
 from workbench.compiler.backends.kernel.elements import MOVEMENTS
+from workbench.compiler.backends.kernel.sigmoids import with_shared_exponentials
 from workbench.compiler.backends.kernel.updates import SCATTERS
+from workbench.compiler.backends.kernel.weighted_sums import with_weighted_sums
 from workbench.frontend.jaxprs import capture_values
 from workbench.ir.builder import Builder
 from workbench.ir.constants import constant, foldable
@@ -102,7 +104,8 @@ def obstacle(op: Op) -> tuple[Op, str] | None:
 
 def decomposed(region: Region) -> Region:
     """A copy, in which each complex or key array is two: among the parameters and results too."""
-    return pruned(_Decomposer().region(Builder(), region))
+    region = pruned(_Decomposer().region(Builder(), region))
+    return with_weighted_sums(with_shared_exponentials(region))
 
 
 def _traced(op: Opaque, function: Any) -> Region:

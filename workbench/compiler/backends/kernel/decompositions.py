@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from workbench.compiler.backends.kernel import factorisations
+from workbench.compiler.backends.kernel.composites import COMPOSITES
 from workbench.ir.nodes import Op, Opaque
 from workbench.ops import small
 from workbench.ops.kept import CHECKPOINTS
@@ -276,6 +277,7 @@ def without_empties(op: Opaque) -> Function | None:
 
 
 DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
+    **COMPOSITES,
     "cumsum": partial(_cumulative, lax.add, 0),
     "cumprod": partial(_cumulative, lax.mul, 1),
     "cummax": partial(_cumulative, lax.max, -np.inf),

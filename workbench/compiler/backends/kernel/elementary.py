@@ -95,6 +95,13 @@ def exp(x: Node, low: Node | None = None) -> Node:
     return first.fma(p, first) * second
 
 
+def _decay(x: Node) -> Node:
+    """exp(-|x|), which cannot overflow."""
+    k, p = _reduced(power := -abs(x), _format(x).bias)
+    scale = _power_of_two(k, x)
+    return (power < math.log(np.finfo(x.dtype).tiny)).select(0, scale.fma(p, scale))
+
+
 def _exp2(x: Node) -> Node:
     x = at_most(at_least(x, -2000), 2000)
     high, low = in_parts(_LN2, x.dtype, 2)
@@ -168,6 +175,26 @@ def log(x: Node, correction: Node | None = None) -> Node:
 def log1p(x: Node) -> Node:
     rounded = x + 1
     return x.equals(0).select(x, log(rounded, (x - (rounded - 1)) / rounded))
+
+
+def _log1p_of_decay(x: Node) -> Node:
+    """For an x from 0 to 1, which needs no rounded sum to be taken apart."""
+    is_halved, (high, low) = x > 2**0.5 - 1, in_parts(_LN2, x.dtype, 2)
+    k, f = (
+        is_halved.select(x.builder.constant(1, x.dtype), 0),
+        is_halved.select(x.fma(0.5, -0.5), x),
+    )
+    s = f / (f + 2)
+    return k.fma(high, s.fma((s * s).fma(_LOG(s * s), -f), k * low) + f)
+
+
+def _log2(x: Node) -> Node:
+    """It is exact at the powers of two."""
+    (k, f), (high, low) = _split(x), in_parts(1 / _LN2, x.dtype, 2)
+    s = f / (f + 2)
+    tail = s * (s * s).fma(_LOG(s * s), -f)
+    edge = x.equals(0).select(-np.inf, (x < 0).select(np.nan, x))
+    return _is_positive(x).select(f.fma(high, tail.fma(high, f * low)) + k, edge)
 
 
 def _sum_and_error(large: Node, small: Node) -> tuple[Node, Node]:
@@ -319,6 +346,7 @@ def _atanh(x: Node) -> Node:
 
 FUNCTIONS: dict[str, Callable[..., Node]] = {
     "exp": exp,
+    "decay": _decay,
     "exp2": _exp2,
     "expm1": _expm1,
     "logistic": lambda x: 1 / (1 + exp(-x)),
@@ -327,6 +355,8 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "tanh": _tanh,
     "log": log,
     "log1p": log1p,
+    "log1p_of_decay": _log1p_of_decay,
+    "log2": _log2,
     "asinh": _asinh,
     "acosh": _acosh,
     "atanh": _atanh,

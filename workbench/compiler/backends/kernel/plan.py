@@ -37,7 +37,7 @@ _RESULTS = -1
 #: Storing an array and loading it again is worth this many instructions for each element.
 _STORE_COST = 6
 #: Limits on the copies of an expression, and on its depth, which the generator recurses over.
-_MOST_COPIES, _DEEPEST = 16, 40
+_MOST_COPIES, _DEEPEST, _WIDENED = 16, 40, 8
 
 
 @dataclass(eq=False)
@@ -111,6 +111,11 @@ class Plan:
         for op in filter(has_elements, ops):
             own = 0 if kind_of(op) in MOVEMENTS else COSTS.get(kind_of(op), 1)
             self._costs[op.result] = own + sum(self._costs.get(x, 0) for x in set(op.args))
+            for x in op.args:
+                # A chain is better cut before it is broadcast, where its arrays are small.
+                if op.result.size >= _WIDENED * x.size and depths.get(x, 0) > _DEEPEST // 4:
+                    depths[x] = 0
+                    self._anchors.add(x)
             depths[op.result] = 1 + max((depths.get(x, 0) for x in op.args), default=0)
             if self._arrays.is_small(op.result) and not self._is_small_view(op):
                 self._costs[op.result] = depths[op.result] = 0

@@ -5,6 +5,7 @@
     overlay    an update at indices that are known, which fuses as a pad does
     threefry   one of the two words of a hash
     lower_power, log_of_base   the two partial derivatives of a power, which share its work
+    decay, log1p_of_decay      exp(-|x|) and log1p of that, whose ranges are known
 
 Products are fused here and not by LLVM, so a value has the same bits wherever it is computed.
 """
@@ -15,6 +16,7 @@ from dataclasses import replace
 
 from workbench.compiler.backends.kernel.editing import made
 from workbench.compiler.backends.kernel.plan import has_elements
+from workbench.compiler.backends.kernel.sigmoids import argument
 from workbench.ir.analysis import cone, operands
 from workbench.ir.constants import foldable, uniform
 from workbench.ir.nodes import Op, Region, Value, kind_of
@@ -77,6 +79,10 @@ class _Preparation:
             yield self._lower_power(op) or op
         elif kind == "log":
             yield self._log_of_base(op) or op
+        elif kind == "exp" and (x := argument(op)):
+            yield replace(op, kind="decay", args=[x])
+        elif kind == "log1p" and op.args[0].made_by("decay"):
+            yield replace(op, kind="log1p_of_decay")
         elif kind == "update":
             yield self._overlay(op) or op
         elif definition(op).combines and len(op.params["axes"]) > 1:
