@@ -1,6 +1,6 @@
 """Gradients of other libraries' code, called as their manuals do, beside JAX's.
 
-    pip install diffrax dynamax numpyro tinygp
+    pip install diffrax dynamax exponax numpyro optax rlax tinygp
     python benchmarks/libraries.py [PROGRAM ...]
 
 Each function here returns a loss and its arguments.
@@ -98,6 +98,99 @@ def numpyro_scan(rng: Random) -> Case:
     return loss, (params, rng.normal(size=5000))
 
 
+def equinox_recurrent(rng: Random) -> Case:
+    import equinox as eqx
+
+    def loss(cell: Any, inputs: Array, targets: Array) -> Array:
+        def last(rows: Array) -> Array:
+            return jax.lax.scan(lambda h, x: (cell(x, h), None), jnp.zeros(32), rows)[0]
+
+        return jnp.mean((jax.vmap(last)(inputs) - targets) ** 2)
+
+    cell = eqx.nn.GRUCell(8, 32, key=jax.random.key(0))
+    return loss, (cell, rng.normal(size=(32, 100, 8)), rng.normal(size=(32, 32)))
+
+
+def optax_alignment(rng: Random) -> Case:
+    import optax
+
+    def loss(logits: Array, labels: Array) -> Any:
+        unpadded = jnp.zeros(logits.shape[:2]), jnp.zeros(labels.shape)
+        return optax.ctc_loss(logits, unpadded[0], labels, unpadded[1]).mean()
+
+    return loss, (rng.normal(size=(16, 150, 28)), rng.integers(1, 28, (16, 30)))
+
+
+def optax_unrolled_adam(rng: Random) -> Case:
+    """The loss on held-out data after 100 steps of training, by each weight's decay."""
+    import optax
+
+    def loss(decays: Array, features: Array, labels: Array) -> Any:
+        optimiser = optax.adam(0.05, eps_root=1e-8)
+
+        def misfit(w: Array, part: int) -> Any:
+            return optax.sigmoid_binary_cross_entropy(features[part] @ w, labels[part]).mean()
+
+        def step(state: Any, _: None) -> Any:
+            w, moments = state
+            gradient = jax.grad(misfit)(w, 0) + jnp.exp(decays) * w
+            updates, moments = optimiser.update(gradient, moments)
+            return (optax.apply_updates(w, updates), moments), None
+
+        start = jnp.zeros_like(decays)
+        return misfit(jax.lax.scan(step, (start, optimiser.init(start)), length=100)[0][0], 1)
+
+    labels = rng.integers(2, size=(2, 200)).astype(float)
+    return loss, (rng.normal(-4, 1, 20), rng.normal(size=(2, 200, 20)), labels)
+
+
+def rlax_retrace(rng: Random) -> Case:
+    import rlax
+
+    def loss(weights: Array, *episodes: Array) -> Array:
+        def errors(x: Array, actions: Array, rewards: Array, behaviour: Array) -> Any:
+            q, discounts = x @ weights, jnp.full_like(rewards, 0.99)
+            steps = q[:-1], q[1:], actions[:-1], actions[1:], rewards, discounts
+            return rlax.retrace(*steps, jax.nn.softmax(q[1:]), behaviour, 0.9)
+
+        return jnp.mean(jax.vmap(errors)(*episodes) ** 2)
+
+    seen = rng.normal(size=(64, 81, 16)), rng.integers(4, size=(64, 81)), rng.normal(size=(64, 80))
+    return loss, (rng.normal(0, 0.1, (16, 4)), *seen, rng.uniform(0.1, 0.5, (64, 80)))
+
+
+def _spectral(rng: Random, stepper: Any, steps: int, shape: tuple[int, ...]) -> Case:
+    import exponax
+
+    def loss(start: Array, seen: Array) -> Array:
+        return jnp.mean((exponax.repeat(stepper, steps)(start) - seen) ** 2)
+
+    return loss, (rng.normal(0, 0.1, shape), rng.normal(size=shape))
+
+
+def exponax_line(rng: Random) -> Case:
+    from exponax.stepper import KortewegDeVries
+
+    return _spectral(rng, KortewegDeVries(1, 20.0, 200, 0.001), 200, (1, 200))
+
+
+def exponax_plane(rng: Random) -> Case:
+    from exponax.stepper import NavierStokesVorticity
+
+    return _spectral(rng, NavierStokesVorticity(2, 1.0, 64, 0.01), 20, (1, 64, 64))
+
+
+def jax_odeint(rng: Random) -> Case:
+    from jax.experimental.ode import odeint
+
+    def loss(rates: Array, times: Array, seen: Array) -> Array:
+        path = odeint(lambda y, t, k: _predation(t, y, k), jnp.array([10.0, 10.0]), times, rates)
+        return jnp.mean((path - seen) ** 2)
+
+    rates = np.array([0.1, 0.02, 0.4, 0.02])
+    return loss, (rates, np.linspace(0, 140, 200), rng.normal(10, 1, (200, 2)))
+
+
 def _predation(t: Array, y: Array, rates: Array) -> Array:
     prey, predators = y
     eaten = prey * predators
@@ -143,6 +236,13 @@ CASES = {
         dynamax_hidden_markov,
         tinygp_quasiseparable,
         numpyro_scan,
+        equinox_recurrent,
+        optax_alignment,
+        optax_unrolled_adam,
+        rlax_retrace,
+        exponax_line,
+        exponax_plane,
+        jax_odeint,
         diffrax_fixed_steps,
         diffrax_adaptive_steps,
     )

@@ -77,13 +77,12 @@ def test_products_move_out_of_a_loop_and_merge(f, rtol):
     moved = {
         "products_before": True,
         "lay_out_weights": True,
-        "rows_after": True,
         "write_out_algebra": False,
     }
     how = {"argnums": (0, 1), "rtol": rtol, "mode": "tape", "store": "all", **moved}
     assert "early-product" in rules(check(f, *args, **how))
     trace = check(f, *args, **how, kernel=False)
-    assert rules(trace) >= {"early-product", *["late-rows", "fixed-weights"] * (f is not forced)}
+    assert rules(trace) >= {"early-product", *["fixed-weights"] * (f is not forced)}
     derived = jax.value_and_grad(f, (0, 1))
     assert_close(
         wb.jit(derived, config=config(merge_products=True, **moved))(*args), derived(*args), rtol

@@ -15,9 +15,12 @@ from workbench.ir.table import identity_of, reduction_by
 from workbench.loops.batching import Batcher
 from workbench.loops.building import LoopBuilder
 from workbench.loops.classify import Role, State
+from workbench.ops.shapes import shifted
 
 MAPPED = rule("map", "map", "n times y[i] = f(x[i]) gives y = f(x)")
 FISSION = rule("fission", "loop fission", "a loop's independent parts can run one after another")
+
+_MOST_TERMS = 256
 
 
 class Fission(NamedTuple):
@@ -83,6 +86,43 @@ class Fission(NamedTuple):
         return found | {array: stacked[row] for array, row in loop.writes if row in rows}
 
 
+class Term(NamedTuple):
+    """A term of a sum, which is `product` rearranged by `views`."""
+
+    value: Value
+    views: list[Op]
+    product: Op
+
+
+def summed_products(state: State, carry: Carry) -> list[Term]:
+    """The terms of a sum, if each is a product of two factors that vary; or else none."""
+    if not all(op.kind == "add" for op in state.chain(carry)):
+        return []
+    addends, found = [carry.next], []
+    for value in addends:
+        if value.shape != carry.entry.shape or len(addends) > _MOST_TERMS:
+            return []
+        if (op := value.made_by("add")) and state.varies(value):
+            addends += [x for x in op.args if x is not carry.entry]
+            continue
+        x, views = value, list[Op]()
+        while view := x.made_by("transpose", "reshape"):
+            x, views = view.args[0], [view, *views]
+        if not (op := x.made_by("dot")) or not all(map(state.varies, op.args)):
+            return []
+        found.append(Term(value, views, op))
+    return found
+
+
+def _in_one_product(b: Builder, batcher: Batcher, term: Term) -> Value:
+    """The sum of a term over all iterations, with no stack of its products."""
+    value, views, product = term
+    summed, batch = ([shifted(axes) for axes in pair] for pair in product.params["dims"])
+    dims = tuple((0, *axes) for axes in summed), tuple(batch)
+    total = b.emit("dot", *map(batcher.rows, product.args), dims=dims, exact=True)
+    return b.copy(views, {product.result: total})[value]
+
+
 def batched_over_trips(b: Builder, state: State) -> Batcher:
     """The body of a loop for all trips at once, as far as it does not depend on a recurrence."""
     loop, trips = state.loop, state.loop.length or 0
@@ -134,6 +174,9 @@ def _reduced(context: Context, b: Builder, state: State, batcher: Batcher, carry
         result = carry.init
         for op in state.chain(carry):
             (result,) = trace_into(b, _add_rows, [result, *map(batcher.rows, op.args[1:])])
+    elif role is Role.SUM and (terms := summed_products(state, carry)):
+        totals = (_in_one_product(b, batcher, term) for term in terms)
+        result = reduce(partial(b.emit, "add"), totals, carry.init)
     else:
         # A reduction's term is its step from the identity, which also takes it through branches.
         kind = state.extreme(carry) if role is Role.EXTREME else "add"

@@ -24,11 +24,9 @@ from workbench.passes.loops.scalars import SCALARISATION
 from workbench.passes.loops.sink import SINKING
 from workbench.passes.loops.tables import TABLES
 from workbench.passes.loops.unused import UNUSED_VALUES
-from workbench.passes.lowering.early_products import PRODUCTS_BEFORE
 from workbench.passes.lowering.errors import ERRORS
 from workbench.passes.lowering.kernels import KERNELS
-from workbench.passes.lowering.late_products import PRODUCTS_AFTER
-from workbench.passes.lowering.late_rows import ROWS_AFTER
+from workbench.passes.lowering.products import PRODUCTS_AFTER, PRODUCTS_BEFORE
 from workbench.passes.lowering.sparse import SPARSE_UPDATES
 from workbench.passes.lowering.weights import WEIGHTS
 from workbench.passes.lowering.write_out import SMALL_ALGEBRA
@@ -117,7 +115,6 @@ BUILT_IN = Pipeline(
             SPARSE_UPDATES,
             KERNELS,
             WEIGHTS,
-            ROWS_AFTER,
             SMALL_ALGEBRA,
         ),
     ),

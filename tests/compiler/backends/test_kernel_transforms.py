@@ -70,9 +70,21 @@ def test_the_library_keeps_what_it_does_better(n, why):
     assert why in str(wb.explain(spectral, *problem(n)))
 
 
-def test_the_library_transforms_no_more_often_than_for_jax():
-    ours, theirs = (jax.jit(x.grad(spectral, 1)).lower(*problem(254)).as_text() for x in (wb, jax))
-    assert ours.count("stablehlo.fft") == theirs.count("stablehlo.fft")
+def by_eigenvalues(p, a):
+    def step(a, _):
+        a = jnp.tanh(a * jnp.linalg.eigvalsh(a + a.T)) * jnp.sin(a + p) + jnp.exp(-a * a)
+        return a, None
+
+    return jnp.sum(lax.scan(step, a, length=500)[0])
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "call"),
+    [(spectral, problem(254), "stablehlo.fft"), (by_eigenvalues, (0.3, noise(0, 3, 3)), "syevd")],
+)
+def test_a_library_is_called_no_more_often_than_by_jax(f, args, call):
+    ours, theirs = (jax.jit(x.grad(f, 1)).lower(*args).as_text() for x in (wb, jax))
+    assert 0 < ours.count(call) <= theirs.count(call)
 
 
 def test_a_tape_of_costly_results_may_hold_transforms():

@@ -189,6 +189,17 @@ def test_a_batch_that_is_indexed_by_hand_is_found():
     assert chosen(trace, "kernel_lanes") == ["batch"]
 
 
+def test_a_test_of_the_whole_batch_before_a_loop_leaves_what_follows_in_the_batch():
+    def f(x, pushes):
+        is_wanted = jnp.any(pushes > 0)
+        return jnp.sum(jnp.where(is_wanted, fold(lambda x, u: jnp.sin(x + u), x, pushes), 0))
+
+    batches = []
+    region, _ = region_of(f, noise(0, 50), noise(1, 30, 50))
+    call_of(region, cut=lambda _, found: batches.append(found))
+    assert [op.kind for op in batches[0].ops][-2:] == ["select", "sum"]
+
+
 def test_members_that_meet_are_not_a_batch():
     def f(x, pushes):
         return jnp.sum(fold(lambda x, u: jnp.sin(x + u - jnp.mean(x**2)), x, pushes))
@@ -253,12 +264,12 @@ def test_a_stencils_rows_are_shared_among_threads(monkeypatch):
 def test_explain_names_the_line_that_keeps_a_loop_from_being_a_kernel():
     def f(x):
         def step(x, _):
-            return jax.scipy.special.i0e(x) * 0.9, None
+            return jnp.sin(jnp.linalg.eigvalsh(jnp.diag(x) + 1)), None
 
         return jnp.sum(lax.scan(step, x, length=20)[0])
 
     line = f.__code__.co_firstlineno + 2
-    assert f"no kernel: line {line} calls bessel_i0e" in str(wb.explain(f, noise(0, 16)))
+    assert f"no kernel: line {line} calls eigh" in str(wb.explain(f, noise(0, 16)))
 
 
 def test_a_kernel_that_cannot_be_built_is_left_to_xla_with_a_warning(monkeypatch):

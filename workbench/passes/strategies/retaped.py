@@ -14,7 +14,7 @@ from workbench.ir.builder import Builder
 from workbench.ir.nodes import Value
 from workbench.loops.building import copy_of
 from workbench.passes.strategies.base import Mode
-from workbench.passes.strategies.taped import Taped, sweeps
+from workbench.passes.strategies.taped import Taped, doubt_of_repeating, sweeps
 
 
 class Retaped(Mode):
@@ -57,7 +57,7 @@ class Retaped(Mode):
         return min(self._options, key=lambda each: self._options[each].seconds)
 
     def estimate(self) -> Estimate:
-        return self._options[self._best]
+        return self._options[self._best]._replace(doubt=doubt_of_repeating(self.loop, self.context))
 
     def build(self, b: Builder) -> Sequence[Value]:
         stores, block = self._best

@@ -7,11 +7,12 @@ from workbench.cost import estimate
 from workbench.cost.estimate import DERIVATIVE, Estimate, Sweep
 from workbench.cost.kernels import chunk_share
 from workbench.cost.target import Target
-from workbench.driver import Decision
+from workbench.driver import Context, Decision
 from workbench.ir.analysis import cone, inputs_of
 from workbench.ir.builder import Builder
+from workbench.ir.names import spoken
 from workbench.ir.nodes import Loop, Op, Opaque, Value
-from workbench.ir.table import Cost, definition, is_elementwise, is_slow, linear_operands
+from workbench.ir.table import UNKNOWN, Cost, definition, is_elementwise, is_slow, linear_operands
 from workbench.loops.building import copy_of
 from workbench.ops.kept import CHECKPOINTS
 from workbench.passes.strategies.base import Mode
@@ -49,6 +50,17 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
 def _has_own_residuals(op: Op) -> bool:
     is_arithmetic = isinstance(op, Opaque) and op.is_arithmetic and not op.steps
     return not is_arithmetic and not estimate.is_linear(op)
+
+
+def doubt_of_repeating(loop: Loop, context: Context) -> str | None:
+    """Why no part of an iteration is to run twice, unless the whole tape is very large."""
+    calls = (op for op in loop.body.walk() if definition(op) is UNKNOWN and not op.regions)
+    on = context.target_for(loop)
+    if on.is_kernel or not (call := next(filter(estimate.is_library_call, calls), None)):
+        return None
+    sweep = sweeps(loop, on, "all")[0]
+    is_small = sweep.trips * sweep.streamed <= min(on.pooled_bytes, context.settings.memory_limit)
+    return f"it would call {spoken(call)} again, whose time is not known" if is_small else None
 
 
 def _is_costly(op: Op) -> bool:
@@ -106,6 +118,10 @@ class Taped(Mode):
         if self.loop.stores != "all":
             return {self.loop.stores: found.pop(self.loop.stores)} | {
                 x: own._replace(doubt="it is seldom run") for x, own in found.items()
+            }
+        if doubt := doubt_of_repeating(self.loop, self.context):
+            return {
+                x: own._replace(doubt=None if x == "all" else doubt) for x, own in found.items()
             }
         # Where they are about as quick, a smaller tape is worth some cheap operations.
         is_long = share == 1 and found["all"].nbytes > 2 * on.cached_bytes

@@ -84,4 +84,6 @@ def transform(op: Op) -> Callable[[Any], list[Any]]:
         whole = [lax.pad(part, np.zeros((), real.dtype), widths) for part in half]
         return [_along(whole, last, is_inverse=True, parts=1)[0] * (1 / math.prod(lengths))]
 
-    return {lax.FftType.RFFT: of_real, lax.FftType.IRFFT: to_real}.get(kind, of_complex)
+    if kind == lax.FftType.RFFT:
+        return of_real
+    return to_real if kind == lax.FftType.IRFFT else of_complex

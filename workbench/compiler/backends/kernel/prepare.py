@@ -79,8 +79,8 @@ class _Preparation:
             yield self._lower_power(op) or op
         elif kind == "log":
             yield self._log_of_base(op) or op
-        elif kind == "exp" and (x := argument(op)):
-            yield replace(op, kind="decay", args=[x])
+        elif kind == "exp" and (signed := argument(op)):
+            yield replace(op, kind="decay", args=[signed])
         elif kind == "log1p" and op.args[0].made_by("decay"):
             yield replace(op, kind="log1p_of_decay")
         elif kind == "update":
