@@ -218,7 +218,9 @@ def dft(arrays: Arrays, op: Op) -> Buffer:
         for buffer, value in zip(given, [view.at(position) for view in views], strict=True):
             buffer.put(position, value)
 
-    Nest(b, arrays.schedule, layout, probed(b, layout, *(own.at for own in views))).run(gather)
+    # Beside the transform it takes little time, so it is not worth unrolling.
+    probe = probed(b, layout, *(own.at for own in views))
+    Nest(b, arrays.schedule, layout, probe, tiles={}).run(gather)
     result = b.buffer(op.result.type, (x.size, *strides))
     halves = [result.address((ZERO + k, *[ZERO] * len(order))) for k in range(parts)]
     spares = [b.allocate(transform.slab.nbytes) for _ in range(transform.spares)]

@@ -144,8 +144,10 @@ class _Decomposer:
     def _parts_of(self, x: Value) -> list[Value]:
         if x not in self._env and (pairs.is_pair(x.type) or not x.size):
             with compat.outside_any_trace():
-                parts = pairs.taken_apart(x.const, x.type)
-                self._env[x] = [constant(np.asarray(own)) for own in parts]
+                # JAX would compile a program to take a complex constant apart.
+                data = np.asarray(x.const) if getattr(x.dtype, "kind", "") == "c" else x.const
+                parts = pairs.taken_apart(data, x.type)
+                self._env[x] = [constant(np.array(own)) for own in parts]
         return self._env.get(x, [x])
 
     def _bind(self, values: Sequence[Value], parts: Sequence[Value]) -> None:
@@ -177,6 +179,8 @@ class _Decomposer:
             return b.append(replace(op, args=args, regions=arms, results=self._fresh(op.results)))
         if op.kind in ("barrier", "stop_gradient"):
             return args
+        if kind_of(op) == "pad" and not np.any(op.params["padding_config"]):
+            return self._parts_of(op.args[0])
         if is_native(op) and pairs.has_pairs(op):
             halves = ([self._parts_of(x)[k] for x in op.args] for k in (0, -1))
             return [b.emit(op.kind, *half, **op.params) for half in halves]
