@@ -24,7 +24,8 @@ FORMAT_VERSION = 2
 
 #: What a stored config may set, though it no longer exists. Each only steered XLA's code for loops.
 _RETIRED = frozenset(
-    "block halo in_order in_place keep_sines one_kernel rows_after spell_powers store_shared".split()
+    """block halo in_order in_place keep_sines one_kernel rows_after spell_powers
+    store_shared""".split()
 )
 _RETIRED_PASSES = frozenset(
     "blocks,halos,in order,in place,late rows,shared values,sines,spelt powers".split(",")
