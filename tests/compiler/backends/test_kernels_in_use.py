@@ -264,12 +264,12 @@ def test_a_stencils_rows_are_shared_among_threads(monkeypatch):
 def test_explain_names_the_line_that_keeps_a_loop_from_being_a_kernel():
     def f(x):
         def step(x, _):
-            return jnp.sin(jnp.fft.irfft(jnp.fft.rfft(x) * 0.9)), None
+            return jnp.sin(jnp.linalg.eigvalsh(jnp.diag(x) + 1)), None
 
         return jnp.sum(lax.scan(step, x, length=20)[0])
 
     line = f.__code__.co_firstlineno + 2
-    assert f"no kernel: line {line} has an FFT of length 34" in str(wb.explain(f, noise(0, 34)))
+    assert f"no kernel: line {line} calls eigh" in str(wb.explain(f, noise(0, 16)))
 
 
 def test_a_kernel_that_cannot_be_built_is_left_to_xla_with_a_warning(monkeypatch):

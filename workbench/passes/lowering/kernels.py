@@ -42,6 +42,8 @@ class _Former:
     def __init__(self, context: Context, machine: Machine) -> None:
         self._context, self._machine = context, machine
         self._fitting: dict[Op, bool] = {}
+        #: The loops that no kernel can hold, with the reasons.
+        self.refused: dict[Loop, str] = {}
 
     def _fits(self, op: Op) -> bool:
         if op not in self._fitting:
@@ -53,9 +55,9 @@ class _Former:
         return _why_not(op) is None and all(map(self._fits, inner))
 
     def _is_chosen(self, loop: Loop) -> bool:
-        context, on = self._context, self._context.target
+        on = self._context.target
         if why := _why_not(loop):
-            context.decline(KERNEL, loop, why)
+            self.refused[loop] = why
             return False
         old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
         return self._is_approved(loop, loop.body, old, new)
@@ -134,6 +136,9 @@ def _run(region: Region, context: Context) -> Region | None:
         return None
     former = _Former(context, machine)
     formed = former.whole(region) or former.region(region)
+    # These come last, since a loop's reverse sweep may be a kernel where its forward one is not.
+    for loop, reason in former.refused.items():
+        context.decline(KERNEL, loop, reason)
     return formed if formed.ops != region.ops else None
 
 
