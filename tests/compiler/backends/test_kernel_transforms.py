@@ -89,3 +89,12 @@ def test_a_library_is_called_no_more_often_than_by_jax(f, args, call):
 
 def test_a_tape_of_costly_results_may_hold_transforms():
     check(spectral, *problem(20), argnums=(0, 1), store="costly", kernel=False)
+
+
+def test_a_unitary_transform_and_the_complex_product_that_scales_it():
+    def f(fft, x, y):
+        z = x + 1j * y
+        return fft.fft2(z, norm="ortho"), z.prod(0), z.prod()
+
+    x, y = noise(0, 5, 6), noise(1, 5, 6)
+    assert_same(as_kernel(lambda *xs: f(jnp.fft, *xs), x, y), f(np.fft, x, y))

@@ -97,6 +97,21 @@ def _power(x: Pair, y: int) -> Pair:
     return _times(x, half) if y % 2 else half
 
 
+def _product_along(x: Pair, axes: Sequence[int], **_: Any) -> Pair:
+    """In a tree. `jnp.fft` takes such a product of the lengths, to scale a transform."""
+    real, imaginary = (
+        lax.collapse(jnp.moveaxis(y, axes, range(len(axes))), 0, len(axes)) for y in x
+    )
+    while (n := len(real)) > 1:
+        half = n // 2
+        low, high = ((real[k : k + half], imaginary[k : k + half]) for k in (0, half))
+        parts = zip(_times(low, high), (real, imaginary), strict=True)
+        real, imaginary = (
+            jnp.concatenate([new, old[2 * half :]]) if n % 2 else new for new, old in parts
+        )
+    return real[0], imaginary[0]
+
+
 def _exp(x: Pair, **_: Any) -> Pair:
     root = jnp.exp(x[0] / 2)
     return root * jnp.cos(x[1]) * root, jnp.where(x[1] == 0, x[1], root * jnp.sin(x[1]) * root)
@@ -143,6 +158,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "mul": _times,
     "div": _over,
     "dot_general": _product,
+    "reduce_prod": _product_along,
     "integer_pow": _power,
     "square": lambda x: _times(x, x),
     "abs": lambda x: jnp.hypot(*x),
