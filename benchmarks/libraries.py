@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import solvers
 from jax import Array
 
 import workbench as wb
@@ -191,43 +192,6 @@ def jax_odeint(rng: Random) -> Case:
     return loss, (rates, np.linspace(0, 140, 200), rng.normal(10, 1, (200, 2)))
 
 
-def _predation(t: Array, y: Array, rates: Array) -> Array:
-    prey, predators = y
-    eaten = prey * predators
-    return jnp.stack([rates[0] * prey - rates[1] * eaten, rates[3] * eaten - rates[2] * predators])
-
-
-def _diffrax(rng: Random, is_adaptive: bool) -> Case:
-    import diffrax
-
-    control = diffrax.PIDController(1e-8, 1e-8) if is_adaptive else diffrax.ConstantStepSize()
-
-    def loss(rates: Array, times: Array, seen: Array) -> Array:
-        solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(_predation),
-            diffrax.Tsit5(),
-            t0=0,
-            t1=140,
-            dt0=0.1,
-            y0=jnp.array([10.0, 10.0]),
-            args=rates,
-            saveat=diffrax.SaveAt(ts=times),
-            stepsize_controller=control,
-        )
-        return jnp.mean((solution.ys - seen) ** 2)
-
-    rates = np.array([0.1, 0.02, 0.4, 0.02])
-    return loss, (rates, np.linspace(0, 140, 200), rng.normal(10, 1, (200, 2)))
-
-
-def diffrax_fixed_steps(rng: Random) -> Case:
-    return _diffrax(rng, is_adaptive=False)
-
-
-def diffrax_adaptive_steps(rng: Random) -> Case:
-    return _diffrax(rng, is_adaptive=True)
-
-
 CASES = {
     make.__name__: make
     for make in (
@@ -243,10 +207,8 @@ CASES = {
         exponax_line,
         exponax_plane,
         jax_odeint,
-        diffrax_fixed_steps,
-        diffrax_adaptive_steps,
     )
-}
+} | solvers.CASES
 
 
 def main() -> None:
@@ -263,7 +225,8 @@ def main() -> None:
             f"{theirs.compile_s:.1f} → {ours.compile_s:.1f} s, {ours.status} {ours.message or ''}",
             flush=True,
         )
-    print(f"JAX {jax.__version__}: geometric mean {statistics.geometric_mean(speedups):.2f}x")
+    mean, median = statistics.geometric_mean(speedups), statistics.median(speedups)
+    print(f"JAX {jax.__version__}: geometric mean {mean:.2f}x, median {median:.2f}x")
 
 
 if __name__ == "__main__":
