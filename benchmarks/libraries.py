@@ -185,7 +185,7 @@ def jax_odeint(rng: Random) -> Case:
     from jax.experimental.ode import odeint
 
     def loss(rates: Array, times: Array, seen: Array) -> Array:
-        path = odeint(lambda y, t, k: _predation(t, y, k), jnp.array([10.0, 10.0]), times, rates)
+        path = odeint(lambda y, t, k: solvers.predation(t, y, k), jnp.full(2, 10.0), times, rates)
         return jnp.mean((path - seen) ** 2)
 
     rates = np.array([0.1, 0.02, 0.4, 0.02])

@@ -19,7 +19,7 @@ Case = tuple[Callable[..., Array], tuple[Any, ...]]
 Random = np.random.Generator
 
 
-def _predation(t: Any, y: Array, rates: Array) -> Array:
+def predation(t: Any, y: Array, rates: Array) -> Array:
     prey, predators = y
     eaten = prey * predators
     return jnp.stack([rates[0] * prey - rates[1] * eaten, rates[3] * eaten - rates[2] * predators])
@@ -27,7 +27,7 @@ def _predation(t: Any, y: Array, rates: Array) -> Array:
 
 def _predators(rng: Random, **options: Any) -> Case:
     def loss(rates: Array, times: Array, seen: Array) -> Array:
-        term, start = dfx.ODETerm(_predation), jnp.array([10.0, 10.0])
+        term, start = dfx.ODETerm(predation), jnp.array([10.0, 10.0])
         saveat = dfx.SaveAt(ts=times)
         solution = dfx.diffeqsolve(
             term, dfx.Tsit5(), 0, 140, 0.1, start, rates, saveat=saveat, **options

@@ -25,7 +25,7 @@ _MOST_IN_A_KERNEL, _MOST_IN_XLA = 1000, 300
 #: XLA would fuse each row into all that read it, and so compute a large one again and again.
 _LARGEST_IN_XLA = 1024
 #: A product or a call of a library compiles as slowly as so many operations.
-_PRODUCT = 40
+_PRODUCT = 80
 _MOVES = 6
 
 
