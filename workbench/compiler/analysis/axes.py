@@ -34,13 +34,13 @@ def _same_axes(*values: Value) -> Iterator[Group]:
 def _indexed_groups(op: Op) -> Iterator[Group]:
     """Of a gather or a scatter."""
     (array, indices, *_), dims = op.args, op.params["dimension_numbers"]
-    window_dims, collapsed, index_map, batching, indices_batching = dims
+    window_dims, collapsed, _, batching, indices_batching = dims
     windows, wholes = (
         (op.result, [array]) if len(op.args) == 2 else (op.args[2], [array, op.result])
     )
     spanned = (k for k in range(len(array.shape)) if k not in (*collapsed, *batching))
     for k, own in zip(spanned, window_dims, strict=True):
-        if array.shape[k] == windows.shape[own] and k not in index_map:
+        if array.shape[k] == windows.shape[own]:
             yield [(windows, own), *((x, k) for x in wholes)]
     outer = (k for k in range(len(windows.shape)) if k not in window_dims)
     for k, own in enumerate(outer):
