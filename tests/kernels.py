@@ -43,9 +43,9 @@ def region_of(f, *args):
     return pruned(capture_values(compat.expanded(closed), "cpu")), jax.tree.structure(shapes)
 
 
-def call_of(region, schedule=USUAL, cut=lambda *_: None, machine=None):
+def call_of(region, schedule=USUAL, cut=lambda *_: None, machine=None, tiles=lambda x: x):
     assert not (found := [why[1] for op in region.ops if (why := obstacle(op))]), found
-    body = side_by_side(chunked(decomposed(region), cut), schedule.width)
+    body = side_by_side(tiles(chunked(decomposed(region), cut)), schedule.width)
     return KernelCall(region, (body, schedule), machine or host())
 
 

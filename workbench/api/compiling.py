@@ -16,8 +16,11 @@ from workbench.api import carrying
 from workbench.api.calls import Argnums, Function, name_of, unwrapped, wrapped
 from workbench.api.staging import CoarseningWarning, Untraceable, fall_back
 from workbench.api.traced import Traced, trace, typed_like
+from workbench.compiler.analysis.dense import LARGE
 from workbench.config import Config, ConfigWarning, listed
-from workbench.frontend.primitives import only_result_of_solves, strong, type_of
+from workbench.cost import target
+from workbench.driver import Context
+from workbench.frontend.primitives import is_dense, only_result_of_solves, strong, type_of
 from workbench.passes import order
 from workbench.pipeline import lowering
 from workbench.pipeline.compilation import Compilation, unobserved
@@ -243,16 +246,29 @@ class _Coarsened:
             )
         elif (solved := only_result_of_solves(self._traced.jaxpr)) in scalars:
             return self._by_gradient(primals, tangents, moved, solved)
+        elif len(results) == 1 and scalars and self._is_fusible(primals, moved):
+            return self._by_gradient(primals, tangents, moved, 0)
         return self._run(
             lambda flat: moved.jvp(flat, primals, tangents), moved.flags, derivative=True
         )
+
+    def _is_fusible(self, primals: Sequence[Any], moved: Perturbed) -> bool:
+        """Whether it is straight-line code on large arrays, and has a reverse mode."""
+        traced = self._traced
+        if traced.has_control_flow or not is_dense(traced.jaxpr, LARGE):
+            return False
+        with suppress(TypeError, ValueError, NotImplementedError):
+            gradient = jax.grad(lambda some: _as_traced(traced)(*moved.put(some, primals))[0])
+            jax.eval_shape(gradient, moved.take(primals))
+            return Context(self._config, target.current()).has_kernels()
+        return False
 
     def _by_gradient(
         self, primals: Sequence[Any], tangents: Sequence[Any], moved: Perturbed, position: int
     ) -> Any:
         """Both sweeps for one scalar result are made here, and not by JAX's transposing.
 
-        A schedule spans the two, and a solver's states stay inside one kernel.
+        A schedule spans the two, and a solver's states or large arrays stay inside one kernel.
         """
 
         def both(flat: Function) -> Any:

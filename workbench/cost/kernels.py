@@ -1,8 +1,9 @@
-"""What is expected of a loop's kernel before the loop is differentiated."""
+"""What is expected of a program's kernels before it is differentiated."""
 
 from workbench.compiler.analysis.axes import Batches
+from workbench.compiler.analysis.dense import LARGE, is_large
 from workbench.compiler.backends.kernel.decompose import own_obstacle
-from workbench.ir.nodes import Loop, Op, Opaque
+from workbench.ir.nodes import Loop, Op, Opaque, Region
 from workbench.ir.table import definition
 
 #: About as many members as a chunk of a batch has.
@@ -24,3 +25,8 @@ def chunk_share(loop: Loop) -> float:
     """The share of its batch that one chunk has, or 1 if it has none."""
     batch = Batches([loop]).around(loop)
     return min(1, _CHUNK / batch.size) if batch else 1
+
+
+def has_large_arrays(region: Region) -> bool:
+    """If so, its straight-line code may become a kernel."""
+    return any(is_large(x) or (isinstance(x, Opaque) and x.largest >= LARGE) for x in region.walk())

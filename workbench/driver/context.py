@@ -86,12 +86,17 @@ class Context:
     def backend(self) -> str:
         return self.target.platform
 
+    def has_kernels(self, site: str = "") -> bool:
+        """Whether the machine and the config allow a kernel of ours at this site."""
+        machine, settings = self.target.machine, self.settings
+        choices = settings.choice("kernel", site), settings.choice("use_pass", "kernels")
+        is_on = settings.phi_calculus and False not in choices
+        return bool(machine and not machine.obstacle and is_on)
+
     def target_for(self, loop: Loop) -> Target:
         """The rates at which a loop is expected to run: in a kernel of ours, or else XLA's."""
-        machine, settings = self.target.machine, self.settings
-        choices = settings.choice("kernel", loop.site), settings.choice("use_pass", "kernels")
-        is_on = machine and not machine.obstacle and settings.phi_calculus and False not in choices
-        return self.target.in_kernels if is_on and may_be_kernel(loop) else self.target
+        is_kernel = self.has_kernels(loop.site) and may_be_kernel(loop)
+        return self.target.in_kernels if is_kernel else self.target
 
     def fork(self, settings: Settings) -> "Context":
         """A copy, to go on with under other settings."""

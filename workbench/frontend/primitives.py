@@ -116,6 +116,13 @@ def only_result_of_solves(jaxpr: Any) -> int | None:
     return found[0] if len(found) == 1 and not any(pinned) else None
 
 
+def is_dense(jaxpr: Any, nbytes: int) -> bool:
+    """Whether it has an array so large, and no backward function of the user's."""
+    eqns = list(compat.equations_in(jaxpr))
+    avals = (x.aval for eqn in eqns for x in (*eqn.invars, *eqn.outvars))
+    return any(type_of(x).nbytes >= nbytes for x in avals) and not any(map(_is_pinned, eqns))
+
+
 def largest_in(eqn: core.JaxprEqn) -> int:
     """The bytes of the largest array that it makes, at any depth."""
     return max((type_of(x.aval).nbytes for own in _within(eqn) for x in own.outvars), default=0)

@@ -171,6 +171,14 @@ _kept(
     units=lambda op: 3 * op.args[0].size * math.log2(2 * op.args[0].shape[op.params["axis"]]),
     axis=lambda op, position, axis: None if axis == op.params["axis"] else axis + 1,
 )
+# A kernel's view of an array as the windows of a convolution, whose axes come first.
+_kept(
+    "patches",
+    cost=Cost.FREE,
+    axis=lambda op, position, axis: (
+        None if axis in op.params["axes"] else axis + len(op.params["axes"])
+    ),
+)
 
 
 def _complex_product(op: Op) -> small.Spelling | None:

@@ -7,6 +7,7 @@ import jax
 
 from workbench import compat
 from workbench.compiler.backends.cpu.call import KernelCall, KernelError
+from workbench.cost.kernels import has_large_arrays
 from workbench.frontend.primitives import strong
 from workbench.ir.emit import Module
 from workbench.ir.nodes import Loop, Op, Opaque, Region
@@ -29,11 +30,12 @@ def _has_sweeps(region: Region) -> bool:
 
 
 def has_work(compilation: Compilation) -> bool:
-    """Whether the program is for a CPU, and has a loop or had one."""
+    """Whether the program is for a CPU, and has large arrays, or has a loop or had one."""
     context = compilation.context
     is_on = context.backend == "cpu" and compilation.config.phi_calculus
     has_loops = bool(context.replaced) or _has_sweeps(compilation.body)
-    return is_on and compilation.module is not None and has_loops
+    is_dense = context.has_kernels() and has_large_arrays(compilation.body)
+    return is_on and compilation.module is not None and (has_loops or is_dense)
 
 
 class Lowering:

@@ -92,7 +92,8 @@ def test_a_batch_of_any_size_is_one_kernel(members, rtol):
 def test_each_decision_changes_the_code_and_not_the_result(decisions):
     args, argnums = batch(100, 3000), 1 if "mode" in decisions else (0, 1)
     check(reservoirs, *args, argnums=argnums, **decisions)
-    ours, usual = (wb.grad(reservoirs, argnums, config=x) for x in (config(**decisions), config()))
+    other = config(mode="tangents", tangents_in_lanes=False) if "mode" in decisions else config()
+    ours, usual = (wb.grad(reservoirs, argnums, config=x) for x in (config(**decisions), other))
     assert lowered(ours, *args) != lowered(usual, *args)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from workbench.calculus.rules import rule
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate, Sweep
+from workbench.cost.kernels import has_large_arrays
 from workbench.cost.target import Target
 from workbench.driver import Context, Pass, switch
 from workbench.ir.analysis import cone, dependents, inputs_of
@@ -162,10 +163,10 @@ def _run(region: Region, context: Context) -> Region | None:
     if not any(op.kind == "sum" and op.args[0].size >= _FEWEST for op in region.walk()):
         return None
     loops = (op for op in region.walk() if isinstance(op, Loop) and not op.is_fallback)
-    if any(context.target_for(loop).is_kernel for loop in loops) and not context.settings.decides(
-        SUM_IN_LANES.name
-    ):
-        # The sums will be taken in the kernels of those loops.
+    has_kernels = any(context.target_for(loop).is_kernel for loop in loops)
+    has_kernels |= context.has_kernels() and has_large_arrays(region)
+    if has_kernels and not context.settings.decides(SUM_IN_LANES.name):
+        # The sums will be taken in those kernels.
         return None
     changed = _in_lanes(region, {x for op in region.ops for x in op.results if x.active}, context)
     region = changed or rewritten(region)

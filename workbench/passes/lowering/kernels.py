@@ -1,4 +1,4 @@
-"""Loops, with the work around them, as kernels of our own."""
+"""Loops with the work around them, and work on large arrays, as kernels of our own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,10 +14,11 @@ from workbench.driver import Context, Pass, switch
 from workbench.driver.records import HELPERS, IS_KERNEL
 from workbench.ir.analysis import inputs_of
 from workbench.ir.nodes import Loop, Op, Opaque, Region
+from workbench.passes.lowering import dense
 from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
 from workbench.passes.lowering.write_out import allows_kernel
 
-KERNEL = switch("kernel", "loop", "Compile the loop to a kernel of our own.", "codegen", 2)
+KERNEL = switch("kernel", "loop", "Compile it to a kernel of our own.", "codegen", 2)
 
 #: Compiling more operations into one function would take longer than XLA does.
 _MOST_OPERATIONS = 12_000
@@ -94,6 +95,7 @@ class _Former:
             if regions.size_of(parts.inside) > _MOST_OPERATIONS:
                 parts = regions.around(seed, ops, region.results, lambda _: False)
             ops = [*parts.before, self._kernel(seed, parts), *parts.after]
+        ops = dense.with_kernels(ops, region.results, self._context, KERNEL, self._kernel)
         return Region(region.params, list(map(self._within, ops)), region.results)
 
     def _within(self, op: Op) -> Op:
@@ -143,5 +145,8 @@ def _run(region: Region, context: Context) -> Region | None:
 
 
 KERNELS = Pass(
-    "kernels", "Compiles loops to kernels of our own.", _run, (KERNEL, *SCHEDULE_DECISIONS)
+    "kernels",
+    "Compiles loops, and work on large arrays, to kernels of our own.",
+    _run,
+    (KERNEL, *SCHEDULE_DECISIONS),
 )

@@ -16,6 +16,7 @@ from workbench.cost import estimate
 from workbench.driver import Context, Decision, switch
 from workbench.ir.nodes import Loop, Op, Region, Value, kind_of
 from workbench.ir.table import definition
+from workbench.passes.lowering.tiles import TILE, Tiles
 
 LANES: Decision[str] = Decision(
     "kernel_lanes",
@@ -42,10 +43,12 @@ UNROLL: Decision[int] = Decision(
     "codegen",
 )
 THREADS = switch("kernel_threads", "loop", "Share a kernel's work among threads.", "tiling")
-SCHEDULE_DECISIONS = LANES, VECTORS, CHUNK, UNROLL, THREADS
+SCHEDULE_DECISIONS = LANES, VECTORS, CHUNK, TILE, UNROLL, THREADS
 
 #: LLVM compiles about this many instructions in half a second.
 _MOST_CODE = 7000
+#: The vectors of an array in registers. Only a loop's state gains much from being there.
+_MOST_UNROLLED, _LOOP_FREE_UNROLLED = 16, 4
 #: A batch is cut into at least this many chunks if it can be. It is fixed, and not read from the
 #: machine, so that the order of a sum is the same on any number of cores.
 _FEWEST_CHUNKS = 8
@@ -64,17 +67,24 @@ def scheduled(
     region: Region, at: Op, machine: Machine, context: Context
 ) -> tuple[Region, Schedule]:
     """`region` is spent. The decisions are made at the site of `at`, or of a batch's own loop."""
-    is_double = any(x.dtype.char == "d" for op in region.walk() for x in op.results)
-    width = machine.vector_bytes // (8 if is_double else 4)
+    width = width_of(region, machine)
     is_threaded = context.decide(THREADS, at.site, True, at=at)
 
     def cut(loop: Loop, batch: Batch) -> Chunking | None:
         return _Cut(loop, batch, width, context).chosen(is_threaded=is_threaded)
 
-    region = side_by_side(chunked(region, cut), width)
-    fitting = (n for n in UNROLL.choices[-2::-1] if _code(region, width, n) <= _MOST_CODE)
+    tiles = Tiles(at, width, context.target, context, is_threaded=is_threaded)
+    region = side_by_side(tiles(chunked(region, cut)), width)
+    most = _MOST_UNROLLED if isinstance(at, Loop) else _LOOP_FREE_UNROLLED
+    choices = (n for n in UNROLL.choices[::-1] if n <= most)
+    fitting = (n for n in choices if _code(region, width, n) <= _MOST_CODE)
     unrolled = context.decide(UNROLL, at.site, next(fitting, 1), at=at)
     return region, Schedule(width, machine.registers, unrolled, is_threaded)
+
+
+def width_of(region: Region, machine: Machine) -> int:
+    is_double = any(x.dtype.char == "d" for op in region.walk() for x in op.results)
+    return machine.vector_bytes // (8 if is_double else 4)
 
 
 def _code(region: Region, width: int, unrolled: int, chunks: Chunks | None = None) -> float:

@@ -2,6 +2,7 @@
 
 decompose, pairs    rewrite what has no element function in terms of what has
 chunks              cut a batch into chunks that each run forward and back on one thread
+tiling, lanes       do the same for straight-line code on large arrays
 prepare             form fused multiply-adds and contractions
 plan                decide which arrays are stored, and which share a loop nest
 lower               emit each step of the plan, with `elements`, `nests` and `reductions`

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.compiler.analysis.axes import Batch, Batches
 from workbench.compiler.backends.kernel.editing import made, with_operands
-from workbench.compiler.backends.kernel.reductions import with_size
+from workbench.compiler.backends.kernel.reductions import running_dtype, with_size
 from workbench.compiler.backends.kernel.schedule import Chunking
 from workbench.ir.analysis import cone, dependents, operands
 from workbench.ir.builder import Builder
@@ -25,12 +25,16 @@ _LARGE_TAPE = 2**23
 #: The chunks' copies of a result may take so many bytes, or else be so many.
 _LARGEST_COPIES, _FEWEST_COPIES = 2**24, 2
 
+#: From a chunk's body and its batch axes, to what runs in its place and the axes in the lanes.
+Finish = Callable[[Region, dict[Value, int]], tuple[Region, dict[Value, int]]]
+
 
 @dataclass(eq=False, kw_only=True)
 class Chunks(Op):
     """Runs its body for each chunk, on the chunk's number and its part of each operand.
 
-    A result with a batch axis is joined along that. Any other is stacked, a row for each chunk.
+    A result with a batch axis is joined along that. Any other is stacked, with a row for each run
+    of chunks.
     """
 
     kind: str = "chunks"
@@ -38,6 +42,10 @@ class Chunks(Op):
     chunking: Chunking
     #: The batch axis of each value inside that has one.
     axes: dict[Value, int]
+    #: The axis in the lanes, for the values in or around the body whose layout is not natural.
+    lanes: dict[Value, int]
+    #: By a result's position, the parameter that has it from the chunk before, or else zeros.
+    totals: dict[int, Value]
 
     @property
     def body(self) -> Region:
@@ -46,6 +54,10 @@ class Chunks(Op):
     @property
     def count(self) -> int:
         return -(-self.size // self.chunking.members)
+
+    @property
+    def runs(self) -> int:
+        return -(-self.count // self.chunking.run)
 
 
 def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) -> Region:
@@ -57,7 +69,7 @@ def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) ->
         is_closed = batch and batch.private.isdisjoint(_exported(batch, region))
         chunking = choose(loop, batch) if batch and is_closed else None
         if batch and chunking and (chunking := _within_memory(chunking, batch, region)):
-            region = _Cutter(batch, chunking).applied_to(region)
+            region = Cutter(batch, chunking).applied_to(region)
     return region
 
 
@@ -108,7 +120,7 @@ def _unshared(ops: list[Op], x: Value) -> Value:
     return made(ops, "broadcast", op.args, x.type, shape=x.shape) if op and is_scalar else x
 
 
-class _Cutter:
+class Cutter:
     def __init__(self, batch: Batch, chunking: Chunking) -> None:
         self._batch, self._chunking = batch, chunking
         self._number = Value(Type((), np.dtype(np.int64)))
@@ -124,35 +136,56 @@ class _Cutter:
         self._is_new = made(self._ops, "or", [is_whole, is_new], is_new.type)
         self._axes[self._is_new] = 0
 
-    def applied_to(self, region: Region) -> Region:
-        batch, inside = self._batch, set(self._batch.ops)
+    def applied_to(self, region: Region, finish: Finish = lambda body, _: (body, {})) -> Region:
+        batch, inside, chunking = self._batch, set(self._batch.ops), self._chunking
         results = [x for op in batch.ops for x in op.results]
         rest, after = [op for op in region.ops if op not in inside], dependents(region.ops, results)
         exported, ops = _exported(batch, region), self._copied(batch.ops, self._ops)
-        count, later = -(-batch.size // self._chunking.members), list[Op]()
-        wholes = [x if x in batch.axes else self._joined(later, x, count) for x in exported]
         params = [self._number, *(self._env[x] for x in self._inputs)]
+        body, lanes = finish(Region(params, ops, [self._env[x] for x in exported]), self._axes)
+        summed = [k for k, x in enumerate(exported) if x in batch.partial and chunking.run > 1]
+        totals = {k: self._accumulated(body, k, lanes) for k in summed}
+        runs, later = -(-batch.size // (chunking.members * chunking.run)), list[Op]()
         chunks = Chunks(
             args=self._inputs,
-            results=wholes,
-            regions=[Region(params, ops, [self._env[x] for x in exported])],
+            results=[
+                x if x in batch.axes else self._joined(later, x, own.type, runs)
+                for x, own in zip(exported, body.results, strict=True)
+            ],
+            regions=[body],
             size=batch.size,
-            chunking=self._chunking,
+            chunking=chunking,
             axes=self._axes,
+            lanes=self._axes if chunking.lanes else lanes,
+            totals=totals,
         )
         earlier = [op for op in rest if after.isdisjoint(op.results)]
         later += [op for op in rest if not after.isdisjoint(op.results)]
         return Region(region.params, [*earlier, chunks, *later], region.results)
 
-    def _joined(self, ops: list[Op], x: Value, count: int) -> Value:
-        """The stack of every chunk's `x`. The operations that give the true one go in `ops`."""
-        stack, rank = Value(x.type.with_shape((count, *x.shape))), len(x.shape) + 1
-        if x in self._batch.partial:
-            ops.append(Op(kind="sum", args=[stack], results=[x], params={"axes": (0,)}))
-        else:
+    def _accumulated(self, body: Region, position: int, lanes: dict[Value, int]) -> Value:
+        """Add a result of `body` to a new parameter, which is returned."""
+        term = given = body.results[position]
+        if (dtype := running_dtype(term, self._chunking.run)) != term.dtype:
+            term = made(body.ops, "convert", [term], Type(term.shape, dtype), dtype=dtype)
+        body.params.append(total := Value(term.type))
+        body.results[position] = made(body.ops, "add", [total, term], term.type)
+        if given in lanes:
+            lanes |= dict.fromkeys((term, total, body.results[position]), lanes[given])
+        return total
+
+    def _joined(self, ops: list[Op], x: Value, row: Type, count: int) -> Value:
+        """The stack of every run's `x`. The operations that give the true one go in `ops`."""
+        stack, rank = Value(row.with_shape((count, *x.shape))), len(x.shape) + 1
+        if x not in self._batch.partial:
             type = x.type.with_shape((1, *x.shape))
             first = made(ops, "slice", [stack], type, starts=(0,) * rank, strides=(1,) * rank)
             ops.append(Op(kind="reshape", args=[first], results=[x]))
+        elif row == x.type:
+            ops.append(Op(kind="sum", args=[stack], results=[x], params={"axes": (0,)}))
+        else:
+            total = made(ops, "sum", [stack], row, axes=(0,))
+            ops.append(Op(kind="convert", args=[total], results=[x], params={"dtype": x.dtype}))
         return stack
 
     def _define(self, x: Value) -> Value:

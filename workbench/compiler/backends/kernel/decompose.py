@@ -27,7 +27,7 @@ from workbench.ops.kept import CHECKPOINTS
 
 #: Elementwise primitives that the table does not read.
 _PRIMITIVES = {kind for kind in ARITHMETIC if kind not in TABLE or not TABLE[kind].infer}
-_PRIMITIVES |= {"threefry2x32", "gather", "pad", "dft", *SCATTERS}
+_PRIMITIVES |= {"threefry2x32", "gather", "pad", "dft", "patches", *SCATTERS}
 #: Beside the movements, these operations of the table do the same to each half of a pair.
 _ON_EACH_HALF = frozenset({"add", "barrier", "neg", "select", "stop_gradient", "sub", "update"})
 _ON_ARRAYS = frozenset({"any_member", "dot", "update"})

@@ -20,6 +20,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from workbench.compiler.backends.kernel import factorisations
 from workbench.compiler.backends.kernel.composites import COMPOSITES
+from workbench.compiler.backends.kernel.windows import WINDOWS
 from workbench.ir.nodes import Op, Opaque
 from workbench.ops import small
 from workbench.ops.kept import CHECKPOINTS
@@ -28,8 +29,6 @@ Function = Callable[..., Sequence[Array]]
 
 #: Up to this many keys are ranked by comparing every pair, which vectorises well.
 _MOST_COUNTED, _MOST_IN_A_NETWORK = 256, 4
-#: A window is a sum of shifted copies if it has up to this many elements.
-_MOST_TAPS = 64
 _COMBINED: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda _, new: new,
     **{f"scatter-{kind}": getattr(lax, kind) for kind in ("add", "sub", "mul", "min", "max")},
@@ -109,9 +108,9 @@ def _sorting_order(keys: list[Array]) -> Array:
         stays = _precedes(own, other) == wants_less
         return [jnp.where(stays, a, b) for a, b in zip(own, other, strict=True)], None
 
-    padded = [jnp.pad(x, widths, constant_values=np.iinfo(x.dtype).max) for x in keys]
+    filled = [jnp.pad(x, widths, constant_values=np.iinfo(x.dtype).max) for x in keys]
     stages = jnp.array([(2 << k, 1 << j) for k in range(rounds) for j in range(k, -1, -1)])
-    final, _ = lax.scan(exchange, [*padded, jnp.broadcast_to(places, padded[0].shape)], stages)
+    final, _ = lax.scan(exchange, [*filled, jnp.broadcast_to(places, filled[0].shape)], stages)
     return final[-1][..., :n]
 
 
@@ -137,66 +136,6 @@ def _top(op: Op) -> Function:
         return [jnp.take_along_axis(x, order, axis, mode="clip"), order.astype(op.results[1].dtype)]
 
     return top
-
-
-def _shifted(
-    x: Array, offsets: Sequence[int], shape: Sequence[int], strides: Sequence[int]
-) -> Array:
-    limits = [k + (n - 1) * step + 1 for k, n, step in zip(offsets, shape, strides, strict=True)]
-    return lax.slice(x, offsets, limits, strides)
-
-
-def _padded(x: Array, fill: Any, padding: Any, dilation: Sequence[int]) -> Array:
-    config = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
-    return lax.pad(x, np.array(fill, x.dtype), config)
-
-
-def _window_sum(op: Op) -> Function | None:
-    params, window = op.params, op.params["window_dimensions"]
-
-    def total(x: Array) -> list[Array]:
-        x = _padded(x, 0, params["padding"], params["base_dilation"])
-        taps = (np.multiply(k, params["window_dilation"]).tolist() for k in np.ndindex(*window))
-        copies = (_shifted(x, k, op.result.shape, params["window_strides"]) for k in taps)
-        return [reduce(lax.add, copies)]
-
-    return total if math.prod(window) <= _MOST_TAPS else None
-
-
-def _convolution(op: Op) -> Function | None:
-    """A sum over the window's taps; or if the result is the smaller, a product for each place."""
-    params, (left, right, out) = op.params, op.params["dimension_numbers"]
-    window = [op.args[1].shape[k] for k in right[2:]]
-    places = [op.result.shape[k] for k in out[2:]]
-    strides, gaps = params["window_strides"], params["rhs_dilation"]
-
-    def convolved(x: Array, weights: Array) -> list[Array]:
-        x, weights = lax.transpose(x, left), lax.transpose(weights, right)
-        x = _padded(x, 0, [(0, 0), (0, 0), *params["padding"]], (1, 1, *params["lhs_dilation"]))
-
-        def copy(k: Any, step: Any, shape: list[int], steps: Any) -> Array:
-            offsets = [0, 0, *np.multiply(k, step).tolist()]
-            return _shifted(x, offsets, [*x.shape[:2], *shape], [1, 1, *steps])
-
-        def tap(k: Any) -> Array:
-            own, shifted = weights[:, :, *k], copy(k, gaps, places, strides)
-            if own.size == 1:
-                return shifted * own.reshape(())
-            return jnp.einsum("oi,ni...->no...", own, shifted)
-
-        if math.prod(window) <= math.prod(places):
-            result = reduce(lax.add, map(tap, np.ndindex(*window)))
-        else:
-            axes = list(range(1, x.ndim))
-            copies = (copy(k, strides, window, gaps) for k in np.ndindex(*places))
-            parts = [jnp.tensordot(own, weights, (axes, axes)) for own in copies]
-            result = jnp.stack(parts, -1).reshape(len(x), len(weights), *places)
-        return [lax.transpose(result, np.argsort(out).tolist())]
-
-    is_plain = params["feature_group_count"] == params["batch_group_count"] == 1
-    is_small = min(math.prod(window), math.prod(places)) <= _MOST_TAPS
-    is_uniform = len({x.dtype for x in (*op.args, op.result)}) == 1
-    return convolved if is_plain and is_small and is_uniform else None
 
 
 def _tile(op: Op) -> Function:
@@ -278,6 +217,7 @@ def without_empties(op: Opaque) -> Function | None:
 
 DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     **COMPOSITES,
+    **WINDOWS,
     "cumsum": partial(_cumulative, lax.add, 0),
     "cumprod": partial(_cumulative, lax.mul, 1),
     "cummax": partial(_cumulative, lax.max, -np.inf),
@@ -288,8 +228,6 @@ DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     "sort": _sort,
     "top_k": _top,
     **{f"{name}_to": partial(_comparison, getattr(operator, name)) for name in ("eq", "le", "lt")},
-    "reduce_window_sum": _window_sum,
-    "conv_general_dilated": _convolution,
     "fmuladd": lambda _: lambda x, y, z: [x * y + z],
     "polynomial": lambda _: lambda x, *terms: [reduce(lambda y, term: y * x + term, terms[::-1])],
     "pow": lambda op: lambda x, y: [lax.pow(x, y.astype(op.result.dtype))],

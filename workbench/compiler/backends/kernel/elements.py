@@ -110,6 +110,14 @@ def _slice(arrays: Arrays, op: Op, position: Position) -> Node:
     return arrays[op.args[0]].at(tuple(x * stride + start for x, start, stride in spans))
 
 
+def _patches(arrays: Arrays, op: Op, position: Position) -> Node:
+    axes, strides, gaps = (op.params[name] for name in ("axes", "strides", "gaps"))
+    source = list(position[len(axes) :])
+    for tap, axis, stride, gap in zip(position, axes, strides, gaps, strict=False):
+        source[axis] = source[axis] * stride + tap * gap
+    return arrays[op.args[0]].at(tuple(source))
+
+
 def _iota(arrays: Arrays, op: Op, position: Position) -> Node:
     return position[0].node(arrays.b).cast(op.result.dtype)
 
@@ -273,6 +281,7 @@ def _gather(arrays: Arrays, op: Op, position: Position) -> Node:
 AFFINE: dict[str, Element] = {
     "broadcast": lambda arrays, op, position: _broadcast_read(arrays, op.args[0], position),
     "iota": _iota,
+    "patches": _patches,
     "reshape": _reshape,
     "reverse": _reverse,
     "slice": _slice,

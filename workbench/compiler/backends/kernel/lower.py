@@ -9,9 +9,10 @@ from typing import NamedTuple
 from workbench.compiler.backends.kernel import reductions
 from workbench.compiler.backends.kernel.arrays import Arrays, is_literal
 from workbench.compiler.backends.kernel.butterflies import dft
+from workbench.compiler.backends.kernel.chunk_loops import emit_chunks
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.elements import element
-from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, bounded, lanes_of
+from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, lanes_of
 from workbench.compiler.backends.kernel.ir import Block, Node
 from workbench.compiler.backends.kernel.layout import along, row_major
 from workbench.compiler.backends.kernel.memory import ALIGNMENT
@@ -19,15 +20,12 @@ from workbench.compiler.backends.kernel.nests import Nest, copy, probed
 from workbench.compiler.backends.kernel.plan import INSIDE, Fused, Path, Plan, has_elements
 from workbench.compiler.backends.kernel.products import Contraction
 from workbench.compiler.backends.kernel.schedule import Schedule
-from workbench.compiler.backends.kernel.transposing import contiguous
 from workbench.compiler.backends.kernel.updates import UPDATES, update
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, View, ViewBuilder, window
+from workbench.ir.analysis import free_values
 from workbench.ir.builder import unbroadcast
 from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
 from workbench.ir.table import definition
-
-#: A chunk's part of an operand is transposed ahead of its loops only if it fits in the cache.
-_LARGEST_TRANSPOSED = 2**19
 
 
 class Lowered(NamedTuple):
@@ -56,8 +54,10 @@ def lowered(region: Region, schedule: Schedule) -> Lowered:
 
 def _mark(arrays: Arrays, region: Region) -> None:
     for op in region.ops:
-        if isinstance(op, Chunks) and op.chunking.lanes:
-            arrays.layouts |= {x: along(x.shape, k, op.chunking.lanes) for x, k in op.axes.items()}
+        if isinstance(op, Chunks):
+            width, shared = op.chunking.lanes or arrays.schedule.width, set(free_values(op.body))
+            own = ((x, k) for x, k in op.lanes.items() if x not in shared and not x.is_const)
+            arrays.layouts |= {x: along(x.shape, k, width) for x, k in own}
         for inner in op.regions:
             _mark(arrays, inner)
         if kind_of(op) in UPDATES:
@@ -337,39 +337,13 @@ class _Emitter:
                 arrays[x] = target.sealed()
 
     def _chunks(self, op: Chunks) -> None:
-        """The last chunk is moved back to fit, so it may repeat members of the one before."""
-        arrays, (number, *params), members = self.arrays, op.body.params, op.chunking.members
         targets = [
             self._fresh(x) if inner in op.axes else self._stack(x, inner)
             for x, inner in zip(op.results, op.body.results, strict=True)
         ]
-
-        def body(counter: Node) -> list[Node]:
-            first = Index.of(counter) * members
-            if op.size % members:
-                first = bounded(first.node(self.b), op.size - members + 1)
-
-            def starts(x: Value) -> list[Index]:
-                if x not in op.axes:
-                    return [Index.of(counter), *[ZERO] * len(x.shape)]
-                return [first if k == op.axes[x] else ZERO for k in range(len(x.shape))]
-
-            arrays[number] = arrays.registers(number, lambda _: counter)
-            for whole, x in zip(op.args, params, strict=True):
-                arrays[x] = window(arrays[whole], x.type, starts(x))
-                if x in arrays.layouts and not arrays.is_small(x):
-                    reuse = 2 * (x.type.nbytes <= _LARGEST_TRANSPOSED)
-                    arrays[x] = contiguous(arrays, arrays[x], arrays.layout(x), reuse)
-            pairs = zip(targets, op.body.results, strict=True)
-            _Emitter(arrays, op.body, [own.part(x.type, starts(x)) for own, x in pairs]).run()
-            return []
-
-        if op.chunking.is_threaded and op.count > 1 and not self.b.is_parallel:
-            self.b.parallel(op.count, body)
-        else:
-            self.b.loop(op.count, [], lambda counter, _: body(counter))
+        emit_chunks(self.arrays, op, targets, lambda own: _Emitter(self.arrays, op.body, own).run())
         for x, target in zip(op.results, targets, strict=True):
-            arrays[x] = self._settled(x, target)
+            self.arrays[x] = self._settled(x, target)
 
 
 def _is_like(a: Buffer, b: Buffer) -> bool:

@@ -35,7 +35,7 @@ INSIDE: Path = ("inside",)
 #: The step that stands for the region's results. Steps are numbered from the last.
 _RESULTS = -1
 #: Storing an array and loading it again is worth this many instructions for each element.
-_STORE_COST = 6
+STORE_COST = 6
 #: Limits on the copies of an expression, and on its depth, which the generator recurses over.
 _MOST_COPIES, _DEEPEST, _WIDENED = 16, 40, 8
 
@@ -158,8 +158,8 @@ class Plan:
         if kind_of(op) in AFFINE:
             return False
         repeats, cost = sum(reads.values()) - 1, self._costs[x] + (kind_of(op) in MOVEMENTS)
-        is_copied_often = len(reads) > _MOST_COPIES or (len(reads) > 4 and cost > _STORE_COST)
-        return is_copied_often or repeats * cost > _STORE_COST
+        is_copied_often = len(reads) > _MOST_COPIES or (len(reads) > 4 and cost > STORE_COST)
+        return is_copied_often or repeats * cost > STORE_COST
 
     def _nest(self, op: Op, layout: Layout, reduced: tuple[int, ...] = ()) -> int:
         """The latest nest that `op` can join. It may be its readers', if they read it in step."""

@@ -22,6 +22,8 @@ _ADD = ARITHMETIC["add"]
 _UNROLLED_TERMS = 6
 #: This many independent multiply-adds keep the machine busy.
 _IN_FLIGHT = 8
+#: XLA's library adds a product's terms in a row too, so this may be so many times a sum's length.
+_IN_A_ROW = 4
 
 
 def _multiply_add(x: Node, y: Node, total: Node) -> Node:
@@ -121,9 +123,18 @@ class Contraction:
         if row is None:
             return {axis: width * _even(vectors, _IN_FLIGHT)}
         if axis in self.summed:
-            return {axis: width, row: _even(self.shape[row], _IN_FLIGHT)}
+            return {axis: width} | self._rows_by_columns(row, shared, room)
         across = _even(vectors, max(math.isqrt(room), room // 2 // self.shape[row]))
         return {axis: width * across, row: _even(self.shape[row], min(room // across, 12))}
+
+    def _rows_by_columns(self, row: int, others: list[int], room: int) -> dict[int, int]:
+        """With a sum in the lanes, a vector of either factor serves several totals."""
+        sides = [(k in self.axes[0], k in self.axes[1]) for k in range(self.rank)]
+        across = (k for k in others if sides[k] == sides[row][::-1] != sides[row])
+        if (column := max(across, key=self.shape.__getitem__, default=None)) is None:
+            return {row: _even(self.shape[row], _IN_FLIGHT)}
+        columns = _even(self.shape[column], math.isqrt(room))
+        return {column: columns, row: _even(self.shape[row], room // columns)}
 
     def _blocked(self, target: Callable[[], Buffer]) -> View:
         arrays, b = self.arrays, self.arrays.b
@@ -139,7 +150,8 @@ class Contraction:
         order = sorted(range(self.rank), key=lambda k: k != axis)
         nest = Nest(b, arrays.schedule, layout, probe, self.summed, self._tiles(axis), order)
         totals = reductions.Totals(arrays, nest, self.result, target)
-        dtype = reductions.running_dtype(self.result, self.terms)
+        chains = _IN_A_ROW * (layout.width if axis in self.summed else 1)
+        dtype = reductions.running_dtype(self.result, self.terms // chains)
 
         def add(total: Node, position: Position) -> Node:
             x, y = self._read(position)

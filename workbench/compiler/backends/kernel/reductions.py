@@ -19,7 +19,7 @@ from workbench.ir.table import definition, identity_of
 
 Combine = Callable[[Node, Node], Node]
 
-#: A running float32 sum of more terms is taken in float64, or it would lose digits that XLA keeps.
+#: A running float32 total of more terms is kept in float64, or it would lose digits that XLA keeps.
 _LONGEST_FLOAT32_SUM = 1024
 
 
@@ -102,7 +102,10 @@ class Totals:
 
 def running(arrays: Arrays, op: Op, totals: Totals) -> Sum:
     (x,), combine, kind = op.args, combiner(op), definition(op).combines or ""
-    terms = math.prod(x.shape[k] for k in op.params["axes"])
+    layout = arrays.layout(x)
+    terms = math.prod(
+        -(-x.shape[k] // (layout.width if k == layout.axis else 1)) for k in op.params["axes"]
+    )
     dtype = running_dtype(op.result, terms if kind == "add" else 0)
     return Sum(
         arrays.b.constant(identity_of(kind, dtype), dtype),

@@ -22,3 +22,5 @@ class Chunking:
     #: The members in one vector, which may be several of the machine's; or 0, for rows in lanes.
     lanes: int
     is_threaded: bool
+    #: The chunks that one thread runs in a row, adding up their sums across the batch as it goes.
+    run: int = 1

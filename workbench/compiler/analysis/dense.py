@@ -1,0 +1,125 @@
+"""Independent axes of straight-line code on large arrays.
+
+An axis is followed forward from one operation, for as long as each slice along it is computed apart
+from the others. An array from outside may be read along any axis, or whole, at each of its uses. So
+a pair potential has a batch of rows, though its rows and its columns come from the same points.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from workbench.compiler.analysis.axes import groups
+from workbench.ir.analysis import operands
+from workbench.ir.nodes import Op, Value
+from workbench.ir.table import Cost, definition
+
+#: An array of this many bytes does not stay in the first-level cache.
+LARGE = 2**15
+_NARROWING = 8
+
+
+class Index(NamedTuple):
+    """One index of an operation, as an axis of each operand and of the results, where they have it.
+
+    The results have none if the operation sums over it.
+    """
+
+    args: tuple[int | None, ...]
+    result: int | None
+
+
+def indices_of(op: Op) -> list[Index]:
+    """Those of size 2 or more, along which `op` can be done a part at a time."""
+    if op.regions:
+        return []
+    # One value may be several operands, each with other axes.
+    apart = replace(op, args=[x.fresh() for x in op.args], results=[x.fresh() for x in op.results])
+    found = []
+    for axes in map(dict, groups(apart)):
+        index = Index(tuple(map(axes.get, apart.args)), axes.get(apart.results[0]))
+        is_long = any(x.shape[k] > 1 for x, k in axes.items())
+        if is_long and (index.result is not None or op.kind in ("sum", "dot")):
+            found.append(index)
+    return found
+
+
+def is_large(op: Op) -> bool:
+    """Whether it computes with a large array."""
+    is_computing = not op.regions and definition(op).cost is not Cost.FREE
+    return is_computing and any(x.type.nbytes >= LARGE for x in (*op.args, *op.results))
+
+
+def is_end(op: Op) -> bool:
+    """Whether it is a product or a reduction, whose result cannot be computed where it is read."""
+    return op.kind == "dot" or bool(definition(op).combines)
+
+
+def is_narrowed(x: Value) -> bool:
+    """Whether it is the result of such an operation, and much smaller than an operand of that."""
+    return bool(x.op and is_end(x.op) and any(y.size >= _NARROWING * x.size for y in x.op.args))
+
+
+@dataclass
+class Sweep:
+    """Operations in order, each with its share of one index."""
+
+    size: int
+    indices: dict[Op, Index]
+
+    @property
+    def summed(self) -> int:
+        """The elements of the results that are sums over the index."""
+        ends = ((op, index) for op, index in self.indices.items() if is_end(op))
+        return sum(op.result.size for op, index in ends if index.result is None)
+
+    @property
+    def narrowed(self) -> set[Value]:
+        """The results that are worth the sweep. One lone product or reduction needs none."""
+        ends = [(op.result, index) for op, index in self.indices.items() if is_end(op)]
+        narrow = {x for x, index in ends if index.result is None or is_narrowed(x)}
+        return narrow if len(ends) > 1 else set()
+
+
+class Sweeps:
+    """Finds the sweeps in a list of operations."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._ops = list(ops)
+        self.indices = {op: indices_of(op) for op in ops}
+
+    def __iter__(self) -> Iterator[Sweep]:
+        """One from each index of each large operation, unless an earlier sweep has that index."""
+        covered = set[tuple[Op, Index]]()
+        for place, op in enumerate(self._ops):
+            for index in self.indices[op] if is_large(op) else ():
+                if (op, index) not in covered:
+                    sweep = self._forward(place, index)
+                    covered.update(sweep.indices.items())
+                    yield sweep
+
+    def _forward(self, place: int, first: Index) -> Sweep:
+        seed = self._ops[place]
+        sizes = zip((*seed.args, *seed.results), (*first.args, first.result), strict=False)
+        sweep = Sweep(next(x.shape[k] for x, k in sizes if k is not None), {})
+        #: The axis of each result so far, or None if it is complete only when the sweep is.
+        axes: dict[Value, int | None] = {}
+        sums = set[Value]()
+        for op in self._ops[place:]:
+            if op is not seed and axes.keys().isdisjoint(operands(op)):
+                continue
+            fitting = (x for x in self.indices[op] if _continues(x, op, axes))
+            index = first if op is seed else next(fitting, None)
+            if op.kind == "transpose" and op.args[0] in sums:
+                # A product can give its result in any order, at no cost.
+                index = Index((None,), None)
+            if index:
+                sweep.indices[op] = index
+                sums.update(op.results if index.result is None and op.kind == "dot" else ())
+            axes |= dict.fromkeys(op.results, index.result if index else None)
+        return sweep
+
+
+def _continues(index: Index, op: Op, axes: dict[Value, int | None]) -> bool:
+    pairs = zip(op.args, index.args, strict=True)
+    return all(k is not None and axes[x] == k for x, k in pairs if x in axes)

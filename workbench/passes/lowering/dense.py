@@ -1,0 +1,131 @@
+"""Which straight-line code on large arrays becomes a kernel of our own."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from workbench import devices
+from workbench.calculus.rules import rule
+from workbench.compiler.analysis.dense import is_end, is_large
+from workbench.compiler.backends.kernel import regions
+from workbench.compiler.backends.kernel.chunks import Chunks
+from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
+from workbench.compiler.backends.kernel.tiling import EXPANSION
+from workbench.cost import estimate
+from workbench.cost.estimate import Estimate
+from workbench.cost.target import Target
+from workbench.driver import Context, Decision
+from workbench.ir.analysis import free_values, inputs_of
+from workbench.ir.nodes import Op, Region, Value, kind_of
+from workbench.ir.table import is_native
+from workbench.passes.lowering.schedules import width_of
+from workbench.passes.lowering.tiles import Tiles
+
+FUSED = rule(
+    "fuse-rows",
+    "rows in one pass",
+    "a kernel takes a few rows of large arrays through the value and the gradient at a time",
+)
+
+#: Generating more operations as one function would take longer than XLA does.
+_MOST_OPERATIONS = 1500
+#: The library's packing pays if even the smallest of a product's arrays fills this much cache.
+_PACKED = 0.3
+#: A byte from the cache takes this share of the time of one from memory.
+_CACHED = 0.1
+#: XLA's speed grows about as this power of the number of cores.
+_SCALING = 0.7
+
+
+def _alone(ops: Sequence[Op], results: Sequence[Value]) -> Region:
+    return decomposed(Region(inputs_of(ops), list(ops), list(results)))
+
+
+def _is_for_library(op: Op, on: Target) -> bool:
+    """A product with one array far larger than the others is better never stored whole."""
+    stacked = [op.args[0].shape[k] for k in op.params["dims"][1][0]] if op.kind == "dot" else []
+    least, middle, most = sorted(x.type.nbytes / math.prod(stacked) for x in (*op.args, op.result))
+    return least > _PACKED * on.cached_bytes and most < EXPANSION * middle
+
+
+def _fits(op: Op, on: Target) -> bool:
+    """What would be a loop or a call in a kernel, such as a sort, cannot be taken in chunks."""
+    if kind_of(op) in ("dot", "conv_general_dilated") and _is_for_library(op, on):
+        return False
+    if op.regions or not (op.kind == "dot" or obstacle(op) is None):
+        return False
+    parts = [] if is_native(op) else _alone([op], op.results).ops
+    return not any(x.regions or kind_of(x) == "dft" for x in parts)
+
+
+def _traffic(region: Region) -> int:
+    """The bytes that go through memory outside any chunks, if only cheap work is fused."""
+    ops = [op for op in region.ops if not op.regions]
+    stored = sum(x.type.nbytes for x in estimate.kernel_results(ops, region.results))
+    return stored + sum(x.type.nbytes for op in ops if is_end(op) for x in op.args)
+
+
+def _held(region: Region) -> int:
+    """The bytes of the largest array on the way that a product or a reduction reads or makes."""
+    inner = (x for op in region.ops if is_end(op) for x in (*op.args, *op.results))
+    return max((x.type.nbytes for x in inner if x.op and x not in region.results), default=0)
+
+
+def _chunk_seconds(op: Chunks, on: Target) -> float:
+    """Its operands and results go through memory, and every chunk goes over what is shared."""
+    shared = sum(x.type.nbytes for x in (*free_values(op.body), *op.totals.values()))
+    rate = on.byte if shared > 2 * on.cached_bytes else _CACHED * on.byte
+    moved = sum(x.type.nbytes for x in (*op.args, *op.results, *free_values(op.body)))
+    return moved * on.byte + op.count * shared * rate
+
+
+def _idleness(op: Chunks) -> float:
+    """How many times longer it takes for want of chunks, beside XLA on more than two cores."""
+    cores = max(devices.cores(), 2)
+    share = (cores / 2) ** _SCALING / (min(cores, max(op.runs, 2)) / 2)
+    return max(share, 1) if op.chunking.is_threaded else 1
+
+
+def _estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Estimate]:
+    """Both do the same arithmetic."""
+    region = _alone(parts.inside, parts.outputs)
+    assert on.machine is not None
+    work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
+    old += len(estimate.kernel_results(region.ops)) * on.launch
+    held = _held(region)
+    region = Tiles(seed, width_of(region, on.machine), on, None)(region)
+    chunks = [op for op in region.ops if isinstance(op, Chunks)]
+    new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region) * on.byte
+    new = new * max(map(_idleness, chunks), default=1) + len(parts.inside) * on.compiling
+    return {False: Estimate(work + old, held), True: Estimate(new, _held(region))}
+
+
+def with_kernels(
+    ops: list[Op],
+    results: Sequence[Value],
+    context: Context,
+    decision: Decision[bool],
+    kernel: Callable[[Op, regions.Partition], Op],
+) -> list[Op]:
+    """`kernel` makes the operation that stands for a part of `ops`, which is named by its first."""
+    fitting, tried = dict[Op, bool](), set[Op]()
+
+    def fits(op: Op) -> bool:
+        if op not in fitting:
+            fitting[op] = _fits(op, context.target)
+        return fitting[op] and op not in tried
+
+    while seed := next((op for op in ops if is_large(op) and fits(op)), None):
+        allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
+        parts = regions.around(seed, ops, results, allowed.__contains__)
+        tried.update(filter(is_large, parts.inside))
+        if context.choose(decision, seed.site, _estimates(seed, parts, context.target), seed):
+            count = estimate.operations(parts.inside)
+            before = f"{count} operations, on arrays of up to {_size(parts.inside)}"
+            context.rewrote(FUSED, seed, before, "one kernel", site=seed.site)
+            ops = [*parts.before, kernel(seed, parts), *parts.after]
+    return ops
+
+
+def _size(ops: list[Op]) -> str:
+    nbytes = max(x.type.nbytes for op in ops for x in (*op.args, *op.results))
+    return f"{nbytes / 1e6:,.1f} MB"
