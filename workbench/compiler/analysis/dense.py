@@ -7,6 +7,7 @@ a pair potential has a batch of rows, though its rows and its columns come from 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from workbench.compiler.analysis.axes import groups
@@ -44,10 +45,10 @@ def indices_of(op: Op) -> list[Index]:
     return found
 
 
-def is_large(op: Op) -> bool:
+def is_large(op: Op, least: float = LARGE) -> bool:
     """Whether it computes with a large array."""
     is_computing = not op.regions and definition(op).cost is not Cost.FREE
-    return is_computing and any(x.type.nbytes >= LARGE for x in (*op.args, *op.results))
+    return is_computing and any(x.type.nbytes >= least for x in (*op.args, *op.results))
 
 
 def is_end(op: Op) -> bool:
@@ -81,45 +82,42 @@ class Sweep:
         return narrow if len(ends) > 1 else set()
 
 
-class Sweeps:
-    """Finds the sweeps in a list of operations."""
+def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
+    """One from each index of each operation on so many bytes, unless an earlier sweep has that."""
+    indices, covered = cache(indices_of), set[tuple[Op, Index]]()
+    last_use = {x: k for k, op in enumerate(ops) for x in operands(op)}
 
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self._ops = list(ops)
-        self.indices = {op: indices_of(op) for op in ops}
-
-    def __iter__(self) -> Iterator[Sweep]:
-        """One from each index of each large operation, unless an earlier sweep has that index."""
-        covered = set[tuple[Op, Index]]()
-        for place, op in enumerate(self._ops):
-            for index in self.indices[op] if is_large(op) else ():
-                if (op, index) not in covered:
-                    sweep = self._forward(place, index)
-                    covered.update(sweep.indices.items())
-                    yield sweep
-
-    def _forward(self, place: int, first: Index) -> Sweep:
-        seed = self._ops[place]
-        sizes = zip((*seed.args, *seed.results), (*first.args, first.result), strict=False)
-        sweep = Sweep(next(x.shape[k] for x, k in sizes if k is not None), {})
+    def forward(place: int, index: Index | None) -> Iterator[tuple[Op, Index]]:
         #: The axis of each result so far, or None if it is complete only when the sweep is.
         axes: dict[Value, int | None] = {}
-        sums = set[Value]()
-        for op in self._ops[place:]:
-            if op is not seed and axes.keys().isdisjoint(operands(op)):
+        sums, end = set[Value](), place
+        for k, op in enumerate(ops[place:], place):
+            if k > end:
+                return
+            if axes and axes.keys().isdisjoint(operands(op)):
                 continue
-            fitting = (x for x in self.indices[op] if _continues(x, op, axes))
-            index = first if op is seed else next(fitting, None)
             if op.kind == "transpose" and op.args[0] in sums:
                 # A product can give its result in any order, at no cost.
                 index = Index((None,), None)
-            if index:
-                sweep.indices[op] = index
-                sums.update(op.results if index.result is None and op.kind == "dot" else ())
+            elif axes:
+                is_ready = all(axes.get(x, 0) is not None for x in op.args)
+                index = next((x for x in indices(op) if is_ready and _continues(x, op, axes)), None)
             axes |= dict.fromkeys(op.results, index.result if index else None)
-        return sweep
+            if index:
+                yield op, index
+                sums.update(op.results if index.result is None and op.kind == "dot" else ())
+                end = max(end, *(last_use.get(x, 0) for x in op.results))
+
+    for place, op in enumerate(ops):
+        for index in indices(op) if is_large(op, least) else ():
+            if (op, index) not in covered:
+                sizes = zip((*op.args, *op.results), (*index.args, index.result), strict=False)
+                size = next(x.shape[k] for x, k in sizes if k is not None)
+                sweep = Sweep(size, dict(forward(place, index)))
+                covered.update(sweep.indices.items())
+                yield sweep
 
 
 def _continues(index: Index, op: Op, axes: dict[Value, int | None]) -> bool:
     pairs = zip(op.args, index.args, strict=True)
-    return all(k is not None and axes[x] == k for x, k in pairs if x in axes)
+    return all(axes[x] == k for x, k in pairs if x in axes)

@@ -16,9 +16,9 @@ from workbench.cost.target import Target
 from workbench.driver import Context, Decision
 from workbench.ir.analysis import free_values, inputs_of
 from workbench.ir.nodes import Op, Region, Value, kind_of
-from workbench.ir.table import is_native
+from workbench.ir.table import definition, is_native
 from workbench.passes.lowering.schedules import width_of
-from workbench.passes.lowering.tiles import Tiles
+from workbench.passes.lowering.tiles import Tiles, in_memory
 
 FUSED = rule(
     "fuse-rows",
@@ -30,8 +30,8 @@ FUSED = rule(
 _MOST_OPERATIONS = 1500
 #: The library's packing pays if even the smallest of a product's arrays fills this much cache.
 _PACKED = 0.3
-#: A byte from the cache takes this share of the time of one from memory.
-_CACHED = 0.1
+#: The time of a byte that every chunk goes over, against that of one which is streamed once.
+_CACHED, _UNCACHED = 0.1, 2
 #: XLA's speed grows about as this power of the number of cores.
 _SCALING = 0.7
 
@@ -61,19 +61,28 @@ def _traffic(region: Region) -> int:
     """The bytes that go through memory outside any chunks, if only cheap work is fused."""
     ops = [op for op in region.ops if not op.regions]
     stored = sum(x.type.nbytes for x in estimate.kernel_results(ops, region.results))
-    return stored + sum(x.type.nbytes for op in ops if is_end(op) for x in op.args)
+    return stored + sum(in_memory(x).type.nbytes for op in ops if is_end(op) for x in op.args)
+
+
+def _patch_bytes(op: Op) -> float:
+    """XLA's convolution copies each window of its input, and reads that back."""
+    if kind_of(op) != "conv_general_dilated":
+        return 0
+    features = op.result.shape[op.params["dimension_numbers"].out_spec[1]]
+    groups = op.params["feature_group_count"] * op.params["batch_group_count"]
+    return float(definition(op).units(op) * groups / features * op.result.dtype.itemsize)
 
 
 def _held(region: Region) -> int:
     """The bytes of the largest array on the way that a product or a reduction reads or makes."""
-    inner = (x for op in region.ops if is_end(op) for x in (*op.args, *op.results))
+    inner = (in_memory(x) for op in region.ops if is_end(op) for x in (*op.args, *op.results))
     return max((x.type.nbytes for x in inner if x.op and x not in region.results), default=0)
 
 
 def _chunk_seconds(op: Chunks, on: Target) -> float:
     """Its operands and results go through memory, and every chunk goes over what is shared."""
     shared = sum(x.type.nbytes for x in (*free_values(op.body), *op.totals.values()))
-    rate = on.byte if shared > 2 * on.cached_bytes else _CACHED * on.byte
+    rate = on.byte * (_UNCACHED if shared > 2 * on.cached_bytes else _CACHED)
     moved = sum(x.type.nbytes for x in (*op.args, *op.results, *free_values(op.body)))
     return moved * on.byte + op.count * shared * rate
 
@@ -90,6 +99,7 @@ def _estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Est
     region = _alone(parts.inside, parts.outputs)
     assert on.machine is not None
     work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
+    old += sum(map(_patch_bytes, parts.inside)) * on.byte
     old += len(estimate.kernel_results(region.ops)) * on.launch
     held = _held(region)
     region = Tiles(seed, width_of(region, on.machine), on, None)(region)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from workbench.compiler.analysis.dense import LARGE, Sweep, is_end
+from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.lanes import lane_axes
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
 from workbench.compiler.backends.kernel.plan import STORE_COST
@@ -13,7 +14,7 @@ from workbench.compiler.backends.kernel.tiling import EXPANSION, instructions, t
 from workbench.cost.target import Target
 from workbench.driver import Context, Decision
 from workbench.ir.analysis import inputs_of, users
-from workbench.ir.nodes import Branch, Loop, Op, Region, Value
+from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
 from workbench.ir.sites import fingerprint
 
 TILE: Decision[int] = Decision(
@@ -46,6 +47,7 @@ class Tiles:
     ) -> None:
         self._at, self._width, self._on, self._context = at, width, on, context
         self._is_threaded, self._count = is_threaded, 0
+        self._room = _CACHE_SHARE * on.cached_bytes
 
     def __call__(self, region: Region) -> Region:
         """`region` is spent. The chunks of a batch of loops are left as they are."""
@@ -58,21 +60,22 @@ class Tiles:
         region = Region(region.params, ops, region.results)
         # In and around a loop, arrays about as large as its own are best left to fuse.
         own = *inputs_of(ops), *(x for op in ops if op.regions for x in op.results)
-        least = max(EXPANSION * max((x.size for x in own), default=0), LARGE)
-        choose = partial(self._chosen, is_outermost=True, least=least * isinstance(self._at, Loop))
-        return tiled(region, choose, self._finished, {})
+        least = max(EXPANSION * max((x.type.nbytes for x in own), default=0), self._room)
+        choose = partial(self._chosen, is_outermost=True)
+        return tiled(region, choose, self._finished, {}, least if isinstance(self._at, Loop) else LARGE)
 
     def _finished(self, body: Region, axes: dict[Value, int]) -> tuple[Region, dict[Value, int]]:
-        body = tiled(body, partial(self._chosen, is_outermost=False), self._finished, axes)
+        """An estimate looks only at the outermost chunks."""
+        if self._context is None:
+            return body, {}
+        choose = partial(self._chosen, is_outermost=False)
+        body = tiled(body, choose, self._finished, axes, self._room)
         return body, lane_axes(body, self._width)
 
-    def _chosen(self, sweep: Sweep, *, is_outermost: bool, least: float = 0) -> Chunking | None:
-        """A sweep is cut only if it makes an array of at `least` so many elements."""
+    def _chosen(self, sweep: Sweep, *, is_outermost: bool) -> Chunking | None:
         size, summed, work = sweep.size, sweep.summed, sum(map(instructions, sweep.indices))
         share = self._on.cached_bytes / max(_stored_bytes(sweep), 1)
         if share > 1 and not is_outermost:
-            return None
-        if max(op.results[0].size for op in sweep.indices if instructions(op)) < least:
             return None
         # As many as fit in the cache, unless more are needed to pay for what each chunk repeats.
         paying = min(_AMORTISED * (4 * summed + _streamed(sweep)) / work, 1 / 2)
@@ -104,16 +107,16 @@ class Tiles:
         return min(near, key=lambda n: (n % self._width > 0, abs(n - rows)), default=rows)
 
 
-def _in_memory(x: Value) -> Value:
+def in_memory(x: Value) -> Value:
     """The array of which `x` is a view."""
-    while x.op and x.op.args and not x.op.regions and not instructions(x.op):
+    while x.op and x.op.args and kind_of(x.op) in AFFINE:
         x = x.op.args[0]
     return x
 
 
 def _factors(sweep: Sweep) -> list[tuple[Value, int | None]]:
     products = ((op, index) for op, index in sweep.indices.items() if op.kind == "dot")
-    return [x for op, own in products for x in zip(map(_in_memory, op.args), own.args, strict=True)]
+    return [x for op, own in products for x in zip(map(in_memory, op.args), own.args, strict=True)]
 
 
 def _streamed(sweep: Sweep) -> int:

@@ -106,7 +106,8 @@ class Contraction:
             cost += self.result.size
         for view, (x, own) in zip(self.views, self._factors, strict=True):
             probe = probed(b, self.arrays.layout(x), view.at)
-            if axis in own and not probe.is_contiguous(own.index(axis)) and probe.depth == b.depth:
+            is_hoisted = b.within_arms(probe.depth) < b.depth
+            if axis in own and not probe.is_contiguous(own.index(axis)) and not is_hoisted:
                 cost += x.size
         return cost
 
@@ -165,5 +166,6 @@ class Contraction:
 
 
 def _even(n: int, most: int) -> int:
-    """The size of the fewest equal tiles, of up to `most`, that cover n."""
-    return -(-n // -(-n // most))
+    """The size of tiles, of up to `most`, that cover n. A remainder would be more code."""
+    divisors = (k for k in range(most, (2 * most - 1) // 3, -1) if n % k == 0)
+    return next(divisors, -(-n // -(-n // most)))

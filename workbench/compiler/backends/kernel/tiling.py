@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from workbench.compiler.analysis.axes import Batch
-from workbench.compiler.analysis.dense import LARGE, Index, Sweep, Sweeps, indices_of, is_narrowed
+from workbench.compiler.analysis.dense import LARGE, Index, Sweep, indices_of, is_narrowed, sweeps_in
 from workbench.compiler.backends.kernel.arithmetic import COSTS
 from workbench.compiler.backends.kernel.chunks import Cutter, Finish
 from workbench.compiler.backends.kernel.editing import made
@@ -36,21 +36,26 @@ def tiled(
     choose: Callable[[Sweep], Chunking | None],
     finish: Finish,
     outer: Mapping[Value, int],
+    least: float = LARGE,
 ) -> Region:
-    """`region` is spent. If it is the body of a chunk, `outer` has the batch axes of that."""
+    """`region` is spent. If it is the body of a chunk, `outer` has the batch axes of that.
+
+    A sweep starts from an array of at `least` so many bytes.
+    """
     declined = set[Value]()
-
-    def is_open(sweep: Sweep) -> bool:
-        own = ((op.results[0], index.result) for op, index in sweep.indices.items())
-        return bool(sweep.narrowed - declined) and outer.items().isdisjoint(own)
-
-    while sweeps := list(filter(is_open, Sweeps(region.ops))):
-        if chunking := choose(sweep := max(sweeps, key=_merit)):
-            region, batch = _Separation(region, sweep).parts()
-            region = Cutter(batch, chunking).applied_to(region, finish)
-        else:
+    while True:
+        sweeps = (x for x in sweeps_in(region.ops, least) if x.narrowed)
+        for sweep in sorted(sweeps, key=_merit, reverse=True):
+            own = ((op.results[0], index.result) for op, index in sweep.indices.items())
+            if sweep.narrowed <= declined or not outer.items().isdisjoint(own):
+                continue
+            if chunking := choose(sweep):
+                region, batch = _Separation(region, sweep).parts()
+                region = Cutter(batch, chunking).applied_to(region, finish)
+                break
             declined |= sweep.narrowed
-    return region
+        else:
+            return region
 
 
 def _merit(sweep: Sweep) -> float:

@@ -13,7 +13,7 @@ def contiguous(arrays: Arrays, view: View, layout: Layout, reuse: int) -> View:
     b, probe = arrays.b, probed(arrays.b, layout, view.at)
     if layout.axis is None or probe.is_contiguous(layout.axis):
         return view
-    if probe.depth == b.depth and reuse < 2:
+    if b.within_arms(probe.depth) == b.depth and reuse < 2:
         return view
     with b.hoisted(b.within_arms(probe.depth)):
         target = b.buffer(view.type, layout.strides)
