@@ -191,3 +191,29 @@ def test_convolutions_and_pooling(seed):
         return jnp.sum(jnp.sin(lax.reduce_window(y, start, extreme, window, strides, "SAME")))
 
     agrees(jax.value_and_grad(loss, (0, 1)), x, w, schedule=random_schedule(seed)[0])
+
+
+def flops(fn, *args):
+    return jax.jit(fn).lower(*args).compile().cost_analysis()["flops"]
+
+
+def test_xla_does_not_repeat_a_residual_stream_for_each_layer():
+    def network(weights, x):
+        for w in weights:
+            x = x + jnp.tanh(x.mean(1, keepdims=True) * w)
+        return jnp.sum(x**2)
+
+    x, ours = noise(0, 40, 128), wb.grad(network, config=config(kernel=False))
+    assert flops(ours, list(noise(1, 24, 128)), x) < 2.3 * flops(ours, list(noise(1, 12, 128)), x)
+    check(network, list(noise(1, 8, 128)), x, kernel=False)
+
+
+def test_a_causal_mask_needs_no_guard_on_the_queries_and_a_padding_mask_does():
+    def scores(mask):
+        return lambda q, k: jnp.sum(jnp.where(mask, jnp.sin(q @ k.T), 0))
+
+    q, k, causal = noise(0, 70, 2), noise(1, 70, 2), np.tri(70, dtype=bool)
+    assert "jnp.any" not in wb.explain(scores(causal), q, k).code
+    padded = causal & (np.arange(70) < 69)[:, None]
+    want, k[69] = jax.grad(scores(padded))(q, k), np.nan
+    assert_close(wb.grad(scores(padded), config=config())(q, k), want)

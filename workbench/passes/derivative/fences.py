@@ -1,4 +1,4 @@
-"""Keeping XLA's compile time in proportion to a long tangle of scalar code, such as a table.
+"""Keeping XLA's work in proportion to a long tangle of scalar code, or a long chain of sums.
 
 XLA copies a cheap operation into every kernel that uses it, and with it all that it comes from. It
 does not copy a division, so a division by a one that it cannot see stops that.
@@ -7,6 +7,7 @@ does not copy a division, so a division by a one that it cannot see stops that.
 import math
 from collections import Counter
 
+from workbench.compiler.analysis.dense import LARGE
 from workbench.driver import Context, Pass
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, Env, each_region
@@ -16,6 +17,8 @@ from workbench.ir.table import Cost, definition, is_native
 #: XLA takes some seconds over this many copies. A loop's body gains more from being left whole.
 _MOST_COPIES, _MOST_IN_A_LOOP = 4000, 30_000
 _LARGEST_CONE, _LARGEST_VALUE = 8, 16
+#: A chain of sums is cut after every so many links.
+_LINKS = 2
 
 
 def _cut(region: Region, largest: float) -> tuple[int, set[Value]]:
@@ -43,11 +46,30 @@ def _cut(region: Region, largest: float) -> tuple[int, set[Value]]:
     return total, chosen
 
 
+def _links(region: Region) -> set[Value]:
+    """Where to cut a long chain of sums of large arrays, such as a network's residual stream.
+
+    Reverse mode makes such a chain too, which XLA would compute again for each reader of a link.
+    """
+    uses = Counter(x for op in region.ops for x in set(operands(op)))
+    depths, chosen, deepest = Counter[Value](), set[Value](), 0
+    for op in region.ops:
+        if op.kind in ("add", "sub") and op.result.active and op.result.type.nbytes >= LARGE:
+            depths[op.result] = max(depths[x] for x in op.args) + (uses[op.result] > 1)
+            deepest = max(deepest, depths[op.result])
+            if uses[op.result] > 1 and not depths[op.result] % _LINKS:
+                chosen.add(op.result)
+    return chosen if deepest > 2 * _LINKS else set()
+
+
 def _fenced(region: Region, place: str) -> Region | None:
     most = _MOST_IN_A_LOOP if place else _MOST_COPIES
-    if len(region.ops) ** 2 < most or _cut(region, math.inf)[0] <= most:
+    chosen = set() if place else _links(region)
+    if len(region.ops) ** 2 >= most and _cut(region, math.inf)[0] > most:
+        chosen |= _cut(region, _LARGEST_CONE)[1]
+    if not chosen:
         return None
-    b, env, (_, chosen) = Builder(), Env(), _cut(region, _LARGEST_CONE)
+    b, env = Builder(), Env()
     for op in region.ops:
         b.copy([op], env)
         env |= {x: b.emit("fence", env[x]) for x in op.results if x in chosen}
@@ -60,7 +82,7 @@ def _run(region: Region, context: Context) -> Region | None:
 
 FENCES = Pass(
     "fences",
-    "Keeps XLA from copying a tangle of scalar code many times.",
+    "Keeps XLA from copying a tangle of scalar code, or a chain of sums, many times.",
     _run,
     is_phi_calculus=False,
 )

@@ -32,6 +32,10 @@ _MOST_OPERATIONS = 1500
 _PACKED = 0.3
 #: The time of a byte that every chunk goes over, against that of one which is streamed once.
 _CACHED, _UNCACHED = 0.1, 2
+#: The seconds that generating an operation takes, and a product or a reduction on top.
+_PER_OPERATION, _PER_END = 0.001, 0.01
+#: A first call may be so many seconds longer than JAX's. More must be won back in so many calls.
+_UNNOTICED, _CALLS = 1, 500
 #: XLA's speed grows about as this power of the number of cores.
 _SCALING = 0.7
 
@@ -81,9 +85,10 @@ def _held(region: Region) -> int:
 
 def _chunk_seconds(op: Chunks, on: Target) -> float:
     """Its operands and results go through memory, and every chunk goes over what is shared."""
-    shared = sum(x.type.nbytes for x in (*free_values(op.body), *op.totals.values()))
+    whole = list(map(in_memory, free_values(op.body)))
+    shared = sum(x.type.nbytes for x in (*whole, *op.totals.values()))
     rate = on.byte * (_UNCACHED if shared > 2 * on.cached_bytes else _CACHED)
-    moved = sum(x.type.nbytes for x in (*op.args, *op.results, *free_values(op.body)))
+    moved = sum(x.type.nbytes for x in (*{*map(in_memory, op.args), *whole}, *op.results))
     return moved * on.byte + op.count * shared * rate
 
 
@@ -94,19 +99,29 @@ def _idleness(op: Chunks) -> float:
     return max(share, 1) if op.chunking.is_threaded else 1
 
 
+def _compiling(region: Region, on: Target) -> float:
+    """What each call pays for the time that it takes to generate the kernel."""
+    seconds = len(region.ops) * _PER_OPERATION + sum(map(is_end, region.ops)) * _PER_END
+    return max(seconds - _UNNOTICED, 0) / _CALLS + len(region.ops) * on.compiling
+
+
 def _estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Estimate]:
-    """Both do the same arithmetic."""
+    """Both do the same arithmetic. XLA's other work counts too, so that a kernel must matter."""
     region = _alone(parts.inside, parts.outputs)
     assert on.machine is not None
     work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
     old += sum(map(_patch_bytes, parts.inside)) * on.byte
     old += len(estimate.kernel_results(region.ops)) * on.launch
-    held = _held(region)
+    held, price = _held(region), _compiling(region, on)
     region = Tiles(seed, width_of(region, on.machine), on, None)(region)
     chunks = [op for op in region.ops if isinstance(op, Chunks)]
     new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region) * on.byte
-    new = new * max(map(_idleness, chunks), default=1) + len(parts.inside) * on.compiling
-    return {False: Estimate(work + old, held), True: Estimate(new, _held(region))}
+    new = new * max(map(_idleness, chunks), default=1) + price
+    rest = estimate.work(
+        [op for op in (*parts.before, *parts.after) if is_large(op)], on.in_kernels
+    )
+    new += on.hand_over * bool(rest)
+    return {False: Estimate(work + old + rest, held), True: Estimate(new + rest, _held(region))}
 
 
 def with_kernels(

@@ -62,7 +62,9 @@ class Tiles:
         own = *inputs_of(ops), *(x for op in ops if op.regions for x in op.results)
         least = max(EXPANSION * max((x.type.nbytes for x in own), default=0), self._room)
         choose = partial(self._chosen, is_outermost=True)
-        return tiled(region, choose, self._finished, {}, least if isinstance(self._at, Loop) else LARGE)
+        return tiled(
+            region, choose, self._finished, {}, least if isinstance(self._at, Loop) else LARGE
+        )
 
     def _finished(self, body: Region, axes: dict[Value, int]) -> tuple[Region, dict[Value, int]]:
         """An estimate looks only at the outermost chunks."""

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from workbench import compat
 from workbench.frontend.jaxprs import capture, trace_into
 from workbench.ir.analysis import operands
 from workbench.ir.builder import Builder, Env
@@ -101,7 +103,7 @@ class Condition(NamedTuple):
         for kind, shape, detail in self.views:
             if kind == "any":
                 axes = tuple(k for k, n in enumerate(x.shape) if not shape or shape[k] != n)
-                x = b.reshape(b.emit("any", x, axes=axes), shape)
+                x = b.reshape(_anywhere(b, x, axes), shape)
             elif kind == "transpose":
                 x = b.emit("transpose", x, axes=detail)
             elif kind in ("read", "wins"):
@@ -160,6 +162,13 @@ def _wins(b: Builder, op: Op, args: list[Value], position: int) -> Value:
         result = b.reshape(result, [1 if k in axes else n for k, n in enumerate(args[0].shape)])
     assert entry.passes_over is not None
     return b.emit("not", b.emit(entry.passes_over, args[position], result))
+
+
+def _anywhere(b: Builder, flags: Value, axes: Shape) -> Value:
+    """A constant may hold somewhere in every row, as a causal mask does, and so guard nothing."""
+    found = b.emit("any", flags, axes=axes)
+    is_known = flags.is_const and compat.is_readable(flags.const)
+    return b.full(found.type, True) if is_known and np.any(flags.const, axes).all() else found
 
 
 def _read(b: Builder, taken: Value, op: Op, args: list[Value], position: int) -> Value:

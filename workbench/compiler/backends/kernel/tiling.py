@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from workbench.compiler.analysis.axes import Batch
-from workbench.compiler.analysis.dense import LARGE, Index, Sweep, indices_of, is_narrowed, sweeps_in
+from workbench.compiler.analysis.dense import (
+    LARGE,
+    Index,
+    Sweep,
+    indices_of,
+    is_narrowed,
+    sweeps_in,
+)
 from workbench.compiler.backends.kernel.arithmetic import COSTS
 from workbench.compiler.backends.kernel.chunks import Cutter, Finish
 from workbench.compiler.backends.kernel.editing import made
