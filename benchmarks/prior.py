@@ -3,6 +3,7 @@
 It walks at random through the decisions of generated programs and of the gallery, and times each
 step beside the one before. The trials are kept in the file, and a program that is there is skipped.
 It prints the rank correlation on programs that are held out, and writes `tuning/prior.npz`.
+It needs scikit-learn, which the extra `prior` installs.
 """
 
 import json
