@@ -61,7 +61,7 @@ def test_a_site_overrules_the_general_choice():
         ('{"segment_limit": 0}', "at least 1"),
         ('{"memory_limit": "1 GB"}', "whole number"),
         ('{"strict": "no"}', "True or False"),
-        ('{"version": 3}', "format version 3"),
+        ('{"version": 4}', "format version 4"),
         ('{"segment_limit": 200.5}', "whole number"),
         ('{"segment_limit": NaN}', "whole number"),
         ('{"decisions": {"close": 1.0}}', "takes one of True, False"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ from workbench.tuning import confirm
 from workbench.tuning.kernels import kernel_times, profile_of
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Trial
+from workbench.tuning.worker import Worker
 from workbench.xla.kernels import summary
 
 QUIET = {"budget_s": 80, "progress": False}
@@ -180,6 +182,13 @@ def test_an_interrupt_returns_the_best_so_far():
     assert workers() == []
 
 
+def test_on_windows_a_worker_has_a_process_group_that_ignores_ctrl_c(monkeypatch):
+    monkeypatch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0x200, raising=False)
+    with mock.patch.object(subprocess, "Popen") as popen, mock.patch("threading.Thread"):
+        Worker().close()
+    assert popen.call_args.kwargs["creationflags"] == 0x200
+
+
 def test_one_step_of_the_pipeline_is_searched_until_it_is_stopped():
     stop = threading.Event()
 
@@ -262,7 +271,7 @@ def test_kernels_are_timed_by_their_names():
     assert profile_of(built) == {("elementwise", 600 * 600): 1}
 
 
-def test_a_cluster_that_loses_a_worker():
+def test_a_cluster_gets_the_data_once_and_may_lose_a_worker():
     options = {
         "n_workers": 2,
         "threads_per_worker": 1,
@@ -279,7 +288,12 @@ def test_a_cluster_that_loses_a_worker():
         def f(x):
             return jnp.sum(jnp.sin(x[:, None] - x) ** 2)
 
-        tuned = wb.tune(f, POINTS, executor=client, max_trials=7, budget_s=80, progress=kill_one)
+        with mock.patch.object(client, "submit", wraps=client.submit) as submit:
+            tuned = wb.tune(
+                f, POINTS, executor=client, max_trials=7, budget_s=80, progress=kill_one
+            )
+        sent = [any(isinstance(x, bytes) for x in call.args) for call in submit.call_args_list]
+        assert sent == [True] + [False] * (len(sent) - 1) and len(sent) > 7
         assert victim not in client.run(os.getpid).values()
     assert len(tuned.trials) == 8
     assert tuned.trials.status.isin(["ok", "same code"]).sum() >= 7

@@ -19,8 +19,9 @@ from workbench.ir.sites import Site
 from workbench.passes import order
 from workbench.warning import warn
 
-#: Version 2 adds `family`. A config that has none is written as version 1.
-FORMAT_VERSION = 2
+#: Version 2 adds `family`. In version 3, a `segment_limit` is set even if it is the default. A
+#: config is written in the earliest version that can hold it.
+FORMAT_VERSION = 3
 
 #: What a stored config may set, though it no longer exists. Each only steered XLA's code for loops.
 _RETIRED = frozenset(
@@ -40,13 +41,21 @@ class ConfigWarning(UserWarning):
     """Part of a config has no effect here. The result is right, but may be slower."""
 
 
+class _Unset(int):
+    """A default that the user has not given, and that the tuner may therefore change."""
+
+
+_SEGMENT_LIMIT = _Unset(1000)
+
+
 @dataclass(frozen=True)
 class Config:
     """How a function is coarsened. What is not set is left to the cost model.
 
     Attributes:
         phi_calculus: Whether to rewrite loops and branches. Without it, they end segments.
-        segment_limit: The largest expression in one segment, in nodes of its tree.
+        segment_limit: The largest expression in one segment, in nodes of its tree. `tune` keeps
+            one that is given, even if it is the default.
         memory_limit: The bytes that one loop's tape may take before it is checkpointed, and the
             most that work on constant data may take at compile time.
         symbolic_budget: The operations that get symbolic derivatives. Later ones get JAX's.
@@ -58,7 +67,7 @@ class Config:
     """
 
     phi_calculus: bool = True
-    segment_limit: int = 1000
+    segment_limit: int = _SEGMENT_LIMIT
     memory_limit: int = 2**30
     symbolic_budget: int = 20_000
     strict: bool = False
@@ -76,7 +85,7 @@ class Config:
                 raise TypeError(f"{name} must be a whole number, not {value!r}")
             if value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
-            object.__setattr__(self, name, int(value))
+            object.__setattr__(self, name, value if isinstance(value, _Unset) else int(value))
         for name in ("program", "family"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be a fingerprint or None, not {value!r}")
@@ -95,6 +104,15 @@ class Config:
         for key, choice in decisions.items():
             _check_decision(key, choice)
         object.__setattr__(self, "decisions", MappingProxyType(decisions))
+
+    @property
+    def sets_segment_limit(self) -> bool:
+        """Whether `segment_limit` was given."""
+        return not isinstance(self.segment_limit, _Unset)
+
+    @property
+    def _sets_default_limit(self) -> bool:
+        return self.sets_segment_limit and self.segment_limit == _SEGMENT_LIMIT
 
     def key(self, decision: str, site: str) -> str | None:
         """The key of `decisions` that sets a decision at a site, which may have its former name."""
@@ -126,7 +144,7 @@ class Config:
         return replace(self, decisions={**self.decisions, key: choice})
 
     def to_json(self) -> str:
-        version = FORMAT_VERSION if self.family else 1
+        version = 3 if self._sets_default_limit else 2 if self.family else 1
         return json.dumps({"version": version, **self._settings()}, indent=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -150,7 +168,7 @@ class Config:
             raise ValueError(f"the config is not valid JSON: {error}") from None
         if not isinstance(settings, dict):
             raise ValueError("the config must be a JSON object")
-        if (version := settings.pop("version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
+        if (version := settings.pop("version", FORMAT_VERSION)) not in (1, 2, 3):
             raise ValueError(
                 f"the config has format version {version!r}, "
                 f"and this release reads versions up to {FORMAT_VERSION}"
@@ -159,6 +177,8 @@ class Config:
         for key in settings:
             if key not in known:
                 raise ValueError(unknown("setting", key, known))
+        if version < 3 and settings.get("segment_limit") == _SEGMENT_LIMIT:
+            del settings["segment_limit"]
         return cls(**settings)
 
     @classmethod
@@ -177,7 +197,7 @@ class Config:
         return plain | {"decisions": dict(sorted(self.decisions.items()))}
 
     def __hash__(self) -> int:
-        return hash(self.to_json())
+        return hash(json.dumps(self._settings()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Config.from_json, (self.to_json(),)
@@ -187,7 +207,7 @@ class Config:
         changed = (
             f"{key}={value!r}"
             for key, value in self._settings().items()
-            if value != defaults.get(key)
+            if value != defaults.get(key) or (key == "segment_limit" and self._sets_default_limit)
         )
         return f"Config({', '.join(changed)})"
 

@@ -109,9 +109,11 @@ def checked_rows(table: Any) -> pd.DataFrame:
 
 
 def settings_of(config_json: str) -> dict[str, Any]:
-    """Each setting and decision that is not the default. It need not be declared here."""
+    """Each setting and decision that is set. It need not be declared here."""
     given, defaults = json.loads(config_json), json.loads(Config().to_json())
     decisions: dict[str, Any] = given.pop("decisions", {})
+    if given.get("version", 1) >= 3:
+        del defaults["segment_limit"]
     named = ("version", "program", "family")
     return {k: x for k, x in given.items() if k not in named and x != defaults.get(k)} | decisions
 

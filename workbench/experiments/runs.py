@@ -152,7 +152,7 @@ def config_columns(config: Config) -> Row:
     return {
         "config": json.dumps(json.loads(config.to_json())),
         "phi_calculus": config.phi_calculus,
-        "segment_limit": config.segment_limit,
+        "segment_limit": int(config.segment_limit),
         **{group: ", ".join(settings) for group, settings in groups.items()},
     }
 

@@ -158,7 +158,7 @@ def _tables(rows: pd.DataFrame) -> dict[str, Table]:
 def _searches(trials: pd.DataFrame) -> Table:
     cells = []
     for _, own in trials.groupby("run", sort=False):
-        (last,), failed = records(own.tail(1)), ~own.status.isin(["ok", "same code"])
+        (last,), failed = records(own.tail(1)), ~own.status.isin(["ok", "same code", "pinned"])
         counts = (
             last["seed"],
             int(((own.trial > 0) & (own.origin != "strip")).sum()),

@@ -18,6 +18,7 @@ from workbench.config import Config, ConfigWarning, unknown
 from workbench.driver import GROUPS, Choice
 from workbench.passes import order
 from workbench.pipeline import launch
+from workbench.tuning.pins import needs_coarsening, pinned_by
 from workbench.tuning.problem import Problem
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.space import Settings, decision_of
@@ -44,12 +45,9 @@ def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings
     if not isinstance(given, Mapping | Config):
         raise TypeError(f"enqueue takes dicts of decisions and Configs, not {reprlib.repr(given)}")
     if isinstance(given, Config):
-        sets_limit = given.segment_limit != Config().segment_limit
-        given = {
-            **given.decisions,
-            **({"segment_limit": given.segment_limit} if sets_limit else {}),
-        }
-    pinned = pinned_by(problem.base, fast_math=True)
+        limit = {"segment_limit": given.segment_limit} if given.sets_segment_limit else {}
+        given = {**given.decisions, **limit}
+    pinned = pinned_by(problem.base)
     for key in (key for key in given if not pinned.isdisjoint((key, decision_of(key)))):
         raise ValueError(f"{key} cannot be enqueued, since the config pins it")
     problem.config(dict(given))
@@ -92,9 +90,9 @@ def lost_in_a_sampler(problem: Problem) -> set[str]:
     return set(launch.executable_decisions())
 
 
-def pinned_by(base: Config, fast_math: bool) -> set[str]:
-    sets_limit = base.segment_limit != Config().segment_limit
-    return {*base.decisions, *["fast_math"] * (not fast_math), *["segment_limit"] * sets_limit}
+def not_searched(base: Config, fast_math: bool) -> set[str]:
+    ruled_out = {"fast_math": not fast_math, order.COARSEN.name: needs_coarsening(base)}
+    return pinned_by(base) | {name for name, is_out in ruled_out.items() if is_out}
 
 
 def check_limits(**limits: Any) -> None:
@@ -167,4 +165,4 @@ def spelled(base: Config, passes: Sequence[str], **others: Any) -> str:
     """The arguments that are not the default, as Python, for the log."""
     given = [f"{name}={value!r}" for name, value in others.items() if value]
     given += [f"passes={passes!r}"] * (passes != GROUPS)
-    return ", ".join(given + [f"config=wb.{base!r}"] * (base != Config()))
+    return ", ".join(given + [f"config=wb.{base!r}"] * (repr(base) != repr(Config())))

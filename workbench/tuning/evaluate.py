@@ -13,6 +13,7 @@ from workbench.experiments.timing import interleaved, paired_ratio, seconds
 from workbench.pipeline.compilation import Compilation
 from workbench.trace.details import swell_of
 from workbench.tuning.kernels import best_partitions, profile_of
+from workbench.tuning.pins import cancelled
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, Trial
 from workbench.xla.kernels import summary
@@ -103,6 +104,8 @@ class Evaluator:
         built = self.problem.build(
             best_partitions(self.problem, settings) if request.by_kernel else settings
         )
+        if message := cancelled(self.default.held, built.held):
+            return Trial(built.settings, "pinned", message=message)
         trial = _trial_of(built)
         if built.code in request.known:
             return replace(trial, status="same code", speedup=request.known[built.code])

@@ -80,7 +80,8 @@ class Cluster:
 
     def __init__(self, client: Any, parcel: bytes, start_timeout: float) -> None:
         self._client, self._search = client, uuid.uuid4().hex
-        self._parcel, self._start_timeout = parcel, start_timeout
+        # As a task's result it is sent once, and the scheduler can restore it if a worker is lost.
+        self._parcel, self._start_timeout = client.submit(bytes, parcel, pure=False), start_timeout
         self._busy: dict[str, Future[Trial]] = {}
 
     @property
@@ -103,4 +104,5 @@ class Cluster:
         for future in self._busy.values():
             future.cancel()
         with suppress(OSError):
+            self._parcel.release()
             self._client.run(_close_there, self._search, on_error="ignore")

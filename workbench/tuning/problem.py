@@ -13,6 +13,7 @@ from workbench.config import Config
 from workbench.experiments.timing import Call
 from workbench.pipeline import launch
 from workbench.trace.details import computations
+from workbench.tuning.pins import Held, held_in, needs_coarsening
 from workbench.tuning.sites import SETTINGS, key_of, sites_of
 from workbench.tuning.space import Settings, Site
 from workbench.xla.partitions import with_partitions
@@ -25,6 +26,7 @@ class Built(NamedTuple):
     sites: dict[str, Site]
     hlo: str
     code: str
+    held: Held
 
     @property
     def call(self) -> Call:
@@ -38,9 +40,9 @@ class Problem(Subject):
 
     @property
     def start(self) -> Settings:
-        """A function that is not differentiated starts as `jax.jit` would run it."""
+        """A function with no derivative starts as `jax.jit` would run it, if the pins allow."""
         return (
-            {"coarsen": False} if self.argnums is None and not self.base.decides("coarsen") else {}
+            {"coarsen": False} if self.argnums is None and not needs_coarsening(self.base) else {}
         )
 
     def config(self, settings: Settings) -> Config:
@@ -86,7 +88,7 @@ class Problem(Subject):
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
         )
         code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
-        return Built(executable, kept, sites, hlo, code)
+        return Built(executable, kept, sites, hlo, code, held_in(record, self.base))
 
 
 def canonical(hlo: str) -> str:

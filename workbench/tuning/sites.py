@@ -56,7 +56,7 @@ def sites_of(record: Record, base: Config) -> dict[str, Site]:
             _kernels(chosen),
         )
     for name, choices in SETTINGS.items() if record.segments else ():
-        sites[name] = Site("coarsening", getattr(base, name), choices, 0.7)
+        sites[name] = Site("coarsening", int(getattr(base, name)), choices, 0.7)
     return sites
 
 

@@ -15,6 +15,8 @@ Settings = dict[str, Choice]
 #: What is left of the weight of a site whose kernels take no time, since it may act on others.
 _UNSEEN_SHARE = 0.2
 _LARGE_BYTES = 2**23
+#: A change that has come to nothing this often is not proposed again.
+_MOST_IDLE = 2
 
 
 class Site(NamedTuple):
@@ -47,7 +49,8 @@ class Move(NamedTuple):
 class Trial:
     """A candidate and what became of it.
 
-    `status` is "ok", "same code", or a failure: "wrong", "error", "crash", "timeout" or "memory".
+    `status` is "ok"; "same code"; "pinned", if it would cancel a pin; or a failure: "wrong",
+    "error", "crash", "timeout" or "memory".
     """
 
     settings: Settings
@@ -168,7 +171,8 @@ class Space:
             if group in (None, site.group) and self.is_free(key, site)
             if site.twins[:1] in ((), (key,))
             for choice in site.choices
-            if choice != parent.settings.get(key, site.default) and self._idle[key, choice] < 2
+            if choice != parent.settings.get(key, site.default)
+            if self._idle[key, choice] < _MOST_IDLE
         ]
 
     def neighbours(self, parent: Trial, group: str | None) -> list[tuple[Settings, float]]:
@@ -194,6 +198,8 @@ class Space:
         if trial.speedup and self.default.seconds:
             trial.seconds = self.default.seconds / trial.speedup
         self._idle.update(changes_of(trial.settings, parent) if trial.code == parent.code else [])
+        if trial.status == "pinned" and len(changes := changes_of(asked, parent)) == 1:
+            self._idle[changes[0]] = _MOST_IDLE
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []
 

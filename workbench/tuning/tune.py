@@ -31,7 +31,7 @@ from workbench.tuning.arguments import (
     enqueued,
     keywords_for,
     lost_in_a_sampler,
-    pinned_by,
+    not_searched,
     searched_by,
     spelled,
 )
@@ -168,7 +168,7 @@ def tune(
         worker = stack.enter_context(closing(Worker())) if is_local else None
         start = started(problem)
         default = start.evaluator.default_trial()
-        space = Space(default, groups, pinned_by(base, fast_math) | left_out, seed)
+        space = Space(default, groups, not_searched(base, fast_math) | left_out, seed)
         recorder = Recorder(run, problem, space, began, budget_s, progress)
         recorder.add("default", default)
         confirming_s = start.confirming_seconds(budget_s)

@@ -43,8 +43,9 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=self.log,
             env={name: value for name, value in env.items() if name not in unset},
-            # An interrupt is the parent's to handle.
+            # An interrupt is the parent's to handle. Windows has process groups, and no sessions.
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self.replies: queue.Queue[Any] = queue.Queue()
         self.is_ready = False
