@@ -69,7 +69,7 @@ def walk(f: Any, args: Any, is_derived: bool, budget_s: float) -> list[dict[str,
                 if space.is_new(changed(self.current, [move[:2]]), self.current):
                     by_decision[decision_of(move.key)].append(move)
             if not by_decision or space.progress > 0.95:
-                return stop.set()
+                return stop.set() if space.is_whole else None
             odds = [sum(move.weight for move in own) + 1e-9 for own in by_decision.values()]
             (own,) = space.random.choices(list(by_decision.values()), np.power(odds, 0.7))
             (move,) = space.random.choices(own, [move.weight + 1e-9 for move in own])

@@ -46,7 +46,7 @@ def region_of(f, *args):
 def call_of(region, schedule=USUAL, cut=lambda *_: None, machine=None):
     assert not (found := [why[1] for op in region.ops if (why := obstacle(op))]), found
     body = side_by_side(chunked(decomposed(region), cut), schedule.width)
-    return KernelCall(region, (body, schedule), machine or host())
+    return KernelCall(region, lambda _: (body, schedule), None, machine or host())
 
 
 def as_kernel(f, *args, **options):

@@ -13,8 +13,8 @@ import workbench as wb
 from workbench.compiler.backends.cpu.machine import host
 from workbench.tuning import confirm
 from workbench.tuning.arguments import enqueued, not_searched
-from workbench.tuning.evaluate import Request
 from workbench.tuning.problem import Problem
+from workbench.tuning.racing import Request
 from workbench.ui.choices import Choices
 
 needs_kernels = pytest.mark.skipif(

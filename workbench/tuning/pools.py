@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
 
-from workbench.tuning.evaluate import Evaluator, Request
+from workbench.tuning.evaluate import Evaluator
+from workbench.tuning.racing import Request
 from workbench.tuning.space import Trial
 from workbench.tuning.worker import Worker
 

@@ -10,6 +10,7 @@ import jax
 from workbench.api.calls import Function, unwrapped
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config
+from workbench.driver.records import Record
 from workbench.experiments.timing import Call
 from workbench.pipeline import launch
 from workbench.trace.details import computations
@@ -79,16 +80,21 @@ class Problem(Subject):
             with_partitions(context, hlo)
         record = executable.compilation.record
         sites = sites_of(record, self.base)
-        # A choice made for every site at once becomes one at each, which the search can then vary.
-        made = {key_of(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
-        made |= {name: settings[name] for name in SETTINGS.keys() & sites.keys() & settings.keys()}
-        kept = {key: choice for key, choice in made.items() if choice != sites[key].default}
+        kept = settings_in(record, sites, settings)
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
         )
         code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
         return Built(executable, kept, sites, hlo, code, held_in(record, self.base))
+
+
+def settings_in(record: Record, sites: dict[str, Site], settings: Settings) -> Settings:
+    """Those of `settings` that found a site, and are not its default."""
+    # A choice made for every site at once becomes one at each, which the search can then vary.
+    made = {key_of(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
+    made |= {name: settings[name] for name in SETTINGS.keys() & sites.keys() & settings.keys()}
+    return {key: choice for key, choice in made.items() if choice != sites[key].default}
 
 
 def canonical(hlo: str) -> str:

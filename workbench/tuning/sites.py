@@ -9,9 +9,10 @@ from workbench.driver.records import Chosen, Record
 from workbench.ir import sites as named
 from workbench.ir.nodes import Loop, Op
 from workbench.ir.table import definition, is_elementwise, largest_size
+from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS
 from workbench.passes.schedule.tiling import TILE
 from workbench.trace.sources import short_name
-from workbench.tuning.space import Site
+from workbench.tuning.space import Site, decision_of
 
 #: The settings of `Config` that are searched as if they were decisions.
 SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
@@ -27,6 +28,10 @@ _KERNELS = {
 
 def key_of(decision: str, site: str) -> str:
     return decision if site == "program" else f"{decision}@{site}"
+
+
+def is_of_schedule(key: str) -> bool:
+    return any(decision_of(key) == x.name for x in SCHEDULE_DECISIONS)
 
 
 def sites_of(record: Record, base: Config) -> dict[str, Site]:
@@ -54,6 +59,7 @@ def sites_of(record: Record, base: Config) -> dict[str, Site]:
             {"share": chosen.weight, **_traits(chosen.at), **chosen.traits},
             dict(chosen.estimates),
             _kernels(chosen),
+            is_of_schedule(key),
         )
     for name, choices in SETTINGS.items() if record.segments else ():
         sites[name] = Site("coarsening", int(getattr(base, name)), choices, 0.7)

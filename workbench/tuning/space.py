@@ -17,6 +17,9 @@ _UNSEEN_SHARE = 0.2
 _LARGE_BYTES = 2**23
 #: A change that has come to nothing this often is not proposed again.
 _MOST_IDLE = 2
+#: A candidate becomes the best only if it is surely quicker, and by this much; or by the second, if
+#: it takes much more memory.
+_LEAST_GAIN, _LEAST_GAIN_IF_LARGER = 1.025, 1.2
 
 
 class Site(NamedTuple):
@@ -37,6 +40,8 @@ class Site(NamedTuple):
     estimates: Mapping[Choice, float] = {}
     #: The kind of the kernels that it acts on, if it is one kind; and their largest array's size.
     kernels: tuple[str | None, float] | None = None
+    #: It is in the schedule of a kernel of ours, which is searched apart from the program.
+    is_apart: bool = False
 
 
 class Move(NamedTuple):
@@ -76,6 +81,8 @@ class Trial:
     profile: dict[tuple[str, int], float] = field(default_factory=dict)
     #: For one call.
     seconds: float | None = None
+    #: By the fingerprint of each subgraph that is a kernel of ours, the settings of its schedule.
+    subgraphs: dict[str, Settings] = field(default_factory=dict)
 
     def is_much_larger_than(self, other: "Trial") -> bool:
         """A large buffer is quick only while the allocator happens to keep its pages mapped.
@@ -122,7 +129,7 @@ def decision_of(key: str) -> str:
 
 
 class Space:
-    """The search so far, as strategies see it."""
+    """A search so far, as strategies see it: of the whole program, or of one kernel's schedule."""
 
     def __init__(
         self, default: Trial, groups: Collection[str], pinned: Collection[str], seed: int
@@ -132,11 +139,14 @@ class Space:
         self.measured = [default]
         #: Those, and the ones whose code was that of another.
         self.built = [default]
+        #: By the digest of each code that has been timed, its speedup.
+        self.known = {str(default.code): 1.0}
+        self.is_whole = True
         self.random = random.Random(seed)
         #: The share of the budget that is spent.
         self.progress = 0.0
         self._groups, self._pinned = groups, pinned
-        self._asked = {_frozen(default.settings)}
+        self._asked = {frozen(default.settings)}
         #: What was asked of a parent, and came back as something else.
         self._fixed_up: set[tuple[object, int]] = set()
         #: How often a change was tried, by its decision, by its site, and by its very choice.
@@ -144,10 +154,20 @@ class Space:
         #: How often a change left the code as it was.
         self._idle = Counter[tuple[str, Choice | None]]()
 
+    def spawned(self, default: Trial) -> "Space":
+        """The space of a subgraph, with the same passes and pins."""
+        space = Space(default, self._groups, self._pinned, self.random.getrandbits(32))
+        space.is_whole = False
+        return space
+
     def is_pinned(self, key: str) -> bool:
         return key in self._pinned or decision_of(key) in self._pinned
 
     def is_free(self, key: str, site: Site) -> bool:
+        """Whether this space's strategy may change it."""
+        return not site.is_apart and self.may_set(key, site)
+
+    def may_set(self, key: str, site: Site) -> bool:
         return (
             site.group in self._groups
             and not self.is_pinned(key)
@@ -191,9 +211,9 @@ class Space:
         """Fixing up, and dropping what had no site, may have made it other than what was asked."""
         asked, parent, _ = candidate
         if trial.sites and trial.settings.keys() - asked.keys():
-            self._asked.discard(_frozen(asked))
-            self._fixed_up.add((_frozen(asked), id(parent)))
-        self._asked.add(_frozen(trial.settings))
+            self._asked.discard(frozen(asked))
+            self._fixed_up.add((frozen(asked), id(parent)))
+        self._asked.add(frozen(trial.settings))
         trial.profile = trial.profile or parent.profile
         if trial.speedup and self.default.seconds:
             trial.seconds = self.default.seconds / trial.speedup
@@ -203,12 +223,25 @@ class Space:
         self.built += [] if trial.speedup is None else [trial]
         self.measured += [trial] if trial.status == "ok" else []
 
+    def select(self, trial: Trial, rival: Trial) -> bool:
+        """Make the trial the best, if it has surely beaten the `rival` that it was timed beside."""
+        if trial.status != "ok":
+            return False
+        assert trial.code is not None and trial.speedup is not None and trial.gain is not None
+        self.known[trial.code] = trial.speedup
+        # Beside other workers, its rival may have been overtaken meanwhile.
+        is_ahead = rival is self.best or trial.speedup > (self.best.speedup or 1)
+        least = _LEAST_GAIN_IF_LARGER if trial.is_much_larger_than(rival) else _LEAST_GAIN
+        if is_ahead and trial.gain.low > 1 and trial.gain.median > least:
+            self.best = trial
+        return self.best is trial
+
     def is_new(self, settings: Settings, parent: Trial) -> bool:
-        frozen = _frozen(settings)
-        return frozen not in self._asked and (frozen, id(parent)) not in self._fixed_up
+        own = frozen(settings)
+        return own not in self._asked and (own, id(parent)) not in self._fixed_up
 
     def note(self, settings: Settings, parent: Trial) -> None:
-        self._asked.add(_frozen(settings))
+        self._asked.add(frozen(settings))
         for key, choice in changes_of(settings, parent):
             self._tried.update([(decision_of(key),), key, (key, choice)])
 
@@ -222,5 +255,5 @@ def changes_of(settings: Settings, parent: Trial) -> list[tuple[str, Choice | No
     return found
 
 
-def _frozen(settings: Mapping[str, Choice]) -> frozenset[tuple[str, Choice]]:
+def frozen(settings: Mapping[str, Choice]) -> frozenset[tuple[str, Choice]]:
     return frozenset(settings.items())

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import psutil
 
-from workbench.tuning.evaluate import Request
+from workbench.tuning.racing import Request
 from workbench.tuning.space import Trial
 
 _POLL_SECONDS = 0.05

@@ -7,7 +7,6 @@ from workbench.compiler.backends.cpu.call import KernelCall
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel import fourier, regions
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
-from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
 from workbench.driver import Context, Pass, switch
@@ -107,15 +106,13 @@ class _Former:
 
     def _kernel(self, seed: Op, parts: regions.Partition) -> Opaque:
         whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
-        plan: tuple[Region, Schedule] | Exception
-        try:
-            plan = scheduled(decomposed(whole), seed, self._machine, self._context)
-        except Exception as error:
-            plan = error
+        machine = self._machine
+        call = KernelCall(
+            whole, lambda x: scheduled(decomposed(whole), seed, machine, x), self._context, machine
+        )
         for loop in _loops(parts.inside):
             if not loop.is_settled:
                 self._context.did(loop, IS_KERNEL)
-        call = KernelCall(whole, plan, self._machine)
         return Opaque(
             args=whole.params,
             results=parts.outputs,

@@ -2,8 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from workbench.tuning.space import Candidate, Space, Trial
+
+#: A strategy may decline by chance, so each pass is asked this often before a search ends.
+_ROUNDS_OF_ASKING = 8
 
 
 class Strategy(ABC):
@@ -18,6 +22,17 @@ class Strategy(ABC):
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:  # noqa: B027 - many need only `space`
         """The trial is already in `space`. Manual trials are told too."""
+
+    def spawned(self, space: Space) -> "Strategy":
+        """Another of its kind, for the schedule of one kernel."""
+        return type(self)(space)
+
+    def proposal(self, groups: Sequence[str], first: int) -> tuple[str, Candidate] | None:
+        """With its pass. One that has nothing left to try gives its turn to the next."""
+        for group in (*groups[first:], *groups[:first]) * _ROUNDS_OF_ASKING:
+            if candidate := self.ask(group):
+                return group, candidate
+        return None
 
 
 def score(trial: Trial) -> float:

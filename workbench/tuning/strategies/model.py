@@ -74,12 +74,15 @@ class ModelBased(Strategy):
         self._priors: dict[tuple[int, str, Choice], np.ndarray] = {}
         self._gained: dict[tuple[str, Choice], float] = {}
         self._ranked: list[tuple[float, str, Candidate]] | None = None
-        self._fruitless = 0
+        self._fruitless, self._lessons = 0, lessons
         for key, choice, gain, is_same_program in lessons:
             for kind in _kinds(key, choice):
                 self._logged[kind] += np.array([1, *targets(gain)]) * (
                     1 if is_same_program else 0.1
                 )
+
+    def spawned(self, space: Space) -> Strategy:
+        return ModelBased(space, self._lessons) if self._lessons else super().spawned(space)
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._ranked = None

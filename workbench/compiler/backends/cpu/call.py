@@ -1,5 +1,6 @@
 """A kernel as a function of JAX's arrays."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,9 @@ from workbench.compiler.backends.kernel import pairs
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.ir.nodes import Region
 
+#: A region as it is to be emitted, with its schedule.
+Plan = tuple[Region, Schedule]
+
 
 class KernelError(RuntimeError):
     """A kernel could not be built."""
@@ -18,20 +22,30 @@ class KernelError(RuntimeError):
 class KernelCall:
     """Computes `region`. The code is generated at the first call, since many are never lowered.
 
-    `plan` is the region as it is to be emitted, with its schedule; or the error in making that.
+    `planned` makes its plan from a compilation's context: now from `context`, and later from any
+    that the tuner has. An error in that is raised at the first call.
     """
 
     def __init__(
-        self, region: Region, plan: tuple[Region, Schedule] | Exception, machine: Machine
+        self, region: Region, planned: Callable[[Any], Plan], context: Any, machine: Machine
     ) -> None:
-        self.region, self._plan, self._machine = region, plan, machine
+        self.region, self.planned, self._machine = region, planned, machine
+        self._plan: Plan | Exception
+        try:
+            self._plan = planned(context)
+        except Exception as error:
+            self._plan = error
+
+    def generated(self, plan: Plan) -> Kernel:
+        """The code for a plan, which is spent."""
+        return Kernel.of(*plan, self._machine, devices.cores())
 
     @cached_property
     def kernel(self) -> Kernel:
         try:
             if isinstance(self._plan, Exception):
                 raise self._plan
-            kernel = Kernel.of(*self._plan, self._machine, devices.cores())
+            kernel = self.generated(self._plan)
             kernel.load()
         except Exception as error:
             self._plan = error

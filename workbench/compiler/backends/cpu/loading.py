@@ -20,10 +20,10 @@ def with_handler(kernel: str, buffers: int, threads: int) -> str:
     """A module that defines `@kernel`, with the entry point that XLA calls."""
     return f"""{kernel}
 declare void @team_fork(ptr, ptr, ptr, i64, i64)
-declare ptr @team_handle(ptr, ptr, ptr, i64)
+declare ptr @team_handle(ptr, ptr, ptr, ptr, i64)
 define ptr @handler(ptr %frame) {{
   %list = alloca [{buffers} x ptr]
-  %error = call ptr @team_handle(ptr %frame, ptr @kernel, ptr %list, i64 {threads})
+  %error = call ptr @team_handle(ptr %frame, ptr @handler, ptr @kernel, ptr %list, i64 {threads})
   ret ptr %error
 }}"""
 
@@ -58,15 +58,17 @@ class _Loader:
                 code = machine.object_code(runtime())
                 # The other linker aborts if it has mapped code and constants over 2 GB apart.
                 self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-                self._link("runtime", code, "team_fork", "team_handle")
+                self._link("runtime", code, "team_fork", "team_handle", "team_listener")
             if name not in self._libraries:
                 self._link(name, machine.object_code(source), "handler")
                 # Until the back end exists, a registration is only queued.
                 jax.devices("cpu")
-                jax.ffi.register_ffi_target(
-                    name, jax.ffi.pycapsule(self._libraries[name]["handler"])
-                )
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self.address(name, "handler")))
         return name
+
+    def address(self, name: str, symbol: str) -> int:
+        """That of a symbol which a loaded target exports, or "runtime" does."""
+        return int(self._libraries[name][symbol])
 
 
 load = _Loader()

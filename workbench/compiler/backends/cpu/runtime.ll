@@ -24,6 +24,9 @@ declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 
+; While the tuner records operands, a function that gets each kernel's handler and buffers.
+@team_listener = global ptr null
+
 ; Run the tasks of a job that nobody has claimed, from this thread's own share onward.
 define internal void @drain(ptr %team, i64 %job, i64 %thread) {
 entry:
@@ -234,7 +237,7 @@ out:
 }
 
 ; Answer XLA's query about the handler, or call kernel(buffers, team). `list` has room for the buffers.
-define ptr @team_handle(ptr %frame, ptr %kernel, ptr %list, i64 %threads) {
+define ptr @team_handle(ptr %frame, ptr %handler, ptr %kernel, ptr %list, i64 %threads) {
 entry:
   %extension.at = getelementptr i8, ptr %frame, i64 8  ; XLA_FFI_CallFrame.extension_start
   %extension = load ptr, ptr %extension.at
@@ -258,6 +261,13 @@ execute:
   %results = getelementptr i8, ptr %frame, i64 80  ; XLA_FFI_CallFrame.rets
   %rest = call ptr @unpack(ptr %operands, ptr %list)
   call ptr @unpack(ptr %results, ptr %rest)
+  %listener = load atomic ptr, ptr @team_listener monotonic, align 8
+  %unheard = icmp eq ptr %listener, null
+  br i1 %unheard, label %start, label %report
+report:
+  call void %listener(ptr %handler, ptr %list)
+  br label %start
+start:
   %several = icmp ugt i64 %threads, 1
   br i1 %several, label %gather, label %alone
 gather:

@@ -1,0 +1,83 @@
+"""What a trial is asked to do, and how a candidate is checked and timed beside the best so far."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.experiments.agreement import excess_error
+from workbench.experiments.timing import Call, interleaved, paired_ratio, seconds
+from workbench.tuning.space import Settings, Trial
+
+#: After each of these numbers of rounds, a candidate is dropped if it is not so quick as the best.
+_HEATS = (3, 0.93), (4, 1.015)
+#: One that is left is timed afresh.
+_FINAL_ROUNDS = 12
+
+
+class Request(NamedTuple):
+    settings: Settings
+    #: The best candidate so far, and its speedup over the default.
+    best: Settings
+    best_speedup: float
+    #: The digests of the code that has been timed, and its speedups.
+    known: Mapping[str, float]
+    #: The bytes that a candidate may take, and the seconds.
+    memory: int
+    timeout: float
+    #: First choose the partitions of each kernel, by its own time.
+    by_kernel: bool = False
+    #: The bytes that its temporaries may take, if the device has memory of its own.
+    device_memory: int | None = None
+    #: Time it in full, though it may be slower.
+    is_thorough: bool = False
+    #: For a kernel's schedule, its subgraph's fingerprint and the settings of a program that has
+    #: it. The fields above are then about that subgraph alone. With nothing `known` of it yet, the
+    #: trial is that of its default schedule.
+    subgraph: tuple[str, Settings] | None = None
+
+
+class Judge(NamedTuple):
+    expected: list[np.ndarray]
+    #: The error that a result may have, as `excess_error` measures it.
+    allowed: float
+    sample_s: float
+
+    def default(self, trial: Trial, call: Call) -> Trial:
+        """The default's trial, which has no rival."""
+        samples = [seconds(call)]
+        if samples[0] < self.sample_s:
+            samples = interleaved({"": call}, rounds=5, sample_s=self.sample_s)[""].tolist()
+        return replace(trial, speedup=1.0, samples=samples, seconds=float(np.median(samples)))
+
+    def __call__(self, trial: Trial, call: Call, best: Call, request: Request) -> Trial:
+        """What becomes of a candidate that has been built."""
+        if trial.code in request.known:
+            return replace(trial, status="same code", speedup=request.known[trial.code])
+        if (trial.temp_bytes or 0) > (request.device_memory or request.memory):
+            return replace(trial, status="memory", message=f"it needs {trial.temp_bytes:,} bytes")
+        trial.error, excess = excess_error(call(), self.expected)
+        if not excess <= self.allowed:
+            return replace(
+                trial, status="wrong", message=f"its relative error is {trial.error:.1e}"
+            )
+        return self._timed(trial, {"best": best, "own": call}, request)
+
+    def _timed(self, trial: Trial, calls: dict[str, Call], request: Request) -> Trial:
+        def race(rounds: int) -> np.ndarray:
+            budget_s = request.timeout / 8
+            times = interleaved(calls, rounds=rounds, sample_s=self.sample_s, budget_s=budget_s)
+            return np.stack([times["best"], times["own"]])
+
+        times = np.zeros((2, 0))
+        for rounds, least in () if request.is_thorough else _HEATS:
+            times = np.hstack([times, race(rounds)])
+            if paired_ratio(*times).median < least:
+                break
+        else:
+            times = race(_FINAL_ROUNDS)
+        trial.gain, trial.samples = paired_ratio(*times), times[1].tolist()
+        trial.speedup, low, high = (request.best_speedup * x for x in trial.gain)
+        trial.interval = low, high
+        return trial
