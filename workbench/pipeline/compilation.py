@@ -17,7 +17,7 @@ from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit, is_generated, origin_of
-from workbench.ir.nodes import Loop, Program, Region
+from workbench.ir.nodes import Loop, Op, Program, Region
 from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
 from workbench.passes import order
@@ -87,7 +87,9 @@ class Compilation:
     module: Module | None = None
     #: The whole differentiated computation, if layout, fusion or tiling changed it.
     scheduled: Module | None = None
-    #: The same, if the last passes changed its loops.
+    #: By the site of each loop in that computation, the operation of `module` that it comes from.
+    swept: dict[str, Op] = field(default_factory=dict)
+    #: The whole computation, if the last passes changed its loops.
     lowered: Module | None = None
     #: The sites of the loops that are left once the value is simplified.
     loops: frozenset[str] = frozenset()
@@ -186,9 +188,12 @@ class Compilation:
         # Its sites do not depend on how many operations the earlier passes made.
         context.stage, context.namer = "capture", Namer()
         captured = capture(self.name, jaxpr, [None] * count, [False] * count).body
-        for op in captured.walk():
-            op.source = origin_of(op.source)
         self._captured(WHOLE, rewritten(captured, opened_sums))
+        self.swept = {}
+        for op in self.body.walk():
+            if isinstance(op, Loop) and self.module and (own := self.module.op_at(op.source)):
+                self.swept[op.site] = own
+            op.source = origin_of(op.source)
         if self.apply(self.pipeline.schedule):
             self.scheduled = self._emitted()
         return self.scheduled
@@ -203,6 +208,7 @@ class Compilation:
         for op in captured.walk():
             for module in modules:
                 if isinstance(op, Loop) and (own := module.op_at(op.source)):
+                    own = self.swept.get(own.site, own) if module is self.scheduled else own
                     # The sweeps of a loop are decided on, and shown, as that loop.
                     op.site = own.site if own.site in self.loops else HELPERS
                     op.is_settled = isinstance(own, Loop) and own.is_fallback
