@@ -2,10 +2,13 @@
 
 With `schedules`, it compares those. With `null`, it counts how often a program with nothing to gain
 is said to have gained. With `carried`, it takes tuned configs to a training step at another size.
+With `seeds [SECONDS [SEEDS [STRATEGY...]]]`, each strategy tunes networks and loops for the same
+time, from several seeds. It prints what each finds, and how far its runs on one program differ.
 """
 
 import statistics
 import sys
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +18,13 @@ from networks import Network
 
 import workbench as wb
 from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
 
 #: The prior is trained on seeds below 42.
 SEEDS = (701, 703, 704, 705, 706, 712)
+#: Gallery programs whose time is in kernels. The prior has seen them only as XLA runs them.
+LOOPS = ("heat", "epidemic", "dosing")
 
 
 def tuned(network: Network, **options: Any) -> wb.Tuned:
@@ -39,6 +45,37 @@ def compare(searches: dict[str, dict[str, Any]]) -> None:
             )
     for name, speedups in found.items():
         print(f"{name:18} geometric mean {statistics.geometric_mean(speedups):.2f}x")
+
+
+def programs() -> Iterator[tuple[str, Any, Any]]:
+    for network in map(Network, SEEDS[::2]):
+        yield network.theme, network, (network.weights, network.x)
+    for name in LOOPS:
+        with jax.enable_x64(True):
+            yield name, *EXAMPLES[name].at("large")
+
+
+def compare_over_seeds(budget_s: float, seeds: int, strategies: Sequence[str]) -> None:
+    """The strategies take turns, so that a drift in the machine's speed touches them all alike."""
+    found: dict[str, list[list[float]]] = {name: [] for name in strategies}
+    options: Any = {"argnums": 0, "budget_s": budget_s, "log": None, "progress": False}
+    for program, f, args in programs():
+        runs: dict[str, list[wb.Tuned]] = {name: [] for name in strategies}
+        for seed in range(seeds):
+            for name in strategies:
+                runs[name].append(wb.tune(f, *args, strategy=name, seed=seed, **options))
+        for name, own in runs.items():
+            found[name].append(gains := [run.tuning_speedup for run in own])
+            trials = statistics.median(len(run.trials) - 1 for run in own)
+            listed = " ".join(f"{gain:5.2f}x" for gain in gains)
+            print(f"{program:14} {name:13} {listed} {trials:5.0f} trials", flush=True)
+    for name, rows in found.items():
+        mean = statistics.geometric_mean(gain for row in rows for gain in row)
+        print(
+            f"{name:13} over the default: geometric mean {mean:.2f}x,",
+            f"of the worst seeds {statistics.geometric_mean(map(min, rows)):.2f}x;",
+            f"seeds differ by up to {max(max(row) / min(row) for row in rows):.2f}x",
+        )
 
 
 def carry() -> None:
@@ -78,6 +115,9 @@ if __name__ == "__main__":
             count_false_gains()
         case ["carried"]:
             carry()
+        case ["seeds", *given]:
+            budget_s, seeds = (*given, *("30", "3")[len(given) :])[:2]
+            compare_over_seeds(float(budget_s), int(seeds), given[2:] or ("model", "evolutionary"))
         case ["schedules"]:
             compare({name: {"schedule": name, "budget_s": 30} for name in SCHEDULES})
         case _:

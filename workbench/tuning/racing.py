@@ -14,6 +14,9 @@ from workbench.tuning.space import Settings, Trial
 _HEATS = (3, 0.93), (4, 1.015)
 #: One that is left is timed afresh.
 _FINAL_ROUNDS = 12
+#: If it then seems to gain this much, but not surely, it gets twice as many rounds more. A search
+#: asks for nothing twice, so a gain that noise hides here is lost.
+_WORTH_A_REMATCH = 1.05
 
 
 class Request(NamedTuple):
@@ -53,7 +56,7 @@ class Judge(NamedTuple):
 
     def __call__(self, trial: Trial, call: Call, best: Call, request: Request) -> Trial:
         """What becomes of a candidate that has been built."""
-        if trial.code in request.known:
+        if trial.code is not None and trial.code in request.known:
             return replace(trial, status="same code", speedup=request.known[trial.code])
         if (trial.temp_bytes or 0) > (request.device_memory or request.memory):
             return replace(trial, status="memory", message=f"it needs {trial.temp_bytes:,} bytes")
@@ -76,7 +79,9 @@ class Judge(NamedTuple):
             if paired_ratio(*times).median < least:
                 break
         else:
-            times = race(_FINAL_ROUNDS)
+            gain = paired_ratio(*(times := race(_FINAL_ROUNDS)))
+            if gain.median > _WORTH_A_REMATCH and gain.low <= 1:
+                times = np.hstack([times, race(2 * _FINAL_ROUNDS)])
         trial.gain, trial.samples = paired_ratio(*times), times[1].tolist()
         trial.speedup, low, high = (request.best_speedup * x for x in trial.gain)
         trial.interval = low, high

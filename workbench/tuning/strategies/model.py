@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -24,8 +25,10 @@ from workbench.tuning.strategies.base import Strategy, fittest, score
 
 #: How much worse a bad change is says little of its neighbours.
 _WORST, _BEST = -1.0, 1.5
-#: Beside the best, the parents are the quickest of this many that are laid out or tiled otherwise.
+#: Beside the best, there are this many parents.
 _PARENTS = 6
+#: A cross is expected to gain this share of what its decisions did, and is tried from this gain on.
+_HERITABLE, _LEAST_INHERITED = 0.5, 0.04
 #: A parent's moves count 1/e when it is this far behind the best, and by so much further for each
 #: trial in a row that has gained nothing.
 _REACH, _FURTHER = 0.1, 0.03
@@ -35,6 +38,9 @@ _WORTH_A_TURN = 0.6
 #: Beside the prior's 1, the weight of a trial of the same move; of another choice at its site; of
 #: the same choice at another site; and of the same decision.
 _LIKENESS = (2.0, 0.25, 0.35, 0.08)
+
+#: The improvement on the best that a candidate promises, its pass, and the candidate.
+Promise = tuple[float, str, Candidate]
 
 
 def targets(gain: float) -> np.ndarray:
@@ -63,7 +69,7 @@ def _kinds(key: str, choice: Choice) -> list[object]:
 
 
 class ModelBased(Strategy):
-    """Takes the move from which it expects the most improvement on the best so far."""
+    """Evolution, in which the offspring that promises most over the best so far is tried next."""
 
     def __init__(self, space: Space, lessons: Sequence[Lesson] = ()) -> None:
         super().__init__(space)
@@ -73,7 +79,7 @@ class ModelBased(Strategy):
         self._logged: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(3))
         self._priors: dict[tuple[int, str, Choice], np.ndarray] = {}
         self._gained: dict[tuple[str, Choice], float] = {}
-        self._ranked: list[tuple[float, str, Candidate]] | None = None
+        self._ranked: list[Promise] | None = None
         self._fruitless, self._lessons = 0, lessons
         for key, choice, gain, is_same_program in lessons:
             for kind in _kinds(key, choice):
@@ -95,20 +101,57 @@ class ModelBased(Strategy):
 
     def ask(self, group: str) -> Candidate | None:
         if self._ranked is None:
-            found = (x for parent in self._parents() for x in self._promises(parent))
-            self._ranked = sorted(found, key=lambda each: -each[0])
+            self._ranked = sorted(self._offspring(), key=lambda each: -each[0])
         ranked = self._ranked = [x for x in self._ranked if self.space.is_new(*x[2][:2])]
         own = (x for x in ranked if x[1] == group and x[0] >= _WORTH_A_TURN * ranked[0][0])
         return next((candidate for _, _, candidate in own), None)
 
-    def _parents(self) -> list[Trial]:
-        found: dict[object, Trial] = {}
-        for trial in fittest(self.space, len(self.space.measured)):
-            axes = (key for key in trial.settings if "@axis" in key)
-            found.setdefault(frozenset((key, trial.settings[key]) for key in axes), trial)
-        return [*found.values()][: 1 + _PARENTS]
+    def _offspring(self) -> Iterator[Promise]:
+        """Crosses with the best, and mutations of the fittest parents that have any left."""
+        yield from self._crosses()
+        mutations = (
+            [x for x in self._promises(parent) if self.space.is_new(*x[2][:2])]
+            for parent in self._parents()
+        )
+        for own in islice(filter(None, mutations), 1 + _PARENTS):
+            yield from own
 
-    def _promises(self, parent: Trial) -> Iterable[tuple[float, str, Candidate]]:
+    def _parents(self) -> list[Trial]:
+        """The quickest of each kind; or, once the best is a local optimum, all after those."""
+        found: dict[object, Trial] = {}
+        everyone = fittest(self.space, len(self.space.measured))
+        for trial in everyone:
+            found.setdefault(self._kind_of(trial), trial)
+        if self.space.neighbours(self.space.best, None):
+            return [*found.values()]
+        leaders = set(map(id, found.values()))
+        return sorted(everyone, key=lambda trial: id(trial) not in leaders)
+
+    def _kind_of(self, trial: Trial) -> object:
+        """Candidates of one kind lay out and tile their axes alike, and have the same kernels.
+
+        Schedules of one kind have the same sites.
+        """
+        axes = frozenset(each for each in trial.settings.items() if "@axis" in each[0])
+        return axes, frozenset(trial.subgraphs if self.space.is_whole else trial.sites)
+
+    def _crosses(self) -> Iterator[Promise]:
+        """The best, with all that another has and it lacks, where that paid in the other.
+
+        Decisions that pay only together are out of reach of any one mutation.
+        """
+        space, best = self.space, self.space.best
+        for mate in fittest(space, 1 + _PARENTS)[1:]:
+            own = (x for x in mate.settings.items() if x not in best.settings.items())
+            genes = {key: choice for key, choice in own if space.is_free(key, mate.sites[key])}
+            settings = changed(best, genes.items(), with_twins=False)
+            lost = self._worth({k: x for k, x in best.settings.items() if k not in settings})
+            gain = _HERITABLE * self._worth(genes) - lost
+            if genes and gain > _LEAST_INHERITED and settings != mate.settings:
+                cross = Candidate(settings, best, (best.speedup or 1) * math.exp(gain))
+                yield gain, mate.sites[min(genes)].group, cross
+
+    def _promises(self, parent: Trial) -> Iterator[Promise]:
         moves, behind = self.space.moves(parent), max(0.0, score(self.space.best) - score(parent))
         reach = _REACH + _FURTHER * self._fruitless
         for move, expected in zip(moves, self._prior(parent, [x[:2] for x in moves]), strict=True):
