@@ -3,15 +3,17 @@
 import math
 from concurrent.futures import Future
 
+import numpy as np
 import pytest
 
 from workbench.config import Config
 from workbench.devices import current
 from workbench.experiments.columns import frame
 from workbench.experiments.timing import Ratio
+from workbench.tuning import racing
 from workbench.tuning.experience import lessons_in
 from workbench.tuning.schedules import SCHEDULES
-from workbench.tuning.search import Limits, Search
+from workbench.tuning.search import SCHEDULED, Limits, Search
 from workbench.tuning.space import Candidate, Site, Space, Trial
 from workbench.tuning.store import Store, StoreError
 from workbench.tuning.strategies import STRATEGIES, ModelBased
@@ -49,7 +51,8 @@ class Landscape:
 
 
 def searched(strategy="evolutionary", trials=45, store=None, pinned=(), lessons=(), **more):
-    space, steps = Space(outcome({}), GROUPS, pinned, 0), []
+    pool, default = more.pop("pool", Landscape()), more.pop("default", None) or outcome({})
+    space, steps = Space(default, GROUPS, pinned, 0), []
     own = Search(
         space,
         ModelBased(space, lessons) if lessons else STRATEGIES[strategy](space),
@@ -60,7 +63,7 @@ def searched(strategy="evolutionary", trials=45, store=None, pinned=(), lessons=
         lambda step, trial: steps.append((step, trial)),
         **more,
     )
-    own.run(Landscape())
+    own.run(pool)
     return own, [each for each in steps if each[0].origin != "strip"]
 
 
@@ -195,3 +198,122 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
     with pytest.raises(StoreError, match=r"notes\.txt"):
         Store(path)
     assert path.read_text() == "not a database, but precious"
+
+
+class WithKernel:
+    """Half the time is in a kernel, whose tile exists only with rows in the lanes.
+
+    A cut leaves the kernel as it is. A split makes another, which is slower until it is tuned.
+    """
+
+    size = 1
+
+    def __init__(self, is_faithful=True):
+        self.is_faithful = is_faithful
+
+    @staticmethod
+    def alone(fingerprint, asked):
+        sites = {"kernel_lanes@a": Site("layout", "batch", ("batch", "rows"), 1)}
+        sites["kernel_unroll@a"] = Site("tiling", 4, (1, 4), 1)
+        if asked.get("kernel_lanes@a") == "rows":
+            sites["kernel_tile@a"] = Site("tiling", 0, (0, 8), 1)
+        settings = {k: x for k, x in asked.items() if k in sites and x != sites[k].default}
+        factors = {"kernel_lanes@a": 1.25, "kernel_tile@a": 1.6, "kernel_unroll@a": 0.9}
+        factors["kernel_unroll@a"] = 5 if fingerprint == "split" else 0.9
+        speedup = math.prod(map(factors.get, settings))
+        seconds = (0.6 if fingerprint == "split" else 0.5) / speedup
+        return Trial(
+            settings, sites=sites, speedup=speedup, code=str(sorted(settings)), seconds=seconds
+        )
+
+    def whole(self, asked):
+        fingerprint = "split" if asked.get("split_axis@a") else "plain"
+        own = self.alone(fingerprint, asked)
+        sites = {key: site._replace(is_apart=True) for key, site in own.sites.items()}
+        sites["split_axis@a"] = Site("layout", False, (True, False), 1)
+        sites["fuse@a"] = Site("fusion", "auto", ("auto", "cut"), 1)
+        settings = {k: x for k, x in asked.items() if k in sites and x != sites[k].default}
+        inside = own.seconds if self.is_faithful else own.seconds * own.speedup
+        seconds = inside + (0.4 if "fuse@a" in settings else 0.5)
+        known = {"code": str(sorted(settings)), "subgraphs": {fingerprint: own.settings}}
+        return Trial(settings, sites=sites, speedup=1 / seconds, seconds=seconds, **known)
+
+    def submit(self, request):
+        asked, future = request.settings, Future()
+        trial = self.alone(request.subgraph[0], asked) if request.subgraph else self.whole(asked)
+        if trial.code in request.known:
+            trial.status = "same code"
+        trial.gain = Ratio(*[trial.speedup / request.best_speedup] * 3)
+        future.set_result(trial)
+        return future
+
+
+def searched_with_kernel(pool, strategy="model", **options):
+    return searched(strategy, trials=200, pool=pool, default=pool.whole({}), **options)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_tunes_kernels_alone_and_jointly_with_the_graph(strategy):
+    own, steps = searched_with_kernel(WithKernel(), strategy)
+    wanted = {"split_axis@a", "fuse@a", "kernel_lanes@a", "kernel_unroll@a"}
+    assert own.space.best.settings.keys() >= wanted
+    assert ("kernel_tile@a" in own.space.best.settings) == (strategy != "random")
+    assert any(trial.code == own.space.best.code for step, trial in steps if not step.alone)
+    # Four programs have two kernels among them, and no schedule of either is timed twice.
+    timed = [(x.alone[0].fingerprint, y.code) for x, y in steps if x.alone and y.status == "ok"]
+    assert len(set(timed)) == len(timed) and {name for name, _ in timed} == {"plain", "split"}
+    # A schedule's row has the settings and the speedup that the whole program would have.
+    for step, trial in steps:
+        if step.alone and trial.speedup:
+            assert trial.speedup == pytest.approx(WithKernel().whole(trial.settings).speedup)
+
+
+def test_a_schedule_that_gains_only_alone_is_not_kept():
+    own, steps = searched_with_kernel(WithKernel(is_faithful=False))
+    assert any(step.origin == SCHEDULED for step, _ in steps)
+    assert own.space.best.settings == {"fuse@a": "cut"}
+
+
+def test_a_pinned_schedule_is_not_searched():
+    _, steps = searched_with_kernel(WithKernel(), pinned={"kernel_lanes"})
+    made = {key for _, trial in steps for key in trial.settings}
+    assert made == {"split_axis@a", "fuse@a", "kernel_unroll@a"}
+    _, steps = searched_with_kernel(WithKernel(), pinned={"kernel_lanes", "kernel_unroll"})
+    assert steps and not any(step.alone for step, _ in steps)
+
+
+def test_the_default_strategy_leaves_a_local_optimum(monkeypatch):
+    def deceptive(asked):
+        sites = {f"fuse@{edge}": Site("fusion", "auto", ("auto", "cut"), 1) for edge in "abcd"}
+        cuts = "".join(sorted(key[-1] for key in asked))
+        speedup = {"": 1, "a": 1.2, "bcd": 2}.get(cuts, 0.9)
+        return Trial(dict(asked), sites=sites, speedup=speedup, code=cuts)
+
+    monkeypatch.setitem(globals(), "outcome", deceptive)
+    assert search("model", trials=15)[0].speedup == 2
+
+
+def test_the_default_strategy_crosses_the_best_with_what_paid_elsewhere():
+    space = Space(outcome({}), GROUPS, (), 0)
+    model = ModelBased(space)
+    for key, speedup in (("fuse@a", 2), ("fuse@b", 1.8)):
+        candidate, trial = Candidate({key: "cut"}, space.default), outcome({key: "cut"})
+        trial.speedup, trial.gain = speedup, Ratio(*[speedup / space.best.speedup] * 3)
+        space.add(trial, candidate)
+        space.select(trial, space.best)
+        model.tell(candidate, trial)
+    ((_, group, cross),) = model._crosses()
+    assert (group, cross.settings) == ("fusion", {"fuse@a": "cut", "fuse@b": "cut"})
+    assert model.ask("fusion").settings == cross.settings
+
+
+@pytest.mark.parametrize(("outliers", "rounds"), [(0, 12), (3, 36)])
+def test_a_gain_that_noise_leaves_in_doubt_is_timed_for_longer(outliers, rounds, monkeypatch):
+    def scripted(calls, *, rounds, **_):
+        own = np.where(np.arange(rounds) < outliers * (rounds == 12), 2, 0.8)
+        return {"best": np.ones(rounds), "own": own}
+
+    monkeypatch.setattr(racing, "interleaved", scripted)
+    request = racing.Request({}, {}, 1.0, {}, 1, 1)
+    trial = racing.Judge([], 1, 1)(Trial({}, code="a"), list, list, request)
+    assert len(trial.samples) == rounds and trial.gain.low > 1

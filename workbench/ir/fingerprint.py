@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench import compat
 from workbench.ir.constants import foldable
-from workbench.ir.nodes import Loop, Op, Opaque, Region, Value
+from workbench.ir.nodes import Loop, Op, Opaque, Region, Value, kind_of
 
 #: The first release kept these opaque, and so left their parameters out.
 _ONCE_OPAQUE = frozenset(
@@ -37,6 +37,30 @@ def program_fingerprints(body: Region) -> tuple[str, ...]:
 def former_site(prefix: str, ops: Sequence[Op], size: int = 3) -> str:
     """The name that the first release gave to a site."""
     return _digest(prefix, list(_describe(ops, {})), size)
+
+
+def dataflow_digest(region: Region) -> str:
+    """It is the same for any order of the region's parameters, operations and results.
+
+    Nothing stores this one.
+    """
+    names = {x: str(x.type) for x in region.params}
+
+    def name(x: Value) -> str:
+        return names.get(x) or f"{x.type}={x.const if foldable(x) and not x.shape else ''}"
+
+    def results(own: Region, depth: int) -> list[str]:
+        for op in own.ops:
+            lines = [kind_of(op), _spelled(dict(op.params)), *map(name, op.args)]
+            lines += [f"{op.length} {op.reverse}"] if isinstance(op, Loop) else []
+            for inner in op.regions:
+                names.update({x: f"{depth} {k} {x.type}" for k, x in enumerate(inner.params)})
+                lines += results(inner, depth + 1)
+            digest = _digest("", lines, 8)
+            names.update({x: f"{digest} {k} {x.type}" for k, x in enumerate(op.results)})
+        return list(map(name, own.results))
+
+    return _digest("region", sorted(results(region, 0)), 8)
 
 
 def _digest(prefix: str, lines: Sequence[str], size: int) -> str:

@@ -10,6 +10,7 @@ from workbench.experiments.compare import BASELINE
 from workbench.experiments.labels import named
 from workbench.experiments.tables import duration, memory
 from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
+from workbench.tuning.search import ALONE
 
 
 def _compared(rows: pd.DataFrame) -> pd.DataFrame:
@@ -123,6 +124,7 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
 def tradeoffs(rows: pd.DataFrame) -> go.Figure:
     """Run time against compile time, and against temporary memory."""
     rows = named(rows).dropna(subset=["time_s", "compile_s"])
+    rows = rows[~rows.origin.isin([ALONE])]
     rows = rows.assign(case=cases(rows), series=rows.series.where(rows.kind != "trial", "trials"))
     figure, colour = make_subplots(1, 2, shared_yaxes=True, horizontal_spacing=0.04), colours()
     for k, (series, own) in enumerate(rows.groupby("series", sort=False)):

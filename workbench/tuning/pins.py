@@ -1,6 +1,8 @@
 """What the user's config pins, and whether a candidate still follows it."""
 
 from workbench.config import Config
+from workbench.driver import Pass
+from workbench.driver.pipeline import Declared
 from workbench.driver.records import IS_KERNEL, Chosen, Record
 from workbench.passes import order
 from workbench.passes.schedule.tiling import TILE, TILED, UNROLL
@@ -17,7 +19,7 @@ def pinned_by(base: Config) -> set[str]:
 def needs_coarsening(base: Config) -> bool:
     """Whether it pins anything that `coarsen=False` would cancel."""
     pipeline = order.current()
-    others = (*pipeline.passes(pipeline.schedule), *pipeline.last)
+    others: list[Pass | Declared] = [*pipeline.passes(pipeline.schedule), *pipeline.last]
     kept = {x.name for each in others for x in each.decisions}
     kept |= {f"use_pass@{each.name}" for each in others}
     return any(kept.isdisjoint((key, key.partition("@")[0])) for key in pinned_by(base))

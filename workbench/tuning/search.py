@@ -258,6 +258,8 @@ class Search:
             )
 
     def _record(self, step: Step, rival: Trial, trial: Trial, took: float) -> None:
+        # The first trial has waited for its worker to start.
+        took *= self._has_worked
         self._has_worked |= trial.speedup is not None
         if step.alone:
             own, host = step.alone

@@ -13,6 +13,8 @@ _HOSTS = 8
 #: A program's kernels get 1/e of the time when it is this far behind the best, and a kernel gets
 #: half when so many of its trials in a row have gained nothing.
 _REACH, _PATIENCE = 0.25, 15
+#: Many programs are as quick as the best, so each of them gets only this share of its time.
+_RUNNER_UP = 0.25
 #: Schedules are tried on a program if they promise so much over the best. Any program but the best
 #: itself has been timed only roughly, and must promise more.
 _LEAST_PROMISE, _LEAST_PROMISE_ELSEWHERE = 1.015, 1.06
@@ -101,6 +103,7 @@ class Subgraphs:
         space, due = self.strategy.space, []
         for host in self._hosts() if self.spent < allowance else ():
             nearness = math.exp(min(0.0, score(host) - score(space.best)) / _REACH)
+            nearness *= 1 if host is space.best else _RUNNER_UP
             for fingerprint in host.subgraphs:
                 own = self.searches.setdefault(fingerprint, SubgraphSearch(fingerprint))
                 promise = nearness * own.share_of(host) / (1 + own.fruitless / _PATIENCE)

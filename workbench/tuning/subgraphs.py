@@ -19,7 +19,7 @@ from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.driver import Context
 from workbench.driver.records import Record
-from workbench.ir.fingerprint import program_fingerprints
+from workbench.ir.fingerprint import dataflow_digest
 from workbench.ir.nodes import Opaque
 from workbench.tuning.pins import Held, cancelled, held_in
 from workbench.tuning.problem import Built, Problem, settings_in
@@ -54,7 +54,7 @@ def subgraphs_of(problem: Problem, built: Built) -> dict[str, Subgraph]:
                 keys, calls = keys | other[0], other[1] + calls
             found.append((keys, calls))
     return {
-        _digest(sites[x] + program_fingerprints(x.region)[0] for x in calls): Subgraph(
+        _digest(sorted(sites[x] + dataflow_digest(x.region) for x in calls)): Subgraph(
             calls, {key: choice for key, choice in built.settings.items() if key in keys}
         )
         for keys, calls in found

@@ -103,7 +103,7 @@ def _aligned(type: Type, values: Any = None) -> np.ndarray:
     """An array that is aligned as XLA's are."""
     memory = np.empty(type.nbytes + ALIGNMENT, np.uint8)
     first = -memory.ctypes.data % ALIGNMENT
-    array = memory[first : first + type.nbytes].view(type.dtype).reshape(type.shape)
+    array: np.ndarray = np.ndarray(type.shape, type.dtype, memory, first)
     if values is not None:
         array[...] = values
     return array
