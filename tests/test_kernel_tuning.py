@@ -16,7 +16,7 @@ from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.machine import host
 from workbench.tuning import confirm
 from workbench.tuning.problem import Problem
-from workbench.tuning.racing import Request
+from workbench.tuning.racing import Request, Within
 from workbench.tuning.search import ALONE
 from workbench.tuning.subgraphs import subgraphs_of
 
@@ -33,7 +33,8 @@ def chains(x):
 
 def alone(evaluate, settings, known=None):
     (fingerprint,) = subgraphs_of(evaluate.problem, evaluate.default)
-    return evaluate(Request(settings, {}, 1.0, known or {}, 2**30, 10, subgraph=(fingerprint, {})))
+    within = Within(fingerprint, {}, 1.0)
+    return evaluate(Request(settings, {}, 1.0, known or {}, 2**30, 10, subgraph=within))
 
 
 @pytest.fixture(scope="module")

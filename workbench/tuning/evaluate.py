@@ -7,13 +7,14 @@ import numpy as np
 
 from workbench.cost import estimate
 from workbench.experiments.agreement import excess_error, mended
+from workbench.experiments.timing import interleaved, seconds
 from workbench.ir.keys import Recent
 from workbench.pipeline.compilation import Compilation
 from workbench.trace.details import swell_of
 from workbench.tuning.kernels import best_partitions, profile_of
 from workbench.tuning.pins import cancelled
 from workbench.tuning.problem import Built, Problem
-from workbench.tuning.racing import Judge, Request
+from workbench.tuning.racing import Judge, Request, Within
 from workbench.tuning.space import Settings, Trial
 from workbench.tuning.subgraphs import SubgraphEvaluator, subgraphs_of
 from workbench.xla.kernels import summary
@@ -56,8 +57,14 @@ class Evaluator:
         self._subgraphs = Recent[SubgraphEvaluator](_MOST_SUBGRAPHS)
 
     def default_trial(self) -> Trial:
+        samples = [seconds(call := self.default.call)]
+        if samples[0] < _SAMPLE_SECONDS:
+            samples = interleaved({"": call}, rounds=5, sample_s=_SAMPLE_SECONDS)[""].tolist()
         return replace(
-            self._judge.default(_trial_of(self.default), self.default.call),
+            _trial_of(self.default),
+            speedup=1.0,
+            samples=samples,
+            seconds=float(np.median(samples)),
             error=self.default_error,
             profile=profile_of(self.default),
             subgraphs=self._schedules(self.default),
@@ -65,7 +72,7 @@ class Evaluator:
 
     def __call__(self, request: Request) -> Trial:
         try:
-            evaluate = self._subgraph(*request.subgraph) if request.subgraph else self._tried
+            evaluate = self._subgraph(request.subgraph) if request.subgraph else self._tried
             return evaluate(request)
         except Exception as error:
             is_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
@@ -79,7 +86,8 @@ class Evaluator:
     def _schedules(self, built: Built) -> dict[str, Settings]:
         return {name: x.schedule for name, x in subgraphs_of(self.problem, built).items()}
 
-    def _subgraph(self, fingerprint: str, host: Settings) -> SubgraphEvaluator:
+    def _subgraph(self, within: Within) -> SubgraphEvaluator:
+        fingerprint, host, _ = within
         return self._subgraphs.get(fingerprint) or self._subgraphs.put(
             fingerprint,
             SubgraphEvaluator(self.problem, self._built(host), fingerprint, self.allowed),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.experiments.agreement import excess_error
-from workbench.experiments.timing import Call, interleaved, paired_ratio, seconds
+from workbench.experiments.timing import Call, interleaved, paired_ratio
 from workbench.tuning.space import Settings, Trial
 
 #: After each of these numbers of rounds, a candidate is dropped if it is not so quick as the best.
@@ -17,6 +17,15 @@ _FINAL_ROUNDS = 12
 #: If it then seems to gain this much, but not surely, it gets twice as many rounds more. A search
 #: asks for nothing twice, so a gain that noise hides here is lost.
 _WORTH_A_REMATCH = 1.05
+
+
+class Within(NamedTuple):
+    """A subgraph, and a program that has it."""
+
+    fingerprint: str
+    settings: Settings
+    #: For one call of the program, as the search knows it.
+    seconds: float
 
 
 class Request(NamedTuple):
@@ -35,10 +44,9 @@ class Request(NamedTuple):
     device_memory: int | None = None
     #: Time it in full, though it may be slower.
     is_thorough: bool = False
-    #: For a kernel's schedule, its subgraph's fingerprint and the settings of a program that has
-    #: it. The fields above are then about that subgraph alone. With nothing `known` of it yet, the
-    #: trial is that of its default schedule.
-    subgraph: tuple[str, Settings] | None = None
+    #: For a kernel's schedule. The fields above are then about that subgraph alone. With nothing
+    #: `known` of it yet, the trial is that of its default schedule.
+    subgraph: Within | None = None
 
 
 class Judge(NamedTuple):
@@ -46,13 +54,6 @@ class Judge(NamedTuple):
     #: The error that a result may have, as `excess_error` measures it.
     allowed: float
     sample_s: float
-
-    def default(self, trial: Trial, call: Call) -> Trial:
-        """The default's trial, which has no rival."""
-        samples = [seconds(call)]
-        if samples[0] < self.sample_s:
-            samples = interleaved({"": call}, rounds=5, sample_s=self.sample_s)[""].tolist()
-        return replace(trial, speedup=1.0, samples=samples, seconds=float(np.median(samples)))
 
     def __call__(self, trial: Trial, call: Call, best: Call, request: Request) -> Trial:
         """What becomes of a candidate that has been built."""

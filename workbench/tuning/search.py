@@ -13,7 +13,7 @@ from typing import NamedTuple
 from workbench.passes import order
 from workbench.tuning.peak import products_of
 from workbench.tuning.pools import Pool
-from workbench.tuning.racing import Request
+from workbench.tuning.racing import Request, Within
 from workbench.tuning.schedules import Schedule
 from workbench.tuning.space import Candidate, Settings, Space, Trial, decision_of
 from workbench.tuning.store import Store
@@ -233,7 +233,7 @@ class Search:
             dict(space.known) if space else {},
             self.limits.memory,
             2 * self.limits.timeout,
-            subgraph=(own.fingerprint, host.settings),
+            subgraph=Within(own.fingerprint, host.settings, host.seconds or 0),
         )
 
     def _fixed_up(self, settings: Settings, parent: Trial) -> Settings:

@@ -19,6 +19,7 @@ from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.driver import Context
 from workbench.driver.records import Record
+from workbench.experiments.timing import Call, interleaved, paired_ratio
 from workbench.ir.fingerprint import dataflow_digest
 from workbench.ir.nodes import Opaque
 from workbench.tuning.pins import Held, cancelled, held_in
@@ -100,7 +101,7 @@ class SubgraphEvaluator:
         assert built.executable.compilation is not None
         subgraphs = subgraphs_of(problem, built)
         self._problem, self._calls = problem, subgraphs[fingerprint].calls
-        self._context = built.executable.compilation.context
+        self._context, self._program = built.executable.compilation.context, built.call
         self._others = {k: x for k, x in built.settings.items() if not is_of_schedule(k)}
         recordings = recorded(built.call, (call.kernel for call in self._calls))
         # Kernels with the same code are loaded once, and so are counted together.
@@ -138,10 +139,17 @@ class SubgraphEvaluator:
         runs = [(kernel, *given) for kernel, given in zip(kernels, self._inputs, strict=True)]
         return _Scheduled(trial, held_in(record, problem.base), runs)
 
+    def _default_trial(self, program_s: float) -> Trial:
+        """It is timed in turns with the program, so that its share of that is free of drift."""
+        calls: dict[str, Call] = {"program": self._program, "own": self._default}
+        program, own = interleaved(calls, rounds=3, sample_s=_SAMPLE_SECONDS).values()
+        seconds = self._scale * program_s * paired_ratio(own, program).median
+        return replace(self._default.trial, speedup=1.0, samples=own.tolist(), seconds=seconds)
+
     def __call__(self, request: Request) -> Trial:
         if not request.known:
-            trial = self._judge.default(self._default.trial, self._default)
-            return replace(trial, seconds=self._scale * (trial.seconds or 0))
+            assert request.subgraph is not None
+            return self._default_trial(request.subgraph.seconds)
         kept = (self._best, self._latest, self._default)
         best = next((x for x in kept if x.trial.settings == request.best), None)
         self._best, own = best or self._built(request.best), self._built(request.settings)
