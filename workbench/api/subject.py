@@ -1,7 +1,7 @@
 """A function at given arguments, compiled ahead of time: for explaining, timing and tuning."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -35,6 +35,9 @@ class Executable(NamedTuple):
     compiled: Any = None
     compilation: Compilation | None = None
     options: Options | None = None
+    #: If the workbench compiled it: the closed jaxpr, and the arrays that `call` gives to that.
+    jaxpr: Any = None
+    args: Sequence[Any] = ()
 
     @property
     def temp_bytes(self) -> int | None:
@@ -150,7 +153,7 @@ class Subject:
         args, kwargs = jax.tree.map(moved, (self.pure.args, self.pure.kwargs))
         return Subject(self.pure.f, args, self.pure.argnums, kwargs=kwargs)
 
-    def _lowered(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
+    def _traced(self, function: Function, choice: int) -> tuple[Any, list[Any]]:
         """`function` at the arguments, as a function of the traced ones; and those."""
         leaves, tree = jax.tree.flatten(self._on_device.choices[choice])
         leaves = self._placed(leaves)
@@ -166,17 +169,18 @@ class Subject:
                 jax.tree.structure(shapes), jaxpr_as_fun(self.edit(jaxpr))(*leaves)
             )
 
-        return jax.jit(edited if self.edit else measured).lower(*leaves), leaves
+        return jax.jit(edited if self.edit else measured).trace(*leaves), leaves
 
     def compiled(self, config: Config, *, every_site: bool = False) -> Executable:
         choice, start = self._tracing[1], time.perf_counter()
         with observed(every_site=every_site) as found, launch.enclosed_by(config):
-            lowered, leaves = self._lowered(self.pure.function(config), choice)
+            traced, leaves = self._traced(self.pure.function(config), choice)
+            lowered = traced.lower()
         compilation = found[0] if found else Compilation.start(self.name, config, is_recorded=True)
         options = launch.options_for(config, compilation.context, offers=every_site)
         compiled = launch.compiled_with(lowered, config, compilation.context, options)
-        took = time.perf_counter() - start
-        return Executable(partial(compiled, *leaves), took, compiled, compilation, options)
+        took, call = time.perf_counter() - start, partial(compiled, *leaves)
+        return Executable(call, took, compiled, compilation, options, traced.jaxpr, leaves)
 
     def jitted(self, function: Function) -> Executable | None:
         """`jax.jit(function)`, with floats static if it needs them so; None if JAX refuses it."""
@@ -185,7 +189,7 @@ class Subject:
             start = time.perf_counter()
             # JAX refuses Python's control flow with the one, and reversing a while with the other.
             with suppress(TypeError, ValueError, jax.errors.JAXIndexError):
-                lowered, leaves = self._lowered(function, choice)
-                compiled = lowered.compile()
+                traced, leaves = self._traced(function, choice)
+                compiled = traced.lower().compile()
                 return Executable(partial(compiled, *leaves), time.perf_counter() - start, compiled)
         return None

@@ -239,7 +239,7 @@ def _entries_by_primitive() -> dict[str, Definition]:
     return {name: entry for entry in TABLE.values() for name in entry.primitives}
 
 
-def _likeness(op: Op) -> Definition:
+def likeness(op: Op) -> Definition:
     """For an operation on complex numbers, the entry of the same on real ones."""
     entry = definition(op)
     if isinstance(op, Opaque) and entry is UNKNOWN:
@@ -249,7 +249,7 @@ def _likeness(op: Op) -> Definition:
 
 def is_linear(op: Op) -> bool:
     """Whether reverse mode stores nothing for it."""
-    entry = _likeness(op)
+    entry = likeness(op)
     is_alike = entry is not definition(op) and bool(entry.linear)
     return is_alike or entry.is_real_linear or bool(linear_operands(op))
 
@@ -258,7 +258,7 @@ def residuals(ops: Iterable[Op]) -> list[Value]:
     """About what reverse mode keeps: a slope for each operation that is not linear."""
     found: list[Value] = []
     for op in ops:
-        entry, active = _likeness(op), [x for x in op.args if x.active]
+        entry, active = likeness(op), [x for x in op.args if x.active]
         if isinstance(op, Loop):
             rows = [] if op.levels or op.retaped else residuals(op.body.ops)
             found += [Value(x.type.with_shape((trips(op), *x.shape))) for x in rows]

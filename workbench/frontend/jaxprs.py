@@ -59,7 +59,7 @@ def capture_as_run(jaxpr: Any, platform: str, names: Sequence[str]) -> Region:
     """The same after the last passes, and with no request to XLA left in it."""
     params = [Value(type_of(x), name=name) for x, name in zip(jaxpr.in_avals, names, strict=True)]
     builder = Builder()
-    return builder.finish(params, _FinalReader(builder, platform).read(jaxpr, params))
+    return builder.finish(params, FinalReader(builder, platform).read(jaxpr, params))
 
 
 def trace_into(b: Builder, fn: Callable[..., Sequence[Any]], args: Sequence[Value]) -> list[Value]:
@@ -342,7 +342,9 @@ class _ValueReader(Reader):
         return results if code is None else self.read(code, args)
 
 
-class _FinalReader(_ValueReader):
+class FinalReader(_ValueReader):
+    """It opens every call, those that are rewritten when they are lowered among them."""
+
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name == LATE_CALL:

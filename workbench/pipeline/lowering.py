@@ -52,6 +52,15 @@ class Lowering:
         """Rewrite the untransformed jaxpr eagerly, since it is usually the one that is lowered."""
         self._first = jaxpr, self._compilation.lower(compat.expanded(jaxpr))
 
+    def region(self, jaxpr: Any) -> Region:
+        """The IR that a CPU runs in place of `jaxpr`."""
+        if self._first and compat.is_pruned_from(jaxpr, self._first[0]):
+            return self._compilation.body
+        compilation = self._compilation.fork(self._compilation.config)
+        with jax.enable_x64(self._x64), compat.classic_primitives():
+            compilation.lower(compat.expanded(jaxpr))
+        return compilation.body
+
     def __call__(self, jaxpr: Any, destination: compat.Destination) -> Function:
         if destination.platforms != ("cpu",):
             return as_it_is(jaxpr)
