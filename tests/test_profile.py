@@ -117,3 +117,10 @@ def test_the_commands(tmp_path, capsys):
     assert main(["find-nan", "model.py:f", "--json"]) == 1
     found = json.loads(capsys.readouterr().out)
     assert (found["line"], found["phase"], found["result"]) == (3, "derivative", "inf")
+
+
+def test_a_branch_with_no_loop_is_profiled():
+    def f(a, x):
+        return lax.cond(a > 0, lambda: jnp.sum(jnp.sin(a * x)), lambda: a)
+
+    assert wb.profile(f, 0.5, noise(0, 2000)).share.sum() == pytest.approx(1)

@@ -15,6 +15,7 @@ from workbench import compat
 from workbench.frontend.python.source import is_own_file
 from workbench.ir.emit import origin_of
 from workbench.ir.nodes import Region, Source
+from workbench.pipeline.lowering import Lowering
 from workbench.runtime.late import LATE_CALL
 
 _LABEL = re.compile(r'op_name="[^"]*\bline_(\d+)_(\d*)')
@@ -62,7 +63,8 @@ class Labels:
 
     def _rewritten(self, rewrite: Any, jaxpr: Any, destination: compat.Destination) -> Any:
         late = jax.make_jaxpr(rewrite(jaxpr, destination))(*jaxpr.in_avals)
-        self.kernels |= rewrite.kernels
+        if isinstance(rewrite, Lowering):
+            self.kernels |= rewrite.kernels
         return core.jaxpr_as_fun(self._labelled(None, True, late))
 
     def _number(self, source: Source) -> int:
