@@ -17,7 +17,7 @@ import pytest
 from support import FIXTURES
 
 import workbench as wb
-from workbench.experiments.columns import COLUMNS, frame, records, unpacked
+from workbench.experiments.columns import ADDED, COLUMNS, frame, records, unpacked
 from workbench.experiments.log import Writer
 from workbench.trace import views
 from workbench.tuning.space import Trial
@@ -191,7 +191,7 @@ def test_what_a_release_stored_opens_whole(release):
     folder = FIXTURES / release
     log = wb.load_log(shutil.copy(folder / "log.sqlite", "log.sqlite"))
     assert list(log.columns) == list(COLUMNS)
-    assert log.notna().any().all()
+    assert log.drop(columns=list(ADDED)).notna().any().all()
     assert all(wb.Config.from_row(row) for row in records(log.dropna(subset="config")))
     traces = [json.loads((folder / "bgd.phitrace").read_text()), *map(unpacked, log.trace.dropna())]
     assert all("IR\n==" in views.as_text(trace) for trace in traces)

@@ -16,7 +16,7 @@ from workbench.experiments.columns import records
 from workbench.experiments.tables import FORMATS
 from workbench.instruments.findings import as_table
 from workbench.instruments.nans import origins
-from workbench.instruments.profiling import Profiler
+from workbench.instruments.profiling import Profiler, limit_sentence
 
 
 @contextmanager
@@ -33,6 +33,8 @@ def profile(options: Namespace) -> bool:
         found = Profiler(subject)(config)
     if options.json:
         output.print_json(records(found.frame()))
+        if sentence := limit_sentence(found.limit):
+            output.say(sentence)
     else:
         print(FORMATS[options.format](as_table(subject.name, found)))
     return True

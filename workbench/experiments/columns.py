@@ -16,6 +16,16 @@ Row = dict[str, Any]
 TEXT, REAL, WHOLE, FLAG = "string", "float64", "Int64", "boolean"
 TIME, SEQUENCE = "datetime64[us, UTC]", "object"
 
+#: The first release's logs lack these.
+ADDED = {
+    "limit_s": REAL,
+    "limited_by": TEXT,
+    "share_of_limit": REAL,
+    "arithmetic_s": REAL,
+    "traffic_s": REAL,
+    "chain_s": REAL,
+    "limit_omits": TEXT,
+}
 #: What differs from row to row.
 MEASUREMENT = {
     "variant": TEXT,
@@ -31,6 +41,7 @@ MEASUREMENT = {
     "message": TEXT,
     "at_call_cost": FLAG,
     "call_cost_s": REAL,
+    **ADDED,
     "samples": SEQUENCE,
     "kind": TEXT,
     "origin": TEXT,
@@ -103,6 +114,8 @@ def checked_rows(table: Any) -> pd.DataFrame:
         raise TypeError(
             f"expected a DataFrame from load_log or compare, not {type(table).__name__}"
         )
+    if absent := [name for name in ADDED if name not in table]:
+        table = table.assign(**{x: pd.Series(index=table.index, dtype=ADDED[x]) for x in absent})
     if missing := [name for name in COLUMNS if name not in table]:
         raise ValueError(f"these are not whole rows of the log: they have no {missing[0]!r}")
     return table

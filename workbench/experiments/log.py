@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.experiments import columns
-from workbench.experiments.columns import COLUMNS, MEASUREMENT, RUN, Row
+from workbench.experiments.columns import ADDED, COLUMNS, MEASUREMENT, RUN, Row
 from workbench.experiments.database import FilePath, cause_of, check_sound, opened
 from workbench.experiments.redaction import row_without_data
 from workbench.warning import warn
@@ -59,6 +59,7 @@ class Writer:
             with _log(self._path, "write to", _SCHEMA) as connection:
                 if not self._is_checked:
                     check_sound(connection)
+                _add_columns(connection)
                 for table, own in _TABLES.items():
                     _insert(connection, table, ([_stored(x, row) for x in own] for row in rows))
             self._is_checked = True
@@ -94,6 +95,7 @@ def merge_logs(
     found = [_read(path) if include_data else _read_without_data(path) for path in _paths(paths)]
     with _log(into, "write to", _SCHEMA) as connection:
         check_sound(connection)
+        _add_columns(connection)
         for tables in found:
             _insert(connection, "runs", tables["runs"])
         return sum(_insert(connection, "measurements", x["measurements"]) for x in found)
@@ -110,6 +112,20 @@ def _log(path: FilePath, verb: str, schema: Sequence[str] = ()) -> Iterator[sqli
 
 def _paths(given: FilePath | Iterable[FilePath]) -> list[FilePath]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def _absent(connection: sqlite3.Connection) -> list[str]:
+    """The columns that were added after the release that made this log."""
+    present = {name for _, name, *_ in connection.execute("PRAGMA table_info(measurements)")}
+    return [name for name in ADDED if name not in present]
+
+
+def _add_columns(connection: sqlite3.Connection) -> None:
+    """Every release names the columns that it reads and writes, so none minds further ones."""
+    # The lock comes first, since another process may be adding them at this moment.
+    connection.execute("BEGIN IMMEDIATE")
+    for name in _absent(connection):
+        connection.execute(f"ALTER TABLE measurements ADD {name} {_AFFINITIES[ADDED[name]]}")
 
 
 def _insert(connection: sqlite3.Connection, table: str, rows: Iterable[Sequence[Any]]) -> int:
@@ -138,10 +154,12 @@ def _read(path: FilePath) -> dict[str, list[tuple[Any, ...]]]:
     with _log(path, "read") as connection:
         connection.execute("BEGIN")
         check_sound(connection)
-        return {
-            table: connection.execute(f"SELECT {', '.join(own)} FROM {table}").fetchall()
+        absent = _absent(connection)
+        lists = {
+            table: ", ".join("NULL" if name in absent else name for name in own)
             for table, own in _TABLES.items()
         }
+        return {x: connection.execute(f"SELECT {lists[x]} FROM {x}").fetchall() for x in lists}
 
 
 def _read_without_data(path: FilePath) -> dict[str, list[tuple[Any, ...]]]:

@@ -20,6 +20,7 @@ from workbench.driver import GROUPS
 from workbench.experiments import machine
 from workbench.experiments.agreement import as_numbers
 from workbench.experiments.columns import Row, packed
+from workbench.experiments.limits import limit_columns
 from workbench.experiments.log import Writer
 from workbench.experiments.recipe import recipe
 from workbench.experiments.redaction import withholding
@@ -120,11 +121,12 @@ class Run:
         """The row of a variant. The first of `times` is the baseline's."""
         baseline, executable = next(iter(times)), variant.executable
         speedup, low, high = paired_ratio(times[baseline], times[name])
+        took = float(np.median(times[name]))
         row = {
             "kind": "comparison",
             "variant": name,
             "baseline": baseline,
-            "time_s": float(np.median(times[name])),
+            "time_s": took,
             "samples": times[name],
             "speedup": speedup,
             "speedup_low": low,
@@ -134,6 +136,7 @@ class Run:
             "error": variant.error,
             "status": variant.status,
             "message": variant.message,
+            **limit_columns(executable, took),
         }
         if compilation := executable.compilation:
             trace = trace_of(compilation, is_gradient=self._subject.argnums is not None)

@@ -10,7 +10,20 @@ import pandas as pd
 from workbench.experiments.columns import COLUMNS, Row, records
 from workbench.experiments.export import inert
 from workbench.experiments.labels import named
+from workbench.experiments.limits import limit_in
+from workbench.roofline.limit import Limit
 from workbench.trace.views import escaped
+
+_PARTS = {
+    "arithmetic": "arithmetic",
+    "traffic": "memory traffic",
+    "chain": "longest chain of dependent operations",
+}
+_LEGEND = (
+    "The limit is the least time that this machine needs for the compiled program's arithmetic, "
+    "its memory traffic or its longest chain of dependent operations, whichever takes longest. "
+    "The share is the limit divided by the time."
+)
 
 
 class Table(NamedTuple):
@@ -51,6 +64,30 @@ def times(ratio: float | None) -> str:
     return f"{ratio:.{2 if ratio < 9.995 else 1 if ratio < 99.95 else 0}f}x"
 
 
+def percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def limit_in_words(name: str, limit: Limit, share: float) -> str:
+    parts = sorted(limit.parts.items(), key=lambda part: -part[1])
+    first, second, third = ((part, round(took, 9)) for part, took in parts)
+    return (
+        f"{name} runs at {percent(share)} of this machine's limit for it. "
+        f"Its {_PARTS[first[0]]} needs at least {duration(first[1])}, "
+        f"its {_PARTS[second[0]]} {duration(second[1])}, "
+        f"and its {_PARTS[third[0]]} {duration(third[1])}. {_caveats(limit, share)}"
+    ).strip()
+
+
+def _caveats(limit: Limit, share: float) -> str:
+    omitted = f"The limit leaves out {', '.join(limit.omitted)}, so the true share may be higher. "
+    excess = "A share over 100% means that the machine was busy while its rates were measured, "
+    excess += "or that XLA avoids some of the work."
+    return (omitted * bool(limit.omitted) + excess * (share > 1)).strip()
+
+
 def interval(row: Row) -> str:
     low, high = row["speedup_low"], row["speedup_high"]
     is_known = low is not None and row["variant"] != row["baseline"]
@@ -64,8 +101,9 @@ def comparison(rows: pd.DataFrame) -> Table:
     if rows.seed[rows.origin == "ablate"].nunique() > 1:
         rows, shown = rows.assign(seed=rows.seed.astype("string")), [*shown, "seed"]
     shown += ["label", *["baseline"] * (rows.baseline.nunique() > 1)]
-    cells, notes = [], []
+    cells, notes, limits = [], [], rows.limit_s.count()
     for row in records(rows):
+        limit = [duration(row["limit_s"]), row["limited_by"] or "-", percent(row["share_of_limit"])]
         cells.append(
             [
                 *(row[name] or "" for name in shown),
@@ -75,17 +113,24 @@ def comparison(rows: pd.DataFrame) -> Table:
                 duration(row["compile_s"]),
                 memory(row["temp_bytes"]),
                 "-" if row["error"] is None else f"{row['error']:.0e}",
+                *(limit if limits else ()),
             ]
         )
+        label = " ".join(row[name] or "" for name in shown if name != "baseline")
         if row["message"]:
-            label = " ".join(row[name] or "" for name in shown if name != "baseline")
             notes.append("‡ " * (row["status"] == "differs") + f"{label}: {row['message']}")
+        if row["limit_s"] is not None and limits == 1:
+            notes.append(limit_in_words(label, limit_in(row), row["share_of_limit"]))
+        elif row["limit_s"] is not None and (own := _caveats(limit_in(row), row["share_of_limit"])):
+            notes.append(f"{label}: {own}")
+    notes += [_LEGEND] * int(limits > 1)
     if rows.at_call_cost.any():
         notes.append(
             f"† This is near the fixed cost of a call, {duration(rows.call_cost_s.median())}, "
             "so it says little of the program. Try a larger size."
         )
     header = ["time", "speedup", "95% interval", "compile", "temporary memory", "error"]
+    header += ["limit", "limited by", "share of limit"] if limits else []
     return Table(
         [*(name.replace("label", "variant") for name in shown), *header],
         cells,

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.experiments.columns import Row, records
 from workbench.experiments.tables import Table, duration, memory, times
 from workbench.instruments.nans import Origin
-from workbench.instruments.profiling import Profile, Timed
+from workbench.instruments.profiling import Profile, Timed, limit_sentence
 from workbench.instruments.shares import Sample
 from workbench.ir.nodes import Source
 from workbench.ir.table import Cost, definition
@@ -104,6 +104,7 @@ def as_table(name: str, profile: Profile) -> Table:
     header = (x for side in sides.values() for x in (side, "forward", "backward", "tape"))
     notes = [
         verdict(name, profile),
+        limit_sentence(profile.limit),
         advice(profile),
         "≈ marks an estimated part of a measured whole.",
     ]

@@ -18,12 +18,16 @@ from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.cost import target
 from workbench.experiments.agreement import bad_phase
+from workbench.experiments.columns import Row
+from workbench.experiments.limits import limit_columns, limit_in
+from workbench.experiments.tables import limit_in_words
 from workbench.experiments.timing import Ratio, interleaved, paired_ratio, seconds
 from workbench.instruments.labels import Labels
 from workbench.instruments.shares import Sample, Shares
 from workbench.instruments.tapes import tape_bytes
 from workbench.ir.nodes import Source
 from workbench.pipeline.compilation import Compilation
+from workbench.trace.views import escaped
 
 _TIMING_SECONDS = 1.5
 _COLUMNS = {
@@ -62,10 +66,27 @@ class Timed:
         }
 
 
+class Lines(pd.DataFrame):
+    """A profile's rows, which show with the limit. What is made from them is a plain DataFrame."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{limit_sentence(self.attrs)}".rstrip()
+
+    def _repr_html_(self) -> str | None:
+        table = super()._repr_html_()
+        return table and f"{table}<p>{escaped(limit_sentence(self.attrs))}</p>"
+
+
+def limit_sentence(columns: Row) -> str:
+    """It is empty if there is no limit."""
+    share = columns.get("share_of_limit")
+    return "" if share is None else limit_in_words("The gradient", limit_in(columns), share)
+
+
 @dataclass(frozen=True)
 class Profile:
     ours: Timed
-    compilation: Compilation | None
+    executable: Executable
     #: These are None if JAX's gradient was not compiled, and then `why_alone` says why.
     theirs: Timed | None
     speedup: Ratio | None
@@ -74,6 +95,15 @@ class Profile:
     is_finite: bool
     #: For a NumPyro model, the sample sites that each line is for.
     sites: dict[Source, str] | None = None
+
+    @property
+    def compilation(self) -> Compilation | None:
+        return self.executable.compilation
+
+    @property
+    def limit(self) -> Row:
+        """As the log's columns."""
+        return limit_columns(self.executable, self.ours.seconds)
 
     def by_site(self) -> dict[str, float]:
         """The share of our time that each has, the largest first."""
@@ -120,9 +150,15 @@ def profile(
 
     A NumPyro model takes its own arguments and `keywords`. The column `site` then names the sample
     site that a line states, or the sites whose densities need its work.
+
+    The table's `attrs` have this machine's limit for the gradient, under the names of the log's
+    columns: `limit_s`, `limited_by`, `share_of_limit` and the rest.
     """
     subject = subject_of(f, args, keywords, argnums, has_aux)
-    return Profiler(subject)(checked(config_for(f, config))).frame()
+    found = Profiler(subject)(checked(config_for(f, config)))
+    lines = Lines(found.frame())
+    lines.attrs = found.limit
+    return lines
 
 
 class _TooLarge(Exception):
@@ -163,7 +199,7 @@ class Profiler:
         }
         return Profile(
             timed["ours"],
-            ours.executable.compilation,
+            ours.executable._replace(jaxpr=labels.jaxpr),
             timed.get("theirs"),
             paired_ratio(times["theirs"], times["ours"]) if self._theirs else None,
             why_alone,
