@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -157,8 +158,10 @@ def test_the_winner_is_stripped_and_each_part_is_weighed():
 
 
 @pytest.mark.parametrize(("share", "trials"), [(0.9, 3), (0.3, 12)])
-def test_a_search_ends_early_near_the_peak(share, trials):
-    own, steps = searched("exhaustive", trials=12, pinned={"split_axis"}, share_of_peak=share)
+def test_a_search_ends_early_near_the_limit(share, trials, monkeypatch):
+    plain = outcome
+    monkeypatch.setitem(globals(), "outcome", lambda x: replace(plain(x), share_of_limit=share))
+    own, steps = searched("exhaustive", trials=12, pinned={"split_axis"})
     assert (len(steps), own.ended_at_peak) == (trials, share > 0.5)
 
 

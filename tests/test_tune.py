@@ -251,14 +251,16 @@ def test_keyword_arguments_and_a_log_to_learn_from():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's products are library calls")
-def test_the_products_of_compiled_code_are_counted_and_set_beside_the_peak():
+def test_the_products_of_compiled_code_are_counted_and_the_result_has_its_limit():
     def f(w, xs, image):
         state = jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0]
         return state, jax.lax.conv(image, image[:, :, :3, :3], (1, 1), "SAME")
 
     args = noise(0, 300, 300), noise(1, 7, 200, 300), noise(2, 2, 5, 9, 9)
     tuned = wb.tune(f, *args, budget_s=0.01, progress=False)
-    assert tuned.share_of_peak > 0 and "of this device's peak" in repr(tuned)
+    (row,) = tuned.rows[tuned.rows.variant == "default"].dropna(subset="limit_s").itertuples()
+    assert tuned.share_of_peak == pytest.approx(tuned.limit.seconds / row.time_s)
+    assert tuned.limit.limited_by == "arithmetic" and "of this machine's limit" in repr(tuned)
     problem = Problem(f, args, None, wb.Config())
     work = summary(problem.build(problem.start).hlo)
     assert work["products f64"] == 7 * 200 * 300**2 + 2 * 2 * 81 * 5 * 9

@@ -13,6 +13,7 @@ from workbench.cli.targets import UsageError, config_from, target
 from workbench.experiments import compare as comparisons
 from workbench.experiments import tables
 from workbench.experiments.export import as_json
+from workbench.experiments.limits import limit_parts
 from workbench.experiments.programs import function_in, program_named
 
 
@@ -92,9 +93,9 @@ def tune(options: Namespace) -> bool:
             f, *args, budget_s=options.budget, config=config, tags=options.tag, **chosen
         )
     if options.json:
-        summary = {
-            x: getattr(tuned, x) for x in ("speedup", "interval", "baseline", "tuning_speedup")
-        }
+        figures = "speedup interval baseline tuning_speedup share_of_peak ended_at_peak".split()
+        summary = {x: getattr(tuned, x) for x in figures}
+        summary["limit"] = tuned.limit and limit_parts(tuned.limit)
         config_data = json.loads(tuned.config.to_json())
         output.print_json(summary | {"config": config_data, "trials": as_json(tuned.trials)})
     else:

@@ -10,6 +10,7 @@ from workbench.experiments.agreement import excess_error, mended
 from workbench.experiments.timing import interleaved, seconds
 from workbench.ir.keys import Recent
 from workbench.pipeline.compilation import Compilation
+from workbench.roofline.limit import limit_and_share
 from workbench.trace.details import swell_of
 from workbench.tuning.kernels import best_partitions, profile_of
 from workbench.tuning.pins import cancelled
@@ -68,6 +69,7 @@ class Evaluator:
             error=self.default_error,
             profile=profile_of(self.default),
             subgraphs=self._schedules(self.default),
+            share_of_limit=limit_and_share(self.default.executable, samples)[1],
         )
 
     def __call__(self, request: Request) -> Trial:
@@ -105,4 +107,6 @@ class Evaluator:
             self.latest, trial.subgraphs = built, self._schedules(built)
             if trial.gain.median > _RESHAPING and not request.is_thorough:
                 trial.profile = profile_of(built)
+            if trial.gain.low > 1 and not request.is_thorough:
+                _, trial.share_of_limit = limit_and_share(built.executable, trial.samples)
         return trial

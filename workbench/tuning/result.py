@@ -7,6 +7,8 @@ import pandas as pd
 
 from workbench.api.calls import Function
 from workbench.config import Config
+from workbench.experiments.tables import limit_in_words
+from workbench.roofline.limit import Limit
 from workbench.trace.views import counted
 
 
@@ -24,9 +26,10 @@ class Tuned:
         tuning_speedup: The part of `speedup` that the search found, over the default config.
         rows: All that it added to the log: the trials, and then the fresh measurement.
         worth: A row for each decision that the search made: how much slower the rest is without it.
-        share_of_peak: The share of the time that its products would take at the device's best rate
-            for them, or None if it has next to none.
+        share_of_peak: The time of `limit` divided by its own, or None if it has no limit.
         ended_at_peak: Whether the search ended early, since so little is left to gain.
+        limit: The least time that this machine needs for the compiled function, and what sets
+            that. It is None on a device whose rates are not measured.
     """
 
     fn: Function
@@ -39,6 +42,7 @@ class Tuned:
     worth: pd.DataFrame = field(default_factory=pd.DataFrame)
     share_of_peak: float | None = None
     ended_at_peak: bool = False
+    limit: Limit | None = None
 
     @property
     def trials(self) -> pd.DataFrame:
@@ -65,9 +69,8 @@ class Tuned:
                 f"  {worth}: {row.decision} = {row.choice}{sites}"
                 + f" ({row.line})" * bool(row.line)
             )
-        if self.share_of_peak is not None:
-            ending = ". That is near the peak, so the search ended early" * self.ended_at_peak
-            lines.append(
-                f"Its products run at {self.share_of_peak:.0%} of this device's peak{ending}."
-            )
+        if self.limit is not None and self.share_of_peak is not None:
+            lines.append(limit_in_words("The function", self.limit, self.share_of_peak))
+        if self.ended_at_peak:
+            lines.append("The search ended early, since its best trial was near the limit.")
         return "\n".join([*lines, repr(self.config)])

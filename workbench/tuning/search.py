@@ -11,7 +11,6 @@ from functools import partial
 from typing import NamedTuple
 
 from workbench.passes import order
-from workbench.tuning.peak import products_of
 from workbench.tuning.pools import Pool
 from workbench.tuning.racing import Request, Within
 from workbench.tuning.schedules import Schedule
@@ -28,7 +27,7 @@ ALONE, SCHEDULED = "kernel alone", "schedules"
 #: XLA's kernels are tuned one by one when this share of the budget is spent.
 _KERNELS_AT = 0.7
 _POLL_SECONDS = 0.2
-#: At each share of the peak, the search ends when so many trials in a row have gained nothing.
+#: At each share of the limit, the search ends when so many trials in a row have gained nothing.
 _PATIENCE = {0.8: 3, 0.6: 25}
 #: The most of the time that is kept back for stripping the winner.
 _STRIPPING = 0.2
@@ -65,8 +64,6 @@ class Search:
     report: Callable[[Step, Trial], None]
     manual: Sequence[Settings] = ()
     stop: threading.Event = field(default_factory=threading.Event)
-    #: The default's, if it has products to speak of.
-    share_of_peak: float | None = None
     #: The default is slower than JAX, so JAX's own code is tried early.
     is_behind: bool = False
 
@@ -130,11 +127,7 @@ class Search:
         return self._steps + later < self.limits.trials and self._left() > needed
 
     def _is_at_peak(self) -> bool:
-        default, best = self.space.default, self.space.best
-        if self.share_of_peak and not self._queued:
-            share = (
-                self.share_of_peak * (best.speedup or 1) * products_of(best) / products_of(default)
-            )
+        if (share := self.space.best.share_of_limit) and not self._queued:
             self.ended_at_peak = any(
                 share >= x and self._fruitless >= n for x, n in _PATIENCE.items()
             )

@@ -83,6 +83,8 @@ class Trial:
     seconds: float | None = None
     #: By the fingerprint of each subgraph that is a kernel of ours, the settings of its schedule.
     subgraphs: dict[str, Settings] = field(default_factory=dict)
+    #: Its limit divided by its time, for the default and for a trial that gains.
+    share_of_limit: float | None = None
 
     def is_much_larger_than(self, other: "Trial") -> bool:
         """A large buffer is quick only while the allocator happens to keep its pages mapped.

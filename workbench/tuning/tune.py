@@ -23,6 +23,7 @@ from workbench.experiments.columns import frame
 from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
+from workbench.roofline.limit import limit_and_share
 from workbench.tuning.arguments import (
     check_arguments,
     check_kinds,
@@ -35,11 +36,10 @@ from workbench.tuning.arguments import (
     searched_by,
     spelled,
 )
-from workbench.tuning.confirm import TUNED, confirmed, started
+from workbench.tuning.confirm import DEFAULT, TUNED, confirmed, started
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.experience import Logs, lessons_in
 from workbench.tuning.parcel import packed
-from workbench.tuning.peak import share_of_peak
 from workbench.tuning.pools import Cluster, InProcess, Local, Pool
 from workbench.tuning.problem import Problem
 from workbench.tuning.progress import Progress, Recorder
@@ -189,7 +189,6 @@ def tune(
             lambda step, trial: recorder.add(step.origin, trial, step.candidate.predicted),
             manual,
             stop or threading.Event(),
-            share_of_peak(default, start.evaluator.default.call),
             start.is_behind(),
         )
         with suppress(KeyboardInterrupt):
@@ -197,9 +196,8 @@ def tune(
         stack.close()
         outcome = confirmed(start, space.best, confirming_s)
         winner = space.best if outcome.is_new else default
-        share = search.share_of_peak
-        if outcome.is_new:
-            share = share_of_peak(winner, outcome.variants[TUNED].executable.call)
+        kept = TUNED if outcome.is_new else DEFAULT
+        limit, share = limit_and_share(outcome.variants[kept].executable, outcome.times[kept])
 
     if outcome.is_new:
         known.save(space.best)
@@ -217,6 +215,7 @@ def tune(
         worth_table(winner, default, search.worth, outcome.tuning_speedup),
         share,
         search.ended_at_peak,
+        limit,
     )
 
 
