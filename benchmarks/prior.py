@@ -3,6 +3,7 @@
 It walks at random through the decisions of generated programs and of the gallery, and times each
 step beside the one before. The trials are kept in the file, and a program that is there is skipped.
 It prints the rank correlation on programs that are held out, and writes `tuning/prior.npz`.
+It needs scikit-learn, which the extra `prior` installs.
 """
 
 import json
@@ -68,7 +69,7 @@ def walk(f: Any, args: Any, is_derived: bool, budget_s: float) -> list[dict[str,
                 if space.is_new(changed(self.current, [move[:2]]), self.current):
                     by_decision[decision_of(move.key)].append(move)
             if not by_decision or space.progress > 0.95:
-                return stop.set()
+                return stop.set() if space.is_whole else None
             odds = [sum(move.weight for move in own) + 1e-9 for own in by_decision.values()]
             (own,) = space.random.choices(list(by_decision.values()), np.power(odds, 0.7))
             (move,) = space.random.choices(own, [move.weight + 1e-9 for move in own])

@@ -10,9 +10,11 @@ import jax
 from workbench.api.calls import Function, unwrapped
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config
+from workbench.driver.records import Record
 from workbench.experiments.timing import Call
 from workbench.pipeline import launch
 from workbench.trace.details import computations
+from workbench.tuning.pins import Held, held_in, needs_coarsening
 from workbench.tuning.sites import SETTINGS, key_of, sites_of
 from workbench.tuning.space import Settings, Site
 from workbench.xla.partitions import with_partitions
@@ -25,6 +27,7 @@ class Built(NamedTuple):
     sites: dict[str, Site]
     hlo: str
     code: str
+    held: Held
 
     @property
     def call(self) -> Call:
@@ -38,9 +41,9 @@ class Problem(Subject):
 
     @property
     def start(self) -> Settings:
-        """A function that is not differentiated starts as `jax.jit` would run it."""
+        """A function with no derivative starts as `jax.jit` would run it, if the pins allow."""
         return (
-            {"coarsen": False} if self.argnums is None and not self.base.decides("coarsen") else {}
+            {"coarsen": False} if self.argnums is None and not needs_coarsening(self.base) else {}
         )
 
     def config(self, settings: Settings) -> Config:
@@ -77,16 +80,21 @@ class Problem(Subject):
             with_partitions(context, hlo)
         record = executable.compilation.record
         sites = sites_of(record, self.base)
-        # A choice made for every site at once becomes one at each, which the search can then vary.
-        made = {key_of(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
-        made |= {name: settings[name] for name in SETTINGS.keys() & sites.keys() & settings.keys()}
-        kept = {key: choice for key, choice in made.items() if choice != sites[key].default}
+        kept = settings_in(record, sites, settings)
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(
             (k, v) for k, v in options.items() if not re.search("hlo_passes|fusion_type", k)
         )
         code = hashlib.blake2b(f"{canonical(hlo)}{late}".encode(), digest_size=8).hexdigest()
-        return Built(executable, kept, sites, hlo, code)
+        return Built(executable, kept, sites, hlo, code, held_in(record, self.base))
+
+
+def settings_in(record: Record, sites: dict[str, Site], settings: Settings) -> Settings:
+    """Those of `settings` that found a site, and are not its default."""
+    # A choice made for every site at once becomes one at each, which the search can then vary.
+    made = {key_of(*at): x.value for at, x in record.decisions.items() if x.set_by in settings}
+    made |= {name: settings[name] for name in SETTINGS.keys() & sites.keys() & settings.keys()}
+    return {key: choice for key, choice in made.items() if choice != sites[key].default}
 
 
 def canonical(hlo: str) -> str:
