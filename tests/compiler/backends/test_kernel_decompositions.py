@@ -150,6 +150,10 @@ def test_an_update_of_a_whole_array_has_no_indices_and_still_counts(dtype):
     agrees(jax.vmap(lambda x, y: x.at[:].multiply(y)), x, y)
 
 
+def test_a_complex_literal_has_the_precision_of_the_program():
+    agrees(jax.grad(lambda a, x: jnp.abs(x * jnp.exp(1j * a) + 2j).sum()), 0.5, noise(0, 9))
+
+
 def test_empty_arrays_and_loops():
     def every(x, none):
         def step(state, row):

@@ -145,7 +145,8 @@ class _Decomposer:
         if x not in self._env and (pairs.is_pair(x.type) or not x.size):
             with compat.outside_any_trace():
                 # JAX would compile a program to take a complex constant apart.
-                data = np.asarray(x.const) if getattr(x.dtype, "kind", "") == "c" else x.const
+                is_complex = getattr(x.dtype, "kind", "") == "c"
+                data = np.asarray(x.const, x.dtype) if is_complex else x.const
                 parts = pairs.taken_apart(data, x.type)
                 self._env[x] = [constant(np.array(own)) for own in parts]
         return self._env.get(x, [x])
