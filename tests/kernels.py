@@ -126,7 +126,9 @@ def between_guards(kernel, args, at_end):
     }"""
     code = host().object_code(kernel.source.partition("declare void @team_fork")[0] + entry)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    library = builder.export_symbol("run").link(jit := llvm.create_lljit_compiler(use_jit_link=True), "kernel")
+    library = builder.export_symbol("run").link(
+        jit := llvm.create_lljit_compiler(use_jit_link=True), "kernel"
+    )
     outputs = [
         np.full(x.nbytes, 255, np.uint8).view(x.dtype).reshape(x.shape) for x in kernel.results
     ]

@@ -37,9 +37,9 @@ def tuned_for(argnums):
     """What a search at 1,024 points might give: blocks of 64 of them, and the short axis split."""
     f = spread if argnums == 0 else jax.value_and_grad(spread)
     problem = Problem(f, (CENTRES, points(1024)), argnums, wb.Config())
-    sites = problem.build(problem.start).sites
+    sites = problem.build({}).sites
     key = {(k.split("@")[0], x.traits.get("length")): k for k, x in sites.items()}
-    decisions = problem.start | {key["tile", 1024]: 64, key["split_axis", 3]: True}
+    decisions = {key["tile", 1024]: 64, key["split_axis", 3]: True}
     family = family_of(problem.traced, is_gradient=argnums == 0)
     return wb.Config(strict=True, decisions=decisions, program=problem.fingerprint(), family=family)
 
@@ -102,7 +102,8 @@ def test_what_cannot_apply_through_coarsen_is_named():
 
 @on_cpu
 def test_options_apply_under_our_jit_and_are_named_under_jaxs():
-    config, x = wb.Config(decisions={"library_fusions": "none"}), jnp.ones((128, 128), "float32")
+    config = wb.Config(decisions={"library_fusions": "none", "kernel": False})
+    x = jnp.ones((128, 128), "float32")
     gradient = wb.grad(lambda x: jnp.sum(jnp.tanh(x @ x)), config=config)
     with pytest.warns(wb.ConfigWarning, match=r"library_fusions='none' cannot apply.*wb\.jit"):
         assert "ynn" in jax.jit(lambda x: gradient(x)).lower(x).compile().as_text()

@@ -44,9 +44,14 @@ def test_f4_shifts_the_last_trips_value(reverse):
 
 def test_dead_state_is_dropped():
     def f(k):
-        return repeat(50, lambda s: (0.9 * s[0] + k, jnp.sin(s[0] * s[1])), (1.0, k))[0]
+        def step(state, _):
+            level, unread = state
+            return (0.9 * level + k, jnp.sin(level * unread)), None
+
+        return lax.scan(step, (1.0, k), length=50)[0][0]
 
     trace = check(f, 0.3, close=True)
+    assert "unread is dead, and is dropped" in trace["loops"][0]["steps"]
     assert closed(trace)
     assert "dead-state" in rules(trace)
     assert "sin" not in trace["code"]

@@ -176,7 +176,7 @@ def in_domain(op, arrays):
 
 def test_every_entry_is_complete_and_is_tested():
     whole = {kind for kind, entry in TABLE.items() if not entry.elementwise}
-    assert whole - CALLS == {*SAMPLES, *MADE, "dft"}, "only kernels have a dft"
+    assert whole - CALLS == {*SAMPLES, *MADE, "dft", "patches"}, "only kernels have these two"
     for kind, entry in TABLE.items():
         assert entry.code or not (entry.infer or entry.primitives), f"{kind} cannot be emitted"
         assert entry.meaning or kind not in CALLS, f"{kind} has no formula"

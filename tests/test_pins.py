@@ -28,7 +28,7 @@ def chains(x):
 
 def outcome(problem, settings):
     evaluate = confirm.started(problem).evaluator
-    return evaluate(Request(settings, problem.start, 1.0, {}, 2**30, 10))
+    return evaluate(Request(settings, {}, 1.0, {}, 2**30, 10))
 
 
 def test_a_segment_limit_is_pinned_at_its_default_too():
@@ -94,4 +94,4 @@ def test_a_pinned_tile_does_not_give_way_to_another():
     sites = free.build(free.start).sites
     first, second = (key for key in sites if key.startswith("tile@"))
     problem = replace(free, base=wb.Config(decisions={second: sites[second].choices[1]}))
-    assert outcome(problem, problem.start | {first: sites[first].choices[1]}).status == "pinned"
+    assert outcome(problem, {first: sites[first].choices[1]}).status == "pinned"

@@ -110,7 +110,7 @@ def test_repeated_layers_are_twins_unless_one_is_pinned():
 
     def twins(**pinned):
         problem = Problem(f, args, None, wb.Config(decisions=pinned))
-        sites = problem.build(problem.start).sites
+        sites = problem.build({}).sites
         return {key: site.twins for key, site in sites.items() if key.startswith("conv_form")}
 
     first, *others = keys = tuple(twins())

@@ -110,11 +110,11 @@ def test_random_schedules_keep_the_result(name, seed):
 def test_partitions_change_a_kernel_and_keep_its_large_constants():
     table = jnp.asarray(noise(0, 600, 600))
     problem = Problem(lambda x: jnp.tanh(x * table), (table,), None, wb.Config())
-    default = problem.build(problem.start)
+    default = problem.build({})
     if not (keys := [key for key in default.sites if key.startswith("partitions@")]):
         pytest.skip("XLA splits no kernel on one core")
     count = default.sites[keys[0]].choices[-1]
-    settings = problem.start | {keys[0]: count}
+    settings = {keys[0]: count}
     assert f'"outer_dimension_partitions":["{count}"]' in problem.build(settings).hlo
     fn = problem.compiled_function(problem.config(settings))
     np.testing.assert_array_equal(fn(table), default.call())

@@ -262,7 +262,7 @@ def test_the_products_of_compiled_code_are_counted_and_the_result_has_its_limit(
     assert tuned.share_of_peak == pytest.approx(tuned.limit.seconds / row.time_s)
     assert tuned.limit.limited_by == "arithmetic" and "of this machine's limit" in repr(tuned)
     problem = Problem(f, args, None, wb.Config())
-    work = summary(problem.build(problem.start).hlo)
+    work = summary(problem.build({}).hlo)
     assert work["products f64"] == 7 * 200 * 300**2 + 2 * 2 * 81 * 5 * 9
 
 

@@ -76,6 +76,8 @@ class Context:
     pads_tables: bool = False
     #: The compiled work on data, by its code. Forks share it, and so do other data.
     evaluators: Recent[Callable[..., Any]] = field(default_factory=lambda: Recent(_MOST_EVALUATORS))
+    #: The config has changed its layout, fusion or tiling, which is meant for XLA.
+    is_scheduled: bool = False
     #: Why this lowering may have no kernels of our own, such as that it is for export.
     kernels_obstacle: str | None = None
     #: The keys of the config that have found a site, and what was changed to make one fit.

@@ -50,8 +50,8 @@ def enqueued(problem: Problem, given: Mapping[str, Choice] | Config) -> Settings
     pinned = pinned_by(problem.base)
     for key in (key for key in given if not pinned.isdisjoint((key, decision_of(key)))):
         raise ValueError(f"{key} cannot be enqueued, since the config pins it")
-    problem.config(dict(given))
-    return problem.start | dict(given)
+    problem.config(settings := dict(given))
+    return settings
 
 
 def checked_program(problem: Problem) -> str:

@@ -65,7 +65,7 @@ def started(problem: Problem) -> Start:
     executable = problem.jitted(problem.by_jax(problem.pure.f))
     if executable is None:
         pure = problem.pure
-        default = pure.function(problem.config(problem.start))
+        default = pure.function(problem.config({}))
         evaluator = Evaluator(problem, as_numbers(wrapped(default(*pure.args, **pure.kwargs))))
         return Start(evaluator, DEFAULT, evaluator.default.executable)
     evaluator = Evaluator(problem, as_numbers(executable.call()))

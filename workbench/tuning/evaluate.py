@@ -49,7 +49,7 @@ class Evaluator:
 
     def __init__(self, problem: Problem, expected: list[np.ndarray]) -> None:
         self.problem = problem
-        self.default = self.best = self.latest = problem.build(problem.start)
+        self.default = self.best = self.latest = problem.build({})
         # Where the default itself differs from JAX, as a stable form may, so may the others.
         self.expected = mended(expected, own := self.default.call())
         self.default_error, excess = excess_error(own, self.expected)

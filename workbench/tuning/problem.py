@@ -12,9 +12,10 @@ from workbench.api.subject import Executable, Subject
 from workbench.config import Config
 from workbench.driver.records import Record
 from workbench.experiments.timing import Call
+from workbench.passes.lowering.dense import is_all_fused
 from workbench.pipeline import launch
 from workbench.trace.details import computations
-from workbench.tuning.pins import Held, held_in, needs_coarsening
+from workbench.tuning.pins import Held, held_in
 from workbench.tuning.sites import SETTINGS, key_of, sites_of
 from workbench.tuning.space import Settings, Site
 from workbench.xla.partitions import with_partitions
@@ -38,13 +39,6 @@ class Built(NamedTuple):
 class Problem(Subject):
     #: What the user has pinned.
     base: Config
-
-    @property
-    def start(self) -> Settings:
-        """A function with no derivative starts as `jax.jit` would run it, if the pins allow."""
-        return (
-            {"coarsen": False} if self.argnums is None and not needs_coarsening(self.base) else {}
-        )
 
     def config(self, settings: Settings) -> Config:
         own: Any = {key: settings[key] for key in settings.keys() & SETTINGS}
@@ -79,7 +73,7 @@ class Problem(Subject):
         if not config.decides("partitions"):
             with_partitions(context, hlo)
         record = executable.compilation.record
-        sites = sites_of(record, self.base)
+        sites = sites_of(record, self.base, is_fused=is_all_fused(executable.compilation.body))
         kept = settings_in(record, sites, settings)
         # These act after the HLO. The others show in it, if they do anything.
         late = sorted(

@@ -17,6 +17,8 @@ from workbench.tuning.space import Site, decision_of
 #: The settings of `Config` that are searched as if they were decisions.
 SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
 
+_SELDOM = 0.02
+
 #: The kind of kernel that a decision acts on, if it acts on one.
 _KERNELS = {
     "conv_form": "convolution",
@@ -34,8 +36,11 @@ def is_of_schedule(key: str) -> bool:
     return any(decision_of(key) == x.name for x in SCHEDULE_DECISIONS)
 
 
-def sites_of(record: Record, base: Config) -> dict[str, Site]:
-    """A decision with many sites is no likelier to pay than one with a few."""
+def sites_of(record: Record, base: Config, *, is_fused: bool = False) -> dict[str, Site]:
+    """A decision with many sites is no likelier to pay than one with a few.
+
+    If the program `is_fused`, its work is all in kernels of ours, and steering XLA seldom pays.
+    """
     alike: dict[object, list[str]] = defaultdict(list)
     likeness = {key_of(*at): _likeness(x, base) for at, x in record.decisions.items()}
     totals: dict[str, float] = defaultdict(float)
@@ -48,6 +53,8 @@ def sites_of(record: Record, base: Config) -> dict[str, Site]:
         decision, key, source = chosen.decision, key_of(name, site), chosen.source
         twins = alike[likeness[key]]
         weight = decision.prior * min(1, chosen.weight * len(twins)) / max(1, totals[name]) ** 0.5
+        if is_fused and decision.group != "coarsening" and not is_of_schedule(key):
+            weight *= _SELDOM
         sites[key] = Site(
             decision.group,
             chosen.default,

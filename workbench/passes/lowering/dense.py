@@ -143,12 +143,21 @@ def with_kernels(
         allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
         parts = regions.around(seed, ops, results, allowed.__contains__)
         tried.update(filter(is_large, parts.inside))
-        if context.choose(decision, seed.site, _estimates(seed, parts, context.target), seed):
+        estimates = _estimates(seed, parts, context.target)
+        if context.is_scheduled:
+            estimates[True] = estimates[True]._replace(doubt="the config arranges it for XLA")
+        if context.choose(decision, seed.site, estimates, seed):
             count = estimate.operations(parts.inside)
             before = f"{count} operations, on arrays of up to {_size(parts.inside)}"
             context.rewrote(FUSED, seed, before, "one kernel", site=seed.site)
             ops = [*parts.before, kernel(seed, parts), *parts.after]
     return ops
+
+
+def is_all_fused(region: Region) -> bool:
+    """Whether a lowered program has large arrays, and only kernels of ours work on them."""
+    kinds = {kind_of(op) for op in region.ops if is_large(op) or op.regions}
+    return kinds == {"kernel"}
 
 
 def _size(ops: list[Op]) -> str:
