@@ -68,7 +68,6 @@ def test_the_earlier_formats_state_a_default_that_nobody_set(version):
 def test_coarsening_stays_on_under_a_pin_that_needs_it(decisions, is_needed):
     config = wb.Config(decisions=decisions)
     assert ("coarsen" in not_searched(config, False)) == is_needed
-    assert (Problem(chains, (1.0,), None, config).start == {}) == is_needed
 
 
 @needs_kernels
@@ -91,7 +90,7 @@ def test_a_pinned_tile_does_not_give_way_to_another():
         return jnp.sum(jnp.tanh(x[:, None] - x[:200]))
 
     free = Problem(f, (noise(0, 256),), None, wb.Config())
-    sites = free.build(free.start).sites
+    sites = free.build({}).sites
     first, second = (key for key in sites if key.startswith("tile@"))
     problem = replace(free, base=wb.Config(decisions={second: sites[second].choices[1]}))
     assert outcome(problem, {first: sites[first].choices[1]}).status == "pinned"

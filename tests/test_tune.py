@@ -247,7 +247,8 @@ def test_keyword_arguments_and_a_log_to_learn_from():
         assert_close(tuned.fn(POINTS, **given), jax.tree.map(jnp.asarray, want))
     again = wb.grad(f, has_aux=True, config=tuned.config)
     again(POINTS[:7], scale=POINTS[0], seed=3, mode="cosine")
-    assert wb.tune(pairs, POINTS, learn_from="workbench-log.sqlite", budget_s=0.01).speedup == 1
+    hurried = wb.tune(pairs, POINTS, learn_from="workbench-log.sqlite", budget_s=0.01)
+    assert hurried.tuning_speedup == 1
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's products are library calls")
@@ -262,7 +263,7 @@ def test_the_products_of_compiled_code_are_counted_and_the_result_has_its_limit(
     assert tuned.share_of_peak == pytest.approx(tuned.limit.seconds / row.time_s)
     assert tuned.limit.limited_by == "arithmetic" and "of this machine's limit" in repr(tuned)
     problem = Problem(f, args, None, wb.Config())
-    work = summary(problem.build({}).hlo)
+    work = summary(problem.build({"coarsen": False}).hlo)
     assert work["products f64"] == 7 * 200 * 300**2 + 2 * 2 * 81 * 5 * 9
 
 

@@ -62,6 +62,8 @@ class Context:
     is_whole: bool = False
     #: The sites of the loops that are inside no loop or branch.
     outermost: frozenset[str] = frozenset()
+    #: The program has a loop, or had one.
+    has_loops: bool = False
     #: The loops that have given way, in whole or in part, to closed forms or operations on arrays.
     replaced: tuple[Loop, ...] = ()
     #: The largest array that a default may make, from what JAX's own gradient would hold.
@@ -76,8 +78,6 @@ class Context:
     pads_tables: bool = False
     #: The compiled work on data, by its code. Forks share it, and so do other data.
     evaluators: Recent[Callable[..., Any]] = field(default_factory=lambda: Recent(_MOST_EVALUATORS))
-    #: The config has changed its layout, fusion or tiling, which is meant for XLA.
-    is_scheduled: bool = False
     #: Why this lowering may have no kernels of our own, such as that it is for export.
     kernels_obstacle: str | None = None
     #: The keys of the config that have found a site, and what was changed to make one fit.

@@ -17,7 +17,7 @@ from workbench.frontend.jaxprs import capture, capture_values
 from workbench.frontend.limits import obstacle_in
 from workbench.ir.builder import rewritten
 from workbench.ir.emit import Module, emit, is_generated, origin_of
-from workbench.ir.nodes import Loop, Op, Program, Region
+from workbench.ir.nodes import Loop, Op, Opaque, Program, Region
 from workbench.ir.sites import Namer, take_sites
 from workbench.ir.verify import verify
 from workbench.passes import order
@@ -69,6 +69,18 @@ def _has_long_nest(body: Region, on: target.Target) -> bool:
     loops = (op for op in body.ops if isinstance(op, Loop))
     nests = [op for op in loops if any(isinstance(x, Loop) for x in op.body.walk())]
     return estimate.work(nests, on) > 10 * on.hand_over
+
+
+def _sweeps(op: Op) -> bool:
+    if isinstance(op, Opaque):
+        return op.holds_loop
+    if isinstance(op, Loop):
+        return not op.is_fallback
+    return any(map(_has_sweeps, op.regions))
+
+
+def _has_sweeps(region: Region) -> bool:
+    return any(map(_sweeps, region.ops))
 
 
 @dataclass
@@ -164,6 +176,7 @@ class Compilation:
         if derivative:
             self.simplified = self.fork(self.config) if self.context.listener.is_recording else None
             self.apply(self.pipeline.derivative)
+        self.context.has_loops = bool(self.context.replaced) or _has_sweeps(self.body)
         self.module = self._emitted()
         return self.module
 
@@ -202,10 +215,7 @@ class Compilation:
         """Rewrite code that comes of this compilation's, and is only run. None if it stays."""
         context = self.context
         self.lowered, context.stage, context.namer = None, "capture", Namer(shares_sites=True)
-        captured, context.is_scheduled = (
-            capture_values(jaxpr, context.backend),
-            bool(self.scheduled),
-        )
+        captured = capture_values(jaxpr, context.backend)
         modules = [module for module in (self.scheduled, self.module) if module]
         files = {module.file for module in modules}
         for op in captured.walk():

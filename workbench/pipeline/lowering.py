@@ -10,32 +10,21 @@ from workbench.compiler.backends.cpu.call import KernelCall, KernelError
 from workbench.cost.kernels import has_large_arrays
 from workbench.frontend.primitives import strong
 from workbench.ir.emit import Module
-from workbench.ir.nodes import Loop, Op, Opaque, Region
+from workbench.ir.nodes import Region
 from workbench.pipeline.compilation import Compilation
 from workbench.runtime.late import as_it_is
 
 Function = Callable[..., Sequence[Any]]
 
 
-def _sweeps(op: Op) -> bool:
-    if isinstance(op, Opaque):
-        return op.holds_loop
-    if isinstance(op, Loop):
-        return not op.is_fallback
-    return any(map(_has_sweeps, op.regions))
-
-
-def _has_sweeps(region: Region) -> bool:
-    return any(map(_sweeps, region.ops))
-
-
 def has_work(compilation: Compilation) -> bool:
     """Whether the program is for a CPU, and has large arrays, or has a loop or had one."""
     context = compilation.context
     is_on = context.backend == "cpu" and compilation.config.phi_calculus
-    has_loops = bool(context.replaced) or _has_sweeps(compilation.body)
-    is_dense = context.has_kernels() and has_large_arrays(compilation.body)
-    return is_on and compilation.module is not None and (has_loops or is_dense)
+    # A config that changes the layout, fusion or tiling was made for XLA's code.
+    is_free = compilation.scheduled is None or compilation.config.decides("kernel")
+    is_dense = is_free and context.has_kernels() and has_large_arrays(compilation.body)
+    return is_on and compilation.module is not None and (context.has_loops or is_dense)
 
 
 class Lowering:

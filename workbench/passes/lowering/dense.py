@@ -12,7 +12,7 @@ from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.backends.kernel.tiling import EXPANSION
 from workbench.cost import estimate
 from workbench.cost.estimate import Estimate
-from workbench.cost.target import Target
+from workbench.cost.target import NANOSECOND, Target
 from workbench.driver import Context, Decision
 from workbench.ir.analysis import free_values, inputs_of
 from workbench.ir.nodes import Op, Region, Value, kind_of
@@ -34,6 +34,8 @@ _PACKED = 0.3
 _CACHED, _UNCACHED = 0.1, 2
 #: The seconds that generating an operation takes, and a product or a reduction on top.
 _PER_OPERATION, _PER_END = 0.001, 0.01
+#: The seconds that XLA takes to start each product of a stack.
+_PER_PRODUCT = 20 * NANOSECOND
 #: A first call may be so many seconds longer than JAX's. More must be won back in so many calls.
 _UNNOTICED, _CALLS = 1, 500
 #: XLA's speed grows about as this power of the number of cores.
@@ -44,10 +46,16 @@ def _alone(ops: Sequence[Op], results: Sequence[Value]) -> Region:
     return decomposed(Region(inputs_of(ops), list(ops), list(results)))
 
 
+def _stacked(op: Op) -> int:
+    """How many products it is."""
+    return (
+        math.prod(op.args[0].shape[k] for k in op.params["dims"][1][0]) if op.kind == "dot" else 1
+    )
+
+
 def _is_for_library(op: Op, on: Target) -> bool:
     """A product with one array far larger than the others is better never stored whole."""
-    stacked = [op.args[0].shape[k] for k in op.params["dims"][1][0]] if op.kind == "dot" else []
-    least, middle, most = sorted(x.type.nbytes / math.prod(stacked) for x in (*op.args, op.result))
+    least, middle, most = sorted(x.type.nbytes / _stacked(op) for x in (*op.args, op.result))
     return least > _PACKED * on.cached_bytes and most < EXPANSION * middle
 
 
@@ -61,20 +69,28 @@ def _fits(op: Op, on: Target) -> bool:
     return not any(x.regions or kind_of(x) == "dft" for x in parts)
 
 
-def _traffic(region: Region) -> int:
-    """The bytes that go through memory outside any chunks, if only cheap work is fused."""
+def _traffic(region: Region, fused: float = math.inf) -> int:
+    """The bytes that go through memory outside any chunks, if only cheap work is fused.
+
+    An array of `fused` bytes or more counts only if a product reads or makes it.
+    """
     ops = [op for op in region.ops if not op.regions]
-    stored = sum(x.type.nbytes for x in estimate.kernel_results(ops, region.results))
-    return stored + sum(in_memory(x).type.nbytes for op in ops if is_end(op) for x in op.args)
+    stored = estimate.kernel_results(ops, region.results)
+    read = [in_memory(x) for op in ops if is_end(op) for x in op.args]
+    kept = {in_memory(x) for op in ops if op.kind == "dot" for x in (*op.args, op.result)}
+    kept.update(region.results)
+    return sum(x.type.nbytes for x in (*stored, *read) if x.type.nbytes < fused or x in kept)
 
 
-def _patch_bytes(op: Op) -> float:
-    """XLA's convolution copies each window of its input, and reads that back."""
+def _library_seconds(op: Op, on: Target) -> float:
+    """XLA takes the products of a stack one by one, and copies each window of a convolution."""
+    if op.kind == "dot":
+        return _stacked(op) * _PER_PRODUCT
     if kind_of(op) != "conv_general_dilated":
         return 0
     features = op.result.shape[op.params["dimension_numbers"].out_spec[1]]
     groups = op.params["feature_group_count"] * op.params["batch_group_count"]
-    return float(definition(op).units(op) * groups / features * op.result.dtype.itemsize)
+    return float(definition(op).units(op) * groups / features * op.result.dtype.itemsize * on.byte)
 
 
 def _held(region: Region) -> int:
@@ -110,12 +126,14 @@ def _estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Est
     region = _alone(parts.inside, parts.outputs)
     assert on.machine is not None
     work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
-    old += sum(map(_patch_bytes, parts.inside)) * on.byte
+    old += sum(_library_seconds(op, on) for op in parts.inside)
     old += len(estimate.kernel_results(region.ops)) * on.launch
     held, price = _held(region), _compiling(region, on)
     region = Tiles(seed, width_of(region, on.machine), on, None)(region)
     chunks = [op for op in region.ops if isinstance(op, Chunks)]
-    new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region) * on.byte
+    # What a broadcast has made far larger than any operand is computed where it is summed.
+    fused = EXPANSION * max((x.type.nbytes for x in region.params), default=0)
+    new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region, fused) * on.byte
     new = new * max(map(_idleness, chunks), default=1) + price
     rest = estimate.work(
         [op for op in (*parts.before, *parts.after) if is_large(op)], on.in_kernels
@@ -143,10 +161,7 @@ def with_kernels(
         allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
         parts = regions.around(seed, ops, results, allowed.__contains__)
         tried.update(filter(is_large, parts.inside))
-        estimates = _estimates(seed, parts, context.target)
-        if context.is_scheduled:
-            estimates[True] = estimates[True]._replace(doubt="the config arranges it for XLA")
-        if context.choose(decision, seed.site, estimates, seed):
+        if context.choose(decision, seed.site, _estimates(seed, parts, context.target), seed):
             count = estimate.operations(parts.inside)
             before = f"{count} operations, on arrays of up to {_size(parts.inside)}"
             context.rewrote(FUSED, seed, before, "one kernel", site=seed.site)

@@ -83,7 +83,9 @@ def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     if not op.regions:
         is_asked = _is_wanted(op) and _is_stack(op)
         site = fingerprint("stack", [op]) if is_asked else ""
-        return _spelt(b, op) if is_asked and context.decide(WRITE_OUT, site, True, at=op) else None
+        # Where the stack stands for no loop, XLA's own form is as often the quicker.
+        is_chosen = is_asked and context.decide(WRITE_OUT, site, context.has_loops, at=op)
+        return _spelt(b, op) if is_chosen else None
     if not isinstance(op, Loop):
         arms = [_run(arm, context) for arm in op.regions]
         regions = [new or old for new, old in zip(arms, op.regions, strict=True)]
