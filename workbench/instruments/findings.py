@@ -76,10 +76,8 @@ def advice(profile: Profile) -> str | None:
             "well. Smaller matrices or float32 would help most." + binding
         )
     if not own_loops(compilation.record):
-        return (
-            "It has no loop, which is where coarsening gains. Tune searches the layout, fusion and "
-            "tiles of its arrays." + binding
-        )
+        tuning = "Tune searches the layout, fusion and tiles of its arrays."
+        return f"It has no loop to rewrite. {tuning}{binding}"
     return None
 
 

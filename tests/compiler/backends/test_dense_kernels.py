@@ -101,7 +101,8 @@ def test_memory_grows_with_the_points_and_not_with_the_pairs(f):
 
 def test_the_trace_says_what_was_fused_and_the_decisions_act():
     args = noise(0, 9, 4), noise(1, 1500, 4)
-    assert "fuse-rows" in rules(check(mixture, *args))
+    assert "fuse-rows" in rules(trace := check(mixture, *args))
+    assert "compiled to a kernel" in trace["notes"][0]
     assert "fuse-rows" not in rules(check(mixture, *args, kernel=False))
     check(mixture, *args, kernel_tile=8)
     whole, tiles = (wb.grad(mixture, config=config(kernel_tile=n)) for n in (0, 32))

@@ -12,6 +12,9 @@ import pytest
 from array_programs import program
 from jax import lax
 from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
+from support import noise
+
+from workbench.compiler.backends.kernel.schedule import Chunking
 
 #: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
 SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:30").split(":")))
@@ -65,3 +68,18 @@ def test_arrays_that_branches_pass_through_swap_and_update(seed):
         return lax.scan(step, list(arrays), jnp.arange(40))
 
     agrees(run, *rng.normal(size=(3, 300)), schedule=random_schedule(seed)[0])
+
+
+def test_a_batch_is_still_cut_when_an_outer_vmap_makes_gathers_of_its_rows():
+    def delayed(history):
+        def step(k, rows):
+            row = lax.dynamic_index_in_dim(rows, k * k % 5, keepdims=False)
+            return lax.dynamic_update_index_in_dim(rows, jnp.sin(row) + k, (k + 1) % 5, 0)
+
+        return lax.fori_loop(0, 9, step, history)
+
+    histories, cuts = jnp.asarray(noise(0, 2, 5, 19)), []
+    region, _ = region_of(jax.vmap(delayed), histories)
+    call = call_of(region, cut=lambda _, found: cuts.append(found.size) or Chunking(8, 8, True))
+    assert cuts == [19]
+    assert_same(jax.jit(call)(histories)[0], jax.vmap(delayed)(histories))

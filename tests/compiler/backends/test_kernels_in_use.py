@@ -156,21 +156,6 @@ def test_a_loss_that_is_not_linear_in_the_batch_holds_no_tape_of_it_either():
     assert temp_bytes(wb.grad(f), *args) < temp_bytes(jax.grad(f), *args) / 10
 
 
-def test_a_batch_is_still_cut_when_an_outer_vmap_makes_gathers_of_its_rows():
-    def delayed(history):
-        def step(k, rows):
-            row = lax.dynamic_index_in_dim(rows, k * k % 5, keepdims=False)
-            return lax.dynamic_update_index_in_dim(rows, jnp.sin(row) + k, (k + 1) % 5, 0)
-
-        return lax.fori_loop(0, 9, step, history)
-
-    histories, cuts = jnp.asarray(noise(0, 2, 5, 19)), []
-    region, _ = region_of(jax.vmap(delayed), histories)
-    call = call_of(region, cut=lambda _, found: cuts.append(found.size) or Chunking(8, 8, True))
-    assert cuts == [19]
-    assert_close(jax.jit(call)(histories)[0], jax.vmap(delayed)(histories))
-
-
 def test_each_member_stops_at_its_own_iteration():
     def root(a):
         def step(state):

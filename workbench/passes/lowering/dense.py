@@ -1,24 +1,18 @@
 """Which straight-line code on large arrays becomes a kernel of our own."""
 
-import math
 from collections.abc import Callable, Sequence
 
-from workbench import devices
 from workbench.calculus.rules import rule
-from workbench.compiler.analysis.dense import is_end, is_large
+from workbench.compiler.analysis.dense import is_large
 from workbench.compiler.backends.kernel import regions
-from workbench.compiler.backends.kernel.chunks import Chunks
-from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
+from workbench.compiler.backends.kernel.decompose import obstacle
 from workbench.compiler.backends.kernel.tiling import EXPANSION
 from workbench.cost import estimate
-from workbench.cost.estimate import Estimate
-from workbench.cost.target import NANOSECOND, Target
+from workbench.cost.target import Target
 from workbench.driver import Context, Decision
-from workbench.ir.analysis import free_values, inputs_of
 from workbench.ir.nodes import Op, Region, Value, kind_of
-from workbench.ir.table import definition, is_native
-from workbench.passes.lowering.schedules import width_of
-from workbench.passes.lowering.tiles import Tiles, in_memory
+from workbench.ir.table import is_native
+from workbench.passes.lowering.traffic import alone, estimates, stacked
 
 FUSED = rule(
     "fuse-rows",
@@ -30,32 +24,11 @@ FUSED = rule(
 _MOST_OPERATIONS = 1500
 #: The library's packing pays if even the smallest of a product's arrays fills this much cache.
 _PACKED = 0.3
-#: The time of a byte that every chunk goes over, against that of one which is streamed once.
-_CACHED, _UNCACHED = 0.1, 2
-#: The seconds that generating an operation takes, and a product or a reduction on top.
-_PER_OPERATION, _PER_END = 0.001, 0.01
-#: The seconds that XLA takes to start each product of a stack.
-_PER_PRODUCT = 20 * NANOSECOND
-#: A first call may be so many seconds longer than JAX's. More must be won back in so many calls.
-_UNNOTICED, _CALLS = 1, 500
-#: XLA's speed grows about as this power of the number of cores.
-_SCALING = 0.7
-
-
-def _alone(ops: Sequence[Op], results: Sequence[Value]) -> Region:
-    return decomposed(Region(inputs_of(ops), list(ops), list(results)))
-
-
-def _stacked(op: Op) -> int:
-    """How many products it is."""
-    return (
-        math.prod(op.args[0].shape[k] for k in op.params["dims"][1][0]) if op.kind == "dot" else 1
-    )
 
 
 def _is_for_library(op: Op, on: Target) -> bool:
     """A product with one array far larger than the others is better never stored whole."""
-    least, middle, most = sorted(x.type.nbytes / _stacked(op) for x in (*op.args, op.result))
+    least, middle, most = sorted(x.type.nbytes / stacked(op) for x in (*op.args, op.result))
     return least > _PACKED * on.cached_bytes and most < EXPANSION * middle
 
 
@@ -65,81 +38,8 @@ def _fits(op: Op, on: Target) -> bool:
         return False
     if op.regions or not (op.kind == "dot" or obstacle(op) is None):
         return False
-    parts = [] if is_native(op) else _alone([op], op.results).ops
+    parts = [] if is_native(op) else alone([op], op.results).ops
     return not any(x.regions or kind_of(x) == "dft" for x in parts)
-
-
-def _traffic(region: Region, fused: float = math.inf) -> int:
-    """The bytes that go through memory outside any chunks, if only cheap work is fused.
-
-    An array of `fused` bytes or more counts only if a product reads or makes it.
-    """
-    ops = [op for op in region.ops if not op.regions]
-    stored = estimate.kernel_results(ops, region.results)
-    read = [in_memory(x) for op in ops if is_end(op) for x in op.args]
-    kept = {in_memory(x) for op in ops if op.kind == "dot" for x in (*op.args, op.result)}
-    kept.update(region.results)
-    return sum(x.type.nbytes for x in (*stored, *read) if x.type.nbytes < fused or x in kept)
-
-
-def _library_seconds(op: Op, on: Target) -> float:
-    """XLA takes the products of a stack one by one, and copies each window of a convolution."""
-    if op.kind == "dot":
-        return _stacked(op) * _PER_PRODUCT
-    if kind_of(op) != "conv_general_dilated":
-        return 0
-    features = op.result.shape[op.params["dimension_numbers"].out_spec[1]]
-    groups = op.params["feature_group_count"] * op.params["batch_group_count"]
-    return float(definition(op).units(op) * groups / features * op.result.dtype.itemsize * on.byte)
-
-
-def _held(region: Region) -> int:
-    """The bytes of the largest array on the way that a product or a reduction reads or makes."""
-    inner = (in_memory(x) for op in region.ops if is_end(op) for x in (*op.args, *op.results))
-    return max((x.type.nbytes for x in inner if x.op and x not in region.results), default=0)
-
-
-def _chunk_seconds(op: Chunks, on: Target) -> float:
-    """Its operands and results go through memory, and every chunk goes over what is shared."""
-    whole = list(map(in_memory, free_values(op.body)))
-    shared = sum(x.type.nbytes for x in (*whole, *op.totals.values()))
-    rate = on.byte * (_UNCACHED if shared > 2 * on.cached_bytes else _CACHED)
-    moved = sum(x.type.nbytes for x in (*{*map(in_memory, op.args), *whole}, *op.results))
-    return moved * on.byte + op.count * shared * rate
-
-
-def _idleness(op: Chunks) -> float:
-    """How many times longer it takes for want of chunks, beside XLA on more than two cores."""
-    cores = max(devices.cores(), 2)
-    share = (cores / 2) ** _SCALING / (min(cores, max(op.runs, 2)) / 2)
-    return max(share, 1) if op.chunking.is_threaded else 1
-
-
-def _compiling(region: Region, on: Target) -> float:
-    """What each call pays for the time that it takes to generate the kernel."""
-    seconds = len(region.ops) * _PER_OPERATION + sum(map(is_end, region.ops)) * _PER_END
-    return max(seconds - _UNNOTICED, 0) / _CALLS + len(region.ops) * on.compiling
-
-
-def _estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Estimate]:
-    """Both do the same arithmetic. XLA's other work counts too, so that a kernel must matter."""
-    region = _alone(parts.inside, parts.outputs)
-    assert on.machine is not None
-    work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
-    old += sum(_library_seconds(op, on) for op in parts.inside)
-    old += len(estimate.kernel_results(region.ops)) * on.launch
-    held, price = _held(region), _compiling(region, on)
-    region = Tiles(seed, width_of(region, on.machine), on, None)(region)
-    chunks = [op for op in region.ops if isinstance(op, Chunks)]
-    # What a broadcast has made far larger than any operand is computed where it is summed.
-    fused = EXPANSION * max((x.type.nbytes for x in region.params), default=0)
-    new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region, fused) * on.byte
-    new = new * max(map(_idleness, chunks), default=1) + price
-    rest = estimate.work(
-        [op for op in (*parts.before, *parts.after) if is_large(op)], on.in_kernels
-    )
-    new += on.hand_over * bool(rest)
-    return {False: Estimate(work + old + rest, held), True: Estimate(new + rest, _held(region))}
 
 
 def with_kernels(
@@ -161,10 +61,8 @@ def with_kernels(
         allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
         parts = regions.around(seed, ops, results, allowed.__contains__)
         tried.update(filter(is_large, parts.inside))
-        if context.choose(decision, seed.site, _estimates(seed, parts, context.target), seed):
-            count = estimate.operations(parts.inside)
-            before = f"{count} operations, on arrays of up to {_size(parts.inside)}"
-            context.rewrote(FUSED, seed, before, "one kernel", site=seed.site)
+        if context.choose(decision, seed.site, estimates(seed, parts, context.target), seed):
+            _record(seed, parts.inside, context)
             ops = [*parts.before, kernel(seed, parts), *parts.after]
     return ops
 
@@ -175,6 +73,11 @@ def is_all_fused(region: Region) -> bool:
     return kinds == {"kernel"}
 
 
-def _size(ops: list[Op]) -> str:
-    nbytes = max(x.type.nbytes for op in ops for x in (*op.args, *op.results))
-    return f"{nbytes / 1e6:,.1f} MB"
+def _record(seed: Op, ops: list[Op], context: Context) -> None:
+    megabytes = max(x.type.nbytes for op in ops for x in (*op.args, *op.results)) / 1e6
+    before = f"{estimate.operations(ops)} operations, on arrays of up to {megabytes:,.2f} MB"
+    context.rewrote(FUSED, seed, before, "one kernel", site=seed.site)
+    context.listener.noted(
+        "its work on large arrays is compiled to a kernel of the workbench's own, which keeps "
+        "what it can in the cache"
+    )
