@@ -85,16 +85,24 @@ def test_a_batch_of_any_size_is_one_kernel(members, rtol):
         {"kernel_lanes": "whole", "kernel_unroll": 1},
         {"kernel_vectors": 2, "kernel_threads": False},
         {"kernel_chunk": 32},
-        {"mode": "tangents", "tangents_in_lanes": True},
     ],
     ids=str,
 )
 def test_each_decision_changes_the_code_and_not_the_result(decisions):
-    args, argnums = batch(100, 3000), 1 if "mode" in decisions else (0, 1)
+    args, argnums = batch(100, 3000), (0, 1)
     check(reservoirs, *args, argnums=argnums, **decisions)
-    other = config(mode="tangents", tangents_in_lanes=False) if "mode" in decisions else config()
-    ours, usual = (wb.grad(reservoirs, argnums, config=x) for x in (config(**decisions), other))
+    ours, usual = (wb.grad(reservoirs, argnums, config=x) for x in (config(**decisions), config()))
     assert lowered(ours, *args) != lowered(usual, *args)
+
+
+def test_tangents_may_be_in_the_lanes_or_not():
+    def f(p, xs):
+        return lax.scan(lambda y, x: (p[0] * jnp.sin(p[1] * y + x) + p[2], None), p[3], xs)[0]
+
+    args, ways = (noise(0, 4), noise(1, 99)), [{"tangents_in_lanes": x} for x in (False, True)]
+    for way in ways:
+        check(f, *args, mode="tangents", **way)
+    assert len({lowered(wb.grad(f, config=config(mode="tangents", **x)), *args) for x in ways}) == 2
 
 
 def test_the_decision_hands_a_loop_back_to_xla():
