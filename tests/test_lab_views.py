@@ -67,7 +67,7 @@ def test_the_overview_opens_first_and_says_why_a_loop_is_not_closed(opened):
         re.compile(r"≈\d\d%")
     )
     printing, squaring = (viewer.locator(".phi-loop").nth(k) for k in (0, 1))
-    expect(printing).to_contain_text(re.compile(r"70 trips.*has effects.*To tryReturn what is"))
+    expect(printing).to_contain_text(re.compile(r"70 trips.*has effects.*To try.*Return what is"))
     expect(printing).not_to_contain_text("It is compiled as one kernel")
     expect(squaring).to_contain_text("multiplies two parts of what depends on y")
 

@@ -89,9 +89,8 @@ def test_a_batch_of_any_size_is_one_kernel(members, rtol):
     ids=str,
 )
 def test_each_decision_changes_the_code_and_not_the_result(decisions):
-    args, argnums = batch(100, 3000), (0, 1)
-    check(reservoirs, *args, argnums=argnums, **decisions)
-    ours, usual = (wb.grad(reservoirs, argnums, config=x) for x in (config(**decisions), config()))
+    check(reservoirs, *(args := batch(100, 3000)), argnums=(0, 1), **decisions)
+    ours, usual = (wb.grad(reservoirs, (0, 1), config=x) for x in (config(**decisions), config()))
     assert lowered(ours, *args) != lowered(usual, *args)
 
 
