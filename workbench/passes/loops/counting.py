@@ -32,7 +32,7 @@ def _counted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     exits, _ = new_loop.finish(new_loop.compute([c.next for c in carries]), length=length)
     context.rewrote(COUNTED, loop, "a loop that ends by a test", f"one of {length} iterations")
     context.did(
-        loop, f"constants give it {' or '.join(map(str, sorted({*counts.by_flag})))} iterations"
+        loop, f"it always has {' or '.join(map(str, sorted({*counts.by_flag})))} iterations"
     )
     return [constant(False, BOOL), *exits]
 
