@@ -100,8 +100,7 @@ def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
                 # A product can give its result in any order, at no cost.
                 index = Index((None,), None)
             elif axes:
-                is_ready = all(axes.get(x, 0) is not None for x in op.args)
-                index = next((x for x in indices(op) if is_ready and _continues(x, op, axes)), None)
+                index = next((x for x in indices(op) if _continues(x, op, axes)), None)
             axes |= dict.fromkeys(op.results, index.result if index else None)
             if index:
                 yield op, index
@@ -120,4 +119,4 @@ def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
 
 def _continues(index: Index, op: Op, axes: dict[Value, int | None]) -> bool:
     pairs = zip(op.args, index.args, strict=True)
-    return all(axes[x] == k for x, k in pairs if x in axes)
+    return all(k is not None and axes[x] == k for x, k in pairs if x in axes)

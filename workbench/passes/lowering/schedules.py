@@ -11,11 +11,11 @@ from workbench.compiler.backends.kernel.layout import natural, occupancy
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.backends.kernel.side_by_side import side_by_side
+from workbench.compiler.backends.kernel.tiling import instructions
 from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.cost import estimate
 from workbench.driver import Context, Decision, switch
 from workbench.ir.nodes import Loop, Op, Region, Value, kind_of
-from workbench.ir.table import definition
 from workbench.passes.lowering.tiles import TILE, Tiles
 
 LANES: Decision[str] = Decision(
@@ -110,7 +110,7 @@ def _weighted(ops: Sequence[Op], runs: float = 1) -> Iterator[tuple[Op, float]]:
         for region in op.regions:
             yield from _weighted(region.ops, times)
         if not op.regions and op.kind not in AFFINE:
-            yield op, runs * definition(op).units(op) * COSTS.get(kind_of(op), 1)
+            yield op, runs * instructions(op)
 
 
 class _Cut:
