@@ -7,9 +7,10 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import nbformat
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect, sync_playwright
 
 LAPTOP = {"width": 1366, "height": 768}
@@ -81,9 +82,14 @@ class Lab:
         return self.page.evaluate(f"(x) => Promise.race([({function})(x), {late}])", argument)
 
     def palette(self, label):
-        self.command("apputils:activate-command-palette")
-        self.page.locator(".lm-CommandPalette-input").fill(label)
-        self.page.locator(".lm-CommandPalette-item", has_text=label).first.click()
+        """JupyterLab closes its palette if anything takes the focus, so it may be opened again."""
+        item = self.page.locator(".lm-CommandPalette-item", has_text=label).first
+        for _ in range(4):
+            self.command("apputils:activate-command-palette")
+            with suppress(PlaywrightTimeout):
+                self.page.locator(".lm-CommandPalette-input").fill(label, timeout=PATIENCE_MS / 4)
+                return item.click(timeout=PATIENCE_MS / 4)
+        raise AssertionError(f"the palette does not offer {label!r}")
 
     @property
     def notebook(self):
