@@ -374,9 +374,20 @@ def latency(
     ready = {carry.entry: 0.0 for carry in carries}
     for op in loop.body.ops:
         if waits := [ready[x] for x in operands(op) if x in ready]:
-            steps = _STEPS.get(min(definition(op).cost, up_to), _STEPS[Cost.TRANSCENDENTAL])
-            ready |= dict.fromkeys(op.results, max(waits) + steps * on.latency)
+            ready |= dict.fromkeys(op.results, max(waits) + _delay(op, on, up_to))
     return max((ready.get(carry.next, 0) for carry in carries), default=0)
+
+
+def _delay(op: Op, on: Target, up_to: Cost) -> float:
+    """The time from an operation's operands to the last element of its result."""
+    entry = definition(op)
+    steps: float = _STEPS.get(min(entry.cost, up_to), _STEPS[Cost.TRANSCENDENTAL])
+    if not on.is_kernel or op.regions or largest_size(op) < FEWEST_IN_A_VECTOR:
+        return steps * on.latency
+    if entry.combines:
+        # Each level of a reduction's tree is a shuffle and an addition.
+        steps = 2 * math.log2(max(op.args[0].size / max(op.result.size, 1), 1))
+    return steps * on.latency + _kernel_work(op, on, 1, up_to)
 
 
 def elements(ops: Iterable[Op]) -> int:
