@@ -1,7 +1,8 @@
 """Train the prior of the tuner's cost model: python benchmarks/prior.py [TRIALS.jsonl]
 
-It walks at random through the decisions of generated programs and of the gallery, and times each
-step beside the one before. The trials are kept in the file, and a program that is there is skipped.
+It walks at random through the decisions of generated networks and of programs with loops, their
+kernels' schedules included, and times each step beside the one before. The trials are kept in the
+file, and a program that is there is skipped.
 It prints the rank correlation on programs that are held out, and writes `tuning/prior.npz`.
 It needs scikit-learn, which the extra `prior` installs.
 """
@@ -16,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from field_programs import ARGUMENTS
 from networks import THEMES, Network
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.model_selection import GroupKFold
@@ -30,9 +33,11 @@ from workbench.tuning.space import Candidate, Space, Trial, changed, decision_of
 from workbench.tuning.strategies import Strategy
 from workbench.tuning.strategies.model import gain_of, move_of, targets
 
-NETWORKS, NETWORK_SECONDS, GALLERY_SECONDS = 42, 30, 20
-GALLERY = """bgd brachistochrone cartpole hmc springs ridge heat option garch kalman epidemic
-    regimes alignment patterns dosing mastery""".split()
+NETWORKS, NETWORK_SECONDS, LOOP_SECONDS = 35, 25, 20
+GALLERY = """bgd brachistochrone cartpole hmc springs walker ridge heat option garch kalman epidemic
+    regimes factors alignment patterns dosing mastery arm""".split()
+#: The other field programs are left for `search.py`.
+FIELDS = list(ARGUMENTS)[::2]
 
 
 def programs() -> Iterator[tuple[str, str, Any, Any, bool]]:
@@ -51,6 +56,10 @@ def programs() -> Iterator[tuple[str, str, Any, Any, bool]]:
     for name in GALLERY:
         with jax.enable_x64(True):
             yield name, name, *EXAMPLES[name].at("large"), False
+    for f in FIELDS:
+        with jax.enable_x64(True):
+            args = jax.tree.map(jnp.asarray, ARGUMENTS[f](np.random.default_rng(0)))
+            yield f.__name__, f.__name__, f, args, False
 
 
 def walk(f: Any, args: Any, is_derived: bool, budget_s: float) -> list[dict[str, Any]]:
@@ -98,9 +107,8 @@ def collect(path: Path) -> None:
     done = {row["program"] for row in read(path)}
     for name, theme, f, args, is_derived in programs():
         if name not in done:
-            rows = walk(
-                f, args, is_derived, GALLERY_SECONDS if name in GALLERY else NETWORK_SECONDS
-            )
+            budget_s = NETWORK_SECONDS if isinstance(f, Network) else LOOP_SECONDS
+            rows = walk(f, args, is_derived, budget_s)
             with path.open("a") as file:
                 file.writelines(
                     json.dumps(x | {"program": name, "theme": theme}) + "\n" for x in rows

@@ -14,17 +14,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from field_programs import ARGUMENTS
 from networks import Network
 
 import workbench as wb
 from workbench.experiments.timing import interleaved, paired_ratio
-from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
 
-#: The prior is trained on seeds below 42.
+#: The prior is trained on seeds below 35, and on the field programs at even positions.
 SEEDS = (701, 703, 704, 705, 706, 712)
-#: Gallery programs whose time is in kernels. The prior has seen them only as XLA runs them.
-LOOPS = ("heat", "epidemic", "dosing")
+LOOPS = list(ARGUMENTS)[1::2][::4]
 
 
 def tuned(network: Network, **options: Any) -> wb.Tuned:
@@ -50,9 +50,9 @@ def compare(searches: dict[str, dict[str, Any]]) -> None:
 def programs() -> Iterator[tuple[str, Any, Any]]:
     for network in map(Network, SEEDS[::2]):
         yield network.theme, network, (network.weights, network.x)
-    for name in LOOPS:
+    for f in LOOPS:
         with jax.enable_x64(True):
-            yield name, *EXAMPLES[name].at("large")
+            yield f.__name__, f, jax.tree.map(jnp.asarray, ARGUMENTS[f](np.random.default_rng(0)))
 
 
 def compare_over_seeds(budget_s: float, seeds: int, strategies: Sequence[str]) -> None:

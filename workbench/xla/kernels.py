@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workbench.compiler.backends.cpu.loading import TARGET_PREFIX
+
 _HEAD = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
 _ARRAY = re.compile(r"([a-z]+\d+|pred)\[([\d,]*)\]")
@@ -20,6 +22,7 @@ _COSTLY = frozenset(
     rsqrt sine sqrt tanh""".split()
 )
 #: A kernel is of the first of these kinds that it has an operation of, or else "elementwise".
+#: A kernel of our own is of the kind "generated".
 _KINDS = {
     "convolution": "convolution",
     "dot": "dot",
@@ -136,6 +139,7 @@ class Module:
         opcodes = {each.opcode for each in done}
         plain = "copy" if opcodes <= _MOVING else "elementwise"
         kind = next((kind for opcode, kind in _KINDS.items() if opcode in opcodes), plain)
+        kind = "generated" if TARGET_PREFIX in x.attributes else kind
         read = [around[name].size for name in x.operands if name in around]
         # A row of an array is all that is read or written of it.
         is_row = any(opcode.startswith("dynamic") for opcode in opcodes)

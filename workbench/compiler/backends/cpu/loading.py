@@ -14,6 +14,8 @@ from workbench.compiler.backends.cpu.machine import Machine
 
 #: The most that `runtime.ll` has room for.
 MOST_THREADS = 64
+#: The name of each of our FFI targets starts with this.
+TARGET_PREFIX = "workbench_kernel_"
 
 
 def with_handler(kernel: str, buffers: int, threads: int) -> str:
@@ -52,7 +54,7 @@ class _Loader:
     def __call__(self, source: str, machine: Machine) -> str:
         """The name of the target. JAX's persistent cache holds only that, so it is a digest."""
         digest = hashlib.blake2b(f"{machine}{source}".encode(), digest_size=16).hexdigest()
-        name = f"workbench_kernel_{digest}"
+        name = TARGET_PREFIX + digest
         with self._lock:
             if self._jit is None:
                 code = machine.object_code(runtime())
