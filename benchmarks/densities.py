@@ -17,7 +17,7 @@ import numpy as np
 from densities import DENSITIES, SIZE, data_for
 
 import workbench as wb
-from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.diagnostics.timing import interleaved, paired_ratio
 
 
 def main() -> None:

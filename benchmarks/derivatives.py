@@ -18,7 +18,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 import workbench as wb
-from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.diagnostics.timing import interleaved, paired_ratio
 from workbench.gallery import BENCHMARKS, EXAMPLES
 
 Function = Callable[..., Any]

@@ -19,8 +19,8 @@ import numpy as np
 
 from workbench import Config
 from workbench.api.subject import Subject
-from workbench.driver.records import Chosen, Record
-from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.compiler.rewrite.records import Chosen, Record
+from workbench.diagnostics.timing import interleaved, paired_ratio
 from workbench.gallery import BENCHMARKS, EXAMPLES
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from workbench.api.guards import Guards
+from workbench.api.guards.checks import Guards
 from workbench.gallery import EXAMPLES
 
 PENALTY = 0.1

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 import workbench as wb
-from workbench.experiments.columns import records
+from workbench.diagnostics.tables import records
 from workbench.experiments.log import Writer
 from workbench.experiments.runs import new_row
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from workbench import Config
-from workbench.pipeline.compilation import Compilation
+from workbench.compiler.pipeline.compilation import Compilation
 
 Program = Callable[[Any, int], Any]
 
@@ -49,7 +49,7 @@ def analysis_seconds(program: Program, operations: int) -> float:
     jaxpr = jax.make_jaxpr(lambda x: program(x, operations))(jnp.ones(32))
     start = time.perf_counter()
     compilation = Compilation.start("f", Config())
-    compilation.capture(jaxpr, jaxpr, ["x"], [True], alone=True)
+    compilation.capture(jaxpr, ["x"], [True], alone=True)
     compilation.simplify(compilation.pipeline.value)
     compilation.finish()
     return time.perf_counter() - start

@@ -19,7 +19,7 @@ from field_programs import ARGUMENTS
 from networks import Network
 
 import workbench as wb
-from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.diagnostics.timing import interleaved, paired_ratio
 from workbench.tuning.schedules import SCHEDULES
 
 #: The prior is trained on seeds below 35, and on the field programs at even positions.

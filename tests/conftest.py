@@ -5,8 +5,8 @@ import signal
 import jax
 import pytest
 
-from workbench.experiments import timing
-from workbench.passes import order
+from workbench.compiler.passes import order
+from workbench.diagnostics import timing
 
 # Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
 jax.config.update("jax_disable_most_optimizations", True)

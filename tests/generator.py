@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 import workbench as wb
-from workbench.passes.order import BUILT_IN
+from workbench.compiler.passes.order import BUILT_IN
 
 WIDTH, ROWS = 3, 12
 

@@ -18,8 +18,8 @@ from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.backends.kernel.ir import blocks_of
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.backends.kernel.side_by_side import side_by_side
-from workbench.frontend.jaxprs import capture_values
-from workbench.ir.prune import pruned
+from workbench.compiler.frontend.jaxprs import capture_values
+from workbench.compiler.ir.prune import pruned
 
 USUAL = Schedule(width=8, registers=32, unrolled=16, is_threaded=True)
 

@@ -13,12 +13,12 @@ from jax import lax
 from sympy import Expr
 
 from workbench import runtime as rt
-from workbench.calculus.elevation import Lowering
-from workbench.ir.analysis import inputs_of
-from workbench.ir.builder import Builder
-from workbench.ir.emit import as_function
-from workbench.ir.nodes import Type, Value
-from workbench.ir.table import TABLE
+from workbench.compiler.calculus.elevation import Lowering
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.dataflow import inputs_of
+from workbench.compiler.ir.emit import as_function
+from workbench.compiler.ir.nodes import Type, Value
+from workbench.compiler.ir.table import TABLE
 
 
 class Code:

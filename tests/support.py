@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 import workbench as wb
-from workbench.pipeline.compilation import observed
-from workbench.trace.document import trace_of
+from workbench.compiler.pipeline.compilation import observed
+from workbench.diagnostics.trace.document import trace_of
 
 #: A file of each stored format, in a folder for each version.
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -15,12 +15,13 @@ from support import check, noise
 
 import workbench as wb
 from workbench.cli import main
+from workbench.compiler.passes import order
 from workbench.config import ConfigMismatch
+from workbench.diagnostics.tables import as_latex
+from workbench.diagnostics.trace.document import fired
 from workbench.experiments import ablate as ablations
-from workbench.experiments import ablation, tables
+from workbench.experiments import ablation
 from workbench.gallery import EXAMPLES
-from workbench.passes import order
-from workbench.trace.document import fired
 
 RULES = """
 import sympy, workbench as wb
@@ -87,7 +88,7 @@ def test_the_figures_are_the_paired_ratios(rows):
         ["bump", "-", "0.50x (0.50 to 0.50)"],
         ["geometric mean", "2.00x (1.41 to 2.83)", "0.71x (0.71 to 0.71)"],
     ]
-    assert r"a \& b & 4.00x" in tables.as_latex(table)
+    assert r"a \& b & 4.00x" in as_latex(table)
     assert [(x.name, x.y, x.x) for x in wb.plots.ablation(rows).data] == [
         ("a &amp; b", ("close",), (pytest.approx(4),)),
         ("bump", ("one_exp",), (pytest.approx(0.5),)),

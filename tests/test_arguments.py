@@ -13,7 +13,7 @@ from support import assert_close, config
 
 import workbench as wb
 from workbench.api.subject import Subject
-from workbench.pipeline.compilation import Compilation
+from workbench.compiler.pipeline.compilation import Compilation
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from support import FIXTURES
 
 import workbench as wb
 from workbench.cli import main
+from workbench.diagnostics.tables import times
 from workbench.experiments.paper import SPEEDUPS
-from workbench.experiments.tables import times
 from workbench.gallery import EXAMPLES
 
 STORED = FIXTURES / "1" / "log.sqlite"

@@ -14,10 +14,10 @@ from support import repeat
 import workbench as wb
 from workbench import devices
 from workbench.api.subject import Subject
+from workbench.diagnostics.agreement import relative_error
+from workbench.diagnostics.timing import interleaved, paired_ratio
 from workbench.experiments import compare as comparing
-from workbench.experiments.agreement import relative_error
-from workbench.experiments.columns import unpacked
-from workbench.experiments.timing import interleaved, paired_ratio
+from workbench.formats.trace import unpacked
 
 
 @pytest.fixture(autouse=True)

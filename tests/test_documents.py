@@ -13,9 +13,9 @@ import pytest
 from support import FIXTURES, rules
 
 import workbench as wb
+from workbench.compiler.passes.order import BUILT_IN
 from workbench.experiments.columns import COLUMNS
 from workbench.gallery import EXAMPLES
-from workbench.passes.order import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]

@@ -6,7 +6,7 @@ import pytest
 from support import check, noise, repeat, rules
 
 import workbench as wb
-from workbench.passes import order
+from workbench.compiler.passes import order
 
 
 def add_rule():

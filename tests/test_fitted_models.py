@@ -22,13 +22,13 @@ from support import (
 )
 
 import workbench as wb
-from workbench.cost import target
-from workbench.frontend.jaxprs import trace_into
+from workbench.compiler.cost import target
+from workbench.compiler.frontend.jaxprs import trace_into
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.emit import as_function
+from workbench.compiler.ir.nodes import Type, Value
+from workbench.compiler.ir.table import definition
 from workbench.gallery import fitted
-from workbench.ir.builder import Builder
-from workbench.ir.emit import as_function
-from workbench.ir.nodes import Type, Value
-from workbench.ir.table import definition
 
 
 def forward(p):

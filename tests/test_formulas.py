@@ -13,14 +13,14 @@ from reading import INDEX, Code, Reader
 from support import config, fold, noise, repeat, rules
 
 import workbench as wb
-from workbench.calculus import sides
-from workbench.calculus.render import names_in, render
+from workbench.compiler.calculus import sides
+from workbench.compiler.calculus.render import names_in, render
+from workbench.compiler.ir.dataflow import cone, inputs_of
+from workbench.compiler.ir.emit import as_function
+from workbench.compiler.ir.nodes import Loop
+from workbench.compiler.ir.table import TABLE
+from workbench.diagnostics.trace.rewrites import definitions
 from workbench.gallery import EXAMPLES, paper
-from workbench.ir.analysis import cone, inputs_of
-from workbench.ir.emit import as_function
-from workbench.ir.nodes import Loop
-from workbench.ir.table import TABLE
-from workbench.trace.rewrites import definitions
 
 
 @pytest.fixture(autouse=True)

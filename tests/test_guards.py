@@ -18,7 +18,7 @@ from jax import lax
 from support import assert_close
 
 import workbench as wb
-from workbench.pipeline.compilation import observed
+from workbench.compiler.pipeline.compilation import observed
 
 PRELUDE = {
     **{x.__name__: x for x in (argparse, dataclasses, functools, jax, math, types)},

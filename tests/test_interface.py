@@ -12,7 +12,7 @@ from jax import lax
 from support import assert_close, config, noise
 
 import workbench as wb
-from workbench.pipeline import compilation
+from workbench.compiler.pipeline import compilation
 
 STRICT = config()
 

@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 
 import workbench as wb
-from workbench.frontend.jaxprs import capture
-from workbench.ir.nodes import Type
-from workbench.ir.verify import InvalidIR, verify
+from workbench.compiler.frontend.jaxprs import capture
+from workbench.compiler.ir.nodes import Type
+from workbench.compiler.ir.verify import InvalidIR, verify
 
 
 def model(x, data):

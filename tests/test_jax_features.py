@@ -14,9 +14,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from support import assert_close, check, config, fold, noise, repeat, rules
 
 import workbench as wb
-from workbench.frontend.primitives import translate
-from workbench.ir.builder import Builder
-from workbench.ir.nodes import Opaque, Type, Value
+from workbench.compiler.frontend.primitives import translate
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.nodes import Opaque, Type, Value
 
 
 def test_aux_may_be_constant_or_whole():

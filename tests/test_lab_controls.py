@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("controls")]
 CELL = """
 import jax, jax.numpy as jnp, workbench as wb
 jax.config.update("jax_disable_most_optimizations", True)
-wb.instruments.profiling._TIMING_SECONDS = 0
+wb.diagnostics.profile.profiling._TIMING_SECONDS = 0
 
 @wb.extend.rewrite("exp(a)·exp(b) = exp(a + b)")
 def one_exp(b, op):

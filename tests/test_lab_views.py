@@ -15,8 +15,8 @@ from playwright.sync_api import expect
 from support import FIXTURES
 
 import workbench as wb
-from workbench.api.explanation import MIME_TYPE
-from workbench.trace.details import xla_of
+from workbench.diagnostics.explanation import MIME_TYPE
+from workbench.diagnostics.trace.details import xla_of
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("views")]
 

@@ -9,7 +9,7 @@ import pytest
 from support import assert_close, check, config, noise
 
 import workbench as wb
-from workbench.experiments.agreement import as_numbers, excess_error
+from workbench.diagnostics.agreement import as_numbers, excess_error
 
 X, Y = noise(0, 12, 3), noise(1, 12, 1)
 

@@ -18,17 +18,24 @@ import workbench as wb
 from workbench.api.subject import Subject
 from workbench.cli import main
 from workbench.compiler.backends.cpu.machine import host
-from workbench.cost import target
+from workbench.compiler.cost import target
+from workbench.diagnostics.profile import profiling
+from workbench.diagnostics.roofline import limit, rates
+from workbench.diagnostics.roofline.columns import limit_in_words
+from workbench.diagnostics.roofline.iterations import runs_of
+from workbench.diagnostics.roofline.limit import Limit, limit_at, limit_of
+from workbench.diagnostics.roofline.operations import (
+    ADDITION,
+    DIVISION,
+    FUNCTION,
+    MULTIPLICATION,
+    Unit,
+)
+from workbench.diagnostics.roofline.probes import probes
+from workbench.diagnostics.roofline.program import program_of
+from workbench.diagnostics.roofline.work import work_of
 from workbench.experiments import tables
 from workbench.experiments.columns import ADDED
-from workbench.instruments import profiling
-from workbench.roofline import limit, rates
-from workbench.roofline.iterations import runs_of
-from workbench.roofline.limit import Limit, limit_at, limit_of
-from workbench.roofline.operations import ADDITION, DIVISION, FUNCTION, MULTIPLICATION, Unit
-from workbench.roofline.probes import probes
-from workbench.roofline.program import program_of
-from workbench.roofline.work import work_of
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or bool(host().obstacle), reason="it has no measured rates"
@@ -208,11 +215,11 @@ def test_the_work_is_that_of_the_rewritten_program():
 def test_what_cannot_be_counted_is_named():
     found = limit_for(lambda x: jnp.exp(jnp.linalg.eigvalsh(x, symmetrize_input=False)), np.eye(3))
     assert found.omitted == ("eigh",) and found.arithmetic_s == 3 * EXP
-    assert "leaves out eigh" in tables.limit_in_words("It", found, 0.5)
+    assert "leaves out eigh" in limit_in_words("It", found, 0.5)
 
 
 def test_a_limit_in_words():
-    assert tables.limit_in_words("It", Limit(2e-6, 3e-7, 0.004), 0.8) == (
+    assert limit_in_words("It", Limit(2e-6, 3e-7, 0.004), 0.8) == (
         "It runs at 80% of this machine's limit for it. Its longest chain of dependent operations "
         "needs at least 4 ms, its arithmetic 2 µs, and its memory traffic 0.3 µs."
     )

@@ -17,9 +17,11 @@ import pytest
 from support import FIXTURES
 
 import workbench as wb
-from workbench.experiments.columns import ADDED, COLUMNS, frame, records, unpacked
+from workbench.diagnostics.tables import records
+from workbench.diagnostics.trace import views
+from workbench.experiments.columns import ADDED, COLUMNS, frame
 from workbench.experiments.log import Writer
-from workbench.trace import views
+from workbench.formats.trace import unpacked
 from workbench.tuning.space import Trial
 from workbench.tuning.store import Store, StoreError
 

@@ -12,7 +12,7 @@ from support import assert_close
 import workbench as wb
 from workbench.compat import Tape
 from workbench.compat.private import private
-from workbench.passes.data import summarise
+from workbench.compiler.passes.data import summarise
 
 numpyro = pytest.importorskip("numpyro")
 dist, handlers, infer = numpyro.distributions, numpyro.handlers, numpyro.infer

@@ -12,15 +12,14 @@ from jax.extend.random import threefry2x32_p
 from support import assert_close, config, noise
 
 import workbench as wb
-from workbench.cost import target
-from workbench.driver import Context
-from workbench.frontend.jaxprs import capture
-from workbench.frontend.python.doubles import in_double
-from workbench.ir.analysis import mark_activity
-from workbench.ir.builder import Builder
-from workbench.ir.emit import as_function
-from workbench.ir.nodes import Opaque, Region, Type, Value
-from workbench.ir.table import (
+from workbench.compiler.cost import target
+from workbench.compiler.frontend.jaxprs import capture
+from workbench.compiler.frontend.python.doubles import in_double
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.dataflow import mark_activity
+from workbench.compiler.ir.emit import as_function
+from workbench.compiler.ir.nodes import Opaque, Region, Type, Value
+from workbench.compiler.ir.table import (
     TABLE,
     Derivative,
     definition,
@@ -30,8 +29,9 @@ from workbench.ir.table import (
     linear_operands,
     positions,
 )
-from workbench.loops.batching import Batcher
-from workbench.passes.derivative.segments import with_segments
+from workbench.compiler.passes.autodiff.segments import with_segments
+from workbench.compiler.passes.loops.transforms.batching import Batcher
+from workbench.compiler.rewrite import Context
 
 A, B, ROW = noise(0, 3, 4), noise(1, 3, 4), noise(2, 4)
 SQUARE = A @ A.T + np.eye(3)

@@ -10,9 +10,9 @@ import pytest
 
 import workbench as wb
 from workbench import devices
-from workbench.cost import target
-from workbench.experiments import agreement
-from workbench.experiments.database import address_of
+from workbench.compiler.cost import target
+from workbench.diagnostics import agreement
+from workbench.formats.database import address_of
 from workbench.gallery import EXAMPLES
 
 

@@ -11,7 +11,7 @@ from support import noise
 
 import workbench as wb
 from workbench.cli import main
-from workbench.instruments import profiling
+from workbench.diagnostics.profile import profiling
 
 
 @pytest.fixture(autouse=True)

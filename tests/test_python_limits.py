@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from support import config
 
 import workbench as wb
-from workbench.frontend.python.source import is_library_file
+from workbench.compiler.frontend.python.source import is_library_file
 
 REFUSED = {}
 calls = 0

@@ -19,11 +19,12 @@ from jax import lax
 from support import FIXTURES, assert_close
 
 import workbench as wb
-from workbench.api.explanation import MIME_TYPE
 from workbench.cli import main
+from workbench.diagnostics.explanation import MIME_TYPE
+from workbench.diagnostics.tables import records
+from workbench.diagnostics.trace.redaction import error_without_data
 from workbench.experiments import redaction, runs
-from workbench.experiments.columns import packed, records, unpacked
-from workbench.trace.redaction import error_without_data
+from workbench.formats.trace import packed, unpacked
 
 #: Every planted number starts with these digits, wherever its point is.
 PLANTED = re.compile(r"(?<![\w.])(?:0\.0*)?7\.?3\.?1\.?9")

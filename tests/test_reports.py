@@ -21,8 +21,9 @@ from support import FIXTURES
 
 import workbench as wb
 from workbench.cli import main
+from workbench.diagnostics.tables import as_text, times
 from workbench.experiments import tables
-from workbench.experiments.columns import unpacked
+from workbench.formats.trace import unpacked
 from workbench.reports.mathml import typeset
 
 DAY = pd.Timedelta(days=1)
@@ -85,7 +86,7 @@ def test_what_differs_gets_a_name_of_its_own(log):
         rows = pd.concat([row, row.assign(**other).astype(row.dtypes)])
         first, second = wb.plots.speedups(rows).data[0].y
         assert label in second and label not in first
-        assert label in tables.as_text(tables.comparison(rows))
+        assert label in as_text(tables.comparison(rows))
 
 
 def test_the_order_and_index_of_the_rows_do_not_matter(log):
@@ -134,7 +135,7 @@ def test_tables_keep_names_as_text(log):
     lines = wb.report(rows, "t.md").read_text("utf-8").splitlines()[:4]
     assert {len(re.findall(r"(?<!\\)\|", line)) for line in lines} == {8}
     assert r"\<img" in lines[3]
-    assert tables.times(math.nan) == "-"
+    assert times(math.nan) == "-"
 
 
 def test_a_formula_cannot_bring_a_link_or_a_script():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from support import check, closed, noise, rules
 
-from workbench.passes.simplify.repeats import Run, runs
+from workbench.compiler.passes.loops.repeats import Run, runs
 
 
 def pairs(x):

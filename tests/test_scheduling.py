@@ -11,11 +11,11 @@ from jax import lax
 from support import assert_close, noise
 
 import workbench as wb
-from workbench.cost import target
-from workbench.driver import Context
-from workbench.pipeline.launch import options_for
+from workbench.api.launch import options_for
+from workbench.compiler.cost import target
+from workbench.compiler.passes.codegen.options import FLAGS, usable
+from workbench.compiler.rewrite import Context
 from workbench.tuning.problem import Problem
-from workbench.xla.options import FLAGS, usable
 
 
 def clusters(centres, points):

@@ -9,8 +9,8 @@ import pytest
 
 from workbench.config import Config
 from workbench.devices import current
+from workbench.diagnostics.timing import Ratio
 from workbench.experiments.columns import frame
-from workbench.experiments.timing import Ratio
 from workbench.tuning import racing
 from workbench.tuning.experience import lessons_in
 from workbench.tuning.schedules import SCHEDULES

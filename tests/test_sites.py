@@ -10,8 +10,8 @@ from jax import lax
 from support import check, config, noise, repeat
 
 import workbench as wb
-from workbench.api.explanation import explained
 from workbench.api.subject import Subject
+from workbench.diagnostics.explanation import explained
 from workbench.gallery import EXAMPLES
 
 

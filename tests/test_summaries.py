@@ -14,8 +14,8 @@ from jax.scipy.special import kl_div, xlogy
 from support import assert_close, assert_no_worse, check, config, noise, repeat, rules
 
 import workbench as wb
-from workbench.pipeline.compilation import observed
-from workbench.trace.document import trace_of
+from workbench.compiler.pipeline.compilation import observed
+from workbench.diagnostics.trace.document import trace_of
 
 ROWS = 4000
 SUMMARIES = {"statistics", "counts", "triangular"}

@@ -11,7 +11,7 @@ from support import assert_close, check, closed, noise, repeat
 
 import workbench as wb
 from workbench import runtime
-from workbench.cost import probes, target
+from workbench.compiler.cost import probes, target
 from workbench.gallery import EXAMPLES
 
 FUSES_ALL = {

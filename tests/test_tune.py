@@ -22,16 +22,16 @@ from support import assert_close, noise
 import workbench as wb
 from workbench.cli import main
 from workbench.cli.targets import target
-from workbench.experiments.agreement import excess_error
+from workbench.compiler.backends.xla.hlo import summary
+from workbench.diagnostics.agreement import excess_error
+from workbench.diagnostics.timing import Ratio
 from workbench.experiments.columns import settings_of
-from workbench.experiments.timing import Ratio
 from workbench.gallery import EXAMPLES
 from workbench.tuning import confirm
 from workbench.tuning.kernels import kernel_times, profile_of
 from workbench.tuning.problem import Problem
 from workbench.tuning.space import Trial
 from workbench.tuning.worker import Worker
-from workbench.xla.kernels import summary
 
 QUIET = {"budget_s": 80, "progress": False}
 

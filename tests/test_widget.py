@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import workbench as wb
-from workbench.api import explanation
-from workbench.api.preview import Previewer
 from workbench.api.subject import Subject
-from workbench.driver import GROUPS
+from workbench.compiler.rewrite import GROUPS
+from workbench.diagnostics import explanation
+from workbench.diagnostics.preview import Previewer
 from workbench.gallery import EXAMPLES
 from workbench.tuning.arguments import searched_by
 from workbench.ui.choices import Choices

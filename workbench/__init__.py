@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import extend
 from workbench.api.binding import bind
-from workbench.api.explanation import Explanation, explain
 from workbench.api.jitting import jit
 from workbench.api.staging import CoarseningError, CoarseningWarning
 from workbench.api.transforms import coarsen, grad, value_and_grad
+from workbench.compiler.frontend.python import ConversionError
 from workbench.config import Config, ConfigWarning
+from workbench.diagnostics.explanation import Explanation, explain
+from workbench.diagnostics.nans.finding import find_nan
+from workbench.diagnostics.profile.profiling import profile
 from workbench.experiments.ablate import ablate
 from workbench.experiments.compare import compare
 from workbench.experiments.export import export_log
 from workbench.experiments.log import LogError, load_log, merge_logs
 from workbench.experiments.rerun import rerun
-from workbench.frontend.python import ConversionError
-from workbench.instruments.nans import find_nan
-from workbench.instruments.profiling import profile
 from workbench.tuning import Tuned, tune
 
 if TYPE_CHECKING:

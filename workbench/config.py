@@ -12,25 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from workbench.driver import Choice, Decision
-from workbench.driver.decisions import UNATTACHED
-from workbench.driver.passes import USE_PASS
-from workbench.ir.sites import Site
-from workbench.passes import order
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite import Choice, Decision
+from workbench.compiler.rewrite.context import Settings
+from workbench.compiler.rewrite.decisions import UNATTACHED
+from workbench.compiler.rewrite.driver import USE_PASS
+from workbench.formats.config import is_retired, migrated
+from workbench.formats.sites import former_name
 from workbench.warning import warn
-
-#: Version 2 adds `family`. In version 3, a `segment_limit` is set even if it is the default. A
-#: config is written in the earliest version that can hold it.
-FORMAT_VERSION = 3
-
-#: What a stored config may set, though it no longer exists. Each only steered XLA's code for loops.
-_RETIRED = frozenset(
-    """block halo in_order in_place keep_sines one_kernel rows_after spell_powers
-    store_shared""".split()
-)
-_RETIRED_PASSES = frozenset(
-    "blocks,halos,in order,in place,late rows,shared values,sines,spelt powers".split(",")
-)
 
 
 class ConfigMismatch(ValueError):
@@ -94,7 +83,7 @@ class Config:
         if not isinstance(self.decisions, Mapping):
             raise TypeError(f"decisions must map names to choices, not be {self.decisions!r}")
         decisions = {key: _whole(choice) for key, choice in self.decisions.items()}
-        if retired := [key for key in decisions if _is_retired(key)]:
+        if retired := [key for key in decisions if is_retired(key)]:
             decisions = {key: choice for key, choice in decisions.items() if key not in retired}
             warn(
                 "loops are now compiled to the workbench's own kernels, so these decisions no "
@@ -118,8 +107,8 @@ class Config:
         """The key of `decisions` that sets a decision at a site, which may have its former name."""
         if (key := f"{decision}@{site}") in self.decisions:
             return key
-        if isinstance(site, Site) and decision in self._sited:
-            key = f"{decision}@{site.former()}"
+        if decision in self._sited:
+            key = f"{decision}@{former_name(site)}"
         return next((x for x in (key, decision) if x in self.decisions), None)
 
     @cached_property
@@ -168,17 +157,11 @@ class Config:
             raise ValueError(f"the config is not valid JSON: {error}") from None
         if not isinstance(settings, dict):
             raise ValueError("the config must be a JSON object")
-        if (version := settings.pop("version", FORMAT_VERSION)) not in (1, 2, 3):
-            raise ValueError(
-                f"the config has format version {version!r}, "
-                f"and this release reads versions up to {FORMAT_VERSION}"
-            )
+        settings = migrated(settings)
         known = [each.name for each in fields(cls)]
         for key in settings:
             if key not in known:
                 raise ValueError(unknown("setting", key, known))
-        if version < 3 and settings.get("segment_limit") == _SEGMENT_LIMIT:
-            del settings["segment_limit"]
         return cls(**settings)
 
     @classmethod
@@ -212,26 +195,18 @@ class Config:
         return f"Config({', '.join(changed)})"
 
 
-def _is_retired(key: str) -> bool:
-    """A user's own decision or pass may have taken the name."""
-    name, _, site = str(key).partition("@")
-    if name == USE_PASS.name:
-        return site in _RETIRED_PASSES and site not in order.current().by_name
-    return name in _RETIRED and name not in order.current().decisions and name not in UNATTACHED
-
-
 def _whole(value: Any) -> Any:
     """pandas writes a column of whole numbers as floats, and gives NumPy's scalars."""
     value = value.item() if isinstance(value, np.generic) else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def listed(config: Config, keys: Iterable[str]) -> str:
+def listed(config: Settings, keys: Iterable[str]) -> str:
     """Some of its decisions, for a message."""
     return ", ".join(f"{key}={config.decisions[key]!r}" for key in keys)
 
 
-def checked(config: Config | None) -> Config:
+def checked(config: object) -> Config:
     """The `config` argument of a public function."""
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a workbench.Config or None, not {type(config).__name__}")

@@ -14,13 +14,13 @@ import numpy as np
 from workbench import compat
 from workbench.api.calls import is_numeric
 from workbench.api.data import WithData
-from workbench.api.guards import Guards
-from workbench.api.lifting import DEFERRED
-from workbench.api.reads import Reads
+from workbench.api.guards.checks import Guards
+from workbench.api.guards.lifting import DEFERRED
+from workbench.api.guards.reads import Reads
 from workbench.api.statics import Static
 from workbench.api.traced import Traced, trace
-from workbench.frontend.python.source import codes_in
-from workbench.frontend.python.tracing import as_users
+from workbench.compiler.frontend.python.source import codes_in
+from workbench.compiler.frontend.python.tracing import as_users
 
 _ATOMS = (type(None), bool, int, float, complex, str, np.generic, FunctionType)
 #: A longer list is likely to be the rows themselves.

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.api.numbers import is_too_fine
 from workbench.api.statics import Static
-from workbench.frontend.python.integers import LARGEST_ARGUMENT
+from workbench.compiler.frontend.python.integers import LARGEST_ARGUMENT
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from workbench.api.traced import Traced
+from workbench.compiler.pipeline.compilation import Compilation
 from workbench.config import Config, ConfigMismatch, ConfigWarning, decision_named, listed
-from workbench.pipeline.compilation import Compilation
 from workbench.warning import warn
 
 

@@ -17,13 +17,13 @@ from workbench.api.calls import Argnums, Function, name_of, unwrapped, wrapped
 from workbench.api.staging import CoarseningWarning, Untraceable, fall_back
 from workbench.api.traced import Traced, trace, typed_like
 from workbench.compiler.analysis.dense import LARGE
+from workbench.compiler.cost import target
+from workbench.compiler.frontend.primitives import is_dense, only_result_of_solves, strong, type_of
+from workbench.compiler.passes import order
+from workbench.compiler.pipeline import lowering
+from workbench.compiler.pipeline.compilation import Compilation, unobserved
+from workbench.compiler.rewrite import Context
 from workbench.config import Config, ConfigWarning, listed
-from workbench.cost import target
-from workbench.driver import Context
-from workbench.frontend.primitives import is_dense, only_result_of_solves, strong, type_of
-from workbench.passes import order
-from workbench.pipeline import lowering
-from workbench.pipeline.compilation import Compilation, unobserved
 from workbench.runtime import late
 from workbench.runtime.tangents import Perturbed, is_real
 from workbench.warning import warn

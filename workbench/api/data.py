@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from workbench import compat
-from workbench.frontend.python.adapters import Adapter
+from workbench.compiler.frontend.python.adapters import Adapter
 
 
 class WithData(Adapter):

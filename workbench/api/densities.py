@@ -14,9 +14,9 @@ from jax.extend.core import jaxpr_as_fun
 from workbench import compat
 from workbench.api.data import WithData
 from workbench.api.transforms import coarsen, value_and_grad
+from workbench.compiler.frontend.primitives import strong
+from workbench.compiler.ir.keys import Recent
 from workbench.config import Config, ConfigMismatch
-from workbench.frontend.primitives import strong
-from workbench.ir.keys import Recent
 from workbench.runtime.tangents import Perturbed
 
 _MOST_PROGRAMS = 8

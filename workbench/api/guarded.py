@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from workbench.api import lifting
 from workbench.api.calls import Function, name_of
-from workbench.api.guards import Guard, Guards, is_on_a_value
-from workbench.api.reads import Key
+from workbench.api.guards import lifting
+from workbench.api.guards.checks import Guard, Guards, is_on_a_value
+from workbench.api.guards.reads import Key
 from workbench.api.staging import CoarseningWarning, Listener
 from workbench.api.traced import Traced
-from workbench.frontend.python.adapters import Adapter
+from workbench.compiler.frontend.python.adapters import Adapter
 from workbench.warning import warn
 
 #: Takes a function, and one to tell of each of its traces. Gives it compiled.

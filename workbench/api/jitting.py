@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from workbench.api import modules
+from workbench.api import launch, modules
 from workbench.api.calls import Function, name_of
 from workbench.api.data import config_for
 from workbench.api.guarded import Guarded
@@ -11,7 +11,6 @@ from workbench.api.staging import CoarseningError, Listener
 from workbench.api.transforms import as_callable, coarsening, counted_from_first
 from workbench.api.wrapping import JIT_METHODS, in_place_of
 from workbench.config import Config, checked
-from workbench.pipeline import launch
 
 
 def jit(f: Function | None = None, /, *, config: Config | None = None, **options: Any) -> Any:

@@ -11,9 +11,9 @@ import jax
 
 from workbench.api.calls import Argnums, Function, name_of, unbound, unwrapped
 from workbench.api.data import WithData, unstaged
-from workbench.api.reads import Reads
+from workbench.api.guards.reads import Reads
 from workbench.api.subject import Subject
-from workbench.frontend.python.tracing import as_users
+from workbench.compiler.frontend.python.tracing import as_users
 
 if TYPE_CHECKING:
     from workbench.api.potentials import Posterior

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from workbench.frontend.python.adapters import Adapter
+from workbench.compiler.frontend.python.adapters import Adapter
 
 
 @dataclass(frozen=True)

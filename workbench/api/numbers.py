@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend import core
 
 from workbench import compat
-from workbench.frontend.jaxprs import capture
-from workbench.ir.table import TABLE
+from workbench.compiler.frontend.jaxprs import capture
+from workbench.compiler.ir.table import TABLE
 
 _TOLERANCE = 64 * float(np.finfo(np.float32).eps)
 #: About two thirds of a float32's digits; and the rows of an array that are looked at.

@@ -17,9 +17,9 @@ from numpyro import distributions, handlers, infer, primitives
 
 from workbench import compat
 from workbench.api.calls import Function, name_of
+from workbench.api.guards.state import with_own_handlers
 from workbench.api.numpyro_models import Run, Sent, Site, called, total_of
-from workbench.api.state import with_own_handlers
-from workbench.ir.nodes import Source
+from workbench.compiler.ir.nodes import Source
 
 Latents = dict[str, Any]
 

@@ -13,19 +13,18 @@ import jax
 import numpy as np
 
 from workbench import compat
-from workbench.api import carrying
+from workbench.api import carrying, launch
 from workbench.api.abstracting import Data, without_tracers
 from workbench.api.calls import unbound
 from workbench.api.data import WithData
 from workbench.api.templates import Template, Way, template_for
 from workbench.api.traced import Traced, trace
+from workbench.compiler.cost import target
+from workbench.compiler.frontend.limits import obstacle_in
+from workbench.compiler.ir.keys import Recent
+from workbench.compiler.passes import order
+from workbench.compiler.pipeline.compilation import is_observed
 from workbench.config import Config
-from workbench.cost import target
-from workbench.frontend.limits import obstacle_in
-from workbench.ir.keys import Recent
-from workbench.passes import order
-from workbench.pipeline import launch
-from workbench.pipeline.compilation import is_observed
 
 _MOST_SIGNATURES, _MOST_TRACES = 1024, 32
 #: A trace is kept only if the arrays that its function reads from around it take no more bytes.

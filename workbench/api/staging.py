@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from workbench.api import launch
 from workbench.api.calls import Call, has_wrappers, name_of, unwrapped
 from workbench.api.data import WithData
 from workbench.api.numbers import Arithmetic
@@ -16,10 +17,9 @@ from workbench.api.statics import Static
 from workbench.api.templates import Way
 from workbench.api.traced import Traced
 from workbench.compiler.backends.cpu.call import KernelError
+from workbench.compiler.frontend.python.session import ConversionError, NeedsValue
+from workbench.compiler.pipeline.compilation import Compilation
 from workbench.config import Config
-from workbench.frontend.python.session import ConversionError, NeedsValue
-from workbench.pipeline import launch
-from workbench.pipeline.compilation import Compilation
 from workbench.runtime.raising import CheckFailed
 from workbench.warning import warn
 

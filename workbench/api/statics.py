@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from workbench.frontend.python.holders import Variable
+from workbench.compiler.frontend.python.holders import Variable
 
 
 @jax.tree_util.register_static

@@ -12,17 +12,16 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from workbench import devices
-from workbench.api import modules
+from workbench.api import launch, modules
 from workbench.api.calls import Argnums, Call, Function, name_of, unwrapped, wrapped
 from workbench.api.compiling import differentiated_positions
 from workbench.api.data import unstaged
 from workbench.api.numbers import is_too_fine
 from workbench.api.traced import Traced, trace, traced_numbers
 from workbench.api.transforms import coarsen, counted_from_first, value_and_grad
+from workbench.compiler.passes.codegen.options import Options
+from workbench.compiler.pipeline.compilation import Compilation, observed
 from workbench.config import Config
-from workbench.pipeline import launch
-from workbench.pipeline.compilation import Compilation, observed
-from workbench.xla.options import Options
 
 
 class Executable(NamedTuple):

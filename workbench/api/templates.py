@@ -9,24 +9,24 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from workbench import compat
+from workbench.api import launch
 from workbench.api.calls import has_wrappers
-from workbench.api.guards import Guards
+from workbench.api.guards.checks import Guards
 from workbench.api.statics import Static
 from workbench.api.traced import Traced, typed_like
+from workbench.compiler.cost import estimate
+from workbench.compiler.frontend.primitives import strong
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.keys import Recent
+from workbench.compiler.ir.nodes import Value
+from workbench.compiler.passes import order
+from workbench.compiler.passes.data.summaries.known import FEWEST_DATA
+from workbench.compiler.pipeline.compilation import Compilation
+from workbench.compiler.pipeline.operands import Operands
+from workbench.compiler.pipeline.specialising import Analysed, Specialised
+from workbench.compiler.rewrite.driver import settled
 from workbench.config import Config
-from workbench.cost import estimate
-from workbench.driver.passes import settled
-from workbench.frontend.primitives import strong
-from workbench.ir.builder import Builder
-from workbench.ir.keys import Recent
-from workbench.ir.nodes import Value
-from workbench.passes import order
-from workbench.pipeline import launch
-from workbench.pipeline.compilation import Compilation
-from workbench.pipeline.operands import Operands
-from workbench.pipeline.specialising import Analysed, Specialised
 from workbench.runtime.tangents import is_real
-from workbench.summaries.known import FEWEST_DATA
 
 _MOST_TEMPLATES, _MOST_EXECUTABLES = 32, 16
 _SAMPLED = 256
@@ -127,9 +127,7 @@ class Template:
     def _analysis(self, data: Sequence[Any]) -> Analysed:
         compilation, traced = Compilation.start(self.way.name, self.way.config), self.traced
         names = [*(f"bound_{k}" for k in range(self.count)), *traced.names[self.count :]]
-        compilation.capture(
-            traced.jaxpr, traced.jaxpr, names, self._active, alone=self._is_gradient
-        )
+        compilation.capture(traced.jaxpr, names, self._active, alone=self._is_gradient)
         params = zip(compilation.body.params, data, strict=False)
         compilation.context.samples = {x.name: Value(x.type, const=y) for x, y in params}
         compilation.apply(order.before_data(compilation.pipeline))

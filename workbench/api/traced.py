@@ -14,20 +14,22 @@ import numpy as np
 from jax import lax
 
 from workbench import compat
-from workbench.api import state
 from workbench.api.calls import Number, is_numeric, is_wrapper, name_of, unwrapped, wrapped
-from workbench.api.guards import Guards
+from workbench.api.guards import state
+from workbench.api.guards.checks import Guards
+from workbench.api.guards.reads import code_in
 from workbench.api.numbers import Arithmetic
-from workbench.api.reads import code_in
 from workbench.api.statics import Static
-from workbench.frontend.jaxprs import capture_identity
-from workbench.frontend.primitives import strong
-from workbench.frontend.python import as_argument, with_control_flow
-from workbench.frontend.python.session import NeedsValue, current
-from workbench.ir.fingerprint import program_fingerprints
-from workbench.ir.nodes import Region
-from workbench.ir.sites import outline_digest
-from workbench.pipeline.compilation import Compilation
+from workbench.compiler.frontend.data_names import name_data
+from workbench.compiler.frontend.jaxprs import capture, capture_identity
+from workbench.compiler.frontend.primitives import strong
+from workbench.compiler.frontend.python import as_argument, with_control_flow
+from workbench.compiler.frontend.python.session import NeedsValue, current
+from workbench.compiler.ir.fingerprint import program_fingerprints
+from workbench.compiler.ir.nodes import Region
+from workbench.compiler.ir.sites import outline_digest
+from workbench.compiler.pipeline.compilation import Compilation
+from workbench.formats.sites import has_former_loops, take_subjects
 from workbench.runtime import late
 from workbench.runtime.tangents import is_real
 
@@ -60,8 +62,15 @@ class Traced:
         return [*self.closure, *jax.tree.leaves((args, kwargs))]
 
     def simplify(self, compilation: Compilation, active: Sequence[bool], *, alone: bool) -> None:
-        given = self.jaxpr, self.outline, self.names, active
-        compilation.capture(*given, alone=alone, function=self.function)
+        def annotate(captured: Region) -> None:
+            # The tuner asks for every site, since its store may be from the first release.
+            is_asked = compilation.every_site or has_former_loops(compilation.config.decisions)
+            if is_asked and self.outline is not self.jaxpr:
+                take_subjects(captured, capture("", self.outline, self.names, active).body)
+            if self.function is not None and compilation.context.listener.is_recording:
+                name_data(captured, self.function)
+
+        compilation.capture(self.jaxpr, self.names, active, alone=alone, annotate=annotate)
         compilation.simplify(compilation.pipeline.value)
 
     @cached_property

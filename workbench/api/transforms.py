@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from workbench.api import modules, state
+from workbench.api import launch, modules
 from workbench.api.calls import Argnums, Call, Function, name_of
 from workbench.api.carrying import current_offer
 from workbench.api.compiling import (
@@ -22,12 +22,12 @@ from workbench.api.compiling import (
 )
 from workbench.api.data import config_for, unstaged
 from workbench.api.guarded import Build, Guarded
+from workbench.api.guards import state
 from workbench.api.staging import Listener, Staged
 from workbench.api.statics import Static
 from workbench.api.templates import Way
 from workbench.api.wrapping import in_place_of
 from workbench.config import Config, checked
-from workbench.pipeline import launch
 
 
 class _Options(NamedTuple):

@@ -11,11 +11,11 @@ from pathlib import Path
 from workbench import devices
 from workbench.cli.parser import parser
 from workbench.cli.targets import UsageError
+from workbench.compiler.frontend.python import ConversionError
 from workbench.config import ConfigMismatch
 from workbench.experiments.log import LogError
 from workbench.experiments.programs import ProgramError, imported
 from workbench.experiments.runs import labelled
-from workbench.frontend.python import ConversionError
 from workbench.tuning.store import StoreError
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130

@@ -8,9 +8,9 @@ from typing import Any
 
 from workbench import devices
 from workbench.cli import output
-from workbench.cost import target
+from workbench.compiler.cost import target
+from workbench.compiler.passes.codegen.options import FLAGS, usable
 from workbench.experiments import machine
-from workbench.xla.options import FLAGS, usable
 
 _EXTENSION = "phi-workbench"
 _PACKAGES = "llvmlite numpy sympy pandas plotly jupyterlab ipywidgets anywidget distributed".split()

@@ -12,11 +12,10 @@ from workbench.api.subject import Subject
 from workbench.cli import output
 from workbench.cli.programs import argnums_in
 from workbench.cli.targets import config_from, target
-from workbench.experiments.columns import records
-from workbench.experiments.tables import FORMATS
-from workbench.instruments.findings import as_table
-from workbench.instruments.nans import origins
-from workbench.instruments.profiling import Profiler, limit_sentence
+from workbench.diagnostics.findings import as_table
+from workbench.diagnostics.nans.finding import origins
+from workbench.diagnostics.profile.profiling import Profiler, limit_sentence
+from workbench.diagnostics.tables import FORMATS, records
 
 
 @contextmanager

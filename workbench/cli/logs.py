@@ -7,9 +7,9 @@ import pandas as pd
 from workbench.cli import output
 from workbench.cli.programs import compared
 from workbench.cli.targets import UsageError
+from workbench.diagnostics.tables import Table, duration, records, times
 from workbench.experiments import rerun as reruns
 from workbench.experiments import tables
-from workbench.experiments.columns import records
 from workbench.experiments.export import export_log
 from workbench.experiments.log import DEFAULT_LOG, load_log, merge_logs
 from workbench.experiments.programs import program_named
@@ -65,7 +65,7 @@ def _done(options: Namespace, text: str, count: int) -> None:
     output.print_json({"rows": count}) if options.json else print(text)
 
 
-def _listing(rows: pd.DataFrame) -> tables.Table:
+def _listing(rows: pd.DataFrame) -> Table:
     names = "program size device variant status baseline".split()
     cells = [
         [
@@ -73,12 +73,12 @@ def _listing(rows: pd.DataFrame) -> tables.Table:
             f"{row['measured_at']:%Y-%m-%d %H:%M}",
             *(row[name] or "" for name in names),
             ", ".join(row["tags"]),
-            tables.duration(row["time_s"]),
-            tables.times(row["speedup"]),
+            duration(row["time_s"]),
+            times(row["speedup"]),
         ]
         for row in records(rows)
     ]
-    return tables.Table(["id", "measured, UTC", *names, "tags", "time", "speedup"], cells, 9)
+    return Table(["id", "measured, UTC", *names, "tags", "time", "speedup"], cells, 9)
 
 
 def rerun(options: Namespace) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 
 from workbench.cli.targets import UsageError
+from workbench.diagnostics.tables import FORMATS, Table
 from workbench.experiments.export import as_json
-from workbench.experiments.tables import FORMATS, Table
 
 
 def say(progress: str) -> None:

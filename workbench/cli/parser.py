@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.cli import doctor, instruments, lab, logs, programs, sweeps
-from workbench.driver import GROUPS
+from workbench.compiler.rewrite import GROUPS
+from workbench.diagnostics.tables import FORMATS
 from workbench.experiments.log import DEFAULT_LOG
-from workbench.experiments.tables import FORMATS
 from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES

@@ -6,14 +6,14 @@ from argparse import Namespace
 import pandas as pd
 
 from workbench import tuning
-from workbench.api import explanation
 from workbench.api.calls import Argnums
 from workbench.cli import output
 from workbench.cli.targets import UsageError, config_from, target
+from workbench.diagnostics import explanation
+from workbench.diagnostics.roofline.columns import limit_parts
 from workbench.experiments import compare as comparisons
 from workbench.experiments import tables
 from workbench.experiments.export import as_json
-from workbench.experiments.limits import limit_parts
 from workbench.experiments.programs import function_in, program_named
 
 

@@ -7,10 +7,10 @@ import pandas as pd
 from workbench.cli import output
 from workbench.cli.targets import UsageError, config_from
 from workbench.config import check_optional
+from workbench.diagnostics.tables import inert
 from workbench.experiments import ablate as ablations
 from workbench.experiments import ablation, paper
 from workbench.experiments import bench as benchmarks
-from workbench.experiments.export import inert
 from workbench.experiments.programs import Program, program_named
 from workbench.gallery import BENCHMARKS
 

@@ -1,1 +1,1 @@
-"""The compiler: analyses of the IR, and the back ends that generate code from it."""
+"""The compiler: from a jaxpr, through the IR and its passes, to code for XLA and our kernels."""

@@ -10,23 +10,25 @@ import pandas as pd
 
 from workbench import devices
 from workbench.api.calls import Argnums, Function, name_of
-from workbench.api.explanation import explained
 from workbench.api.models import subject_of
 from workbench.api.subject import Subject
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite.driver import USE_PASS
 from workbench.config import Config, check_optional, checked
 from workbench.devices import DeviceLike
-from workbench.driver.passes import USE_PASS
+from workbench.diagnostics.explanation import explained
+from workbench.diagnostics.tables import Row, records
+from workbench.diagnostics.trace.document import Trace, fired
+from workbench.diagnostics.trace.redaction import has_data
 from workbench.experiments import machine
 from workbench.experiments.ablation import Ablation
-from workbench.experiments.columns import Row, frame, records, unpacked
+from workbench.experiments.columns import frame
 from workbench.experiments.compare import COARSENED, Progress, compare
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, LogError, load_log
 from workbench.experiments.programs import Program, at_sizes, of_function, program_named
 from workbench.experiments.runs import Tags, data_digest, described, labelled, labels, tags_of
-from workbench.passes import order
-from workbench.trace.document import Trace, fired
-from workbench.trace.redaction import has_data
+from workbench.formats.database import FilePath
+from workbench.formats.trace import unpacked
 
 Own = tuple[Function, Any]
 Programs = str | Iterable[str | Own] | Mapping[str, Own]

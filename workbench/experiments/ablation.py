@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from workbench.driver.passes import USE_PASS
-from workbench.experiments.columns import Row, records, settings_of
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite.driver import USE_PASS
+from workbench.diagnostics.tables import Row, Table, records, times
+from workbench.diagnostics.timing import Ratio, paired_ratio
+from workbench.experiments.columns import settings_of
 from workbench.experiments.labels import named
-from workbench.experiments.tables import Comparison, Table, times
-from workbench.experiments.timing import Ratio, paired_ratio
-from workbench.passes import order
+from workbench.experiments.tables import Comparison
 
 #: The name of the whole gain over JAX, beside those of the passes.
 WHOLE = "over JAX"

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from workbench.api.calls import Function
+from workbench.compiler.frontend.jaxprs import capture
+from workbench.compiler.ir.nodes import Loop, Region
 from workbench.config import Config, checked
-from workbench.experiments.columns import Row, frame, records
+from workbench.diagnostics.tables import Row, Table, duration, memory, records, times
+from workbench.diagnostics.timing import seconds
+from workbench.experiments.columns import frame
 from workbench.experiments.compare import BASELINE, COARSENED, UNJITTED, compare
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.programs import Program, of_example
 from workbench.experiments.runs import Tags, labelled, new_row
-from workbench.experiments.tables import Table, duration, memory, times
-from workbench.experiments.timing import seconds
-from workbench.frontend.jaxprs import capture
+from workbench.formats.database import FilePath
 from workbench.gallery import FITTED, Example
-from workbench.ir.nodes import Loop, Region
 
 WITHOUT_PHI = "without phi"
 _NO_PHI = (

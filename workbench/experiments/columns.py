@@ -1,17 +1,12 @@
 """The columns of the log, and its rows as a DataFrame."""
 
-import base64
 import json
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from workbench.config import Config
-from workbench.trace.document import Trace
-
-Row = dict[str, Any]
 
 TEXT, REAL, WHOLE, FLAG = "string", "float64", "Int64", "boolean"
 TIME, SEQUENCE = "datetime64[us, UTC]", "object"
@@ -103,12 +98,6 @@ def frame(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     )
 
 
-def records(table: pd.DataFrame) -> list[Row]:
-    """The rows as plain Python, with None for what is missing."""
-    rows: list[Row] = table.astype(object).where(table.notna(), None).to_dict("records")
-    return rows
-
-
 def checked_rows(table: Any) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame):
         raise TypeError(
@@ -129,12 +118,3 @@ def settings_of(config_json: str) -> dict[str, Any]:
         del defaults["segment_limit"]
     named = ("version", "program", "family")
     return {k: x for k, x in given.items() if k not in named and x != defaults.get(k)} | decisions
-
-
-def packed(trace: Trace) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(trace).encode())).decode()
-
-
-def unpacked(text: str) -> Trace:
-    trace: Trace = json.loads(zlib.decompress(base64.b64decode(text)))
-    return trace

@@ -15,14 +15,15 @@ from workbench.api.models import is_model, posterior_of, subject_of
 from workbench.api.subject import Executable, Subject
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
-from workbench.experiments.agreement import as_numbers, bad_phase, excess_error, mended
-from workbench.experiments.columns import Row, frame
-from workbench.experiments.database import FilePath
+from workbench.diagnostics.agreement import as_numbers, bad_phase, excess_error, mended
+from workbench.diagnostics.tables import Row
+from workbench.diagnostics.timing import interleaved
+from workbench.experiments.columns import frame
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.redaction import with_data
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
-from workbench.experiments.timing import interleaved
+from workbench.formats.database import FilePath
 from workbench.warning import warn
 
 BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coarsened"
@@ -116,7 +117,7 @@ def _named(config: Configs) -> dict[str, Config]:
         return {str(name): each for name, each in config.items()}
     if isinstance(config, list | tuple):
         return {f"config {k}": checked(each) for k, each in enumerate(config, 1)}
-    return {COARSENED: checked(config)}  # type: ignore[arg-type]
+    return {COARSENED: checked(config)}
 
 
 def _check_variants(f: Any, configs: Mapping[str, Config], rivals: Mapping[str, Any]) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiments.columns import records
-from workbench.experiments.database import FilePath
+from workbench.diagnostics.tables import inert, records
 from workbench.experiments.redaction import for_sharing
+from workbench.formats.database import FilePath
 
 
 def export_log(rows: pd.DataFrame, path: FilePath, *, include_data: bool = False) -> None:
@@ -47,11 +47,3 @@ def _for_spreadsheets(rows: pd.DataFrame) -> pd.DataFrame:
     for name in {"samples", "tags"}.intersection(table):
         table[name] = [json.dumps(_CONVERSIONS[name](x), ensure_ascii=False) for x in table[name]]
     return inert(table)
-
-
-def inert(table: pd.DataFrame) -> pd.DataFrame:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe is first."""
-    table = table.copy()
-    for name in table.select_dtypes(["string", "object"]):
-        table[name] = table[name].replace(r"^(\s*[=+@-](?!$)|[\t\r])", r"'\1", regex=True)
-    return table

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiments.columns import checked_rows, settings_of, unpacked
+from workbench.experiments.columns import checked_rows, settings_of
+from workbench.formats.trace import unpacked
 
 _LONGEST = 60
 _AUTOMATIC = r"coarsened|default|config \d+"

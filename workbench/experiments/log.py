@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.diagnostics.tables import Row
 from workbench.experiments import columns
-from workbench.experiments.columns import ADDED, COLUMNS, MEASUREMENT, RUN, Row
-from workbench.experiments.database import FilePath, cause_of, check_sound, opened
+from workbench.experiments.columns import ADDED, COLUMNS, MEASUREMENT, RUN
 from workbench.experiments.redaction import row_without_data
+from workbench.formats import LOG_VERSION
+from workbench.formats.database import FilePath, cause_of, check_sound, opened
 from workbench.warning import warn
 
-FORMAT_VERSION = 1
 DEFAULT_LOG = Path("workbench-log.sqlite")
 
 _TABLES = {"runs": RUN, "measurements": MEASUREMENT}
@@ -104,7 +105,7 @@ def merge_logs(
 @contextmanager
 def _log(path: FilePath, verb: str, schema: Sequence[str] = ()) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(opened(path, "log", FORMAT_VERSION, schema)) as connection, connection:
+        with closing(opened(path, "log", LOG_VERSION, schema)) as connection, connection:
             yield connection
     except sqlite3.Error as error:
         raise LogError(f"cannot {verb} the log {path}: {cause_of(error)}") from None

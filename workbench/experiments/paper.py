@@ -6,9 +6,10 @@ Differentiable Programming", OOPSLA 2021, doi:10.1145/3485507.
 
 import pandas as pd
 
+from workbench.diagnostics.tables import Table, times
 from workbench.experiments.bench import WITHOUT_PHI, cases
 from workbench.experiments.compare import COARSENED, UNJITTED
-from workbench.experiments.tables import Table, interval, times
+from workbench.experiments.tables import interval
 
 #: For each program and size, on the paper's server and on its laptop.
 SPEEDUPS = {

@@ -18,13 +18,13 @@ import numpy as np
 import sympy
 
 from workbench.api.data import WithData
-from workbench.driver.pipeline import Added
+from workbench.compiler.frontend import syntax
+from workbench.compiler.frontend.python.source import codes_in, definition_of, is_library_module
+from workbench.compiler.ir.expressions import literal, tuple_of
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite.pipeline import Added
 from workbench.extend.patterns import Identity
 from workbench.extend.rules import Written
-from workbench.frontend import syntax
-from workbench.frontend.python.source import codes_in, definition_of, is_library_module
-from workbench.ir.expressions import literal, tuple_of
-from workbench.passes import order
 
 _LARGEST_WRITTEN, _MOST_PARTS = 256, 5000
 
@@ -52,6 +52,7 @@ def stand_in(shape, dtype, low=None, high=None):
     low, high = (1, 1) if low is None else (low, high)
     return _rng.integers(low, high, shape, endpoint=True).astype(dtype)
 '''
+_PUBLIC = "workbench", "workbench.extend"
 _GIVEN = {"functools", "jax", "jnp", "np", "sympy", "wb", "EXAMPLES", "stand_in"}
 
 
@@ -127,7 +128,9 @@ class _Writer:
     def _named(self, x: Any) -> str:
         """A function or a class."""
         name, home = x.__name__, x.__module__
-        is_ours = home.startswith("workbench.") or is_library_module(home)
+        # A log outlives the places where our functions are defined, and not their public names.
+        home = next((m for m in _PUBLIC if vars(sys.modules[m]).get(name) is x), home)
+        is_ours = home.partition(".")[0] == "workbench" or is_library_module(home)
         if is_ours and getattr(sys.modules[home], name, None) is x:
             return self._bind(name, x, lambda: f"from {home} import {name}")
         if name == "<lambda>":

@@ -8,10 +8,17 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiments.columns import TEXT, Row, packed, records, unpacked
+from workbench.diagnostics.tables import Row, records
+from workbench.diagnostics.trace.document import Trace
+from workbench.diagnostics.trace.redaction import (
+    error_without_data,
+    has_data,
+    known_in,
+    without_data,
+)
+from workbench.experiments.columns import TEXT
 from workbench.experiments.stand_ins import with_stand_ins
-from workbench.trace.document import Trace
-from workbench.trace.redaction import error_without_data, has_data, known_in, without_data
+from workbench.formats.trace import packed, unpacked
 from workbench.warning import warn
 
 #: No other column can hold data.

@@ -10,19 +10,19 @@ import pandas as pd
 from workbench.api.calls import Function
 from workbench.api.models import subject_of
 from workbench.api.subject import Subject
+from workbench.compiler.passes import order
 from workbench.config import Config, ConfigMismatch, ConfigWarning
 from workbench.devices import DeviceLike
-from workbench.experiments.columns import unpacked
+from workbench.diagnostics.trace.document import fired
+from workbench.diagnostics.trace.redaction import Known, has_data
 from workbench.experiments.compare import compare
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.recipe import recipe
 from workbench.experiments.runs import labelled, labels
 from workbench.experiments.stand_ins import with_stand_ins
+from workbench.formats.database import FilePath
+from workbench.formats.trace import unpacked
 from workbench.gallery import EXAMPLES
-from workbench.passes import order
-from workbench.trace.document import fired
-from workbench.trace.redaction import Known, has_data
 from workbench.warning import warn
 
 

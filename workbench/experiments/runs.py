@@ -15,19 +15,20 @@ import pandas as pd
 
 from workbench.api.models import posterior_of
 from workbench.api.subject import Executable, Subject
+from workbench.compiler.rewrite import GROUPS
 from workbench.config import Config, decision_named
-from workbench.driver import GROUPS
+from workbench.diagnostics.agreement import as_numbers
+from workbench.diagnostics.roofline.columns import limit_columns
+from workbench.diagnostics.tables import Row
+from workbench.diagnostics.timing import paired_ratio
+from workbench.diagnostics.trace.details import swell_of
+from workbench.diagnostics.trace.document import Trace, trace_of
 from workbench.experiments import machine
-from workbench.experiments.agreement import as_numbers
-from workbench.experiments.columns import Row, packed
-from workbench.experiments.limits import limit_columns
 from workbench.experiments.log import Writer
 from workbench.experiments.recipe import recipe
 from workbench.experiments.redaction import withholding
-from workbench.experiments.timing import paired_ratio
+from workbench.formats.trace import packed
 from workbench.gallery import EXAMPLES
-from workbench.trace.details import swell_of
-from workbench.trace.document import Trace, trace_of
 
 #: A tag, several, or a mapping, each of whose items becomes "key=value".
 Tags = str | Iterable[str] | Mapping[str, Any] | None

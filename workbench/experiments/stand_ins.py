@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.frontend import syntax
-from workbench.trace.redaction import Known
+from workbench.compiler.frontend import syntax
+from workbench.diagnostics.trace.redaction import Known
 
 #: A sequence of integers is data, unless it is made of sizes and of no more axes than this.
 _MOST_AXES = 4

@@ -11,20 +11,20 @@ import jax
 import numpy as np
 
 from workbench.api.subject import Subject
+from workbench.compiler.cost import target
+from workbench.compiler.ir.builder import rewritten
+from workbench.compiler.ir.emit import emit
+from workbench.compiler.ir.nodes import Program, Region
+from workbench.compiler.ir.verify import verify
+from workbench.compiler.passes import order
+from workbench.compiler.pipeline.compilation import Compilation
+from workbench.compiler.rewrite import Context, Pass
+from workbench.compiler.rewrite.driver import settled
 from workbench.config import Config, unknown
-from workbench.cost import target
-from workbench.driver import Context, Pass
-from workbench.driver.passes import settled
 from workbench.extend import generating
 from workbench.extend.comparing import differences, is_ever_finite
 from workbench.extend.generating import SIDE
 from workbench.extend.rules import Written, pass_of
-from workbench.ir.builder import rewritten
-from workbench.ir.emit import emit
-from workbench.ir.nodes import Program, Region
-from workbench.ir.verify import verify
-from workbench.passes import order
-from workbench.pipeline.compilation import Compilation
 from workbench.runtime.tangents import is_real
 
 #: The plainest come first, so that a counterexample has them if it can.

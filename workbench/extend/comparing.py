@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from workbench.compiler.frontend.jaxprs import capture_values
+from workbench.compiler.ir.builder import Builder, rewritten
+from workbench.compiler.ir.constants import constant
+from workbench.compiler.ir.emit import as_function
+from workbench.compiler.ir.nodes import Loop, Op, Region, Value
+from workbench.compiler.ir.prune import pruned
+from workbench.compiler.ir.table import Cost, definition, is_native
 from workbench.devices import backend
-from workbench.frontend.jaxprs import capture_values
-from workbench.ir.builder import Builder, rewritten
-from workbench.ir.constants import constant
-from workbench.ir.emit import as_function
-from workbench.ir.nodes import Loop, Op, Region, Value
-from workbench.ir.prune import pruned
-from workbench.ir.table import Cost, definition, is_native
 
 _DISTURBANCES, _MARGIN = 4, 10
 #: A number below this may come of one that was flushed to zero.

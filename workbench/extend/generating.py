@@ -18,14 +18,14 @@ import numpy as np
 from jax import lax
 from sympy import Expr
 
-from workbench.driver import Pass
+from workbench.compiler.frontend.jaxprs import capture
+from workbench.compiler.frontend.python.source import is_library_file
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import constant
+from workbench.compiler.ir.nodes import Region, Type, Value
+from workbench.compiler.ir.table import TABLE, definition
+from workbench.compiler.rewrite import Pass
 from workbench.extend.patterns import Identity, spellings
-from workbench.frontend.jaxprs import capture
-from workbench.frontend.python.source import is_library_file
-from workbench.ir.builder import Builder
-from workbench.ir.constants import constant
-from workbench.ir.nodes import Region, Type, Value
-from workbench.ir.table import TABLE, definition
 
 VARIABLES = "abcdefgh"
 #: Arrays are square, so that any of the operations can follow any other.

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import sympy
 from sympy import Add, Expr, Mul, S
 
-from workbench.calculus.ordinary import MEANINGS
-from workbench.ir.builder import Builder, unbroadcast
-from workbench.ir.constants import constant, uniform
-from workbench.ir.nodes import Op, Value
-from workbench.ir.table import TABLE
+from workbench.compiler.calculus.ordinary import MEANINGS
+from workbench.compiler.ir.builder import Builder, unbroadcast
+from workbench.compiler.ir.constants import constant, uniform
+from workbench.compiler.ir.nodes import Op, Value
+from workbench.compiler.ir.table import TABLE
 
 Bound = Mapping[Expr, Value]
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from sympy import Expr
 
-from workbench.calculus.rules import rule
-from workbench.calculus.sides import spelled
-from workbench.driver import Context, Pass, switch
+from workbench.compiler.calculus.rules import rule
+from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.ir.builder import Builder, if_rewritten
+from workbench.compiler.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.sites import fingerprint
+from workbench.compiler.passes.order import register
+from workbench.compiler.rewrite import Context, Pass, switch
 from workbench.extend.patterns import Identity
-from workbench.ir.builder import Builder, if_rewritten
-from workbench.ir.nodes import Op, Region, Value
-from workbench.ir.sites import fingerprint
-from workbench.passes.order import register
 
 Match = Callable[[Builder, Op], Value | None]
 

@@ -4,11 +4,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from workbench.driver import GROUPS
+from workbench.compiler.rewrite import GROUPS
+from workbench.diagnostics.tables import duration, memory
 from workbench.experiments.ablation import cases_in, passes_in, worths
 from workbench.experiments.compare import BASELINE
 from workbench.experiments.labels import named
-from workbench.experiments.tables import duration, memory
 from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
 from workbench.tuning.search import ALONE
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.experiments.columns import records, settings_of
+from workbench.diagnostics.tables import records
+from workbench.experiments.columns import settings_of
 from workbench.experiments.labels import named
 from workbench.plots.style import cases, colours, finished, logarithmic, ratio, text
 from workbench.tuning.confirm import DEFAULT

@@ -12,21 +12,30 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from workbench import plots
+from workbench.diagnostics.tables import (
+    Row,
+    Table,
+    as_html,
+    as_latex,
+    as_markdown,
+    duration,
+    records,
+    times,
+)
+from workbench.diagnostics.trace import views
 from workbench.experiments import ablation, bench, tables
-from workbench.experiments.columns import Row, records, unpacked
 from workbench.experiments.compare import COARSENED
-from workbench.experiments.database import FilePath
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.redaction import for_sharing
-from workbench.experiments.tables import Table
+from workbench.formats.database import FilePath
+from workbench.formats.trace import unpacked
 from workbench.reports.mathml import typeset
 from workbench.reports.script import script_of
-from workbench.trace import views
 from workbench.tuning import Tuned
 from workbench.tuning.confirm import REJECTED
 
-_TABLE_FORMATS = {".md": tables.as_markdown, ".tex": tables.as_latex}
+_TABLE_FORMATS = {".md": as_markdown, ".tex": as_latex}
 #: Past this many programs and sizes, the table says it better than a sentence for each.
 _MOST_HEADLINES = 4
 
@@ -76,9 +85,9 @@ def _page(rows: pd.DataFrame, title: str) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {
-        "html": lambda table: Markup(tables.as_html(table)),
-        "markdown": tables.as_markdown,
-        "latex": tables.as_latex,
+        "html": lambda table: Markup(as_html(table)),
+        "markdown": as_markdown,
+        "latex": as_latex,
     }
     figures, labelled = (plot(rows) for plot in plots.ALL), named(rows)
     return environment.get_template("report.html").render(
@@ -129,9 +138,9 @@ def _headlines(rows: pd.DataFrame) -> Iterator[str]:
     for row in found if len(found) <= _MOST_HEADLINES else ():
         start = f"{_case(row)} on {row['device']}, with JAX {row['jax']}: {row['label']}"
         start += f", the quickest of {row['variants']} configs," * (row["variants"] > 1)
-        figures = f"{tables.times(row['speedup'])}, 95% interval {tables.interval(row)}"
+        figures = f"{times(row['speedup'])}, 95% interval {tables.interval(row)}"
         if len(runs := row["speedups"]) > 1:
-            ends = " to ".join(map(tables.times, (min(runs), max(runs))))
+            ends = " to ".join(map(times, (min(runs), max(runs))))
             figures += f", in the middle one of {len(runs)} runs, which gave {ends}"
         if row["status"] == "not finite":
             yield f"{start} gives a NaN or an infinity, so no speedup is claimed."
@@ -168,8 +177,8 @@ def _searches(trials: pd.DataFrame) -> Table:
             [
                 *(_case(last), last["strategy"], last["schedule"]),
                 *map(str, counts),
-                tables.duration(last["elapsed_s"]),
-                tables.times(last["best_speedup"]),
+                duration(last["elapsed_s"]),
+                times(last["best_speedup"]),
             ]
         )
     header = "program strategy schedule seed trials failed time best".split()

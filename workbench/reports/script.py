@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiments.columns import Row, records, unpacked
+from workbench.compiler.frontend import syntax
+from workbench.diagnostics.tables import Row, records
 from workbench.experiments.recipe import PRELUDE
-from workbench.frontend import syntax
+from workbench.formats.trace import unpacked
 from workbench.gallery import EXAMPLES
 
 _START = """\

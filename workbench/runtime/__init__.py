@@ -1,7 +1,4 @@
-"""What generated code calls, besides JAX itself. Generated code imports this as `rt`.
-
-A stored trace holds such code, so each of these keeps its name and its arguments.
-"""
+"""What generated code calls, besides JAX itself. Generated code imports this as `rt`."""
 
 import os
 

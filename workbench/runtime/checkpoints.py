@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from workbench.ir.bounds import MOST_ITERATIONS
 from workbench.runtime.linear import linear_map
 from workbench.runtime.members import any_member, masked
 from workbench.runtime.stacks import Stack, State, radix_of, rows_at, stored
 from workbench.runtime.tangents import Perturbed, pulled_back, tangents_of
+
+MOST_ITERATIONS = 2**31 - 1
 
 Step = Callable[[State, State, State], tuple[State, State]]
 

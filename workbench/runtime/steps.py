@@ -9,15 +9,15 @@ from jax import lax
 from jax.extend import core
 
 from workbench import compat
-from workbench.ir.table import TABLE
+
+#: The primitives whose results a "costly" tape holds. The table of operations fills this in.
+COSTLY_PRIMITIVES = set[str]()
 
 
 def recomputing(step: Callable[..., Any], stores: str) -> Callable[..., Any]:
     """`step`, with a tape of its "state" alone, or of that and its "costly" operations."""
-    entries = (entry for entry in TABLE.values() if entry.is_worth_storing)
-    costly = {name for entry in entries for name in entry.primitives or [entry.kind]}
     # A softplus is read from this primitive, but so are functions as cheap as `relu`.
-    costly.discard("custom_jvp_call")
+    costly = COSTLY_PRIMITIVES - {"custom_jvp_call"}
 
     def is_costly(primitive: Any, params: Any) -> bool:
         inside = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns)

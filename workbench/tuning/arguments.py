@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 
+from workbench.api import launch
 from workbench.api.calls import name_of
 from workbench.api.carrying import check_program
 from workbench.api.models import posterior_of
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite import GROUPS, Choice
 from workbench.config import Config, ConfigWarning, unknown
-from workbench.driver import GROUPS, Choice
-from workbench.passes import order
-from workbench.pipeline import launch
 from workbench.tuning.pins import needs_coarsening, pinned_by
 from workbench.tuning.problem import Problem
 from workbench.tuning.schedules import SCHEDULES

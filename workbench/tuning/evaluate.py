@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.cost import estimate
-from workbench.experiments.agreement import excess_error, mended
-from workbench.experiments.timing import interleaved, seconds
-from workbench.ir.keys import Recent
-from workbench.pipeline.compilation import Compilation
-from workbench.roofline.limit import limit_and_share
-from workbench.trace.details import swell_of
+from workbench.compiler.backends.xla.hlo import summary
+from workbench.compiler.cost import estimate
+from workbench.compiler.ir.keys import Recent
+from workbench.compiler.pipeline.compilation import Compilation
+from workbench.diagnostics.agreement import excess_error, mended
+from workbench.diagnostics.roofline.limit import limit_and_share
+from workbench.diagnostics.timing import interleaved, seconds
+from workbench.diagnostics.trace.details import swell_of
 from workbench.tuning.kernels import best_partitions, profile_of
 from workbench.tuning.pins import cancelled
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.racing import Judge, Request, Within
 from workbench.tuning.space import Settings, Trial
 from workbench.tuning.subgraphs import SubgraphEvaluator, subgraphs_of
-from workbench.xla.kernels import summary
 
 _SAMPLE_SECONDS = 0.008
 #: One that gains this much has moved the time elsewhere, and is profiled.

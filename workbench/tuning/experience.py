@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 import pandas as pd
 
 from workbench import devices
-from workbench.driver import Choice
+from workbench.compiler.rewrite import Choice
 from workbench.experiments.columns import checked_rows, settings_of
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import load_log
+from workbench.formats.database import FilePath
 from workbench.tuning.space import decision_of
 
 #: A log, several, or rows of one.

@@ -2,7 +2,7 @@
 
 import math
 
-from workbench.driver import Choice
+from workbench.compiler.rewrite import Choice
 from workbench.tuning.space import Site, Trial, decision_of
 
 Features = dict[str, float]

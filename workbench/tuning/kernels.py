@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
+from workbench.compiler.backends.xla.events import Events
+from workbench.compiler.backends.xla.hlo import Module
+from workbench.compiler.passes.codegen.partitions import PARTITIONS, kernels_in
 from workbench.tuning.problem import Built, Problem
 from workbench.tuning.space import Settings, decision_of
-from workbench.xla.events import Events
-from workbench.xla.kernels import Module
-from workbench.xla.partitions import PARTITIONS, kernels_in
 
 _CALLS, _PROFILED_CALLS = 10, 3
 #: A profile has an event for each run of a kernel.

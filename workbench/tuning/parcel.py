@@ -19,8 +19,8 @@ import jax
 import numpy as np
 
 from workbench import devices
-from workbench.frontend.python.source import is_library_module
-from workbench.passes import order
+from workbench.compiler.frontend.python.source import is_library_module
+from workbench.compiler.passes import order
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem
 

@@ -1,11 +1,11 @@
 """What the user's config pins, and whether a candidate still follows it."""
 
+from workbench.compiler.passes import order
+from workbench.compiler.passes.schedule.tiling import TILE, TILED, UNROLL
+from workbench.compiler.rewrite import Pass
+from workbench.compiler.rewrite.pipeline import Declared
+from workbench.compiler.rewrite.records import IS_KERNEL, Chosen, Record
 from workbench.config import Config
-from workbench.driver import Pass
-from workbench.driver.pipeline import Declared
-from workbench.driver.records import IS_KERNEL, Chosen, Record
-from workbench.passes import order
-from workbench.passes.schedule.tiling import TILE, TILED, UNROLL
 
 #: The keys of the config that are in effect. Each has its loop, if it is a decision on loops, since
 #: other sites come and go with choices that leave a pin on all of them in effect.

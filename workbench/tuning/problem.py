@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 
+from workbench.api import launch
 from workbench.api.calls import Function, unwrapped
 from workbench.api.subject import Executable, Subject
+from workbench.compiler.passes.codegen.partitions import with_partitions
+from workbench.compiler.passes.lowering.dense import is_all_fused
+from workbench.compiler.rewrite.records import Record
 from workbench.config import Config
-from workbench.driver.records import Record
-from workbench.experiments.timing import Call
-from workbench.passes.lowering.dense import is_all_fused
-from workbench.pipeline import launch
-from workbench.trace.details import computations
+from workbench.diagnostics.timing import Call
+from workbench.diagnostics.trace.details import computations
 from workbench.tuning.pins import Held, held_in
 from workbench.tuning.sites import SETTINGS, key_of, sites_of
 from workbench.tuning.space import Settings, Site
-from workbench.xla.partitions import with_partitions
 
 
 class Built(NamedTuple):

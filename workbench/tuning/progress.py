@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from workbench.experiments.columns import Row
+from workbench.diagnostics.tables import Row
 from workbench.experiments.runs import Run, config_columns
 from workbench.tuning.confirm import DEFAULT, Outcome
 from workbench.tuning.problem import Problem

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.experiments.agreement import excess_error
-from workbench.experiments.timing import Call, interleaved, paired_ratio
+from workbench.diagnostics.agreement import excess_error
+from workbench.diagnostics.timing import Call, interleaved, paired_ratio
 from workbench.tuning.space import Settings, Trial
 
 #: After each of these numbers of rounds, a candidate is dropped if it is not so quick as the best.

@@ -7,9 +7,9 @@ import pandas as pd
 
 from workbench.api.calls import Function
 from workbench.config import Config
-from workbench.experiments.tables import limit_in_words
-from workbench.roofline.limit import Limit
-from workbench.trace.views import counted
+from workbench.diagnostics.roofline.columns import limit_in_words
+from workbench.diagnostics.roofline.limit import Limit
+from workbench.diagnostics.trace.views import counted
 
 
 @dataclass(frozen=True, repr=False, eq=False)

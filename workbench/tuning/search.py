@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from workbench.passes import order
+from workbench.compiler.passes import order
 from workbench.tuning.pools import Pool
 from workbench.tuning.racing import Request, Within
 from workbench.tuning.schedules import Schedule

@@ -3,15 +3,15 @@
 import math
 from collections import defaultdict
 
+from workbench.compiler.cost import estimate
+from workbench.compiler.ir.nodes import Loop, Op
+from workbench.compiler.ir.table import definition, is_elementwise, largest_size
+from workbench.compiler.passes.lowering.schedules import SCHEDULE_DECISIONS
+from workbench.compiler.passes.schedule.tiling import TILE
+from workbench.compiler.rewrite.records import Chosen, Record
 from workbench.config import Config
-from workbench.cost import estimate
-from workbench.driver.records import Chosen, Record
-from workbench.ir import sites as named
-from workbench.ir.nodes import Loop, Op
-from workbench.ir.table import definition, is_elementwise, largest_size
-from workbench.passes.lowering.schedules import SCHEDULE_DECISIONS
-from workbench.passes.schedule.tiling import TILE
-from workbench.trace.sources import short_name
+from workbench.diagnostics.trace.sources import short_name
+from workbench.formats.sites import former_name
 from workbench.tuning.space import Site, decision_of
 
 #: The settings of `Config` that are searched as if they were decisions.
@@ -60,7 +60,7 @@ def sites_of(record: Record, base: Config, *, is_fused: bool = False) -> dict[st
             chosen.default,
             chosen.choices,
             weight,
-            key_of(name, site.former()) if isinstance(site, named.Site) else None,
+            key_of(name, former) if (former := former_name(site)) else None,
             tuple(twins),
             f"{short_name(source.file)}:{source.line}" if source else "",
             {"share": chosen.weight, **_traits(chosen.at), **chosen.traits},

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from workbench.driver import Choice
-from workbench.experiments.timing import Ratio
+from workbench.compiler.rewrite import Choice
+from workbench.diagnostics.timing import Ratio
 
 #: By the key that `Config.decisions` has for it, each choice that is not the default.
 Settings = dict[str, Choice]

@@ -7,11 +7,11 @@ from contextlib import closing
 
 from workbench import devices
 from workbench.config import is_valid_choice
-from workbench.experiments.database import FilePath, check_sound, opened
+from workbench.formats import STORE_VERSION
+from workbench.formats.database import FilePath, check_sound, opened
 from workbench.tuning.space import Settings, Trial
 from workbench.warning import warn
 
-FORMAT_VERSION = 1
 _TABLE = """CREATE TABLE choices (
     device TEXT, key TEXT, choice TEXT NOT NULL, PRIMARY KEY (device, key))"""
 
@@ -31,7 +31,7 @@ class Store:
             return
         try:
             is_new = not os.path.exists(path) or not os.path.getsize(path)
-            with closing(opened(path, "store", FORMAT_VERSION, [_TABLE] * is_new)) as connection:
+            with closing(opened(path, "store", STORE_VERSION, [_TABLE] * is_new)) as connection:
                 check_sound(connection)
                 rows = connection.execute(
                     "SELECT key, choice FROM choices WHERE device = ?", [self._device]
@@ -66,7 +66,7 @@ class Store:
         rows = [(self._device, key, json.dumps(x)) for key, x in winner.settings.items()]
         try:
             with (
-                closing(opened(self._path, "store", FORMAT_VERSION, [_TABLE])) as connection,
+                closing(opened(self._path, "store", STORE_VERSION, [_TABLE])) as connection,
                 connection,
             ):
                 connection.executemany("REPLACE INTO choices VALUES (?, ?, ?)", rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from workbench.driver import Choice
+from workbench.compiler.rewrite import Choice
 from workbench.tuning.space import Settings, Space, Trial, changed, changes_of, decision_of
 
 #: A decision is dropped if the program keeps this share of its speed without it.

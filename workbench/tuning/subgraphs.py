@@ -17,11 +17,11 @@ from workbench import compat
 from workbench.compiler.backends.cpu.call import KernelCall, Plan
 from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.kernel import Kernel
-from workbench.driver import Context
-from workbench.driver.records import Record
-from workbench.experiments.timing import Call, interleaved, paired_ratio
-from workbench.ir.fingerprint import dataflow_digest
-from workbench.ir.nodes import Opaque
+from workbench.compiler.ir.fingerprint import dataflow_digest
+from workbench.compiler.ir.nodes import Opaque
+from workbench.compiler.rewrite import Context
+from workbench.compiler.rewrite.records import Record
+from workbench.diagnostics.timing import Call, interleaved, paired_ratio
 from workbench.tuning.pins import Held, cancelled, held_in
 from workbench.tuning.problem import Built, Problem, settings_in
 from workbench.tuning.racing import Judge, Request

@@ -16,14 +16,14 @@ from workbench.api.calls import Argnums, Function
 from workbench.api.carrying import family_of
 from workbench.api.data import config_for
 from workbench.api.models import is_model, subject_of
+from workbench.compiler.rewrite import GROUPS, Choice
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
-from workbench.driver import GROUPS, Choice
+from workbench.diagnostics.roofline.limit import limit_and_share
 from workbench.experiments.columns import frame
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG, Writer
 from workbench.experiments.runs import Run, Tags, tags_of
-from workbench.roofline.limit import limit_and_share
+from workbench.formats.database import FilePath
 from workbench.tuning.arguments import (
     check_arguments,
     check_kinds,

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from workbench import devices
-from workbench.api.explanation import explained
-from workbench.instruments.findings import findings
-from workbench.instruments.nans import origins
-from workbench.passes import order
-from workbench.trace.document import Trace
-from workbench.trace.literals import HIDDEN
-from workbench.trace.redaction import error_without_data
+from workbench.compiler.passes import order
+from workbench.diagnostics.explanation import explained
+from workbench.diagnostics.findings import findings
+from workbench.diagnostics.nans.finding import origins
+from workbench.diagnostics.trace.document import Trace
+from workbench.diagnostics.trace.literals import HIDDEN
+from workbench.diagnostics.trace.redaction import error_without_data
 from workbench.ui.background import JobQueue
 from workbench.ui.choices import Choices
 from workbench.ui.controls import controls, searchable

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from workbench.compiler.passes import order
+from workbench.compiler.rewrite.driver import USE_PASS
 from workbench.config import Config
-from workbench.driver.passes import USE_PASS
-from workbench.experiments.tables import times
-from workbench.passes import order
-from workbench.trace.document import Trace, fired
-from workbench.trace.views import counted
+from workbench.diagnostics.tables import times
+from workbench.diagnostics.trace.document import Trace, fired
+from workbench.diagnostics.trace.views import counted
 from workbench.tuning.space import decision_of
 from workbench.ui.choices import Choices
 from workbench.ui.gains import Gains

@@ -11,13 +11,15 @@ from typing import Any
 import pandas as pd
 
 from workbench import plots
-from workbench.api.explanation import explained
 from workbench.config import Config
-from workbench.experiments.columns import Row, frame, records, settings_of, unpacked
-from workbench.experiments.database import FilePath
+from workbench.diagnostics.explanation import explained
+from workbench.diagnostics.tables import Row, duration, memory, records, times
+from workbench.experiments.columns import frame, settings_of
 from workbench.experiments.labels import settings_text
 from workbench.experiments.log import LogError, load_log
-from workbench.experiments.tables import duration, interval, memory, times
+from workbench.experiments.tables import interval
+from workbench.formats.database import FilePath
+from workbench.formats.trace import unpacked
 from workbench.ui.page import Page
 from workbench.ui.program import Program
 

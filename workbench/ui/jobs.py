@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.compiler.rewrite import GROUPS
 from workbench.config import Config
-from workbench.driver import GROUPS
+from workbench.diagnostics.tables import Row, duration, records, times
 from workbench.experiments import tables
-from workbench.experiments.columns import Row, frame, records
+from workbench.experiments.columns import frame
 from workbench.experiments.compare import compare
 from workbench.experiments.runs import Tags, labelled, tags_of
 from workbench.tuning.arguments import searched_by
@@ -85,9 +86,9 @@ class Jobs:
         theirs, ours = records(rows)
         version.on(options["device"])[1].add(choices.settings, ours["speedup"])
         result = (
-            f"Measured {tables.times(ours['speedup'])} over {ours['baseline']} "
-            f"({tables.interval(ours)}): {tables.duration(ours['time_s'])} against "
-            f"{tables.duration(theirs['time_s'])}. {' '.join(tables.comparison(rows).notes)}"
+            f"Measured {times(ours['speedup'])} over {ours['baseline']} "
+            f"({tables.interval(ours)}): {duration(ours['time_s'])} against "
+            f"{duration(theirs['time_s'])}. {' '.join(tables.comparison(rows).notes)}"
         )
         say(result if is_current() else "The config before your change is now in Experiments.")
         return rows
@@ -105,7 +106,7 @@ class Jobs:
             if row["trial"] % _TRIALS_PER_UPDATE == 0:
                 self._experiments.add(frame(rows[-_TRIALS_PER_UPDATE:]))
             if not TURNS.stop.is_set():
-                best = tables.times(row["best_speedup"])
+                best = times(row["best_speedup"])
                 page.say(f"Trial {row['trial']}: the best is {best} over the start, unconfirmed.")
 
         page.say("Compiling the baseline and the default…")

@@ -13,8 +13,8 @@ from IPython.core.getipython import get_ipython
 
 from workbench.api.calls import Function, name_of, unbound
 from workbench.api.data import unstaged
-from workbench.api.guards import Guards
-from workbench.frontend import syntax
+from workbench.api.guards.checks import Guards
+from workbench.compiler.frontend import syntax
 
 _MISSING = object()
 

@@ -9,8 +9,8 @@ from typing import Any
 import anywidget
 from traitlets import Bool, Dict, Int, Unicode
 
-from workbench.trace.document import Trace
-from workbench.trace.redaction import without_data
+from workbench.diagnostics.trace.document import Trace
+from workbench.diagnostics.trace.redaction import without_data
 
 _HERE = Path(__file__).parent
 _ASSETS = ("app.js", "app.css", "plotly.js", "viz.js")

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.api.preview import Previewer
 from workbench.api.subject import Subject
 from workbench.api.traced import contents_of
-from workbench.instruments.profiling import Profiler
+from workbench.diagnostics.preview import Previewer
+from workbench.diagnostics.profile.profiling import Profiler
 from workbench.ui.gains import Gains
 
 

@@ -17,9 +17,9 @@ from workbench.api.carrying import fits
 from workbench.api.data import config_for
 from workbench.api.models import posterior_of, subject_of
 from workbench.config import Config, checked
-from workbench.experiments.database import FilePath
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags
+from workbench.formats.database import FilePath
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
 from workbench.ui import notebook

@@ -26,7 +26,7 @@ from workbench.compiler.backends.cpu import loading
 from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
-from workbench.driver.records import IS_KERNEL
+from workbench.compiler.rewrite.records import IS_KERNEL
 
 
 def reservoirs(p, shared, inflow):

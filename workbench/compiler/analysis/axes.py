@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from workbench.ir.analysis import cone, dependents, operands
-from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
-from workbench.ir.table import definition, following_axis, is_elementwise, linear_operands
+from workbench.compiler.ir.dataflow import cone, dependents, operands
+from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
+from workbench.compiler.ir.table import definition, following_axis, is_elementwise, linear_operands
 
 Axis = tuple[Value, int]
 #: Axes of one operation's operands and results that run in step.

@@ -11,9 +11,9 @@ from functools import cache
 from typing import NamedTuple
 
 from workbench.compiler.analysis.axes import groups
-from workbench.ir.analysis import operands
-from workbench.ir.nodes import Op, Value
-from workbench.ir.table import Cost, definition
+from workbench.compiler.ir.dataflow import operands
+from workbench.compiler.ir.nodes import Op, Value
+from workbench.compiler.ir.table import Cost, definition
 
 #: An array of this many bytes does not stay in the first-level cache.
 LARGE = 2**15

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from workbench.driver import Choice
+from workbench.compiler.rewrite import Choice
 from workbench.tuning import features
 from workbench.tuning.experience import Lesson
 from workbench.tuning.forest import prior

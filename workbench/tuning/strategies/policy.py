@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from workbench.driver import Choice
+from workbench.compiler.rewrite import Choice
 from workbench.tuning.space import Candidate, Site, Space, Trial, changed
 from workbench.tuning.strategies.base import Strategy, score
 

@@ -9,7 +9,7 @@ from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel import pairs
 from workbench.compiler.backends.kernel.schedule import Schedule
-from workbench.ir.nodes import Region
+from workbench.compiler.ir.nodes import Region
 
 #: A region as it is to be emitted, with its schedule.
 Plan = tuple[Region, Schedule]

@@ -19,7 +19,7 @@ from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.compiler.backends.cpu.loading import load
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel.memory import ALIGNMENT
-from workbench.ir.nodes import Type
+from workbench.compiler.ir.nodes import Type
 
 #: Its operand holds the address of a handler, that of a call frame, and how often to call the one
 #: with the other. The byte offsets are those of `runtime.ll`.

@@ -14,7 +14,7 @@ from workbench.compiler.backends.kernel.lower import lowered
 from workbench.compiler.backends.kernel.memory import placed, prune
 from workbench.compiler.backends.kernel.prepare import prepared
 from workbench.compiler.backends.kernel.schedule import Schedule
-from workbench.ir.nodes import Region, Type, Value
+from workbench.compiler.ir.nodes import Region, Type, Value
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from workbench.compiler.backends.kernel.ir import Node
 from workbench.compiler.backends.kernel.layout import Layout, natural
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, Registers, View, ViewBuilder
-from workbench.ir.constants import foldable, uniform
-from workbench.ir.nodes import Value
+from workbench.compiler.ir.constants import foldable, uniform
+from workbench.compiler.ir.nodes import Value
 
 #: Larger constants are operands of the kernel, and not part of its code.
 _LARGEST_LITERAL = 256

@@ -19,7 +19,7 @@ from workbench.compiler.backends.kernel.memory import prune
 from workbench.compiler.backends.kernel.nests import Nest, probed
 from workbench.compiler.backends.kernel.transposing import transposed
 from workbench.compiler.backends.kernel.views import Buffer, ViewBuilder
-from workbench.ir.nodes import Op, Type
+from workbench.compiler.ir.nodes import Op, Type
 
 #: A butterfly of a prime radix grows as its square, and a larger one spills the registers.
 _RADICES = 8, 4, 2, 3, 5, 7, 11, 13

@@ -8,10 +8,10 @@ from functools import partial, reduce
 import numpy as np
 from jax import lax
 
-from workbench.ir.builder import Builder
-from workbench.ir.constants import constant, foldable, uniform
-from workbench.ir.nodes import Op, Opaque, Value
-from workbench.ir.table import definition
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import constant, foldable, uniform
+from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.table import definition
 
 #: A reduction of this many terms is elementwise work on slices, in an array of at least so many.
 _FEW_TERMS, _FEWEST_ELEMENTS = 4, 128

@@ -11,8 +11,8 @@ from workbench.compiler.backends.kernel.layout import along
 from workbench.compiler.backends.kernel.nests import copy
 from workbench.compiler.backends.kernel.transposing import contiguous
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, window
-from workbench.ir.analysis import free_values
-from workbench.ir.nodes import Value
+from workbench.compiler.ir.dataflow import free_values
+from workbench.compiler.ir.nodes import Value
 
 #: A chunk's part of an operand is transposed ahead of its loops only if it fits in the cache.
 _LARGEST_TRANSPOSED = 2**19

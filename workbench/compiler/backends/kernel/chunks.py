@@ -14,12 +14,12 @@ from workbench.compiler.analysis.axes import Batch, Batches
 from workbench.compiler.backends.kernel.editing import made, with_operands
 from workbench.compiler.backends.kernel.reductions import running_dtype, with_size
 from workbench.compiler.backends.kernel.schedule import Chunking
-from workbench.ir.analysis import cone, dependents, operands
-from workbench.ir.builder import Builder
-from workbench.ir.constants import constant, uniform
-from workbench.ir.nodes import BOOL, Branch, Loop, Op, Region, Type, Value
-from workbench.ir.prune import pruned
-from workbench.ir.table import definition, linear_operands
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import constant, uniform
+from workbench.compiler.ir.dataflow import cone, dependents, operands
+from workbench.compiler.ir.nodes import BOOL, Branch, Loop, Op, Region, Type, Value
+from workbench.compiler.ir.prune import pruned
+from workbench.compiler.ir.table import definition, linear_operands
 
 _LARGE_TAPE = 2**23
 #: The chunks' copies of a result may take so many bytes, or else be so many.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from workbench.ir.nodes import Op
+from workbench.compiler.ir.nodes import Op
 
 Function = Callable[..., Sequence[Array]]
 

@@ -16,14 +16,14 @@ from workbench.compiler.backends.kernel.elements import MOVEMENTS
 from workbench.compiler.backends.kernel.sigmoids import with_shared_exponentials
 from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.compiler.backends.kernel.weighted_sums import with_weighted_sums
-from workbench.frontend.jaxprs import capture_values
-from workbench.ir.builder import Builder
-from workbench.ir.constants import constant, foldable
-from workbench.ir.names import spoken
-from workbench.ir.nodes import Branch, Loop, Op, Opaque, Region, Value, kind_of
-from workbench.ir.prune import pruned
-from workbench.ir.table import TABLE, definition, is_native
-from workbench.ops.kept import CHECKPOINTS
+from workbench.compiler.frontend.jaxprs import capture_values
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import constant, foldable
+from workbench.compiler.ir.names import spoken
+from workbench.compiler.ir.nodes import Branch, Loop, Op, Opaque, Region, Value, kind_of
+from workbench.compiler.ir.ops.kept import CHECKPOINTS
+from workbench.compiler.ir.prune import pruned
+from workbench.compiler.ir.table import TABLE, definition, is_native
 
 #: Elementwise primitives that the table does not read.
 _PRIMITIVES = {kind for kind in ARITHMETIC if kind not in TABLE or not TABLE[kind].infer}

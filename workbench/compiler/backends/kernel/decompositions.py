@@ -21,9 +21,9 @@ from jax.extend.core import jaxpr_as_fun
 from workbench.compiler.backends.kernel import factorisations
 from workbench.compiler.backends.kernel.composites import COMPOSITES
 from workbench.compiler.backends.kernel.windows import WINDOWS
-from workbench.ir.nodes import Op, Opaque
-from workbench.ops import small
-from workbench.ops.kept import CHECKPOINTS
+from workbench.compiler.ir.nodes import Op, Opaque
+from workbench.compiler.ir.ops import small
+from workbench.compiler.ir.ops.kept import CHECKPOINTS
 
 Function = Callable[..., Sequence[Array]]
 

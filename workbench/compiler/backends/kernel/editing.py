@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from workbench.ir.nodes import Op, Region, Type, Value
+from workbench.compiler.ir.nodes import Op, Region, Type, Value
 
 
 def made(ops: list[Op], kind: str, args: Sequence[Value], type: Type, **params: Any) -> Value:

@@ -25,7 +25,7 @@ from workbench.compiler.backends.kernel.indices import (
 from workbench.compiler.backends.kernel.ir import OFFSET, Node
 from workbench.compiler.backends.kernel.layout import row_major
 from workbench.compiler.backends.kernel.views import Buffer, View, ViewBuilder
-from workbench.ir.nodes import BOOL, Op, Shape, Value, kind_of
+from workbench.compiler.ir.nodes import BOOL, Op, Shape, Value, kind_of
 
 Element = Callable[[Arrays, Op, Position], Node]
 #: The indices from a start to a limit along one axis, and the elements there by a local index.

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from workbench.ir.nodes import Op
-from workbench.ops import small
+from workbench.compiler.ir.nodes import Op
+from workbench.compiler.ir.ops import small
 
 Function = Callable[..., Sequence[Array]]
 

@@ -16,8 +16,8 @@ from jax.extend.core import Primitive
 
 from workbench.compiler.analysis.axes import Batches
 from workbench.compiler.backends.kernel.butterflies import radices
-from workbench.ir.analysis import inputs_of
-from workbench.ir.nodes import Loop, Op, Region, kind_of
+from workbench.compiler.ir.dataflow import inputs_of
+from workbench.compiler.ir.nodes import Loop, Op, Region, kind_of
 
 #: The library shares more than this among threads, and makes fewer passes over it.
 _LARGEST_BYTES = 2**19

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench.ir.nodes import BOOL
+from workbench.compiler.ir.nodes import BOOL
 
 DType: TypeAlias = np.dtype[Any]
 OFFSET = np.dtype(np.int64)

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from workbench.compiler.analysis.axes import Axis, groups
 from workbench.compiler.backends.kernel.layout import Layout, along, natural
 from workbench.compiler.backends.kernel.tiling import instructions
-from workbench.ir.nodes import Op, Region, Value
-from workbench.ir.table import definition
+from workbench.compiler.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.table import definition
 
 #: Where products are this share of the work, they suit the lanes to themselves.
 _PRODUCTS = 0.5

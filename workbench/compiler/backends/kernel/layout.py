@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.compiler.backends.kernel.indices import Index, Position
-from workbench.ir.nodes import Shape
+from workbench.compiler.ir.nodes import Shape
 
 #: An array with fewer elements is held as scalars, since shuffles would cost more than they save.
 FEWEST_IN_A_VECTOR = 4

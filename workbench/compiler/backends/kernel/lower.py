@@ -22,10 +22,10 @@ from workbench.compiler.backends.kernel.products import Contraction
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.updates import UPDATES, update
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, View, ViewBuilder, window
-from workbench.ir.analysis import free_values
-from workbench.ir.builder import unbroadcast
-from workbench.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
-from workbench.ir.table import definition
+from workbench.compiler.ir.builder import unbroadcast
+from workbench.compiler.ir.dataflow import free_values
+from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
+from workbench.compiler.ir.table import definition
 
 
 class Lowered(NamedTuple):

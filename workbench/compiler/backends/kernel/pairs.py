@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry_prng_impl as _threefry
 
-from workbench.ir.nodes import Op, Opaque, Type
+from workbench.compiler.ir.nodes import Op, Opaque, Type
 
 Pair = tuple[Array, Array]
 #: It takes a pair for each operand that is one, and gives its results likewise.

@@ -20,9 +20,9 @@ from workbench.compiler.backends.kernel.elements import (
 )
 from workbench.compiler.backends.kernel.layout import Layout
 from workbench.compiler.backends.kernel.updates import UPDATES
-from workbench.ir.analysis import free_values, operands
-from workbench.ir.nodes import Loop, Op, Region, Value, kind_of
-from workbench.ir.table import definition
+from workbench.compiler.ir.dataflow import free_values, operands
+from workbench.compiler.ir.nodes import Loop, Op, Region, Value, kind_of
+from workbench.compiler.ir.table import definition
 
 #: How a step reads an array: the operations, with their operands' positions, that move its elements
 #: on the way. The empty path reads each element at the step's own position.

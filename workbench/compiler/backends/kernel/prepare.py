@@ -17,11 +17,11 @@ from dataclasses import replace
 from workbench.compiler.backends.kernel.editing import made
 from workbench.compiler.backends.kernel.plan import has_elements
 from workbench.compiler.backends.kernel.sigmoids import argument
-from workbench.ir.analysis import cone, operands
-from workbench.ir.constants import foldable, uniform
-from workbench.ir.nodes import Op, Region, Value, kind_of
-from workbench.ir.table import definition
-from workbench.ops.reductions import subscripts_of
+from workbench.compiler.ir.constants import foldable, uniform
+from workbench.compiler.ir.dataflow import cone, operands
+from workbench.compiler.ir.nodes import Op, Region, Value, kind_of
+from workbench.compiler.ir.ops.reductions import subscripts_of
+from workbench.compiler.ir.table import definition
 
 #: An array is updated in place, and not copied, if it is this large and most of it stays.
 _LARGE = 128

@@ -15,7 +15,7 @@ from workbench.compiler.backends.kernel.layout import Layout, along, natural, oc
 from workbench.compiler.backends.kernel.nests import Nest, Sum, probed
 from workbench.compiler.backends.kernel.transposing import contiguous
 from workbench.compiler.backends.kernel.views import Buffer, Mapped, View
-from workbench.ir.nodes import Op, Value
+from workbench.compiler.ir.nodes import Op, Value
 
 _ADD = ARITHMETIC["add"]
 #: The multiply-adds that are unrolled, for each vector that an array in registers may have.

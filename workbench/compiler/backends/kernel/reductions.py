@@ -14,8 +14,8 @@ from workbench.compiler.backends.kernel.ir import Node
 from workbench.compiler.backends.kernel.layout import Layout
 from workbench.compiler.backends.kernel.nests import Nest, Sum
 from workbench.compiler.backends.kernel.views import Buffer, Registers, View
-from workbench.ir.nodes import Op, Shape, Value
-from workbench.ir.table import definition, identity_of
+from workbench.compiler.ir.nodes import Op, Shape, Value
+from workbench.compiler.ir.table import definition, identity_of
 
 Combine = Callable[[Node, Node], Node]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from workbench.compiler.backends.kernel.elements import AFFINE
-from workbench.ir.analysis import operands
-from workbench.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.dataflow import operands
+from workbench.compiler.ir.nodes import Op, Region, Value
 
 
 class Partition(NamedTuple):

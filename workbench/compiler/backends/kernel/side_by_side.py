@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from workbench.compiler.backends.kernel.arithmetic import COSTS
 from workbench.compiler.backends.kernel.editing import made
-from workbench.ir.analysis import operands
-from workbench.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.dataflow import operands
+from workbench.compiler.ir.nodes import Op, Region, Value
 
 #: Filling and emptying the lanes pays for a function of this many instructions, from so many calls.
 _COSTLY, _FEWEST_CALLS = 30, 2

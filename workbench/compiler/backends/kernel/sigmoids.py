@@ -8,9 +8,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from workbench.compiler.backends.kernel.editing import made
-from workbench.ir.analysis import cone
-from workbench.ir.constants import constant, uniform
-from workbench.ir.nodes import BOOL, Op, Region, Type, Value
+from workbench.compiler.ir.constants import constant, uniform
+from workbench.compiler.ir.dataflow import cone
+from workbench.compiler.ir.nodes import BOOL, Op, Region, Type, Value
 
 
 def _magnitude(x: Value) -> Hashable:

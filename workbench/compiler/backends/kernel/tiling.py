@@ -22,9 +22,9 @@ from workbench.compiler.backends.kernel.chunks import Cutter, Finish
 from workbench.compiler.backends.kernel.editing import made
 from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.schedule import Chunking
-from workbench.ir.analysis import cone, dependents, inputs_of, operands, users
-from workbench.ir.nodes import Op, Region, Value, kind_of
-from workbench.ir.table import definition
+from workbench.compiler.ir.dataflow import cone, dependents, inputs_of, operands, users
+from workbench.compiler.ir.nodes import Op, Region, Value, kind_of
+from workbench.compiler.ir.table import definition
 
 #: An element's way to main memory and back takes as long as this many instructions.
 _STORING = 100

@@ -13,7 +13,7 @@ from workbench.compiler.backends.kernel.layout import Layout
 from workbench.compiler.backends.kernel.nests import Nest, copy, probed
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.views import Buffer
-from workbench.ir.nodes import Op, kind_of
+from workbench.compiler.ir.nodes import Op, kind_of
 
 #: For each scatter, the new element from the old one and the update.
 SCATTERS: dict[str, Callable[[Node, Node], Node]] = {

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from workbench.compiler.backends.kernel.indices import ZERO, Index, Position, dot, lanes_of
 from workbench.compiler.backends.kernel.ir import OFFSET, Block, KernelBuilder, Lane, Node
 from workbench.compiler.backends.kernel.layout import Layout, extent, row_major
-from workbench.ir.nodes import Shape, Type
+from workbench.compiler.ir.nodes import Shape, Type
 
 
 @dataclass

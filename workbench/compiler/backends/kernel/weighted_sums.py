@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import replace
 
 from workbench.compiler.backends.kernel.editing import made
-from workbench.ir.analysis import cone, operands
-from workbench.ir.nodes import Op, Region, Value
-from workbench.ir.table import is_elementwise
+from workbench.compiler.ir.dataflow import cone, operands
+from workbench.compiler.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.table import is_elementwise
 
 #: A smaller array stays in the first-level cache, where storing it costs little.
 _FEWEST_ELEMENTS = 4096

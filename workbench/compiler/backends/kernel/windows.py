@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from workbench.ir.nodes import Op
-from workbench.ir.table import identity_of
+from workbench.compiler.ir.nodes import Op
+from workbench.compiler.ir.table import identity_of
 
 Function = Callable[..., list[Array]]
 

@@ -1,0 +1,1 @@
+"""The value and gradient as a module that needs only JAX."""

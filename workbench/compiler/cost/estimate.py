@@ -1,0 +1,408 @@
+"""How long operations take on a `Target`, in seconds. Every default comes from comparing these.
+
+Straight-line code costs its arithmetic and its kernels' launches. A loop costs, in each iteration,
+its arithmetic and the rows that it moves. Where XLA runs it and makes no single kernel of it, it
+costs its launches too.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
+from workbench.compiler.cost.target import Target
+from workbench.compiler.ir.bounds import limits
+from workbench.compiler.ir.constants import foldable
+from workbench.compiler.ir.dataflow import operands, users
+from workbench.compiler.ir.nodes import Branch, Carry, Loop, Op, Opaque, Region, Spliced, Value
+from workbench.compiler.ir.ops.kept import SCATTERS
+from workbench.compiler.ir.ops.small import LARGEST_ORDER
+from workbench.compiler.ir.table import (
+    TABLE,
+    UNKNOWN,
+    Cost,
+    Definition,
+    definition,
+    is_native,
+    largest_size,
+    linear_operands,
+)
+
+#: The trips assumed of a loop that ends when its data say so.
+ASSUMED_TRIPS = 2000
+#: A derivative does about this many cheap operations for each of the value's, and as many kernels.
+DERIVATIVE = 2
+#: XLA calls a library for a sum of this many terms.
+_SMALLEST_LIBRARY_SUM = 4096
+#: Finding one of many windows takes as long as this many additions in a row.
+_INDEXED = 3
+#: The additions in a row that take as long as an operation does before its result can be used.
+_STEPS = {
+    Cost.FREE: 0,
+    Cost.CHEAP: 1,
+    Cost.DIVISION: 5,
+    Cost.MULTIPLY_ADD: 4,
+    Cost.TRANSCENDENTAL: 20,
+}
+#: Work on many short rows takes this much longer, unless they are so few that LLVM unrolls them.
+_SHORT_ROWS, _MOST_UNROLLED = 2.5, 64
+#: What a kernel reads and writes, in values like its result.
+_VALUES_PER_KERNEL = 3
+#: What XLA counts for a row beside the row: its index, its place in the state, and its operands.
+_BYTES_PER_ROW = 48
+#: Before and after a loop, XLA copies its state and clears its outputs.
+_LAUNCHES_PER_LOOP = 10
+#: Past these bytes, an array may be only so many times as large as a loop's own tape.
+LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    #: What it holds in memory meanwhile.
+    nbytes: float = 0
+    #: Why it is not to be the default, however quick: a cost that is not in seconds.
+    doubt: str | None = None
+
+
+def trips(loop: Loop) -> int:
+    """A limit on a while loop is there for the worst case, so it usually ends long before that."""
+    if loop.length is not None:
+        return loop.length
+    known = (max(int(x.const), 1) for _, x in limits(loop) if foldable(x))
+    return min((ASSUMED_TRIPS, *(2 * math.isqrt(n) for n in known)))
+
+
+def near_divisor(trips: int, most: int) -> int:
+    """A size of block that leaves no remainder if one is near, since that is compiled apart."""
+    return next((n for n in range(most, most // 3, -1) if trips % n == 0), most)
+
+
+def is_library_product(op: Op) -> bool:
+    """XLA has code of its own for a product with a vector, and for the smallest others."""
+    matrices = all(sum(n > 1 for n in x.shape) > 1 for x in op.args)
+    return matrices or definition(op).units(op) >= _SMALLEST_LIBRARY_SUM
+
+
+def is_large_reduction(op: Op) -> bool:
+    return (
+        bool(definition(op).combines)
+        and op.result.type.is_float
+        and op.args[0].size >= _SMALLEST_LIBRARY_SUM
+    )
+
+
+def can_spell_out(op: Op) -> bool:
+    spelt_out = definition(op).spelt_out
+    return spelt_out is not None and spelt_out(op) is not None
+
+
+def ends_kernel(op: Op) -> bool:
+    """Whether, as it stands, it keeps a loop from being one kernel."""
+    cost = definition(op).cost
+    if cost is Cost.MULTIPLY_ADD:
+        return is_library_product(op)
+    is_scatter = isinstance(op, Opaque) and op.primitive in SCATTERS
+    return is_scatter or is_large_reduction(op) or (cost is Cost.LIBRARY and not op.regions)
+
+
+def is_library_call(op: Op) -> bool:
+    """Whether it still does so once calls are opened, and small algebra is written out."""
+    if not ends_kernel(op) or can_spell_out(op):
+        return False
+    if isinstance(op, Opaque):
+        return not op.holds_small_code and not op.is_arithmetic
+    return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
+
+
+def _arms(op: Op) -> list[Region]:
+    """The regions of which one runs."""
+    if isinstance(op, Branch):
+        return op.regions[1:] if op.is_guard else op.regions
+    return op.regions[1:] if op.kind == "forward" else op.regions[:1]
+
+
+def work(ops: Iterable[Op], on: Target, rows: int = 1, *, up_to: Cost | None = None) -> float:
+    """The arithmetic of `ops`, for `rows` sets of operands at once.
+
+    With `up_to`, a function that is costlier counts as one of that cost.
+    """
+    return sum(_work(op, on, rows, up_to) for op in ops)
+
+
+def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
+    if op.regions:
+        inside = max(work(arm.ops, on, rows, up_to=up_to) for arm in _arms(op))
+        if not isinstance(op, Loop):
+            return inside
+        return trips(op) * max(inside, 0 if up_to else latency(op, on))
+    entry = definition(op)
+    cost, units = entry.cost, rows * entry.units(op)
+    if on.is_kernel:
+        return _kernel_work(op, on, rows, up_to)
+    if rows > 1 and op.kind in ("window", "update"):
+        # For many rows at once, it is a gather or a scatter.
+        return rows * (_INDEXED * on.latency + entry.units(op) * on.division)
+    if rows == 1 and up_to is None and _is_serial(op, on):
+        return largest_size(op) * on.latency / 2
+    waste = _SHORT_ROWS if _has_short_rows(op, on, rows) else 1
+    if cost is Cost.MULTIPLY_ADD:
+        return waste * max(units * on.multiply_add, largest_size(op) * on.vector_product)
+    rates = {Cost.FREE: 0, Cost.CHEAP: on.flop, Cost.TRANSCENDENTAL: on.transcendental}
+    parts = op.inner_work if isinstance(op, Opaque) and op.inner_work else {cost: entry.units(op)}
+    waiting = op.steps * on.latency if isinstance(op, Opaque) else 0
+    return waiting + sum(
+        rates.get(min(own, up_to) if up_to and own <= Cost.TRANSCENDENTAL else own, on.division)
+        * (waste * rows * size + on.vector_length - 1)
+        for own, size in parts.items()
+    )
+
+
+def _kernel_work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
+    """A few elements are scalars, and more are whole vectors. Moving them costs a shuffle."""
+    entry, width = definition(op), on.vector_length
+    parts = op.inner_work if isinstance(op, Opaque) and op.inner_work else {}
+    rates = {Cost.FREE: 0, Cost.DIVISION: on.division, Cost.TRANSCENDENTAL: on.transcendental}
+    total = 0.0
+    for cost, units in (parts or {entry.cost: entry.units(op)}).items():
+        rate = rates.get(min(cost, up_to) if up_to else cost, on.flop)
+        if units < FEWEST_IN_A_VECTOR and rows == 1:
+            total += 0 if entry.moves else rate * width * units
+        else:
+            is_shuffled = rows * units <= _MOST_UNROLLED and not entry.elementwise
+            total += rate * width * math.ceil(rows * units / width) * (1 + 2 * is_shuffled)
+    # Across many short rows, each lane of a vector is loaded and stored by itself.
+    is_strided = rows > _MOST_UNROLLED and 1 < largest_size(op) < 2 * width
+    return total * (width if is_strided else 1)
+
+
+def _is_serial(op: Op, on: Target) -> bool:
+    """Whether it is a sum to one number that a CPU takes term by term, each after the last."""
+    is_sum = op.kind in ("sum", "dot") and op.result.size == 1
+    return on.platform == "cpu" and is_sum and 16 <= largest_size(op) < _SMALLEST_LIBRARY_SUM
+
+
+def _has_short_rows(op: Op, on: Target, rows: int) -> bool:
+    """Whether a CPU's vector instructions, which work along the last axis, are wasted on it."""
+    widest = max((*op.args, *op.results), key=lambda x: x.size, default=None)
+    if on.platform != "cpu" or widest is None or rows * widest.size <= _MOST_UNROLLED:
+        return False
+    return next((n for n in widest.shape[::-1] if n > 1), math.inf) < 2 * on.vector_length
+
+
+def linear_work(ops: Iterable[Op], on: Target, rows: int = 1) -> float:
+    """That of taking one tangent forward through the active `ops`, or one cotangent back."""
+    active = (op for op in ops if any(x.active for x in op.results))
+    return work(active, on, rows, up_to=Cost.CHEAP)
+
+
+def kernel_results(ops: Sequence[Op], results: Sequence[Value] = ()) -> list[Value]:
+    """The values that XLA stores: it fuses cheap elementwise work into its only user."""
+    used_by = users(ops)
+    found = dict.fromkeys(x for x in results if x.op is not None)
+    for op in ops:
+        entry = definition(op)
+        if isinstance(op, Spliced | Branch):
+            found |= dict.fromkeys(x for arm in _arms(op) for x in kernel_results(arm.ops))
+        is_cheap = entry.elementwise and entry.cost is Cost.CHEAP
+        is_fused = entry.cost is Cost.FREE or (is_cheap and len(set(used_by[op.result])) < 2)
+        if not is_fused and not isinstance(op, Spliced):
+            found |= dict.fromkeys(op.results)
+    return list(found)
+
+
+def operations(ops: Iterable[Op]) -> int:
+    return sum(definition(op).cost is not Cost.FREE for op in Region([], list(ops), []).walk())
+
+
+def launches(ops: Sequence[Op], on: Target) -> float:
+    """Starting the kernels of some operations and of their derivative."""
+    stored = kernel_results(ops, ops[-1].results if ops else ())
+    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch
+
+
+def gradient(ops: Sequence[Op], on: Target, rows: int = 1) -> float:
+    """The value and gradient of straight-line code, for `rows` sets of operands at once."""
+    return work(ops, on, rows) + DERIVATIVE * linear_work(ops, on, rows) + launches(ops, on)
+
+
+def across_lanes(ops: Sequence[Op], on: Target, lanes: int) -> float:
+    """The arithmetic of a value and gradient for many sets of operands along a last axis."""
+    long = replace(on, vector_length=1)
+    return work(ops, long, lanes) + DERIVATIVE * linear_work(ops, long, lanes)
+
+
+@cache
+def _entries_by_primitive() -> dict[str, Definition]:
+    return {name: entry for entry in TABLE.values() for name in entry.primitives}
+
+
+def likeness(op: Op) -> Definition:
+    """For an operation on complex numbers, the entry of the same on real ones."""
+    entry = definition(op)
+    if isinstance(op, Opaque) and entry is UNKNOWN:
+        return _entries_by_primitive().get(op.primitive, entry)
+    return entry
+
+
+def is_linear(op: Op) -> bool:
+    """Whether reverse mode stores nothing for it."""
+    entry = likeness(op)
+    is_alike = entry is not definition(op) and bool(entry.linear)
+    return is_alike or entry.is_real_linear or bool(linear_operands(op))
+
+
+def residuals(ops: Iterable[Op]) -> list[Value]:
+    """About what reverse mode keeps: a slope for each operation that is not linear."""
+    found: list[Value] = []
+    for op in ops:
+        entry, active = likeness(op), [x for x in op.args if x.active]
+        if isinstance(op, Loop):
+            rows = [] if op.levels or op.retaped else residuals(op.body.ops)
+            found += [Value(x.type.with_shape((trips(op), *x.shape))) for x in rows]
+        elif op.regions:
+            found += residuals(inner for arm in _arms(op) for inner in arm.ops)
+        elif entry.scales and entry.infer:
+            found += [x for x in op.args if any(y is not x for y in active) or len(active) > 1]
+        elif active and not is_linear(op) and entry.cost is not Cost.FREE:
+            found += op.results
+    return list(dict.fromkeys(x for x in found if not x.is_const))
+
+
+def largest_bytes(region: Region) -> int:
+    """Those of the largest array that it makes, at any depth."""
+    sizes = (
+        max([op.largest if isinstance(op, Opaque) else 0, *(x.type.nbytes for x in op.results)])
+        for op in region.walk()
+        if op.kind != "broadcast"
+    )
+    return max(sizes, default=0)
+
+
+def allowed_bytes(region: Region) -> int:
+    """About what JAX's gradient of a program holds at once, with room for a rewrite's needs."""
+    return sum(x.type.nbytes for x in residuals(region.ops)) + 2 * largest_bytes(region)
+
+
+def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
+    """The memory for doing these operations of a loop for all its trips at once."""
+    inside = list(Region([], list(ops), []).walk())
+    varying = [x for op in inside if op.kind != "broadcast" for x in op.results]
+    # Under vmap, a branch gives each row its own copy of all that its arms read.
+    varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
+    hidden = (op.largest for op in inside if isinstance(op, Opaque))
+    largest = max((*hidden, *(x.type.nbytes for x in varying)), default=0)
+    nbytes, rows = (2 + DERIVATIVE) * trips(loop) * largest, (*loop.reads, *loop.writes)
+    taped = sum(x.type.nbytes for x in (*residuals(ops), *(row for _, row in rows)))
+    grows = nbytes > LITTLE_MEMORY and largest > _MOST_GROWTH * taped
+    doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
+    return Estimate(0, nbytes, doubt if grows else None)
+
+
+class Sweep(NamedTuple):
+    """One run through a loop's trips. The figures are for one trip."""
+
+    trips: int
+    work: float
+    #: The values that its kernels store, with one entry for each kernel.
+    kernels: Sequence[Value]
+    #: The rows that it reads from, or writes to, arrays that have one for each trip.
+    rows: Sequence[Value]
+    body: Sequence[Op]
+    #: How long it must wait for the results of the one before.
+    latency: float = 0
+    #: The share of its rows that is held at once, if a batch runs a chunk at a time.
+    share: float = 1
+
+    @property
+    def streamed(self) -> int:
+        return sum(x.type.nbytes for x in self.rows)
+
+    def is_one_kernel(self, on: Target) -> bool:
+        """Whether it is a kernel of ours, or XLA makes a single one of it."""
+        if on.is_kernel:
+            return True
+        if any(map(is_library_call, Region([], list(self.body), []).walk())):
+            return False
+        touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
+        touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
+        # A kernel may read every one of the arrays. No known limit is under 16 KiB.
+        total = self.trips * self.streamed
+        scans_much = total >= 2**14 and total >= on.facts["stream_bytes"]
+        return bool(touched < on.facts["kernel_bytes"] and not scans_much)
+
+    def seconds(self, on: Target) -> float:
+        moving = self.streamed * on.taping(self.share * self.trips * self.streamed) / 2
+        if on.is_kernel:
+            accesses = len(self.rows) * on.flop * on.vector_length
+            return self.trips * max(self.work + accesses + moving, self.latency)
+        if self.is_one_kernel(on):
+            launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
+        else:
+            launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
+        start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
+        return start + self.trips * max(self.work + moving + launches, self.latency)
+
+
+def value_sweep(loop: Loop, on: Target) -> Sweep:
+    """The loop as it is, with no derivative."""
+    ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
+    kernels = kernel_results(ops, loop.body.results[: loop.carried])
+    seconds = work(ops, on) - (_saved_side_by_side(ops, on) if on.is_kernel else 0)
+    return Sweep(trips(loop), seconds, kernels, rows, ops, latency(loop, on))
+
+
+def _saved_side_by_side(ops: Sequence[Op], on: Target) -> float:
+    """In a kernel, independent scalar calls of one function share a vector."""
+    levels, calls = dict[Value, int](), Counter[tuple[str, int]]()
+    for op in ops:
+        is_call = is_native(op) and definition(op).cost is Cost.TRANSCENDENTAL
+        level = is_call + max((levels.get(x, 0) for x in operands(op)), default=0)
+        levels |= dict.fromkeys(op.results, level)
+        calls[op.kind, level] += is_call and op.result.size == 1
+    saved = sum(n - math.ceil(n / on.vector_length) for n in calls.values())
+    return saved * on.transcendental * on.vector_length
+
+
+def latency(
+    loop: Loop, on: Target, carries: Sequence[Carry] = (), *, up_to: Cost = Cost.LIBRARY
+) -> float:
+    """How long an iteration must wait for the last one's `carries`, or for all of them."""
+    carries = carries or loop.carries
+    ready = {carry.entry: 0.0 for carry in carries}
+    for op in loop.body.ops:
+        if waits := [ready[x] for x in operands(op) if x in ready]:
+            ready |= dict.fromkeys(op.results, max(waits) + _delay(op, on, up_to))
+    return max((ready.get(carry.next, 0) for carry in carries), default=0)
+
+
+def _delay(op: Op, on: Target, up_to: Cost) -> float:
+    """The time from an operation's operands to the last element of its result."""
+    entry = definition(op)
+    steps: float = _STEPS.get(min(entry.cost, up_to), _STEPS[Cost.TRANSCENDENTAL])
+    if not on.is_kernel or op.regions or largest_size(op) < FEWEST_IN_A_VECTOR:
+        return steps * on.latency
+    if entry.combines:
+        # Each level of a reduction's tree is a shuffle and an addition.
+        steps = 2 * math.log2(max(op.args[0].size / max(op.result.size, 1), 1))
+    return steps * on.latency + _kernel_work(op, on, 1, up_to)
+
+
+def elements(ops: Iterable[Op]) -> int:
+    """The numbers that `ops` and their derivative compute, with each loop's body counted once."""
+    inside = (op for op in Region([], list(ops), []).walk() if definition(op).cost is not Cost.FREE)
+    return (1 + DERIVATIVE) * sum(x.size for op in inside for x in op.results)
+
+
+def by_operation(region: Region, on: Target, runs: float = 1) -> dict[Op, float]:
+    """The share of each operation in a value and gradient, were they run as they stand."""
+    found: dict[Op, float] = {}
+    for op in region.ops:
+        if not op.regions:
+            found[op] = runs * (work([op], on) + DERIVATIVE * linear_work([op], on))
+        times = trips(op) if isinstance(op, Loop) else 1 / max(len(_arms(op)), 1)
+        for arm in _arms(op):
+            found |= by_operation(arm, on, runs * times)
+    return found

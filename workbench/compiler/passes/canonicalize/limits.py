@@ -1,0 +1,64 @@
+"""Gates at the points where a slope is zero in the limit, and JAX's formula for it is 0 * inf."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import foldable, is_finite, uniform
+from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.table import linear_operands
+from workbench.compiler.passes.canonicalize.stable import is_shifted
+
+_IN_LOG_SPACE = ("logaddexp", "logaddexp2", "_logsumexp_impl")
+
+
+def _is_shifted_sum(x: Value, depth: int = 6) -> bool:
+    """A sum whose largest term is shifted to 1, and so is zero only if all are impossible."""
+    if power := x.made_by("exp"):
+        return is_shifted(power.args[0])
+    op = x.made_by("sum", "add", "abs", "reshape", "select") if depth else None
+    terms = [y for y in op.args[op.kind == "select" :] if uniform(y) != 0] if op else []
+    return bool(terms) and all(_is_shifted_sum(term, depth - 1) for term in terms)
+
+
+def _log_terms(op: Opaque) -> list[Value]:
+    """The first operands, if they are the terms of one of JAX's sums in log space."""
+    name = op.primitive.partition(":")[2]
+    is_sum = op.primitive == "cumlogsumexp" or (name in _IN_LOG_SPACE and op.body is not None)
+    terms = op.args[: 2 if name.startswith("logaddexp") else 1]
+    return terms if is_sum and all(x.type.is_float for x in terms) else []
+
+
+def _has_no_zero(x: Value) -> bool:
+    return uniform(x) not in (None, 0) or (foldable(x) and bool(x.const.all()))
+
+
+def _is_of_products(x: Value, depth: int = 6) -> bool:
+    """If a product of what varies is infinite, so is the slope of a factor, and no gate helps."""
+    if (op := x.op) is None or op.regions or not depth:
+        return False
+    varying = [y for y in op.args if y.active]
+    if op.kind in ("mul", "dot") and len(varying) == 2:
+        return True
+    is_linear = linear_operands(op) or (op.kind in ("mul", "div") and varying == op.args[:1])
+    is_plain = all(y.active or is_finite(y) for y in op.args)
+    return bool(is_linear) and is_plain and all(_is_of_products(y, depth - 1) for y in varying)
+
+
+def _needs_gate(term: Value) -> bool:
+    return term.active and not _is_of_products(term)
+
+
+def gated_at_limits(b: Builder, op: Op) -> Sequence[Value] | None:
+    """An impossible term of a sum in log space has no slope, and nor has x ** 0."""
+    if op.kind == "log" and op.args[0].active and _is_shifted_sum(x := op.args[0]):
+        return [b.emit("log", b.emit("gate", b.emit("ne", x, 0), x))]
+    if op.kind == "pow" and op.args[0].active and not _has_no_zero(op.args[1]):
+        has_slope = b.emit("or", *(b.emit("ne", x, 0) for x in op.args))
+        return [b.emit("pow", b.emit("gate", has_slope, op.args[0]), op.args[1])]
+    if isinstance(op, Opaque) and any(x.active for x in op.results) and (terms := _log_terms(op)):
+        args = [b.emit("gate", b.emit("ne", x, -np.inf), x) if _needs_gate(x) else x for x in terms]
+        return b.append(replace(op, args=[*args, *op.args[len(args) :]]))
+    return None

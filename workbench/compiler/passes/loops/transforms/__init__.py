@@ -1,0 +1,1 @@
+"""Transformations of loops, from which the passes and the strategies build their results."""

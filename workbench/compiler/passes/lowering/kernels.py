@@ -1,0 +1,149 @@
+"""Loops with the work around them, and work on large arrays, as kernels of our own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from workbench.compiler.backends.cpu.call import KernelCall
+from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.kernel import fourier, regions
+from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
+from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
+from workbench.compiler.ir.dataflow import inputs_of
+from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region
+from workbench.compiler.passes.lowering import dense
+from workbench.compiler.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
+from workbench.compiler.passes.lowering.small_algebra import allows_kernel
+from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite.records import HELPERS, IS_KERNEL
+
+KERNEL = switch("kernel", "loop", "Compile it to a kernel of our own.", "codegen", 2)
+
+#: Compiling more operations into one function would take longer than XLA does.
+_MOST_OPERATIONS = 12_000
+
+
+def _loops(ops: Sequence[Op]) -> list[Loop]:
+    return [op for op in Region([], list(ops), []).walk() if isinstance(op, Loop)]
+
+
+def _why_not(op: Op) -> str | None:
+    if found := obstacle(op):
+        inner, why = found
+        return f"{f'line {inner.source.line}' if inner.source else 'it'} {why}"
+    if (size := regions.size_of([op])) > _MOST_OPERATIONS:
+        return f"it has {size:,} operations, over {_MOST_OPERATIONS:,}"
+    if isinstance(op, Loop) and fourier.has_many_rows(op, decomposed):
+        return "it has FFTs of many rows, which XLA's library shares among threads"
+    return None
+
+
+class _Former:
+    def __init__(self, context: Context, machine: Machine) -> None:
+        self._context, self._machine = context, machine
+        self._fitting: dict[Op, bool] = {}
+        #: The loops that no kernel can hold, with the reasons.
+        self.refused: dict[Loop, str] = {}
+
+    def _fits(self, op: Op) -> bool:
+        if op not in self._fitting:
+            self._fitting[op] = self._is_chosen(op) if isinstance(op, Loop) else self._may_join(op)
+        return self._fitting[op]
+
+    def _may_join(self, op: Op) -> bool:
+        inner = (x for region in op.regions for x in region.ops if x.regions)
+        return _why_not(op) is None and all(map(self._fits, inner))
+
+    def _is_chosen(self, loop: Loop) -> bool:
+        on = self._context.target
+        if why := _why_not(loop):
+            self.refused[loop] = why
+            return False
+        old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
+        return self._is_approved(loop, loop.body, old, new)
+
+    def _is_approved(self, loop: Loop, body: Region, old: Estimate, new: Estimate) -> bool:
+        if not self._context.weigh(KERNEL, loop, old, new, is_plainer=True):
+            return False
+        if not (is_allowed := allows_kernel(self._context, loop, body)):
+            self._context.decline(KERNEL, loop, "the config leaves its linear algebra to a library")
+        return is_allowed
+
+    def whole(self, region: Region) -> Region | None:
+        """A gradient whose loops have all been replaced is one kernel, if one can hold it all."""
+        context, on, ops = self._context, self._context.target, region.ops
+        has_loops = any(not x.is_settled and x.site != HELPERS for x in _loops(ops))
+        if has_loops or not (context.is_whole and context.replaced and ops):
+            return None
+        if regions.size_of(ops) > _MOST_OPERATIONS or any(map(obstacle, ops)):
+            return None
+        old = Estimate(estimate.work(ops, on) + estimate.launches(ops, on))
+        new, first = Estimate(estimate.work(ops, on.in_kernels)), context.replaced[0]
+        if not self._is_approved(first, region, old, new):
+            return region
+        for loop in context.replaced:
+            context.did(loop, IS_KERNEL)
+        outputs = [x for op in ops for x in op.results if x in region.results]
+        kernel = self._kernel(first, regions.Partition([], ops, [], outputs))
+        return Region(region.params, [kernel], region.results)
+
+    def region(self, region: Region) -> Region:
+        ops = list(region.ops)
+        while seed := next((op for op in ops if self._is_seed(op)), None):
+            parts = regions.around(seed, ops, region.results, self._fits)
+            if regions.size_of(parts.inside) > _MOST_OPERATIONS:
+                parts = regions.around(seed, ops, region.results, lambda _: False)
+            ops = [*parts.before, self._kernel(seed, parts), *parts.after]
+        ops = dense.with_kernels(ops, region.results, self._context, KERNEL, self._kernel)
+        return Region(region.params, list(map(self._within, ops)), region.results)
+
+    def _within(self, op: Op) -> Op:
+        """A loop or a branch that XLA runs may still hold loops that can be kernels."""
+        inner = op.regions if op.is_settled else list(map(self.region, op.regions))
+        is_same = all(new.ops == old.ops for new, old in zip(inner, op.regions, strict=True))
+        return op if is_same else replace(op, regions=inner)
+
+    def _is_seed(self, op: Op) -> bool:
+        return isinstance(op, Loop) and not op.is_settled and self._fits(op)
+
+    def _kernel(self, seed: Op, parts: regions.Partition) -> Opaque:
+        whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
+        machine = self._machine
+        call = KernelCall(
+            whole, lambda x: scheduled(decomposed(whole), seed, machine, x), self._context, machine
+        )
+        for loop in _loops(parts.inside):
+            if not loop.is_settled:
+                self._context.did(loop, IS_KERNEL)
+        return Opaque(
+            args=whole.params,
+            results=parts.outputs,
+            primitive="kernel",
+            apply=call,
+            identity=call,
+            source=seed.source,
+            site=seed.site,
+        )
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    machine, loops = context.target.machine, _loops(region.ops)
+    assert machine is not None
+    if why := context.kernels_obstacle or machine.obstacle:
+        for loop in loops:
+            context.decline(KERNEL, loop, why)
+        return None
+    former = _Former(context, machine)
+    formed = former.whole(region) or former.region(region)
+    # These come last, since a loop's reverse sweep may be a kernel where its forward one is not.
+    for loop, reason in former.refused.items():
+        context.decline(KERNEL, loop, reason)
+    return formed if formed.ops != region.ops else None
+
+
+KERNELS = Pass(
+    "kernels",
+    "Compiles loops, and work on large arrays, to kernels of our own.",
+    _run,
+    (KERNEL, *SCHEDULE_DECISIONS),
+)

@@ -1,0 +1,1 @@
+"""What a compilation did, where the time goes, and where a NaN comes from."""

@@ -1,0 +1,1 @@
+"""Derivatives as SymPy expressions and as LaTeX."""

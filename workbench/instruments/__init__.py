@@ -1,1 +1,0 @@
-"""Instruments that point at the user's lines: where the time goes, and where a NaN comes from."""
