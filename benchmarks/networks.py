@@ -98,7 +98,7 @@ class Network:
         return batch, length, width
 
     def recurrent(self) -> tuple[int, ...]:
-        trips, batch, n = self.pick([(400, 1, 24), (150, 4, 20), (80, 16, 48), (30, 64, 64)])
+        iterations, batch, n = self.pick([(400, 1, 24), (150, 4, 20), (80, 16, 48), (30, 64, 64)])
 
         def plain(h: Array, x: Array, a: Array, b: Array, c: Array) -> Array:
             return jnp.tanh(h @ a[:n] + x @ b[:n] + c[0])
@@ -114,7 +114,7 @@ class Network:
             return lax.scan(lambda h, x: (cell(h, x, *own),) * 2, 0 * xs[0], xs)[1]
 
         self.add(layer, *[(2 * n, n)] * 3)
-        return trips, batch, n
+        return iterations, batch, n
 
     def interacting(self) -> tuple[int, ...]:
         count, width = self.pick([(300, 2), (700, 2), (900, 3), (400, 6), (250, 20)])

@@ -115,18 +115,18 @@ def factors(series: Any) -> Fold:
 FOLDS = {make.__name__: make for make in (oscillator, garch, kalman, epidemic, regimes, factors)}
 
 
-def over_rows(step: Any, trips: int, fan: int) -> Any:
+def over_rows(step: Any, iterations: int, fan: int) -> Any:
     """`mapaccum`'s nesting, with `fan` calls at each level, and the innermost steps as one SX."""
     kind, times = ca.SX, UNROLLED
-    while trips > 1:
-        times = max(k for k in range(1, times + 1) if trips % k == 0)
+    while iterations > 1:
+        times = max(k for k in range(1, times + 1) if iterations % k == 0)
         state, shared = (kind.sym("x", step.size1_in(k)) for k in (0, 2))
         rows = kind.sym("rows", step.size1_in(1), step.size2_in(1) * times)
         last = state
         for part in ca.horzsplit(rows, step.size2_in(1)):
             last = step(last, part, shared)
-        step = ca.Function(f"fold_{trips}", [state, rows, shared], [last], OPTIONS)
-        kind, trips, times = ca.MX, trips // times, fan
+        step = ca.Function(f"fold_{iterations}", [state, rows, shared], [last], OPTIONS)
+        kind, iterations, times = ca.MX, iterations // times, fan
     return step
 
 

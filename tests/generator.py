@@ -128,20 +128,20 @@ class Generator:
         stacked = self.expression(inner, self.pick("s", "v"), 1)
         self.write(level + 1, f"return ({', '.join(nexts)},), {stacked}")
 
-        trips, ys = self.pick(1, 2, 5, 9, ROWS), self.fresh("ys")
+        iterations, ys = self.pick(1, 2, 5, 9, ROWS), self.fresh("ys")
         if style in ("scan", "vmap"):
-            call = f"lax.scan({step}, init, data[:{trips}], reverse={self.pick(True, False)})"
+            call = f"lax.scan({step}, init, data[:{iterations}], reverse={self.pick(True, False)})"
             if style == "vmap":
                 call = f"over_lanes(lambda init: {call}, {inits})"
             self.write(level, f"({carry}), {ys} = (lambda init: {call})({inits})")
             if self.random.random() < 0.4:
                 scope["s"].append(f"jnp.mean({self.pick('', 'jnp.cos')}({ys})**2)")
         elif style == "fori":
-            index = self.pick("i", "i + 1", "-i", "2 * i % 7", f"{trips} - i")
+            index = self.pick("i", "i + 1", "-i", "2 * i % 7", f"{iterations} - i")
             body = f"lambda i, state: {step}(state, data[{index}])[0]"
-            self.write(level, f"{carry} = lax.fori_loop(0, {trips}, {body}, {inits})")
+            self.write(level, f"{carry} = lax.fori_loop(0, {iterations}, {body}, {inits})")
         elif style == "python":
-            self.write(level, f"({carry}), {ys} = unrolled({step}, {inits}, data[:{trips}])")
+            self.write(level, f"({carry}), {ys} = unrolled({step}, {inits}, data[:{iterations}])")
             if self.random.random() < 0.4:
                 scope["s"].append(f"jnp.mean({ys})")
         else:

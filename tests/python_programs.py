@@ -93,7 +93,7 @@ def integer_becomes_float(x):
 
 
 @program
-def none_until_the_first_trip(x):
+def none_until_the_first_iteration(x):
     previous, y = None, x
     for k in range(400):
         if previous is not None:

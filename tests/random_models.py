@@ -22,11 +22,11 @@ def _by_hand(x, axis):
 
 def chain(r, most=9):
     """A hidden Markov model or a conditional random field."""
-    states, trips, batch = r.randint(2, 5), r.randint(3, most), r.choice([(), (), (3,)])
+    states, iterations, batch = r.randint(2, 5), r.randint(3, most), r.choice([(), (), (3,)])
     lse = r.choice([jax.nn.logsumexp, _by_hand, lambda x, axis: jnp.log(jnp.exp(x).sum(axis))])
     form = r.choice(["after", "before", "inside", "product", "varying"])
     is_masked, is_normalised, reverse = (r.random() < 0.3 for _ in range(3))
-    mask = _normal(r, *batch, trips) < 0.5
+    mask = _normal(r, *batch, iterations) < 0.5
 
     def one(start, move, emissions, mask):
         def step(a, row):
@@ -48,7 +48,11 @@ def chain(r, most=9):
     def f(p):
         return jnp.sum(jax.vmap(one, (None, None, 0, 0))(*p, mask)) if batch else one(*p, mask)
 
-    return f, (_normal(r, states), _normal(r, states, states), _normal(r, *batch, trips, states))
+    return f, (
+        _normal(r, states),
+        _normal(r, states, states),
+        _normal(r, *batch, iterations, states),
+    )
 
 
 def _cell(r, kinds=4):
@@ -132,7 +136,7 @@ def table(r):
 
 def stencil(r):
     shape = r.choice([(130,), (12, 13), (8, 8, 9)])
-    form, trips = r.choice(["roll", "pad", "joined", "interior"]), r.randint(2, 7)
+    form, iterations = r.choice(["roll", "pad", "joined", "interior"]), r.randint(2, 7)
     moves = [(r.choice([1, -1, 2 * (len(shape) == 1) or 1]), k) for k in range(len(shape))]
     moves += [(-moves[0][0], r.randrange(len(shape)))]
     inner, fill = (
@@ -163,15 +167,15 @@ def stencil(r):
             change = 0.1 * p[1] * sum(near) + 0.1 * jnp.sin(near[0]) * near[-1]
             return u.at[inner].add(change) if form == "interior" else u + change, u.ravel()[7]
 
-        return total(lax.scan(step, p[0], length=trips))
+        return total(lax.scan(step, p[0], length=iterations))
 
     return f, (_normal(r, *shape), _normal(r))
 
 
 def sparse(r):
-    """A few entries of a large array change in each trip, at indices that may repeat or stray."""
-    shape, trips = r.choice([(20,), (20, 3)]), r.randint(4, 30)
-    indices = np.array([[r.choice([0, 1, 5, -1, 19, 25]) for _ in "ab"] for _ in range(trips)])
+    """Each iteration changes a few entries of a large array, at indices that repeat or stray."""
+    shape, iterations = r.choice([(20,), (20, 3)]), r.randint(4, 30)
+    indices = np.array([[r.choice([0, 1, 5, -1, 19, 25]) for _ in "ab"] for _ in range(iterations)])
     kinds = [r.choice(["add", "set", "subtract", "window"]) for _ in range(r.randint(1, 3))]
     is_read_late = r.random() < 0.5
 
@@ -232,7 +236,7 @@ def kalman(r):
 
 
 def network(r):
-    width, batch, trips = r.randint(2, 6), r.choice([(), (3,)]), r.randint(3, 9)
+    width, batch, iterations = r.randint(2, 6), r.choice([(), (3,)]), r.randint(3, 9)
     is_twice, reverse = r.random() < 0.5, r.random() < 0.3
 
     def f(p):
@@ -242,7 +246,7 @@ def network(r):
 
         return total(lax.scan(step, p[1][0], p[1], reverse=reverse))
 
-    return f, (_normal(r, width, width) / 2, _normal(r, trips, *batch, width))
+    return f, (_normal(r, width, width) / 2, _normal(r, iterations, *batch, width))
 
 
 def bodies(r):
@@ -261,7 +265,7 @@ def bodies(r):
 
 def linear(r):
     """A recurrence with varying coefficients, in the ordinary or the max-plus semiring."""
-    width, trips, reverse = r.randint(1, 3), r.randint(3, 12), r.random() < 0.3
+    width, iterations, reverse = r.randint(1, 3), r.randint(3, 12), r.random() < 0.3
     step = r.choice(
         [
             lambda x, a: jnp.tanh(a) @ x + a[0],
@@ -275,7 +279,7 @@ def linear(r):
     def f(p):
         return total(lax.scan(lambda x, a: (step(x, a), x * x), *p, reverse=reverse))
 
-    return f, (_normal(r, width).round(), _normal(r, trips, width, width))
+    return f, (_normal(r, width).round(), _normal(r, iterations, width, width))
 
 
 #: For each maker, the decisions that it forces, and the rules that it is to reach.

@@ -51,8 +51,8 @@ class Code:
             self.known[value, "d"] = self.random(value.type)
         return self.known[value, "d"]
 
-    def trips(self, loop, count=None):
-        """For each trip in turn, the code as it is in that trip."""
+    def iterations(self, loop, count=None):
+        """For each iteration in turn, the code as it is in that iteration."""
         own = {*loop.body.params, *(x for op in loop.body.walk() for x in op.results)}
         state = [self(carry.init) for carry in loop.carries]
         rows = range((loop.length or 10**4) if count is None else count)
@@ -60,8 +60,8 @@ class Code:
             known = {x: self(x) for x in inputs_of([loop]) if x not in own}
             known |= zip(loop.body.params, state, strict=False)
             known |= {row: self(array)[k] for array, row in loop.reads}
-            yield (trip := Code(self.given, known))
-            state = [trip(carry.next) for carry in loop.carries]
+            yield (iteration := Code(self.given, known))
+            state = [iteration(carry.next) for carry in loop.carries]
 
     def slope(self, node, terms, source, fixed):
         """How much a term or value moves, when every element of `source` moves by 1."""
@@ -109,12 +109,12 @@ _WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 class Reader:
     """`names` has the numbers that each name stands for. Arrays broadcast as in NumPy.
 
-    `in_trips` yields those of the names of a loop's body, and `slopes` has how each name moves with
-    the one that a ∂ is by.
+    `in_iterations` yields those of the names of a loop's body, and `slopes` has how each name moves
+    with the one that a ∂ is by.
     """
 
-    def __init__(self, names, in_trips, slopes, *, has_matrices):
-        self.names, self.in_trips, self.slopes = _WORDS | names, in_trips, slopes
+    def __init__(self, names, in_iterations, slopes, *, has_matrices):
+        self.names, self.in_iterations, self.slopes = _WORDS | names, in_iterations, slopes
         self.has_matrices, self.is_first, self.unmoved = has_matrices, True, None
         self.shapes = {name: np.shape(x) for name, x in names.items()}
 
@@ -149,12 +149,14 @@ class Reader:
         return [self.value(x) for x in (node.elts if isinstance(node, ast.Tuple) else [node])]
 
     def _loop(self, names, nexts, count, test, is_falling):
-        """A variable is known by its name. With no trip it is the first value of its φL."""
+        """A variable is known by its name. With no iteration it is the first value of its φL."""
         stacked, rows = re.fullmatch(r"\w+\[(\w+)\]", names), []
         names = [] if stacked else re.findall(r"\w+", names)
-        trips = range(10**4 if count is None else count)
-        for k, inside in zip(trips[:: -1 if is_falling else 1], self.in_trips(count), strict=False):
-            self.trip = k
+        iterations = range(10**4 if count is None else count)
+        for k, inside in zip(
+            iterations[:: -1 if is_falling else 1], self.in_iterations(count), strict=False
+        ):
+            self.iteration = k
             self.names |= {name: x for name, x in inside.items() if name not in names}
             rows.append(self._items(nexts))
             self.names |= dict(zip(names, rows[-1], strict=False))
@@ -173,7 +175,7 @@ class Reader:
             case ast.Name(name) if name in self.defined and name not in self.slopes:
                 return self.read(self.defined[name])
             case ast.Name(name):
-                return self.trip if self.names[name] is INDEX else self.names[name]
+                return self.iteration if self.names[name] is INDEX else self.names[name]
             case ast.Tuple(items):
                 return tuple(map(value, items))
             case ast.List([ast.IfExp(_, term, over)]):
@@ -243,7 +245,7 @@ class Reader:
         return np.sum(self.value(*args), axes)
 
 
-#: What a name stands for if it counts a loop's trips.
+#: What a name stands for if it counts a loop's iterations.
 INDEX = object()
 
 

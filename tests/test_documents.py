@@ -57,8 +57,8 @@ def newton(a):
     return lax.fori_loop(0, 4, lambda _, x: (x + a / x) / 2, a)
 
 jax.config.update("jax_enable_x64", True)
-config = wb.Config(strict=True, decisions={"close": True, "write_out": True})
-for f, step in ((implicit_diffusion, "u closed by C6"), (newton, "it is written out")):
+config = wb.Config(strict=True, decisions={"close": True, "unroll_fully": True})
+for f, step in ((implicit_diffusion, "u closed by C6"), (newton, "it is unrolled")):
     np.testing.assert_allclose(wb.grad(f, config=config)(0.1), jax.grad(f)(0.1), rtol=1e-9)
     assert step in wb.explain(f, 0.1, config=config).trace["loops"][0]["steps"]
 """

@@ -92,7 +92,7 @@ class Staged:
         # It is from `jax_debug_nans`, which has the user's line only if JAX runs the user's code.
         with suppress(TypeError, ValueError):
             self._plain(*call.args, **call.kwargs)
-        found.add_note("wb.find_nan(f, *args) names the line, and the trip of a loop.")
+        found.add_note("wb.find_nan(f, *args) names the line, and the iteration of a loop.")
         raise found
 
     def _called(self, call: Call, setting: Static | None) -> Any:

@@ -70,7 +70,7 @@ class Explanation:
 
     @property
     def namespace(self) -> dict[str, Any]:
-        """What `code` cannot spell out. `exec(code, dict(namespace))` runs it."""
+        """The objects that `code` names. `exec(code, dict(namespace))` runs it."""
         return self._compilation.module.namespace if self._compilation.module else {}
 
     @property

@@ -170,6 +170,6 @@ def _shown(row: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _heading(origin: Origin, *, is_ours: bool) -> str:
-    trip = "" if origin.iteration is None else f", in iteration {origin.iteration}"
+    when = "" if origin.iteration is None else f", in iteration {origin.iteration}"
     whose = "The result is not finite." if is_ours else "JAX's result is not finite, but ours is."
-    return f"{whose} The trouble starts in the {origin.phase} on line {origin.line}{trip}."
+    return f"{whose} The trouble starts in the {origin.phase} on line {origin.line}{when}."

@@ -65,7 +65,7 @@ def recipe(parts: Mapping[str, Any]) -> dict[str, Any]:
     writer, added = _Writer(), order.current().added
     passes = {x.added.name: writer.tried(partial(writer.added, x)) for x in added}
     for_passes = len(writer.lines)
-    written = {name: writer.tried(partial(writer.spelled, x)) for name, x in parts.items()}
+    written = {name: writer.tried(partial(writer.source_of, x)) for name, x in parts.items()}
     return {"setup": writer.lines, "for_passes": for_passes, "passes": passes, "parts": written}
 
 
@@ -87,14 +87,14 @@ class _Writer:
     def added(self, added: Added) -> str:
         each, after = added
         if isinstance(rule := each.origin, Identity):
-            sides = ", ".join(self.spelled(x) for x in (rule.before, rule.after))
+            sides = ", ".join(self.source_of(x) for x in (rule.before, rule.after))
             return f"wb.extend.identity({each.name!r}, {sides}, default={rule.default})"
         if isinstance(rule, Written):
             decorator = f"wb.extend.rewrite({rule.statement!r}, default={rule.default})"
-            return f"{decorator}({self.spelled(rule.match)})"
-        return f"wb.extend.register({self.spelled(each)}, after={after!r})"
+            return f"{decorator}({self.source_of(rule.match)})"
+        return f"wb.extend.register({self.source_of(each)}, after={after!r})"
 
-    def spelled(self, x: Any) -> str:
+    def source_of(self, x: Any) -> str:
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise _Unwritable
@@ -105,25 +105,25 @@ class _Writer:
         if isinstance(x, np.ndarray | np.generic | jax.Array):
             return _array(x)
         if type(x) in (tuple, list):
-            items = list(map(self.spelled, x))
+            items = list(map(self.source_of, x))
             return tuple_of(items) if type(x) is tuple else f"[{', '.join(items)}]"
         if type(x) is dict:
-            return f"{{{', '.join(f'{self.spelled(k)}: {self.spelled(x[k])}' for k in x)}}}"
+            return f"{{{', '.join(f'{self.source_of(k)}: {self.source_of(x[k])}' for k in x)}}}"
         if type(x) is partial:
             return self._call("functools.partial", (x.func, *x.args), x.keywords)
         if isinstance(x, WithData):
             return self._call("wb.bind", (x.func,), x.keywords)
         if isinstance(x, tuple):
-            return self._call(self.spelled(type(x)), x, {})
+            return self._call(self.source_of(type(x)), x, {})
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             own = {each.name: getattr(x, each.name) for each in dataclasses.fields(x)}
-            return self._call(self.spelled(type(x)), (), own)
+            return self._call(self.source_of(type(x)), (), own)
         # Printed plainly, a symbol such as gamma would be read back as SymPy's function.
         return f"sympy.S({sympy.srepr(x)!r})" if isinstance(x, sympy.Expr) else self._named(x)
 
     def _call(self, function: str, args: Any, keywords: Mapping[str, Any]) -> str:
-        own = (f"{key}={self.spelled(x)}" for key, x in keywords.items())
-        return f"{function}({', '.join([*map(self.spelled, args), *own])})"
+        own = (f"{key}={self.source_of(x)}" for key, x in keywords.items())
+        return f"{function}({', '.join([*map(self.source_of, args), *own])})"
 
     def _named(self, x: Any) -> str:
         """A function or a class."""
@@ -175,9 +175,9 @@ class _Writer:
         for arg in (each for each in ast.walk(node.args) if isinstance(each, ast.arg)):
             arg.annotation = None
         keywords = inner.__kwdefaults__ or {}
-        node.args.defaults = [ast.Name(self.spelled(each)) for each in inner.__defaults__ or ()]
+        node.args.defaults = [ast.Name(self.source_of(each)) for each in inner.__defaults__ or ()]
         node.args.kw_defaults = [
-            ast.Name(self.spelled(keywords[arg.arg])) if arg.arg in keywords else None
+            ast.Name(self.source_of(keywords[arg.arg])) if arg.arg in keywords else None
             for arg in node.args.kwonlyargs
         ]
         code, cells = inner.__code__, [cell.cell_contents for cell in inner.__closure__ or ()]
@@ -195,7 +195,7 @@ class _Writer:
         elif getattr(x, "__name__", None) == name:
             self._named(x)
         else:
-            self._bind(name, x, lambda: f"{name} = {self.spelled(x)}")
+            self._bind(name, x, lambda: f"{name} = {self.source_of(x)}")
 
 
 def _array(x: Any) -> str:

@@ -80,7 +80,7 @@ def _number_in(node: ast.expr) -> Any:
 
 
 class _Arrays(ast.NodeTransformer):
-    """It replaces the arrays that a recipe spells. A function's body is source, and stays."""
+    """It replaces the arrays that a recipe holds. A function's body is source, and stays."""
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
         node.args = self.visit(node.args)

@@ -25,7 +25,7 @@ from workbench.compiler.ir.constants import constant
 from workbench.compiler.ir.nodes import Region, Type, Value
 from workbench.compiler.ir.table import TABLE, definition
 from workbench.compiler.rewrite import Pass
-from workbench.extend.patterns import Identity, spellings
+from workbench.extend.patterns import Identity, operations_for
 
 VARIABLES = "abcdefgh"
 #: Arrays are square, so that any of the operations can follow any other.
@@ -168,7 +168,7 @@ def trees_for(each: Pass) -> Iterator[Tree]:
 def _tree(expr: Expr, names: Mapping[Expr, str]) -> Tree:
     if expr.is_Symbol or expr.is_number:
         return Tree(names[expr] if expr.is_Symbol else float(expr))
-    kind, operands, params = spellings(expr)[0]
+    kind, operands, params = operations_for(expr)[0]
     return Tree(Step(kind, len(operands), params), tuple(_tree(x, names) for x in operands))
 
 

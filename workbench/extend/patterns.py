@@ -27,7 +27,7 @@ _MOST_TERMS = 8
 _COMPOUND = ("log1p", "expm1", "exp_minus_one", "softplus", "logistic", "sigmoid", "exp2", "relu")
 
 
-class Spelling(NamedTuple):
+class Application(NamedTuple):
     kind: str
     operands: tuple[Expr, ...]
     params: Mapping[str, Any] = {}
@@ -55,7 +55,7 @@ class Identity:
             if len(node.args) > _MOST_TERMS:
                 raise ValueError(f"a sum or product in a rule may have up to {_MOST_TERMS} terms")
             if not (
-                node.is_Symbol or (node.is_number and node.is_extended_real) or spellings(node)
+                node.is_Symbol or (node.is_number and node.is_extended_real) or operations_for(node)
             ):
                 raise ValueError(f"a rule in SymPy cannot hold {node}: use wb.extend.rewrite")
 
@@ -83,7 +83,7 @@ def built(b: Builder, expr: Expr, bound: Bound, dtype: Any) -> Value:
         return bound[expr]
     if expr.is_number:
         return constant(float(expr), dtype)
-    kind, operands, params = spellings(expr)[0]
+    kind, operands, params = operations_for(expr)[0]
     return b.emit(kind, *(built(b, x, bound, dtype) for x in operands), **params)
 
 
@@ -100,14 +100,14 @@ def _matches(pattern: Expr, value: Value, bound: Bound) -> Iterator[Bound]:
 
 
 def _matches_of(pattern: Expr, op: Op, bound: Bound) -> Iterator[Bound]:
-    for kind, operands, params in spellings(pattern):
+    for kind, operands, params in operations_for(pattern):
         if kind == op.kind and params.items() <= op.params.items():
             for first in _matches(operands[0], op.args[0], bound):
                 yield from _matches(operands[1], op.args[1], first) if operands[1:] else [first]
 
 
 @cache
-def spellings(expr: Expr) -> list[Spelling]:
+def operations_for(expr: Expr) -> list[Application]:
     """The operations that could give it. The first is the one to build it with."""
     if expr.is_Add:
         found = _sums(expr)
@@ -118,7 +118,7 @@ def spellings(expr: Expr) -> list[Spelling]:
     return [*_compounds(expr), *found]
 
 
-def _compounds(expr: Expr) -> Iterator[Spelling]:
+def _compounds(expr: Expr) -> Iterator[Application]:
     x = sympy.Wild("x")
     for kind in _COMPOUND:
         form = MEANINGS[kind]
@@ -128,7 +128,7 @@ def _compounds(expr: Expr) -> Iterator[Spelling]:
         # SymPy would also find that `a` is `1 + (a - 1)`.
         is_inside = sympy.count_ops(part) < sympy.count_ops(expr) and expr.has(part, -part)
         if is_inside and form(part) == expr:
-            yield Spelling(kind, (part,))
+            yield Application(kind, (part,))
 
 
 def _halves(parts: tuple[Expr, ...]) -> Iterator[tuple[list[Expr], list[Expr]]]:
@@ -141,40 +141,40 @@ def _halves(parts: tuple[Expr, ...]) -> Iterator[tuple[list[Expr], list[Expr]]]:
             yield left, right
 
 
-def _sums(expr: Expr) -> Iterator[Spelling]:
+def _sums(expr: Expr) -> Iterator[Application]:
     for left, right in _halves(tuple(expr.as_ordered_terms())):
         a, b = Add(*left), Add(*right)
-        both = [Spelling("add", (a, b)), Spelling("sub", (a, -b))]
+        both = [Application("add", (a, b)), Application("sub", (a, -b))]
         yield from both[:: -1 if b.could_extract_minus_sign() else 1]
 
 
-def _products(expr: Expr) -> Iterator[Spelling]:
-    negated = [Spelling("neg", (-expr,))] * expr.could_extract_minus_sign()
+def _products(expr: Expr) -> Iterator[Application]:
+    negated = [Application("neg", (-expr,))] * expr.could_extract_minus_sign()
     above, below = sympy.fraction(expr, exact=True)
     yield from negated * (expr.args[0] is S.NegativeOne)
-    yield from [Spelling("div", (above, below))] * (below != 1)
+    yield from [Application("div", (above, below))] * (below != 1)
     for left, right in _halves(expr.args):
         a, b = Mul(*left), Mul(*right)
-        yield from (Spelling("mul", (a, b)), Spelling("div", (a, 1 / b)))
+        yield from (Application("mul", (a, b)), Application("div", (a, 1 / b)))
     yield from negated
-    yield from [Spelling("add", (expr / 2, expr / 2))] * (expr.args[0] == 2)
+    yield from [Application("add", (expr / 2, expr / 2))] * (expr.args[0] == 2)
 
 
-def _powers(base: Expr, exponent: Expr) -> Iterator[Spelling]:
+def _powers(base: Expr, exponent: Expr) -> Iterator[Application]:
     for kind, root in {"sqrt": S.Half, "rsqrt": -S.Half}.items():
-        yield from [Spelling(kind, (base,))] * (exponent == root)
+        yield from [Application(kind, (base,))] * (exponent == root)
     if exponent.is_Integer:
-        yield Spelling("integer_pow", (base,), {"y": int(exponent)})
+        yield Application("integer_pow", (base,), {"y": int(exponent)})
         for k in range(1, min(int(exponent), _MOST_TERMS)):
-            yield Spelling("mul", (base**k, base ** (exponent - k)))
-    yield Spelling("pow", (base, exponent))
+            yield Application("mul", (base**k, base ** (exponent - k)))
+    yield Application("pow", (base, exponent))
     if exponent.could_extract_minus_sign():
-        yield Spelling("div", (S.One, base**-exponent))
+        yield Application("div", (S.One, base**-exponent))
 
 
-def _calls(expr: Expr) -> Iterator[Spelling]:
+def _calls(expr: Expr) -> Iterator[Application]:
     for kind, meaning in MEANINGS.items():
         is_it = meaning is expr.func and isinstance(expr, Expr)
         if is_it and len(expr.args) == len(TABLE[kind].operands):
-            yield Spelling(kind, expr.args)
-            yield from [Spelling(kind, expr.args[::-1])] * (kind in ("max", "min"))
+            yield Application(kind, expr.args)
+            yield from [Application(kind, expr.args[::-1])] * (kind in ("max", "min"))

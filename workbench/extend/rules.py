@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sympy import Expr
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.nodes import Op, Region, Value
 from workbench.compiler.ir.sites import fingerprint
@@ -64,7 +64,7 @@ def pass_of(name: str, origin: Written | Identity) -> Pass:
             site = fingerprint(op.kind, [op])
             if not context.decide(decision, site, default, at=op):
                 return None
-            context.rewrote(entry, op, spelled(op.result), spelled(new), site=site)
+            context.rewrote(entry, op, side_of(op.result), side_of(new), site=site)
             return [new]
 
         return if_rewritten(region, replace)

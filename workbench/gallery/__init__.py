@@ -108,8 +108,10 @@ def _branches(rng: Generator) -> Arguments:
     return (rng.normal(),), {}
 
 
-def _repeated_sum(trips: int, rng: Generator) -> Arguments:
-    return (rng.normal(), rng.normal(), rng.integers(trips // 2, trips)), {"most": trips}
+def _repeated_sum(iterations: int, rng: Generator) -> Arguments:
+    return (rng.normal(), rng.normal(), rng.integers(iterations // 2, iterations)), {
+        "most": iterations
+    }
 
 
 def _learner(trials: int, rng: Generator) -> Arguments:

@@ -36,7 +36,7 @@ def repeated_sum(x: Array, a: Array, k: Any, *, most: int) -> Any:
 
 
 def repeated_sum_in_jax(x: Array, a: Array, k: Array, *, most: int) -> Any:
-    """JAX's reverse mode needs a bound on the trips, and goes through them all."""
+    """JAX's reverse mode needs a bound on the iterations, and goes through them all."""
     return lax.fori_loop(0, most, lambda i, s: jnp.where(i < k, s + x, s), a)
 
 

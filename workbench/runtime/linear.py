@@ -25,8 +25,8 @@ def linear_map(
 ) -> list[Array]:
     """`forward(known, operands)`, whose transpose is `backward(known, cotangents)`.
 
-    A cotangent that is known to be zero is None, so that it need meet no infinite slope. `like`
-    gives the results' shapes and dtypes. Neither function may close over a traced value.
+    A cotangent that is known to be zero is None, so that it need meet no infinite derivative.
+    `like` gives the results' shapes and dtypes. Neither function may close over a traced value.
     """
     types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in like)
     return list(

@@ -1,8 +1,8 @@
 """The states of a recurrence that is linear in a semiring, by an associative scan.
 
-Each trip is a matrix, and products of matrices can be taken in any grouping. The states are checked
-against the step itself, and come from the plain loop if they fail. Their tangents follow an affine
-recurrence in the step's own Jacobians, so that ties and custom rules are as in the loop.
+Each iteration is a matrix, and products of matrices can be taken in any grouping. The states are
+checked against the step itself, and come from the plain loop if they fail. Their tangents follow an
+affine recurrence in the step's own Jacobians, so that ties and custom rules are as in the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ def _jacobians(every: Callable[[Array], Array], states: Array) -> Array:
 
 
 def _affine(matrices: Array, offsets: Array, init: Array) -> tuple[Array, Array]:
-    """The state after each trip, and whether every product was finite."""
+    """The state after each iteration, and whether every product was finite."""
 
     def then(first: Any, second: Any) -> Any:
         product = jnp.sum(second[0][..., None] * first[0][..., None, :, :], -2)
@@ -70,7 +70,7 @@ def states_after(
     rows: Sequence[Array],
     shared: Sequence[Array],
 ) -> Array:
-    """The state after each trip, in the "affine", the "log" or the "max" semiring."""
+    """The state after each iteration, in the "affine", the "log" or the "max" semiring."""
     count = len(rows)
     axes = (0, *[0] * count, *[None] * len(shared))
     every = jax.vmap(step, axes, axis_size=length)
@@ -96,11 +96,11 @@ def states_after(
             ((again == after) | (abs(again - after) <= allowed)).all() & finite.all()
         )
 
-        def trip(state: Array, own: Sequence[Array]) -> tuple[Array, Array]:
+        def iteration(state: Array, own: Sequence[Array]) -> tuple[Array, Array]:
             return (step(state, *own, *others[count:]),) * 2
 
         def by_loop() -> Array:
-            return lax.scan(trip, init, others[:count], length=length)[1]
+            return lax.scan(iteration, init, others[:count], length=length)[1]
 
         return lax.cond(is_sound, lambda: after, by_loop), is_sound
 
@@ -114,13 +114,13 @@ def states_after(
             pushed = moved.jvp(lambda *xs: [every(before, *xs)], others, tangents[1:])[1]
             offsets = instantiated(pushed[0])
 
-        def trip(state: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        def iteration(state: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
             return (_times(own[0], state) + own[1],) * 2
 
         found = lax.cond(
             is_sound,
             lambda: _affine(matrices, offsets, start)[0],
-            lambda: lax.scan(trip, start, (matrices, offsets))[1],
+            lambda: lax.scan(iteration, start, (matrices, offsets))[1],
         )
         return (after, is_sound), (found, SymbolicZero(jax.typeof(is_sound).to_tangent_aval()))
 

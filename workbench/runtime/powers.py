@@ -66,11 +66,11 @@ def squarings(size: int, most: int) -> int:
 
 
 def affine_power(
-    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
+    moved: Array, scaled: Array, offset: Array, start: Array, iterations: Any, *, most: int
 ) -> tuple[Array, Array]:
-    """The state after `trips` <= `most` steps of x -> (moved + scaled) @ x + offset (rule C6).
+    """The state after `iterations` <= `most` steps of x -> (moved + scaled) @ x + offset (rule C6).
 
-    Leading axes are independent lanes, and may each have their own `trips`.
+    Leading axes are independent lanes, and may each have their own `iterations`.
     """
     size, dtype = start.shape[-1], start.dtype
     kind: Any = ScalarMap if size <= LARGEST_SCALAR_MAP else DenseMap
@@ -97,7 +97,12 @@ def affine_power(
         return (x, state[1] & sound), None
 
     trusted = _in_range(moved + scaled, offset, start)
-    state = kind.of(moved, scaled, offset), kind.split(clamped(start)), jnp.asarray(trips), trusted
+    state = (
+        kind.of(moved, scaled, offset),
+        kind.split(clamped(start)),
+        jnp.asarray(iterations),
+        trusted,
+    )
     (step, x, left, trusted), _ = lax.scan(square, state, length=rounds)
     if most >> rounds:
         (x, trusted), _ = lax.scan(
@@ -107,12 +112,12 @@ def affine_power(
 
 
 def scalar_power(
-    moved: Array, scaled: Array, offset: Array, start: Array, trips: Any, *, most: int
+    moved: Array, scaled: Array, offset: Array, start: Array, iterations: Any, *, most: int
 ) -> tuple[Array, Array]:
     """`affine_power` of x -> (moved + scaled) * x + offset, element by element."""
     moved, scaled = (jnp.expand_dims(part, (-1, -2)) for part in (moved, scaled))
     offset, start = (jnp.expand_dims(part, -1) for part in (offset, start))
-    x, trusted = affine_power(moved, scaled, offset, start, trips, most=most)
+    x, trusted = affine_power(moved, scaled, offset, start, iterations, most=most)
     return x[..., 0], trusted
 
 

@@ -1,7 +1,7 @@
 """Functions that keep their digits at both ends of the range, in every derivative.
 
 The logistic ones are analytic on either side of zero, so no kink is differentiated. They are built
-on one exponential, which XLA computes once for a value and its slope.
+on one exponential, which XLA computes once for a value and its derivative.
 """
 
 import math
@@ -60,7 +60,7 @@ def times_sigmoid_slope(k: Array, x: Array) -> Array:
 
 @jax.custom_jvp
 def exp_minus_one(x: Array) -> Array:
-    """`expm1`, with exp(x) for its slope. JAX's own is expm1(x) + 1, which is 0 below -37."""
+    """`expm1`, with exp(x) for its derivative. JAX's own is expm1(x) + 1, which is 0 below -37."""
     return jnp.expm1(x)
 
 

@@ -46,7 +46,7 @@ def blocked_scan(
     retaped: bool = False,
     **options: Any,
 ) -> Any:
-    """`lax.scan`, as a scan over blocks of `block` trips, and another over those that are left.
+    """`lax.scan`, as a scan over blocks of `block` iterations, and another over the rest.
 
     If it is `retaped`, reverse mode runs each block again, and keeps no tape of the others.
     """
@@ -55,8 +55,8 @@ def blocked_scan(
     if reverse:
         whole, last = slice(rest, length), slice(0, rest)
 
-    def run(state: Any, rows: Any, trips: int = block) -> Any:
-        return lax.scan(step, state, rows, length=trips, reverse=reverse, **options)
+    def run(state: Any, rows: Any, iterations: int = block) -> Any:
+        return lax.scan(step, state, rows, length=iterations, reverse=reverse, **options)
 
     blocks = jax.tree.map(lambda x: x[whole].reshape(count, block, *x.shape[1:]), xs)
     each = compat.checkpoint(run, prevent_cse=False) if retaped else run

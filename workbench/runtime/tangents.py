@@ -169,8 +169,8 @@ def with_jacobian(
                     p.reshape(x.shape).astype(x.dtype) for p, x in zip(parts, seeds, strict=True)
                 )
 
-            # A cotangent of NaN would spoil, through a zero, a slope that it has no bearing on.
-            # A tangent that has underflowed would still count beside a huge cotangent.
+            # A cotangent of NaN would spoil, through a zero, a derivative that it has no bearing
+            # on. A tangent that has underflowed would still count beside a huge cotangent.
             magnified = [x * (float(jnp.finfo(x.dtype).max) ** 0.6) for x in given.take(cts)]
             is_finite = all_finite((stacks, magnified))
             return lax.cond(

@@ -161,7 +161,7 @@ def searched_by(passes: Sequence[str]) -> set[str]:
     return {decision for name in names for decision in known[name]}
 
 
-def spelled(base: Config, passes: Sequence[str], **others: Any) -> str:
+def options_as_source(base: Config, passes: Sequence[str], **others: Any) -> str:
     """The arguments that are not the default, as Python, for the log."""
     given = [f"{name}={value!r}" for name, value in others.items() if value]
     given += [f"passes={passes!r}"] * (passes != GROUPS)

@@ -92,7 +92,7 @@ def _traits(op: Op | None) -> dict[str, float]:
     if isinstance(op, Loop):
         inside = list(op.body.walk())
         return traits | {
-            "trips": estimate.trips(op),
+            "trips": estimate.trip_count(op),
             "state": sum(carry.entry.size for carry in op.carries),
             "operations": len(inside),
             "widest": max(map(largest_size, inside), default=1),

@@ -75,7 +75,7 @@ class Trial:
     #: A digest of the compiled code.
     code: str | None = None
     message: str = ""
-    #: What its compiled code does, as `xla.kernels.summary` counts it, and the core's "estimate".
+    #: What its compiled code does, as `xla.hlo.summary` counts it, and the core's "estimate".
     work: dict[str, float] = field(default_factory=dict)
     #: The share of its time, or of an ancestor's, in the kernels of each kind and size.
     profile: dict[tuple[str, int], float] = field(default_factory=dict)

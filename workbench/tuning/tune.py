@@ -33,8 +33,8 @@ from workbench.tuning.arguments import (
     keywords_for,
     lost_in_a_sampler,
     not_searched,
+    options_as_source,
     searched_by,
-    spelled,
 )
 from workbench.tuning.confirm import DEFAULT, TUNED, confirmed, started
 from workbench.tuning.evaluate import Evaluator
@@ -140,7 +140,7 @@ def tune(
     manual = [enqueued(problem, each) for each in sets]
     kind = STRATEGIES[strategy] if isinstance(strategy, str) else strategy
     name = strategy if isinstance(strategy, str) else strategy.__name__
-    options = spelled(
+    options = options_as_source(
         base,
         passes,
         budget_s=budget_s,

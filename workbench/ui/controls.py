@@ -162,8 +162,8 @@ def _title(trace: Trace, source: int | None, loop: int | None) -> str:
     line = trace["sources"][source]["line"]
     if loop is None:
         return f"Line {line}"
-    trips = trace["own_loops"][loop]["trips"]
-    return f"Loop on line {line}" + (f", {counted(trips, 'trip')}" if trips else "")
+    iterations = trace["own_loops"][loop]["trips"]
+    return f"Loop on line {line}" + (f", {counted(iterations, 'iteration')}" if iterations else "")
 
 
 def _for_the_whole(trace: Trace, made: Choices) -> Iterator[Group]:

@@ -29,8 +29,10 @@ class Gains:
         others = {x for x in settings.items() if x[0] != key}
 
         def timed(choice: Any) -> float | None:
-            spelt = self._speedups.get(frozenset({*others, (key, choice)}))
-            return spelt or (self._speedups.get(frozenset(others)) if choice == default else None)
+            explicit = self._speedups.get(frozenset({*others, (key, choice)}))
+            return explicit or (
+                self._speedups.get(frozenset(others)) if choice == default else None
+            )
 
         def searched(choice: Any) -> float | None:
             return 1.0 if choice == default else self._worth.get((key, choice))

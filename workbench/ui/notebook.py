@@ -42,7 +42,9 @@ def call_in(frame: FrameType | None) -> list[str] | None:
     return None
 
 
-def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str) -> list[str]:
+def call_as_source(
+    f: Function, args: Sequence[Any], typed: list[str] | None, own: str
+) -> list[str]:
     """Python for the function and its arguments. `own` is that for the workbench that has them."""
     if typed and not typed[0].startswith("*"):
         return typed
@@ -50,7 +52,7 @@ def spelled(f: Function, args: Sequence[Any], typed: list[str] | None, own: str)
     return [name, *(x or f"{own}.args[{k}]" for k, x in enumerate(map(_variable, args)))]
 
 
-def keywords_spelled(keywords: Mapping[str, Any], own: str) -> list[str]:
+def keywords_as_source(keywords: Mapping[str, Any], own: str) -> list[str]:
     """The same for a model's keyword arguments."""
     return [f"{key}={_variable(x) or f'{own}.keywords[{key!r}]'}" for key, x in keywords.items()]
 

@@ -96,13 +96,13 @@ class Workbench(ipywidgets.VBox):
     def python(self) -> str:
         """Code that makes a workbench in this state, in this notebook."""
         subject, own = self._program.now.subject, f"wb.Workbench.numbered({self._page.number})"
-        f, *args = notebook.spelled(self.f, self.args, self._typed, own)
+        f, *args = notebook.call_as_source(self.f, self.args, self._typed, own)
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
         data = ", include_data=True" * self._page.include_data
         use = f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)"
         if posterior_of(subject.f):
             use, options = f"bound_model = wb.bind({f}, config=config)", ""
-            args += notebook.keywords_spelled(self.keywords, own)
+            args += notebook.keywords_as_source(self.keywords, own)
         return (
             "import workbench as wb\n\n"
             f"config = wb.{self.config!r}\n"

@@ -30,7 +30,7 @@ export interface Node {
 export interface Edge {
   from: Node;
   to: Node;
-  /** It carries a value to a loop's next trip. */
+  /** It carries a value to a loop's next iteration. */
   isBack: boolean;
 }
 

@@ -49,7 +49,7 @@ function verdictOf(trace: Trace, loops: OwnLoop[]): string {
         ? "which is still"
         : "which is no longer"
       : `of which ${left || "none"} must still be`;
-  return `${trace.name} has ${count ? `${counted(count, "loop")}, ${rest} run trip by trip` : "no loop"}.`;
+  return `${trace.name} has ${count ? `${counted(count, "loop")}, ${rest} run one iteration at a time` : "no loop"}.`;
 }
 
 export function OverviewView(props: ViewProps) {
@@ -153,7 +153,7 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
         <small className="phi-key">
           {measured
             ? "Each line’s share of the time: dark for the forward pass, and light for the backward. " +
-              "≈ marks an estimated part of a measured whole. A loop’s own line has the storing of its trips."
+              "≈ marks an estimated part of a measured whole. A loop’s own line has the storing of its iterations."
             : `Each line’s estimated share of the arithmetic.${isLive ? "" : " wb.Workbench and wb.profile measure the time."}`}
         </small>
       </>
@@ -179,14 +179,17 @@ function LoopCard(props: ViewProps & { loop: OwnLoop; number: number; spent: Bot
   const { trace, live, state, go, loop, number, spent } = props;
   const line = trace.sources[loop.source ?? -1];
   const { ours, jax } = spent;
-  const trips = loop.trips === null ? "trips that its data decide" : counted(loop.trips, "trip");
+  const iterations =
+    loop.trips === null
+      ? "a trip count that is known only at run time"
+      : counted(loop.trips, "iteration");
   const hasControls = live && state?.controls.groups?.some((group) => group.loop === number);
   const time = ({ time, tape }: Spent) => `${time}${tape ? `, and stores ${tape}` : ""}`;
   return (
     <section className={classes("phi-loop", loop.closed && "phi-closed")}>
       <div className="phi-heading">
         <b>
-          Loop{line && ` on line ${line.line}`}, {trips}
+          Loop{line && ` on line ${line.line}`}, {iterations}
           {ours && `: ${percent(ours)} of the ${ours.time ? "time" : "work"}`}
         </b>
         <button onClick={() => go("Phi-calculus", { loop })}>Derivation</button>

@@ -17,17 +17,18 @@ export const NOTATION: Notation[] = [
   {
     found: /\btimes[:,]|\bwhile \w+:/,
     latex: tex`\mathfrak{L}^{n}\; x = \ldots`,
-    meaning: "a loop that sets x in each of n trips. The trip’s number is i",
+    meaning: "a loop that sets x in each of n iterations. The iteration’s number is i",
   },
   {
     found: /φL\(/,
     latex: tex`\phi_L(p, x)`,
-    meaning: "x at the start of a trip: p in the first, and then what the last trip left",
+    meaning:
+      "x at the start of an iteration: p in the first, and then what the last iteration left",
   },
   {
     found: /φL'/,
     latex: tex`\phi_{L'}(p, x)`,
-    meaning: "x when the loop ends; p if it has no trips",
+    meaning: "x when the loop ends; p if it has no iterations",
   },
   { found: /φ[[(\d]/, latex: tex`\phi_{c}(a, b)`, meaning: "a where c holds, and b elsewhere" },
   {

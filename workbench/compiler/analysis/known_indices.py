@@ -1,4 +1,4 @@
-"""The integers in a loop's body that can be worked out now, for every trip."""
+"""The integers in a loop's body that can be worked out now, for every iteration."""
 
 import numpy as np
 
@@ -16,12 +16,12 @@ def known_integers(state: State, given: Tables | None = None) -> Tables:
     Those `given` are an enclosing loop's, with a last axis of length 1 for this one's positions.
     """
     loop, tables = state.loop, dict(given or {})
-    trips = np.arange(loop.length or 0)[:: -1 if loop.reverse else 1]
+    iterations = np.arange(loop.length or 0)[:: -1 if loop.reverse else 1]
     for carry in state.parallel:
         step = state.step_of(carry)
         if step is not None and foldable(step) and foldable(carry.init) and carry.init.size == 1:
             sign = -1 if carry.next.made_by("sub") else 1
-            table = carry.init.const.item() + sign * step.const.item() * trips
+            table = carry.init.const.item() + sign * step.const.item() * iterations
             tables[carry.entry] = table.astype(carry.init.dtype)
     for array, row in loop.reads:
         if isinstance(array.const, np.ndarray) and row.size == 1 and not row.type.is_float:

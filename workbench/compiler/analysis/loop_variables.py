@@ -1,4 +1,4 @@
-"""What each variable of a loop is, judged by its data flow and not by its spelling."""
+"""What each variable of a loop is, judged by its data flow and not by how it is written."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -12,7 +12,7 @@ from workbench.compiler.ir.ops.kept import row_update
 
 class Role(Enum):
     COUNTER = "a counter"
-    DELAY = "a value from the last trip"
+    DELAY = "a value from the last iteration"
     SUM = "a sum"
     SCATTER = "a sum into indexed rows"
     EXP_PRODUCT = "a product of exponentials"
@@ -33,7 +33,7 @@ class State:
             if bits := self._joint(operands(op)):
                 self._bits.update(dict.fromkeys(op.results, bits))
         self.roles = {carry: self._role(carry) for carry in self.carries}
-        #: The carries whose value in every trip is known without running the loop, in order.
+        #: The carries whose value in every iteration is known without running the loop, in order.
         self.parallel = [carry for carry in self.carries if self.roles[carry] is Role.COUNTER]
         while delays := [
             carry
@@ -52,7 +52,7 @@ class State:
         return value in self._bits
 
     def sources(self, *values: Value) -> list[Carry]:
-        """The carries that these values depend on within one trip."""
+        """The carries that these values depend on within one iteration."""
         bits = self._joint(values)
         return [carry for k, carry in enumerate(self.carries) if bits >> k & 1]
 
@@ -60,7 +60,7 @@ class State:
         return bool(self._bits.get(value, 0) & self._bits[carry.entry])
 
     def is_parallel(self, value: Value, but: Carry | None = None) -> bool:
-        """Whether `value` can be had for all trips at once, leaving the carry `but` aside."""
+        """Whether `value` can be had for all iterations at once, leaving the carry `but` aside."""
         return all(source == but or source in self.parallel for source in self.sources(value))
 
     def is_read(self, carry: Carry) -> bool:
@@ -69,7 +69,7 @@ class State:
         return any(self.depends(x, carry) for x in (*others, *(row for _, row in self.loop.writes)))
 
     def step_of(self, carry: Carry) -> Value | None:
-        """What is added to an integer variable in each trip, if that is all that happens to it."""
+        """The step of an integer induction variable, or None if it is not one."""
         op = carry.next.made_by("add", "sub")
         if op is None or not carry.entry.type.is_plain or carry.entry.dtype.kind not in "iu":
             return None
@@ -115,7 +115,7 @@ class State:
             return Role.SCATTER
         if self.exponents(carry):
             return Role.EXP_PRODUCT
-        # JAX shares the slope of a running maximum unevenly between ties, and `amax` evenly.
+        # JAX shares the derivative of a running maximum unevenly between ties, and `amax` evenly.
         is_extreme = not carry.entry.type.is_float and self.extreme(carry)
         return Role.EXTREME if is_extreme else Role.SEQUENTIAL
 

@@ -24,13 +24,13 @@ Mask = tuple[Test, ...]
 
 
 class Weight(NamedTuple):
-    """A slope that counts only where every test of `mask` holds. Elsewhere it may be NaN.
+    """A derivative that counts only where every test of `mask` holds. Elsewhere it may be NaN.
 
     Keeping the mask apart is rule C2: nothing is ever multiplied by an untaken branch's zero.
     """
 
     mask: Mask
-    slope: Expr
+    derivative: Expr
 
 
 @dataclass
@@ -43,11 +43,11 @@ class Differential:
     #: The factors that differentiating one operation at a time would keep.
     local_factors: list[Expr]
 
-    def slopes(self) -> list[Expr]:
-        return [weight.slope for row in self.weights.values() for weight in row.values()]
+    def derivatives(self) -> list[Expr]:
+        return [weight.derivative for row in self.weights.values() for weight in row.values()]
 
-    def with_slopes(self, slopes: Sequence[Expr]) -> "Differential":
-        new = iter(slopes)
+    def with_derivatives(self, derivatives: Sequence[Expr]) -> "Differential":
+        new = iter(derivatives)
         weights = {
             station: {source: Weight(weight.mask, next(new)) for source, weight in row.items()}
             for station, row in self.weights.items()
@@ -55,17 +55,21 @@ class Differential:
         return Differential(self.terms, self.stations, weights, self.local_factors)
 
     def branches(self, primal: Collection[Expr]) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """(station, source, slope) wherever the slope has a branch that is not the primal's own."""
+        """(station, source, derivative) for each derivative with a branch that the primal lacks."""
         branching: set[Expr] = set()
-        for node in postorder(self.slopes(), lambda x: () if x in primal else children(x)):
+        for node in postorder(self.derivatives(), lambda x: () if x in primal else children(x)):
             if node not in primal and (
                 isinstance(node, Phi) or not branching.isdisjoint(children(node))
             ):
                 branching.add(node)
         for station, row in self.weights.items():
             for source, weight in row.items():
-                if weight.mask or isinstance(weight.slope, Phi) or weight.slope in branching:
-                    yield station, source, _inside(self.terms, weight.mask, weight.slope)
+                if (
+                    weight.mask
+                    or isinstance(weight.derivative, Phi)
+                    or weight.derivative in branching
+                ):
+                    yield station, source, _inside(self.terms, weight.mask, weight.derivative)
 
     def tangents(self, of_input: Callable[[Value], Expr]) -> dict[Expr, Expr]:
         """The tangent of every station, given those of the active inputs."""
@@ -84,18 +88,24 @@ class Differential:
         """Sources that share a weight, up to its sign, are added before it is applied."""
         t = self.terms
         groups: dict[Weight, list[Expr]] = defaultdict(list)
-        for source, (mask, slope) in row.items():
-            if slope is not S.Zero and tangents[source] is not S.Zero:
-                negated = is_negation(slope) or slope is S.NegativeOne
-                slope = slope if not negated else S.One if slope.is_Number else slope.args[1]
-                groups[Weight(mask, slope)].append(
+        for source, (mask, derivative) in row.items():
+            if derivative is not S.Zero and tangents[source] is not S.Zero:
+                negated = is_negation(derivative) or derivative is S.NegativeOne
+                derivative = (
+                    derivative
+                    if not negated
+                    else S.One
+                    if derivative.is_Number
+                    else derivative.args[1]
+                )
+                groups[Weight(mask, derivative)].append(
                     t.neg(tangents[source]) if negated else tangents[source]
                 )
         addends = []
-        for (mask, slope), members in groups.items():
+        for (mask, derivative), members in groups.items():
             tangent = _inside(t, mask, _total(t, members))
-            finite = slope if slope.is_Number else _inside(t, mask, slope)
-            addends.append(tangent if slope is S.One else t.mul(finite, tangent))
+            finite = derivative if derivative.is_Number else _inside(t, mask, derivative)
+            addends.append(tangent if derivative is S.One else t.mul(finite, tangent))
         return _total(t, addends)
 
     def _tensor_tangent(self, y: Operation, tangents: dict[Expr, Expr]) -> Expr:
@@ -124,7 +134,7 @@ class Differential:
         t = self.terms
         scalars = {x: w for x, w in row.items() if not t.facts(x).shape and not w.mask}
         rest = self._combination({x: w for x, w in row.items() if x not in scalars}, tangents)
-        sums = {x: Weight((), t.rebuilt(y, [w.slope])) for x, w in scalars.items()}
+        sums = {x: Weight((), t.rebuilt(y, [w.derivative])) for x, w in scalars.items()}
         parts = [
             self._combination(sums, tangents),
             rest if rest is S.Zero else t.rebuilt(y, [rest]),
@@ -171,38 +181,44 @@ def differentiate(t: Terms, outputs: Sequence[Expr]) -> Differential:
 
 
 def _chained(t: Terms, weight: Weight, partial: Partial) -> Weight:
-    mask, slope = weight
+    mask, derivative = weight
     for factor in partial.factors:
-        slope = factor if slope is S.One else t.mul(slope, factor)
+        derivative = factor if derivative is S.One else t.mul(derivative, factor)
     if partial.test is not None:
         condition, wanted = partial.test
         if is_operation(condition, "not"):
             condition, wanted = condition.operands[0], not wanted
         mask = mask if (condition, wanted) in mask else (*mask, (condition, wanted))
-    return Weight(mask, slope)
+    return Weight(mask, derivative)
 
 
 def _merged(t: Terms, weights: Sequence[Weight]) -> Weight:
     """The sum of weights. Those from the two arms of one branch join into a phi."""
     by_mask: dict[Mask, Expr] = {}
-    for mask, slope in weights:
+    for mask, derivative in weights:
         while (
             mask
             and (other := by_mask.pop((*mask[:-1], (mask[-1][0], not mask[-1][1])), None))
             is not None
         ):
             (condition, wanted), mask = mask[-1], mask[:-1]
-            slope = t.phi(condition, slope, other) if wanted else t.phi(condition, other, slope)
-        by_mask[mask] = t.add(by_mask[mask], slope) if mask in by_mask else slope
+            derivative = (
+                t.phi(condition, derivative, other)
+                if wanted
+                else t.phi(condition, other, derivative)
+            )
+        by_mask[mask] = t.add(by_mask[mask], derivative) if mask in by_mask else derivative
     if len(by_mask) == 1:
         return Weight(*by_mask.popitem())
     common = tuple(test for test in next(iter(by_mask)) if all(test in mask for mask in by_mask))
     own = [tuple(test for test in mask if test not in common) for mask in by_mask]
-    slope = _total(t, [_inside(t, mask, s) for mask, s in zip(own, by_mask.values(), strict=True)])
+    derivative = _total(
+        t, [_inside(t, mask, s) for mask, s in zip(own, by_mask.values(), strict=True)]
+    )
     if all(own):
         either = reduce(lambda a, b: t.call("or", a, b), (_condition(t, mask) for mask in own))
         common += ((either, True),)
-    return Weight(common, slope)
+    return Weight(common, derivative)
 
 
 def _condition(t: Terms, mask: Mask) -> Expr:

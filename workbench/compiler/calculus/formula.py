@@ -25,9 +25,9 @@ class Formula(NamedTuple):
     | times, power, len | As in `ops.closed_forms` | |
     | entry | A loop variable's initial value, and its name | |
     | loop, exit | The index, the variables, their next and first values, any count | The `Loop` |
-    | stacked | The trip's index, an array, and its row in that trip | The `Loop` |
+    | stacked | The iteration's index, an array, and its row in that iteration | The `Loop` |
     | iterated | The initial values | The `Loop` |
-    | slope | A term, what it is differentiated by, and what is held fixed | |
+    | derivative | A term, what it is differentiated by, and what is held fixed | |
     | unshown | A formula, to which an operation is done that keeps its numbers | Its `Type` after |
     """
 

@@ -17,7 +17,7 @@ def _sigmoid(x: Expr) -> Expr:
     return 1 / (1 + exp(-x))
 
 
-def _slope(x: Expr) -> Expr:
+def _sigmoid_derivative(x: Expr) -> Expr:
     return _sigmoid(x) * _sigmoid(-x)
 
 
@@ -43,9 +43,9 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: log(1 + exp(x)),
     "logistic": _sigmoid,
     "sigmoid": _sigmoid,
-    "sigmoid_slope": _slope,
+    "sigmoid_slope": _sigmoid_derivative,
     "times_sigmoid": lambda k, x: k * _sigmoid(x),
-    "times_sigmoid_slope": lambda k, x: k * _slope(x),
+    "times_sigmoid_slope": lambda k, x: k * _sigmoid_derivative(x),
     "times_exp": lambda x, power: x * exp(power),
     "relu": lambda x: sympy.Max(x, 0),
 }

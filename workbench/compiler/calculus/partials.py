@@ -1,4 +1,4 @@
-"""The partial derivatives of elementwise terms, from the slopes that the table states."""
+"""The partial derivatives of elementwise terms, from the formulas in the table of operations."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ Test = tuple[Expr, bool]
 
 
 class Partial(NamedTuple):
-    """The slope in `operand`: the product of `factors` where `test` holds, and none elsewhere."""
+    """The derivative in `operand`: the product of `factors` where `test` holds, or else none."""
 
     operand: Expr
     factors: Sequence[Expr] = ()
@@ -27,7 +27,7 @@ class Partial(NamedTuple):
 
 def is_differentiable(op: Op) -> bool:
     """Whether the calculus can take this operation into a segment."""
-    return is_native(op) and not (op.result.active and TABLE[op.kind].slopes is Derivative.BY_JAX)
+    return is_native(op) and not (op.result.active and TABLE[op.kind].partials is Derivative.BY_JAX)
 
 
 def partials(t: Terms, y: Expr) -> list[Partial] | None:
@@ -36,15 +36,15 @@ def partials(t: Terms, y: Expr) -> list[Partial] | None:
         return None
     kind, operands, params = as_operation(y)
     entry = TABLE[kind]
-    if isinstance(entry.slopes, Derivative):
+    if isinstance(entry.partials, Derivative):
         return None
     numbers = {key: t.number(x) for key, x in params.items()}
     scope = _Scope(t, t.facts(y).dtype, dict(zip(entry.operands, operands, strict=True)) | numbers)
     scope.names["out"] = y
     return [
-        scope.partial(x, parsed(slope))
-        for x, slope in zip(operands, entry.slopes, strict=True)
-        if slope is not None and t.facts(x).active
+        scope.partial(x, parsed(derivative))
+        for x, derivative in zip(operands, entry.partials, strict=True)
+        if derivative is not None and t.facts(x).active
     ]
 
 
@@ -53,12 +53,15 @@ class _Scope(NamedTuple):
     dtype: Any
     names: dict[str, Expr]
 
-    def partial(self, operand: Expr, slope: Formula) -> Partial:
+    def partial(self, operand: Expr, derivative: Formula) -> Partial:
         test = None
-        if slope.head == "select" and "none" in (arm.head for arm in slope.args):
-            wanted = slope.args[2].head == "none"
-            test, slope = (self.term(slope.args[0]), wanted), slope.args[1 if wanted else 2]
-        return Partial(operand, [x for x in self.factors(slope) if x is not S.One], test)
+        if derivative.head == "select" and "none" in (arm.head for arm in derivative.args):
+            wanted = derivative.args[2].head == "none"
+            test, derivative = (
+                (self.term(derivative.args[0]), wanted),
+                derivative.args[1 if wanted else 2],
+            )
+        return Partial(operand, [x for x in self.factors(derivative) if x is not S.One], test)
 
     def factors(self, formula: Formula) -> Iterator[Expr]:
         """They stay apart, so that constants can merge and a factor can cancel."""

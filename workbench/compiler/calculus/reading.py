@@ -38,7 +38,7 @@ class Operands(NamedTuple):
     result: Type
 
 
-class Speller:
+class FormulaReader:
     """It goes `depth` operations down, and stops sooner at the values that the user named.
 
     Those in `given` are shown as they are given, and those in `through` are not stopped at.
@@ -77,13 +77,13 @@ class Speller:
         given, definitions = self.given, self.definitions
         for depth in _DEPTHS:
             self.given, self.definitions, self.nodes = dict(given), list(definitions), 0
-            formula = self.spelled(node, depth, top=True)
+            formula = self.read(node, depth, top=True)
             if self.nodes <= MOST_NODES:
                 break
         self.nodes = 0
         return formula
 
-    def spelled(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
+    def read(self, node: Node, depth: int, top: bool = False, wide: bool = True) -> Formula:
         """`wide` is whether the reader would broadcast it, as an elementwise operation does."""
         if depth == 0 and self.nodes <= MOST_NODES and self._size(node, _TINY + 1) <= _TINY:
             depth = _TINY
@@ -97,14 +97,14 @@ class Speller:
             return self.name(node, wide)
         if self._hides(op, wide):
             inner = op.args[-1]
-            return _unshown(self.spelled(inner, depth, top, wide), inner.shape, node.type)
+            return _unshown(self.read(inner, depth, top, wide), inner.shape, node.type)
         if not is_native(op) and not top:
             return self._introduced(node, depth)
         self.nodes += 1
         if (meaning := definition(op).meaning) is not None:
             return self.stated(op, meaning, depth)
         is_wide = definition(op).elementwise
-        args = [self.spelled(x, depth - 1, wide=is_wide) for x in op.args]
+        args = [self.read(x, depth - 1, wide=is_wide) for x in op.args]
         return _applied(op.kind, args, op.params, [x.type for x in op.args], node.type)
 
     def _size(self, node: Node, most: int) -> int:
@@ -132,7 +132,7 @@ class Speller:
         origin = expr.value if isinstance(expr, Variable) else self._origin(expr)
         if name.head != "name" or name.data.of is not origin:
             name = Formula("name", data=Name(None, expr))
-            self.definitions.append(Formula("is", (name, self.spelled(expr, 2, top=True))))
+            self.definitions.append(Formula("is", (name, self.read(expr, 2, top=True))))
         self.given[expr] = name
         return name
 
@@ -168,9 +168,9 @@ class Speller:
         kind, operands, params = as_operation(expr)
         own = [Type(*terms.facts(x)[:2]) for x in (*operands, expr)]
         if TABLE[kind].is_transparent and self._is_unshown(kind, own[-2], own[-1], True):
-            return _unshown(self.spelled(operands[-1], depth, top), own[-2].shape, own[-1])
+            return _unshown(self.read(operands[-1], depth, top), own[-2].shape, own[-1])
         self.nodes += 1
-        args, types = [self.spelled(x, depth - 1) for x in operands], own[:-1]
+        args, types = [self.read(x, depth - 1) for x in operands], own[:-1]
         if isinstance(expr, Operation) and not TABLE[kind].elementwise:
             for k, full in enumerate(expr.signature.operands):
                 if full.shape != types[k].shape:
@@ -199,7 +199,7 @@ class Speller:
             if name in operands:
                 if uniform(x := operands[name]) == 0 and x.type.is_float:
                     return _ZERO
-                found = self.spelled(x, depth - 1, wide=is_wide)
+                found = self.read(x, depth - 1, wide=is_wide)
                 return _in_full(found, x.type) if body.head == "list_over" else found
             if name in lets:
                 return instance(lets[name], is_inline=True)

@@ -75,7 +75,7 @@ def _distinct(wanted: Mapping[Any, str], given: Mapping[Any, str]) -> dict[Any, 
 
 
 def _precedence(of: Any) -> int:
-    """Of the values of one variable, that at the start of a trip has the plain name."""
+    """Of the values of one variable, that at the start of an iteration has the plain name."""
     return int(of.op is not None) if isinstance(of, Value) else 2
 
 
@@ -154,7 +154,7 @@ _NOTATION = {
     "entry": ("φL({0}, {1})", r"\phi_L\left({0}, {1}\right)", _ATOM),
     "exit": ("{1} = φL'({3}, {2})", r"{1} = \phi_{{L'}}\left({3}, {2}\right)", _LOOSEST),
     "select": ("φ[{0}]({1}, {2})", r"\phi_{{{0}}}\left({1}, {2}\right)", _ATOM),
-    "slope": ("∂[{1}]({0})", r"\partial_{{{1}}}\left({0}\right)", _ATOM),
+    "derivative": ("∂[{1}]({0})", r"\partial_{{{1}}}\left({0}\right)", _ATOM),
     "sqrt": ("sqrt({0})", r"\sqrt{{{0}}}", _ATOM),
     "abs": ("abs({0})", r"\left|{0}\right|", _ATOM),
     "sum_over": ("Σ[{0}]({1})", r"\sum_{{{0}}}\left({1}\right)", _ATOM),
@@ -216,7 +216,7 @@ class Printer:
                 ("{0} < {2}",) * 2 if is_from_zero else ("{1} <= {0} < {2}", r"{1} \le {0} < {2}")
             )
             parts = [_filled(over[0], over[1], parts), parts[3]]
-        if head == "slope" and parts[2:]:
+        if head == "derivative" and parts[2:]:
             held = [parts[1], _joined(parts[2:])]
             parts[1] = _filled("{}, with {} fixed", r"{}, \text{{ with }} {} \text{{ fixed}}", held)
         if head in _NOTATION:

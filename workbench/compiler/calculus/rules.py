@@ -18,8 +18,10 @@ def rule(name: str, title: str, statement: str) -> Rule:
 F1 = rule("F1", "identity", "φ(a, ..., a) = a")
 F2 = rule("F2", "distribution", "f(φ(a, b)) = φ(f(a), f(b))")
 F3 = rule("F3", "commutation", "φ[not c](a, b) = φ[c](b, a)")
-F4 = rule("F4", "loop entry", "φL(p, d) is p in the first trip, and the last trip's d after it")
-F5 = rule("F5", "loop exit", "φL'(p, d) is d at exit, if d is p before the first trip")
+F4 = rule(
+    "F4", "loop entry", "φL(p, d) is p in the first iteration, and the last iteration's d after it"
+)
+F5 = rule("F5", "loop exit", "φL'(p, d) is d at exit, if d is p before the first iteration")
 C1 = rule("C1", "distribution over one argument", "f(x, φ(a, b)) = φ(f(x, a), f(x, b))")
 C2 = rule("C2", "derivative of a branch", "∂φ(a, b) = φ(∂a, ∂b)")
 C3 = rule("C3", "exchange of branches", "φ1(φ2(a, b), c) = φ2(φ1(a, c), φ1(b, c))")

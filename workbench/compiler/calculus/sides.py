@@ -10,7 +10,7 @@ from sympy import Expr
 
 from workbench.compiler.calculus.forms import children
 from workbench.compiler.calculus.formula import Formula, Name
-from workbench.compiler.calculus.reading import Node, Speller
+from workbench.compiler.calculus.reading import FormulaReader, Node
 from workbench.compiler.calculus.terms import Terms, postorder
 from workbench.compiler.ir.dataflow import dependents
 from workbench.compiler.ir.names import is_users
@@ -34,20 +34,20 @@ class Side(ABC):
         return self.nodes
 
     @abstractmethod
-    def _spelled(self, speller: Speller) -> Formula: ...
+    def _read(self, reader: FormulaReader) -> Formula: ...
 
-    def _speller(self) -> Speller:
-        return Speller()
+    def _reader(self) -> FormulaReader:
+        return FormulaReader()
 
     def formula(self) -> Formula:
         """As deep as fits. What lies deeper is shown by a name."""
-        return self.with_speller()[0]
+        return self.with_reader()[0]
 
-    def with_speller(self) -> tuple[Formula, Speller]:
-        """The speller can go on to say what those names stand for."""
-        formula = self._spelled(speller := self._speller())
-        defined = speller.definitions
-        return Formula("where", (formula, *defined)) if defined else formula, speller
+    def with_reader(self) -> tuple[Formula, FormulaReader]:
+        """The reader can go on to say what those names stand for."""
+        formula = self._read(reader := self._reader())
+        defined = reader.definitions
+        return Formula("where", (formula, *defined)) if defined else formula, reader
 
     def original(self, node: Node) -> Node:
         """The program's own value, for one in the formula that is a copy."""
@@ -75,19 +75,19 @@ class Values(Side):
     def nodes(self) -> Sequence[Value]:
         return self.values
 
-    def _speller(self) -> Speller:
-        return Speller(shows_stops=self.shows_stops)
+    def _reader(self) -> FormulaReader:
+        return FormulaReader(shows_stops=self.shows_stops)
 
-    def _spelled(self, speller: Speller) -> Formula:
+    def _read(self, reader: FormulaReader) -> Formula:
         shown, count = self.values[:_MOST_ITEMS], len(self.values)
-        right = _together([speller.fitted(x) for x in shown], count)
+        right = _together([reader.fitted(x) for x in shown], count)
         if self.names is None:
             return right
         left = _together(list(map(_label, shown, self.names)), count)
         return Formula("is", (left, right))
 
 
-def spelled(value: Value) -> Values:
+def side_of(value: Value) -> Values:
     return Values([value])
 
 
@@ -100,24 +100,24 @@ class Term(Side):
     def nodes(self) -> Sequence[Expr]:
         return [self.expr]
 
-    def _speller(self) -> Speller:
-        return Speller(self.terms)
+    def _reader(self) -> FormulaReader:
+        return FormulaReader(self.terms)
 
-    def _spelled(self, speller: Speller) -> Formula:
-        return speller.fitted(self.expr)
+    def _read(self, reader: FormulaReader) -> Formula:
+        return reader.fitted(self.expr)
 
 
 @dataclass
-class Slope(Term):
-    """The slope of a term in `source`, with the other terms in `held` taken as constants."""
+class PartialDerivative(Term):
+    """The derivative of a term in `source`, with the other terms in `held` taken as constants."""
 
     source: Expr
     held: Collection[Expr]
 
-    def _speller(self) -> Speller:
-        speller = Speller(self.terms, shows_stops=True)
-        speller.through |= self._moving
-        return speller
+    def _reader(self) -> FormulaReader:
+        reader = FormulaReader(self.terms, shows_stops=True)
+        reader.through |= self._moving
+        return reader
 
     @cached_property
     def _moving(self) -> set[Expr]:
@@ -135,27 +135,27 @@ class Slope(Term):
             found += [node] * (node in held)
         return found
 
-    def _spelled(self, speller: Speller) -> Formula:
-        named = [speller.introduced(x) for x in (self.source, *self.fixed)]
-        return Formula("slope", (speller.fitted(self.expr), *named))
+    def _read(self, reader: FormulaReader) -> Formula:
+        named = [reader.introduced(x) for x in (self.source, *self.fixed)]
+        return Formula("derivative", (reader.fitted(self.expr), *named))
 
 
-def _enter(speller: Speller, loop: Loop) -> Formula:
+def _enter(reader: FormulaReader, loop: Loop) -> Formula:
     """Have each carry shown as its entry phi, and each row as an element. Returns the index."""
     index = Formula("name", data=Name("i", loop))
     for array, row in loop.reads:
-        whole = speller.name(array) if is_users(array.name) else _label(array, row)
-        speller.given[row] = Formula("element", (whole, index))
+        whole = reader.name(array) if is_users(array.name) else _label(array, row)
+        reader.given[row] = Formula("element", (whole, index))
     for carry in loop.carries:
-        start = speller.spelled(carry.init, 1)
-        speller.given[carry.entry] = Formula("entry", (start, _label(carry.entry)))
-    speller.through = dependents(loop.body.ops, loop.body.params)
+        start = reader.read(carry.init, 1)
+        reader.given[carry.entry] = Formula("entry", (start, _label(carry.entry)))
+    reader.through = dependents(loop.body.ops, loop.body.params)
     return index
 
 
 @dataclass
 class Stacked(Side):
-    """An `array` that a loop writes, a row in each trip."""
+    """An `array` that a loop writes, a row in each iteration."""
 
     loop: Loop
     array: Value
@@ -168,9 +168,9 @@ class Stacked(Side):
     def measured(self) -> Sequence[Value]:
         return [dict(self.loop.writes)[self.array]]
 
-    def _spelled(self, speller: Speller) -> Formula:
-        index = _enter(speller, self.loop)
-        row = speller.fitted(self.measured[0])
+    def _read(self, reader: FormulaReader) -> Formula:
+        index = _enter(reader, self.loop)
+        row = reader.fitted(self.measured[0])
         return Formula("stacked", (index, _label(self.array), row), self.loop)
 
 
@@ -187,7 +187,7 @@ class Recurrence(Side):
     #: More carries to show.
     also: Sequence[Carry] = ()
     #: How often the step is taken, if not as often as the loop says.
-    trips: Value | None = None
+    iterations: Value | None = None
 
     @property
     def nodes(self) -> Sequence[Value]:
@@ -201,19 +201,19 @@ class Recurrence(Side):
     def listed(self) -> list[Carry]:
         loop = self.loop
         wanted = {carry.exit for carry in (*self.carries, *self.also)}
-        is_tested = loop.length is None and self.trips is None
+        is_tested = loop.length is None and self.iterations is None
         live = live_carries(loop, wanted, with_test=is_tested)
         others = (carry for carry in compress(loop.carries, live) if carry not in self.carries)
         # A while loop's test comes before the rest, so that it is always shown.
         return sorted([*self.carries, *others], key=lambda x: not is_tested or x != loop.carries[0])
 
-    def _spelled(self, speller: Speller) -> Formula:
+    def _read(self, reader: FormulaReader) -> Formula:
         loop, listed = self.loop, self.listed
-        index, shown = _enter(speller, loop), listed[:_MOST_ITEMS]
-        nexts = [speller.fitted(carry.next) for carry in shown]
+        index, shown = _enter(reader, loop), listed[:_MOST_ITEMS]
+        nexts = [reader.fitted(carry.next) for carry in shown]
         names = _together([_label(carry.entry) for carry in shown], len(listed))
-        starts = _together([speller.given[carry.entry].args[0] for carry in shown], len(listed))
-        count = [] if self.trips is None else [speller.name(self.trips)]
+        starts = _together([reader.given[carry.entry].args[0] for carry in shown], len(listed))
+        count = [] if self.iterations is None else [reader.name(self.iterations)]
         return Formula(
             self.head, (index, names, _together(nexts, len(listed)), starts, *count), loop
         )
@@ -221,7 +221,7 @@ class Recurrence(Side):
 
 @dataclass
 class Iterated(Side):
-    """The loop's step, applied as often as it has trips."""
+    """The loop's step, applied as often as it has iterations."""
 
     loop: Loop
     carries: Sequence[Carry]
@@ -230,10 +230,10 @@ class Iterated(Side):
     def nodes(self) -> Sequence[Value]:
         return [carry.exit for carry in self.carries]
 
-    def _spelled(self, speller: Speller) -> Formula:
+    def _read(self, reader: FormulaReader) -> Formula:
         shown, count = self.loop.carries[:_MOST_ITEMS], self.loop.carried
         names = _together([_label(carry.exit, carry.entry) for carry in shown], count)
-        starts = _together([speller.spelled(carry.init, 1) for carry in shown], count)
+        starts = _together([reader.read(carry.init, 1) for carry in shown], count)
         return Formula("is", (names, Formula("iterated", (starts,), self.loop)))
 
 
@@ -275,23 +275,23 @@ class Pushed(Side):
     def nodes(self) -> Sequence[Value]:
         return [each[1 + self.is_tangent] for each in self.push.results]
 
-    def _speller(self) -> Speller:
-        return Speller(shows_stops=True)
+    def _reader(self) -> FormulaReader:
+        return FormulaReader(shows_stops=True)
 
     def original(self, node: Node) -> Node:
         return dict(zip(self.push.region.params, self.push.inputs, strict=False)).get(node, node)
 
-    def _spelled(self, speller: Speller) -> Formula:
+    def _read(self, reader: FormulaReader) -> Formula:
         for x, seed in self.push.seeds.items():
-            speller.given[seed] = Formula("name", data=Name(x.name, x, True))
+            reader.given[seed] = Formula("name", data=Name(x.name, x, True))
         shown, count = self.push.results[:_MOST_ITEMS], len(self.nodes)
         names = [
             Formula("name", data=Name(own.name, value, self.is_tangent)) for own, value, _ in shown
         ]
         right = []
         for name, x in zip(names, self.nodes, strict=False):
-            right.append(speller.fitted(x))
-            speller.given.setdefault(x, name)
+            right.append(reader.fitted(x))
+            reader.given.setdefault(x, name)
         return Formula("is", (_together(names, count), _together(right, count)))
 
 
@@ -306,8 +306,8 @@ class Stated(Side):
     def nodes(self) -> Sequence[Value]:
         return self.op.results[:1]
 
-    def _spelled(self, speller: Speller) -> Formula:
+    def _read(self, reader: FormulaReader) -> Formula:
         entry, value = definition(self.op), self.op.results[0]
         text = entry.tangent if self.is_tangent else entry.meaning
         name = Formula("name", data=Name(value.name or "s", value, self.is_tangent))
-        return Formula("is", (name, speller.stated(self.op, text or "", 1)))
+        return Formula("is", (name, reader.stated(self.op, text or "", 1)))

@@ -43,7 +43,7 @@ def measure(
 
 
 def measure_side(side: Side) -> Size:
-    """The size of one side of a rewrite. What is spelled out stops at the user's variables."""
+    """The size of one side of a rewrite. Its expression stops at the user's variables."""
     roots = side.measured
 
     def below(node: Any) -> Sequence[Any]:

@@ -42,7 +42,7 @@ class Terms:
         self.source: Source | None = None
 
     def work_on(self, expr: Expr) -> None:
-        """What is made next, such as a slope or a simpler form, is of the same line as `expr`."""
+        """Give what is built next, such as a derivative, the source line of `expr`."""
         self.source = self.sources.get(expr, self.source)
 
     def facts(self, expr: Expr) -> Facts:
@@ -83,7 +83,7 @@ class Terms:
             self._facts[expr] = Facts(
                 shape,
                 result.dtype,
-                active and entry.slopes is not Derivative.ZERO and result.is_float,
+                active and entry.partials is not Derivative.ZERO and result.is_float,
             )
         return self._shared[key]
 

@@ -31,8 +31,8 @@ from workbench.compiler.ir.table import (
     linear_operands,
 )
 
-#: The trips assumed of a loop that ends when its data say so.
-ASSUMED_TRIPS = 2000
+#: The iterations assumed of a loop that ends when its data say so.
+ASSUMED_ITERATIONS = 2000
 #: A derivative does about this many cheap operations for each of the value's, and as many kernels.
 DERIVATIVE = 2
 #: XLA calls a library for a sum of this many terms.
@@ -67,17 +67,17 @@ class Estimate(NamedTuple):
     doubt: str | None = None
 
 
-def trips(loop: Loop) -> int:
+def trip_count(loop: Loop) -> int:
     """A limit on a while loop is there for the worst case, so it usually ends long before that."""
     if loop.length is not None:
         return loop.length
     known = (max(int(x.const), 1) for _, x in limits(loop) if foldable(x))
-    return min((ASSUMED_TRIPS, *(2 * math.isqrt(n) for n in known)))
+    return min((ASSUMED_ITERATIONS, *(2 * math.isqrt(n) for n in known)))
 
 
-def near_divisor(trips: int, most: int) -> int:
+def near_divisor(iterations: int, most: int) -> int:
     """A size of block that leaves no remainder if one is near, since that is compiled apart."""
-    return next((n for n in range(most, most // 3, -1) if trips % n == 0), most)
+    return next((n for n in range(most, most // 3, -1) if iterations % n == 0), most)
 
 
 def is_library_product(op: Op) -> bool:
@@ -94,9 +94,9 @@ def is_large_reduction(op: Op) -> bool:
     )
 
 
-def can_spell_out(op: Op) -> bool:
-    spelt_out = definition(op).spelt_out
-    return spelt_out is not None and spelt_out(op) is not None
+def can_decompose(op: Op) -> bool:
+    decomposition = definition(op).decomposition
+    return decomposition is not None and decomposition(op) is not None
 
 
 def ends_kernel(op: Op) -> bool:
@@ -110,7 +110,7 @@ def ends_kernel(op: Op) -> bool:
 
 def is_library_call(op: Op) -> bool:
     """Whether it still does so once calls are opened, and small algebra is written out."""
-    if not ends_kernel(op) or can_spell_out(op):
+    if not ends_kernel(op) or can_decompose(op):
         return False
     if isinstance(op, Opaque):
         return not op.holds_small_code and not op.is_arithmetic
@@ -137,7 +137,7 @@ def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
         inside = max(work(arm.ops, on, rows, up_to=up_to) for arm in _arms(op))
         if not isinstance(op, Loop):
             return inside
-        return trips(op) * max(inside, 0 if up_to else latency(op, on))
+        return trip_count(op) * max(inside, 0 if up_to else latency(op, on))
     entry = definition(op)
     cost, units = entry.cost, rows * entry.units(op)
     if on.is_kernel:
@@ -255,13 +255,13 @@ def is_linear(op: Op) -> bool:
 
 
 def residuals(ops: Iterable[Op]) -> list[Value]:
-    """About what reverse mode keeps: a slope for each operation that is not linear."""
+    """About what reverse mode keeps: a derivative for each operation that is not linear."""
     found: list[Value] = []
     for op in ops:
         entry, active = likeness(op), [x for x in op.args if x.active]
         if isinstance(op, Loop):
             rows = [] if op.levels or op.retaped else residuals(op.body.ops)
-            found += [Value(x.type.with_shape((trips(op), *x.shape))) for x in rows]
+            found += [Value(x.type.with_shape((trip_count(op), *x.shape))) for x in rows]
         elif op.regions:
             found += residuals(inner for arm in _arms(op) for inner in arm.ops)
         elif entry.scales and entry.infer:
@@ -287,14 +287,14 @@ def allowed_bytes(region: Region) -> int:
 
 
 def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
-    """The memory for doing these operations of a loop for all its trips at once."""
+    """The memory for doing these operations of a loop for all its iterations at once."""
     inside = list(Region([], list(ops), []).walk())
     varying = [x for op in inside if op.kind != "broadcast" for x in op.results]
     # Under vmap, a branch gives each row its own copy of all that its arms read.
     varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
     hidden = (op.largest for op in inside if isinstance(op, Opaque))
     largest = max((*hidden, *(x.type.nbytes for x in varying)), default=0)
-    nbytes, rows = (2 + DERIVATIVE) * trips(loop) * largest, (*loop.reads, *loop.writes)
+    nbytes, rows = (2 + DERIVATIVE) * trip_count(loop) * largest, (*loop.reads, *loop.writes)
     taped = sum(x.type.nbytes for x in (*residuals(ops), *(row for _, row in rows)))
     grows = nbytes > LITTLE_MEMORY and largest > _MOST_GROWTH * taped
     doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
@@ -302,13 +302,13 @@ def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
 
 
 class Sweep(NamedTuple):
-    """One run through a loop's trips. The figures are for one trip."""
+    """One run through a loop's iterations. The figures are for one iteration."""
 
-    trips: int
+    iterations: int
     work: float
     #: The values that its kernels store, with one entry for each kernel.
     kernels: Sequence[Value]
-    #: The rows that it reads from, or writes to, arrays that have one for each trip.
+    #: The rows that it reads from, or writes to, arrays that have one for each iteration.
     rows: Sequence[Value]
     body: Sequence[Op]
     #: How long it must wait for the results of the one before.
@@ -329,21 +329,21 @@ class Sweep(NamedTuple):
         touched = _VALUES_PER_KERNEL * sum(x.type.nbytes for x in self.kernels)
         touched += 2 * self.streamed + _BYTES_PER_ROW * len(self.rows)
         # A kernel may read every one of the arrays. No known limit is under 16 KiB.
-        total = self.trips * self.streamed
+        total = self.iterations * self.streamed
         scans_much = total >= 2**14 and total >= on.facts["stream_bytes"]
         return bool(touched < on.facts["kernel_bytes"] and not scans_much)
 
     def seconds(self, on: Target) -> float:
-        moving = self.streamed * on.taping(self.share * self.trips * self.streamed) / 2
+        moving = self.streamed * on.taping(self.share * self.iterations * self.streamed) / 2
         if on.is_kernel:
             accesses = len(self.rows) * on.flop * on.vector_length
-            return self.trips * max(self.work + accesses + moving, self.latency)
+            return self.iterations * max(self.work + accesses + moving, self.latency)
         if self.is_one_kernel(on):
             launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
         else:
             launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
-        return start + self.trips * max(self.work + moving + launches, self.latency)
+        return start + self.iterations * max(self.work + moving + launches, self.latency)
 
 
 def value_sweep(loop: Loop, on: Target) -> Sweep:
@@ -351,7 +351,7 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
     seconds = work(ops, on) - (_saved_side_by_side(ops, on) if on.is_kernel else 0)
-    return Sweep(trips(loop), seconds, kernels, rows, ops, latency(loop, on))
+    return Sweep(trip_count(loop), seconds, kernels, rows, ops, latency(loop, on))
 
 
 def _saved_side_by_side(ops: Sequence[Op], on: Target) -> float:
@@ -402,7 +402,7 @@ def by_operation(region: Region, on: Target, runs: float = 1) -> dict[Op, float]
     for op in region.ops:
         if not op.regions:
             found[op] = runs * (work([op], on) + DERIVATIVE * linear_work([op], on))
-        times = trips(op) if isinstance(op, Loop) else 1 / max(len(_arms(op)), 1)
+        times = trip_count(op) if isinstance(op, Loop) else 1 / max(len(_arms(op)), 1)
         for arm in _arms(op):
             found |= by_operation(arm, on, runs * times)
     return found

@@ -39,9 +39,9 @@ def _is_one_kernel(step: Callable[..., Any], state: Any, rows: Any = None) -> bo
 
 
 def kernel_bytes() -> float:
-    """The most that a trip may read and write, in a loop that is one kernel."""
+    """The most that an iteration may read and write, in a loop that is one kernel."""
     for limit in (math.inf, 2**14, 2**10):
-        # A trip reads and writes its state, and this leaves a little for its counter.
+        # An iteration reads and writes its state, and this leaves a little for its counter.
         state = _floats(int(min(limit, 2**17) * 0.75) // 8)
         if _is_one_kernel(lambda x, _: (x * x + 1, None), state):
             return limit

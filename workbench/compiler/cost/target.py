@@ -167,7 +167,7 @@ def cpu(facts: Mapping[str, Any]) -> Target:
 
 
 def accelerator(platform: str) -> Target:
-    """Orders of magnitude for a GPU or TPU, where each kernel of each trip is launched."""
+    """Orders of magnitude for a GPU or TPU, where each kernel of each iteration is launched."""
     facts = {"kernel_bytes": 0, "stream_bytes": math.inf, "keeps_barriers": True}
     return Target(
         platform,

@@ -1,4 +1,4 @@
-"""Capturing a program so that each operation knows its trip of a loop that Python ran."""
+"""Capturing a program so that each operation knows its iteration of a loop that Python ran."""
 
 import re
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from workbench.compiler.ir.dataflow import mark_activity
 from workbench.compiler.ir.nodes import Region, Source, Value
 from workbench.compiler.ir.ops.kept import CHECKPOINTS
 
-_TRIP = re.compile(r"\btrip_(\d+)\b")
+_ITERATION = re.compile(r"\biteration_(\d+)\b")
 
 
-def in_trip(number: int) -> AbstractContextManager[Any]:
-    """Within this, Python runs that trip of a loop."""
-    return jax.named_scope(f"trip_{number}")
+def in_iteration(number: int) -> AbstractContextManager[Any]:
+    """Within this, Python runs that iteration of a loop."""
+    return jax.named_scope(f"iteration_{number}")
 
 
-def from_trip(number: int) -> AbstractContextManager[Any]:
-    """A loop that is traced within this runs that trip and the rest."""
+def from_iteration(number: int) -> AbstractContextManager[Any]:
+    """A loop that is traced within this runs that iteration and the rest."""
     return jax.named_scope(f"from_{number}_on")
 
 
@@ -34,31 +34,31 @@ class Step(Source):
     """A line, at one of the times that it was traced."""
 
     #: That of the innermost of Python's loops that it is in, within its own region.
-    trip: int | None = None
-    #: For a loop, the trips that Python had run before it.
+    iteration: int | None = None
+    #: For a loop, the iterations that Python had run before it.
     skipped: int = 0
 
 
-def capture_trips(
+def capture_iterations(
     jaxpr: Any, names: Sequence[Name], active: Sequence[bool], *, keeps_rules: bool
 ) -> Region:
     """Its sources are `Step`s. Unless it `keeps_rules`, calls with a custom derivative are open."""
     pairs = zip(jaxpr.in_avals, names, active, strict=True)
     params = [Value(type_of(aval), name=name, active=flag) for aval, name, flag in pairs]
-    reader = _TripReader(Builder(verbatim=True), keeps_rules)
+    reader = _IterationReader(Builder(verbatim=True), keeps_rules)
     mark_activity(body := reader.b.finish(params, reader.read(jaxpr, params)))
     return body
 
 
-class _TripReader(Reader):
+class _IterationReader(Reader):
     def __init__(self, builder: Builder, keeps_rules: bool) -> None:
         super().__init__(builder, located=True)
         self.keeps_rules = keeps_rules
 
     def source(self, eqn: core.JaxprEqn, own: Source, outer: Source | None) -> Source:
         step, scopes = Step(*own), compat.scopes_of(eqn)
-        trips, skipped = _TRIP.findall(scopes), re.search(r"\bfrom_(\d+)_on$", scopes)
-        step.trip = int(trips[-1]) if trips else getattr(outer, "trip", None)
+        iterations, skipped = _ITERATION.findall(scopes), re.search(r"\bfrom_(\d+)_on$", scopes)
+        step.iteration = int(iterations[-1]) if iterations else getattr(outer, "iteration", None)
         step.skipped = int(skipped[1]) if skipped else 0
         return step
 

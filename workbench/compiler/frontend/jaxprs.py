@@ -209,7 +209,8 @@ class Reader:
         results += [
             Value(row.type.with_shape((length, *row.shape))) for row in body.results[carried:]
         ]
-        # What no trip reads needs no start, which would keep alive the variable that it comes from.
+        # What no iteration reads needs no start, which would keep alive the variable that it comes
+        # from.
         read = set(inputs_of(body.ops, body.results))
         starts = [
             self.b.full(x.type, 0)

@@ -137,7 +137,7 @@ def _cost_of(eqn: core.JaxprEqn) -> Cost | None:
 
 
 def _rounds(eqn: core.JaxprEqn) -> int:
-    """The trips of the loop that JAX makes of a draw or of a binary search."""
+    """The iterations of the loop that JAX makes of a draw or of a binary search."""
     if compat.is_numpy_function(eqn) and compat.name_of_class(eqn.params) == "searchsorted":
         return max(type_of(eqn.invars[0].aval).shape).bit_length()
     return _ROUNDS_PER_HASH * (eqn.primitive.name in _DRAWS)
@@ -170,7 +170,7 @@ def _is_large(eqn: core.JaxprEqn) -> bool:
         for var, own in zip(eqn.invars, stacked, strict=True)
     )
     lengths = (n for shape in shapes for n in shape[-2:])
-    return entry.spelt_out is None or max(lengths, default=0) > LARGEST_ORDER
+    return entry.decomposition is None or max(lengths, default=0) > LARGEST_ORDER
 
 
 def _body(eqn: core.JaxprEqn) -> Any:

@@ -166,7 +166,7 @@ class Builder:
         known = self._shared.get(key)
         return self._parent._find(key) if known is None and self._parent else known
 
-    # Shorthands for operations whose parameters are tedious to spell.
+    # Shorthands for operations whose parameters are tedious to write.
 
     def full(self, type: Type, number: Any) -> Value:
         return self.broadcast(constant(number, type.dtype), type.shape)

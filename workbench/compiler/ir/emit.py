@@ -53,7 +53,7 @@ _LARGEST_WRITTEN_CONSTANT = 1024
 class Module:
     """Source that defines the function `entry`, given the names in `namespace`.
 
-    The namespace holds what has no readable spelling: opaque primitives and large constants.
+    The namespace holds what has no readable source code: opaque primitives and large constants.
     """
 
     source: str

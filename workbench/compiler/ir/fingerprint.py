@@ -27,7 +27,7 @@ def program_fingerprints(body: Region) -> tuple[str, ...]:
     whole = [Op(kind="program", args=[], results=[], regions=[body])]
     lines = list(_describe(whole, {}))
     params = [
-        _spelled(op.params)
+        _text_of(op.params)
         for op in body.walk()
         if isinstance(op, Opaque) or (op.kind in _ONCE_OPAQUE and op.params)
     ]
@@ -50,7 +50,7 @@ def dataflow_digest(region: Region) -> str:
 
     def results(own: Region, depth: int) -> list[str]:
         for op in own.ops:
-            lines = [kind_of(op), _spelled(dict(op.params)), *map(name, op.args)]
+            lines = [kind_of(op), _text_of(dict(op.params)), *map(name, op.args)]
             lines += [f"{op.length} {op.reverse}"] if isinstance(op, Loop) else []
             for inner in op.regions:
                 names.update({x: f"{depth} {k} {x.type}" for k, x in enumerate(inner.params)})
@@ -82,22 +82,22 @@ def _describe(ops: Sequence[Op], numbers: dict[Value, int]) -> Iterator[str]:
         elif isinstance(op.params.get("exact"), str):
             # That release kept a product opaque if the program set its precision.
             what = "dot_general"
-        trips = (op.length, op.reverse) if isinstance(op, Loop) else ""
-        yield f"{what}{trips} {[name(value) for value in (*op.args, *op.results)]}"
+        iterations = (op.length, op.reverse) if isinstance(op, Loop) else ""
+        yield f"{what}{iterations} {[name(value) for value in (*op.args, *op.results)]}"
         for region in op.regions:
             yield " ".join(map(name, region.params))
             yield from _describe(region.ops, numbers)
             yield " ".join(map(name, region.results))
 
 
-def _spelled(param: Any) -> str:
+def _text_of(param: Any) -> str:
     """A primitive's parameter, without what differs from one process to the next."""
     if isinstance(param, dict):
-        return str([(key, _spelled(param[key])) for key in sorted(param)])
+        return str([(key, _text_of(param[key])) for key in sorted(param)])
     if isinstance(param, tuple | list):
-        return str(list(map(_spelled, param)))
+        return str(list(map(_text_of, param)))
     if (equations := compat.equations(param)) is not None:
-        return str([(name, _spelled(params), flow) for name, params, flow in equations])
+        return str([(name, _text_of(params), flow) for name, params, flow in equations])
     if callable(param) and not isinstance(param, type):
         return type(param).__name__
     return re.sub(r" at [^\s>]+|0x[0-9a-f]+", "", str(param))

@@ -207,7 +207,7 @@ class Carry(NamedTuple):
 
 
 class Scanned(NamedTuple):
-    """An array that a loop reads or writes, a row in each trip."""
+    """An array that a loop reads or writes, a row in each iteration."""
 
     array: Value
     row: Value
@@ -224,7 +224,7 @@ class Stacking(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Loop(Op):
-    """A scan of `length` trips. With no length, it runs while its first carry is true."""
+    """A scan of `length` iterations. With no length, it runs while its first carry is true."""
 
     kind: str = "loop"
     carried: int
@@ -234,10 +234,10 @@ class Loop(Op):
     #: Levels of checkpointing in reverse mode; 0 keeps JAX's tape.
     levels: int = 0
     stacking: Stacking | None = None
-    #: What the tape holds of each trip: "all" that reverse mode needs, the "state" alone, or the
-    #: state and the results of "costly" operations. The rest is recomputed.
+    #: What the tape holds of each iteration: "all" that reverse mode needs, the "state" alone, or
+    #: the state and the results of "costly" operations. The rest is recomputed.
     stores: str = "all"
-    #: Reverse mode runs each block of this many trips again, and tapes only that; or 0.
+    #: Reverse mode runs each block of this many iterations again, and tapes only that; or 0.
     retaped: int = 0
     #: It was written in Python, so JAX would unroll it and skip what each iteration leaves unused.
     is_pythons: bool = False

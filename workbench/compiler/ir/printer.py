@@ -72,7 +72,7 @@ def _digits(data: bytes, dtype: Any, shape: Shape) -> str:
     return text.replace("\n", "").replace(" ", "")
 
 
-_spelled = lru_cache(4096)(Type.__str__)
+_text_of = lru_cache(4096)(Type.__str__)
 
 
 class _Printer:
@@ -88,7 +88,7 @@ class _Printer:
         return ", ".join(map(self.use, values))
 
     def define(self, *values: Value) -> str:
-        return ", ".join(f"{self.names(v)}{'*' * v.active}: {_spelled(v.type)}" for v in values)
+        return ", ".join(f"{self.names(v)}{'*' * v.active}: {_text_of(v.type)}" for v in values)
 
     def function(self, heading: str, region: Region) -> Iterator[Line]:
         yield Line(f"{heading}({self.define(*region.params)}):", "func", defines=region.params)
@@ -122,14 +122,16 @@ class _Printer:
         return f"{target}{op.kind} {self.uses(op.args)}{params}"
 
     def loop(self, loop: Loop) -> Iterator[Line]:
-        trips = f"{loop.length} trips"
+        iterations = f"{loop.length} iterations"
         if loop.length is None:
-            trips = f"while {self.names(loop.body.params[0])}"
-        traits = [trips] + ["reversed"] * loop.reverse + ["checkpointed"] * bool(loop.levels)
+            iterations = f"while {self.names(loop.body.params[0])}"
+        traits = [iterations] + ["reversed"] * loop.reverse + ["checkpointed"] * bool(loop.levels)
         yield Line(f"{loop.site}, {', '.join(traits)}:", "loop", loop)
         entries = [self.define(carry.entry) for carry in loop.carries]
         rows = [
-            Line(f"  {self.define(row)} = {self.use(array)}[trip]", "row", loop, [row], [array])
+            Line(
+                f"  {self.define(row)} = {self.use(array)}[iteration]", "row", loop, [row], [array]
+            )
             for array, row in loop.reads
         ]
         body = list(_indented(self.ops(loop.body)))

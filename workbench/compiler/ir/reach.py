@@ -37,7 +37,7 @@ def _through(region: Region, bits: Sequence[int], reach: Reach) -> None:
         elif isinstance(op, Branch):
             for arm in op.regions:
                 _through(arm, own, reach)
-        elif definition(op).slopes is not Derivative.ZERO:
+        elif definition(op).partials is not Derivative.ZERO:
             _through_operation(op, own, reach)
 
 

@@ -29,7 +29,7 @@ class Cost(IntEnum):
 
 
 class Derivative(Enum):
-    """Where the derivative of an operation comes from, if it has no slopes of its own."""
+    """Where the derivative of an operation comes from, if its entry has no formula for it."""
 
     ZERO = "it has none"
     LINEAR = "it is the operation itself, in each group of operands that it is linear in"
@@ -42,7 +42,7 @@ Operands = tuple[int, ...] | str
 
 
 def everywhere(*_: Any, **__: Any) -> bool:
-    """The domain of an operation whose slopes are finite wherever its operands are moderate."""
+    """The domain of an operation whose derivatives are finite for all moderate operands."""
     return True
 
 
@@ -93,17 +93,18 @@ class Definition:
     #: From a builder, the operands and the parameters, to an exact and simpler value, or to None.
     simplify: Callable[..., Value | None] | None = None
 
-    #: A formula for the slope in each operand, or None where it has none. In "s if c else None",
-    #: it has none where c fails, not even the NaN of 0 * inf.
-    slopes: tuple[str | None, ...] | Derivative
-    #: From NumPy operands and the parameters, to where the slopes are finite. It is false for NaN.
+    #: A formula for the derivative in each operand, or None where it has none. In "s if c else
+    #: None", it has none where c fails, not even the NaN of 0 * inf.
+    partials: tuple[str | None, ...] | Derivative
+    #: From NumPy operands and the parameters, to where the derivatives are finite. It is false for
+    #: NaN.
     domain: Callable[..., Any]
     #: The operands in which it is jointly linear; and those in which it is linear one at a time.
     linear: Operands = ()
     scales: tuple[int, ...] = ()
     #: It is linear over the reals, if not over the complex numbers, so reverse mode stores nothing.
     is_real_linear: bool = False
-    #: Its slopes are constants that a test picks, and so are not NaN where an operand is.
+    #: Its derivatives are constants that a test picks, and so are not NaN where an operand is.
     is_piecewise_linear: bool = False
 
     cost: Cost
@@ -133,8 +134,8 @@ class Definition:
     #: serves where there is none.
     batch: Callable[..., Value] | None = None
     #: From the operation, to a JAX function with its values that calls no library; or to None.
-    spelt_out: Callable[[Op], Callable[..., Any] | None] | None = None
-    #: JAX's derivative is that of its spelling only if its operand is a symmetric matrix.
+    decomposition: Callable[[Op], Callable[..., Any] | None] | None = None
+    #: JAX's derivative is that of its decomposition only if its operand is a symmetric matrix.
     is_for_symmetric: bool = False
 
     @property
@@ -157,7 +158,7 @@ TABLE: dict[str, Definition] = {}
 READERS: dict[str, list[Callable[..., Any]]] = {}
 
 UNKNOWN = Definition(
-    kind="opaque", slopes=Derivative.BY_JAX, domain=nowhere_known, cost=Cost.LIBRARY
+    kind="opaque", partials=Derivative.BY_JAX, domain=nowhere_known, cost=Cost.LIBRARY
 )
 
 
@@ -207,12 +208,12 @@ def linear_operands(op: Op) -> tuple[int, ...]:
 
 def carries_derivative(kind: str, args: Sequence[Value], result: Type) -> bool:
     """Whether the result of such an operation is active."""
-    differentiable = TABLE.get(kind, UNKNOWN).slopes is not Derivative.ZERO
+    differentiable = TABLE.get(kind, UNKNOWN).partials is not Derivative.ZERO
     return differentiable and any(arg.active for arg in args) and result.has_tangent
 
 
 def is_singular(op: Op) -> bool:
-    """Whether a slope of `op` can be infinite or NaN, for all that is known of its operands."""
+    """Whether a derivative of `op` can be infinite or NaN, given what is known of its operands."""
     if (domain := definition(op).domain) is everywhere:
         return False
     known = (x.const if foldable(x) else np.float64("nan") for x in op.args)

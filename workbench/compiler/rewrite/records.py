@@ -81,7 +81,7 @@ class LoopRecord:
     reasons: dict[str, str] = field(default_factory=dict)
     #: Those for the loop as it was written, before any rewrite gave it variables of its own.
     first_reasons: dict[str, str] = field(default_factory=dict)
-    #: It has no sequential part left, other than a fallback or a count of its trips.
+    #: It has no sequential part left, other than a fallback or a count of its iterations.
     closed: bool = False
 
 

@@ -15,7 +15,7 @@ from workbench.api.calls import Argnums, Function
 from workbench.api.data import config_for
 from workbench.api.models import subject_of
 from workbench.api.subject import Subject
-from workbench.compiler.frontend.iterations import capture_trips
+from workbench.compiler.frontend.iterations import capture_iterations
 from workbench.compiler.frontend.limits import obstacle_in
 from workbench.compiler.ir.names import is_users, spoken
 from workbench.compiler.ir.nodes import Region, Value
@@ -48,7 +48,7 @@ class Origin:
     file: str
     line: int
     phase: Literal["value", "derivative"]
-    #: The trip of the innermost loop, from 0; or None outside loops.
+    #: The iteration of the innermost loop, from 0; or None outside loops.
     iteration: int | None
     operation: str
     operands: tuple[Operand, ...]
@@ -75,8 +75,8 @@ class Origin:
         return f"{call} gives {self.result:g}.{reason}"
 
     def __str__(self) -> str:
-        trip = "" if self.iteration is None else f", iteration {self.iteration}"
-        place = f"{os.path.basename(self.file)}, line {self.line}{trip}, in the {self.phase}"
+        iteration = "" if self.iteration is None else f", iteration {self.iteration}"
+        place = f"{os.path.basename(self.file)}, line {self.line}{iteration}, in the {self.phase}"
         return "\n".join([f"{place}:", *[f"    {self.text}"] * bool(self.text), self.what])
 
     __repr__ = __str__
@@ -129,7 +129,7 @@ def _search(subject: Subject, phase: str) -> Origin | None:
         np.asarray(x, y.dtype) if np.isscalar(x) else x
         for x, y in zip(args, traced.jaxpr.in_avals, strict=True)
     ]
-    body = capture_trips(traced.jaxpr, traced.names, active, keeps_rules=phase != "value")
+    body = capture_iterations(traced.jaxpr, traced.names, active, keeps_rules=phase != "value")
     body = pruned(Region(body.params, body.ops, body.results[:1]))
     bounds: list[int] = []
     if phase != "value" and any(getattr(op, "length", 0) is None for op in body.walk()):
@@ -164,7 +164,7 @@ def _origin(body: Region, seen: Sighting) -> Origin:
         file,
         line,
         "derivative" if seen.is_derivative else "value",
-        None if seen.trip == OUTSIDE else int(seen.trip),
+        None if seen.iteration == OUTSIDE else int(seen.iteration),
         spoken(op),
         tuple(Operand(_name(x), own, x.shape) for x, own in zip(op.args, numbers, strict=False)),
         result,

@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
 
     site: Any
     is_derivative: Any
-    trip: Any
+    iteration: Any
     #: The bad number, and then one element of each operand.
     numbers: Any
 
@@ -34,8 +34,8 @@ class Sighting(NamedTuple):
 class State(NamedTuple):
     clock: Array
     sighting: Sighting
-    #: For each while loop, the most trips that it has made.
-    trips: list[Array]
+    #: For each while loop, the most iterations that it has made.
+    iterations: list[Array]
 
 
 class Watch:
@@ -65,22 +65,28 @@ class Watch:
     def trip_counts(self, args: Sequence[Any]) -> list[Array]:
         """For each while loop, the most iterations that it has."""
         self.value(args)
-        return self.state.trips
+        return self.state.iterations
 
     def gradient(self, args: Sequence[Any]) -> list[Tainted]:
-        """It needs the `bounds` on the trips of while loops, which `trip_counts` finds."""
+        """It needs the `bounds` on the iterations of while loops, which `trip_counts` finds."""
         body = self._body
         seed = Tainted.of(jnp.ones((), body.results[0].dtype))
         found = self._pull(body, {}, list(map(Tainted.of, args)), {0: seed}, OUTSIDE)
         return [found[x] for x in body.params if x in found]
 
     def _stamped(
-        self, op: Op, x: Any, stamps: Array, args: Sequence[Tainted], trip: Any, is_derivative: bool
+        self,
+        op: Op,
+        x: Any,
+        stamps: Array,
+        args: Sequence[Tainted],
+        iteration: Any,
+        is_derivative: bool,
     ) -> Tainted:
         """`x`, with a new stamp for each bad element that inherits none."""
         if not jnp.issubdtype(x.dtype, jnp.inexact) or not x.size:
             return Tainted.of(x)
-        is_bad, (clock, seen, trips) = ~jnp.isfinite(x), self.state
+        is_bad, (clock, seen, iterations) = ~jnp.isfinite(x), self.state
         if taint.only_moves(op) and not self._is_strict:
             return Tainted(x, jnp.broadcast_to(stamps, x.shape))
         is_new = is_bad & (stamps == NONE)
@@ -98,10 +104,10 @@ class Watch:
         numbers = [element(y) for y in (x, *(arg.value for arg in args[:MOST_OPERANDS]))]
         padded = jnp.pad(jnp.stack(numbers), (0, 1 + MOST_OPERANDS - len(numbers)))
         own = Sighting(
-            np.int32(self._sites[op]), is_derivative, jnp.asarray(trip, np.int32), padded
+            np.int32(self._sites[op]), is_derivative, jnp.asarray(iteration, np.int32), padded
         )
         seen = jax.tree.map(partial(jnp.where, is_wanted.any()), own, seen)
-        self.state = State(jnp.minimum(fresh.ravel()[-1] + 1, NONE // 2), seen, trips)
+        self.state = State(jnp.minimum(fresh.ravel()[-1] + 1, NONE // 2), seen, iterations)
         return Tainted(x, jnp.where(is_new, fresh, jnp.where(is_bad, stamps, NONE)))
 
     def _threaded(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,19 +133,23 @@ class Watch:
         self.state, results = lax.switch(index.astype(np.int32), threaded, self.state)
         return results
 
-    def _run(self, region: Region, outer: Env, args: Sequence[Tainted], trip: Any) -> list[Tainted]:
-        return _read(self._env(region, outer, args, trip), region.results)
+    def _run(
+        self, region: Region, outer: Env, args: Sequence[Tainted], iteration: Any
+    ) -> list[Tainted]:
+        return _read(self._env(region, outer, args, iteration), region.results)
 
-    def _env(self, region: Region, outer: Env, args: Sequence[Tainted], trip: Any) -> Env:
+    def _env(self, region: Region, outer: Env, args: Sequence[Tainted], iteration: Any) -> Env:
         env = outer | dict(zip(region.params, args, strict=True))
         for op in (op for op in region.ops if op.results):
-            env.update(zip(op.results, self._results(op, env, _trip(op, trip)), strict=True))
+            env.update(
+                zip(op.results, self._results(op, env, _iteration(op, iteration)), strict=True)
+            )
         return env
 
-    def _results(self, op: Op, env: Env, trip: Any) -> list[Tainted]:
+    def _results(self, op: Op, env: Env, iteration: Any) -> list[Tainted]:
         args = _read(env, op.args)
         if isinstance(op, Branch):
-            arms = [partial(self._run, arm, env, [], trip) for arm in op.regions]
+            arms = [partial(self._run, arm, env, [], iteration) for arm in op.regions]
             return list(self._switch(args[0].value, arms))
         if isinstance(op, Loop) and op.length is None:
             return self._while(op, env, args)
@@ -150,7 +160,7 @@ class Watch:
         if self._wanted is None:
             return list(map(Tainted.of, run(*(x.value for x in args))))
         pairs = zip(run(*(x.value for x in args)), taint.inherited(op, run, args), strict=True)
-        return [self._stamped(op, jnp.asarray(x), own, args, trip, False) for x, own in pairs]
+        return [self._stamped(op, jnp.asarray(x), own, args, iteration, False) for x, own in pairs]
 
     def _while(self, loop: Loop, env: Env, init: list[Tainted]) -> list[Tainted]:
         def step(carry: Any) -> Any:
@@ -161,12 +171,14 @@ class Watch:
 
         start = self.state, (jnp.zeros((), np.int32), init)
         state, (done, last) = lax.while_loop(lambda carry: carry[1][1][0].value, step, start)
-        pairs = zip(self._whiles, state.trips, strict=True)
-        self.state = state._replace(trips=[jnp.maximum(n, done * (x is loop)) for x, n in pairs])
+        pairs = zip(self._whiles, state.iterations, strict=True)
+        self.state = state._replace(
+            iterations=[jnp.maximum(n, done * (x is loop)) for x, n in pairs]
+        )
         return list(last)
 
     def _sweep(self, loop: Loop, env: Env, args: list[Tainted], length: int) -> Any:
-        """The last state, and for each trip its first state and the rows that it writes."""
+        """The last state, and for each iteration its first state and the rows that it writes."""
 
         def step(values: list[Tainted], row: Any) -> Any:
             run = partial(self._run, loop.body, env, [*values, *row[1]], row[0])
@@ -184,10 +196,10 @@ class Watch:
         outer: Env,
         args: Sequence[Tainted],
         given: Mapping[int, Tainted],
-        trip: Any,
+        iteration: Any,
     ) -> Env:
         """The cotangents of what a region reads, from those of its results by their positions."""
-        env, found = self._env(region, outer, args, trip), Env()
+        env, found = self._env(region, outer, args, iteration), Env()
 
         def add(x: Value, cotangent: Tainted) -> None:
             if x.active:
@@ -199,11 +211,11 @@ class Watch:
             if own := {k: found.pop(x) for k, x in enumerate(op.results) if x in found}:
                 pull = self._pull_loop if isinstance(op, Loop) else self._pull_plain
                 pull = self._pull_branch if isinstance(op, Branch) else pull
-                for x, cotangent in pull(op, env, own, _trip(op, trip)):
+                for x, cotangent in pull(op, env, own, _iteration(op, iteration)):
                     add(x, cotangent)
         return found
 
-    def _pull_plain(self, op: Any, env: Env, given: dict[int, Tainted], trip: Any) -> Any:
+    def _pull_plain(self, op: Any, env: Env, given: dict[int, Tainted], iteration: Any) -> Any:
         args, run = _read(env, op.args), self._function(op)
         moved = [k for k, x in enumerate(op.args) if x.active]
         values, cotangents = [x.value for x in args], list(given.values())
@@ -232,14 +244,14 @@ class Watch:
             matters = jnp.stack([jnp.any(x.value != 0) for x in cotangents]).any()
         for k, x, own in zip(moved, pulled, stamps, strict=True):
             kept = x if self._is_strict else jnp.where(matters, x, 0)
-            stamped = self._stamped(op, kept, own, args, trip, True)
+            stamped = self._stamped(op, kept, own, args, iteration, True)
             yield op.args[k], taint.summed_to(stamped, op.args[k].shape)
 
-    def _pull_branch(self, op: Any, env: Env, given: dict[int, Tainted], trip: Any) -> Any:
+    def _pull_branch(self, op: Any, env: Env, given: dict[int, Tainted], iteration: Any) -> Any:
         moved = _active(op)
 
         def through(arm: Region) -> list[Tainted]:
-            return _or_zeros(self._pull(arm, env, [], given, trip), moved)
+            return _or_zeros(self._pull(arm, env, [], given, iteration), moved)
 
         arms = [partial(through, arm) for arm in op.regions]
         return zip(moved, self._switch(_read(env, op.args)[0].value, arms), strict=True)
@@ -252,11 +264,11 @@ class Watch:
         shared = _active(replace(loop, args=[], results=[]))
 
         def step(carry: Any, row: Any) -> Any:
-            (cotangents, totals), (trip, values, rows, written) = carry, row
+            (cotangents, totals), (iteration, values, rows, written) = carry, row
 
             def run() -> Any:
                 own = dict(zip(carried, cotangents, strict=True)) | written
-                found = self._pull(body, env, [*values, *rows], own, trip)
+                found = self._pull(body, env, [*values, *rows], own, iteration)
                 sums = list(map(taint.added, totals, _or_zeros(found, shared)))
                 entries, others = ([body.params[k] for k in x] for x in (carried, read))
                 return (_or_zeros(found, entries), sums), _or_zeros(found, others)
@@ -293,8 +305,8 @@ def _or_zeros(found: Env, values: Sequence[Value]) -> list[Tainted]:
     return [found.get(x) or Tainted.of(jnp.zeros(x.shape, x.dtype)) for x in values]
 
 
-def _trip(op: Op, outer: Any) -> Any:
-    return outer if (own := getattr(op.source, "trip", None)) is None else own
+def _iteration(op: Op, outer: Any) -> Any:
+    return outer if (own := getattr(op.source, "iteration", None)) is None else own
 
 
 def _skipped(loop: Loop) -> int:
@@ -302,5 +314,5 @@ def _skipped(loop: Loop) -> int:
 
 
 def _numbers(loop: Loop, length: int) -> Array:
-    """For each row, the trip that reads it."""
+    """For each row, the iteration that reads it."""
     return jnp.arange(length, dtype=np.int32)[:: -1 if loop.reverse else 1] + _skipped(loop)

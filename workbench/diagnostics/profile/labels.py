@@ -40,7 +40,7 @@ class Labels:
     def source_in(self, attributes: str) -> Source | None:
         return self._sources[int(found[1])] if (found := _LABEL.search(attributes)) else None
 
-    def trips_in(self, attributes: str) -> int | None:
+    def iterations_in(self, attributes: str) -> int | None:
         """Those of a scan, which XLA does not always state."""
         return int(found[2]) if (found := _LABEL.search(attributes)) and found[2] else None
 
@@ -56,8 +56,10 @@ class Labels:
             )
             inside = partial(self._labelled, source, has_lines and not is_shared)
             eqn = compat.with_jaxprs(eqn, inside)
-            trips = eqn.params["length"] if eqn.primitive.name == "scan" else ""
-            return compat.in_scope(eqn, f"line_{self._number(source)}_{trips}") if source else eqn
+            iterations = eqn.params["length"] if eqn.primitive.name == "scan" else ""
+            return (
+                compat.in_scope(eqn, f"line_{self._number(source)}_{iterations}") if source else eqn
+            )
 
         return compat.with_equations(jaxpr, labelled)
 

@@ -173,9 +173,12 @@ class Shares:
         arms, loops = self._module.called(x), at.loops
         times = 1 / max(len(arms), 1)
         if x.opcode == "while":
-            known, loops = x.trips or self._labels.trips_in(x.attributes), (*loops, at.source)
+            known, loops = (
+                x.trip_count or self._labels.iterations_in(x.attributes),
+                (*loops, at.source),
+            )
             times, self._has_open_loop = (
-                known or estimate.ASSUMED_TRIPS,
+                known or estimate.ASSUMED_ITERATIONS,
                 self._has_open_loop or not known,
             )
         inner = [
@@ -209,7 +212,10 @@ class Shares:
             place = at._replace(source=_line(op) or at.source)
             inside, times, own = place, 1 / max(len(op.regions), 1), is_forward(op)
             if isinstance(op, Loop):
-                inside, times = Place(place.source, (*at.loops, place.source)), estimate.trips(op)
+                inside, times = (
+                    Place(place.source, (*at.loops, place.source)),
+                    estimate.trip_count(op),
+                )
             arms = [
                 list(self._in_kernel(call, arm, inside, runs * times, partial(_always, own)))
                 for arm in op.regions

@@ -16,7 +16,7 @@ class OwnLoop(NamedTuple):
 
     records: dict[str, LoopRecord]
     source: Source | None
-    trips: int | None
+    iterations: int | None
     #: The lines of its body; and those of them that also run outside it.
     lines: frozenset[Source]
     shared: frozenset[Source]
@@ -56,7 +56,7 @@ def described(loop: OwnLoop, record: Record, sources: Sources) -> dict[str, Any]
         "sites": list(loop.records),
         "source": sources.position(loop.source),
         "lines": sorted(x for x in positions if x is not None),
-        "trips": loop.trips,
+        "trips": loop.iterations,
         "closed": is_closed,
         "done": list(steps),
         "why": why,
@@ -66,9 +66,9 @@ def described(loop: OwnLoop, record: Record, sources: Sources) -> dict[str, Any]
 
 def _plainly(step: str) -> str:
     if step == "vectorised":
-        return "its trips do not depend on one another, so they are all done at once"
+        return "its iterations do not depend on one another, so they are all done at once"
     return re.sub(
-        r"^(.*) closed by (\S+)$", r"a closed form gives \1, with no trips (rule \2)", step
+        r"^(.*) closed by (\S+)$", r"a closed form gives \1, with no iterations (rule \2)", step
     )
 
 

@@ -7,7 +7,7 @@ import sympy
 
 from workbench.compiler.calculus import marks
 from workbench.compiler.calculus.formula import Formula, Name
-from workbench.compiler.calculus.reading import Speller
+from workbench.compiler.calculus.reading import FormulaReader
 from workbench.compiler.calculus.render import Printer, Shown, is_helper, names_in
 from workbench.compiler.calculus.sides import Side
 from workbench.compiler.calculus.swell import measure_side
@@ -22,27 +22,27 @@ _MOST_DEFINITIONS = 16
 
 def rewrite_of(rewrite: Rewrite, sources: Sources, is_detailed: bool) -> dict[str, Any]:
     sides = rewrite.before, rewrite.after
-    spelled = [x.with_speller() if isinstance(x, Side) else None for x in sides]
+    formulas = [x.with_reader() if isinstance(x, Side) else None for x in sides]
     known = set[Any]()
     meanings = [
         list(definitions(*own, known, _MOST_DEFINITIONS * is_detailed)) if own else []
-        for own in spelled
+        for own in formulas
     ]
     wholes = [
         Formula("tuple", (own[0], *defined) if own else ())
-        for own, defined in zip(spelled, meanings, strict=True)
+        for own, defined in zip(formulas, meanings, strict=True)
     ]
     printers = list(map(Printer, names_in(wholes)))
     shown = [
         printer.shown(own[0]) if own else _as_given(side)
-        for side, own, printer in zip(sides, spelled, printers, strict=True)
+        for side, own, printer in zip(sides, formulas, printers, strict=True)
     ]
 
     def side(k: int) -> dict[str, Any]:
         given, own, other, printer = sides[k], shown[k], shown[1 - k], printers[k]
         if isinstance(own, str):
             return {"text": own, "latex": None, "marked": None, "size": None}
-        rows = printer.rows(formula[0]) if (formula := spelled[k]) else [own]
+        rows = printer.rows(formula[0]) if (formula := formulas[k]) else [own]
         against = "" if isinstance(other, str) else other.latex
         size = measure_side(given)._asdict() if is_detailed and isinstance(given, Side) else None
         where = [*meanings[k], *_renamed(wholes[k], printer, known)]
@@ -66,22 +66,22 @@ def rewrite_of(rewrite: Rewrite, sources: Sources, is_detailed: bool) -> dict[st
 
 
 def definitions(
-    formula: Formula, speller: Speller, known: set[Any], most: int
+    formula: Formula, reader: FormulaReader, known: set[Any], most: int
 ) -> Iterator[Formula]:
     """For each name that is not the user's, nor `known`: an "is", or else the name alone."""
     known.update(_defined(formula))
-    pending, count = _helpers(formula), len(speller.definitions)
+    pending, count = _helpers(formula), len(reader.definitions)
     for name in pending:
         if name.of in known:
             continue
         known.add(name.of)
         left = Formula("name", data=name._replace(is_tangent=False))
-        speller.given.pop(name.of, None)
+        reader.given.pop(name.of, None)
         is_node = isinstance(name.of, Value | sympy.Expr)
-        right = speller.fitted(name.of) if is_node and most > 0 else left
-        speller.given[name.of] = left
-        if len(speller.definitions) > count or name.of in (x.of for x in _helpers(right)):
-            del speller.definitions[count:]
+        right = reader.fitted(name.of) if is_node and most > 0 else left
+        reader.given[name.of] = left
+        if len(reader.definitions) > count or name.of in (x.of for x in _helpers(right)):
+            del reader.definitions[count:]
             yield left
         else:
             pending += _helpers(right)
@@ -123,7 +123,7 @@ def _in_words(node: Any) -> str:
     if node.is_const:
         return f"is constant: {kind}"
     if (op := node.op) is None:
-        return f"is {node.name if is_users(node.name) else kind}, as the trip finds it"
+        return f"is {node.name if is_users(node.name) else kind}, as the iteration finds it"
     line = f" on line {op.source.line}" if op.source else ""
     if is_users(node.name):
         return f"is {node.name}, as it is set{line}"

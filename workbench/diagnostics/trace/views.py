@@ -86,7 +86,11 @@ _DECLINED = {"kernel": "no kernel"}
 
 
 def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
-    trips = "trips known at run time" if loop["trips"] is None else counted(loop["trips"], "trip")
+    iterations = (
+        "a trip count known at run time"
+        if loop["trips"] is None
+        else counted(loop["trips"], "iteration")
+    )
     verdict, points = "closed" if loop["closed"] else "not closed", []
     if loop["source"] is not None:
         source = trace["sources"][loop["source"]]
@@ -99,7 +103,7 @@ def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
     ]
     own = (x for x in trace.get("own_loops", ()) if x["sites"][:1] == [loop["site"]])
     points += [f"to try: {advice}" for x in own for advice in x["advice"]]
-    return Item(f"{loop['site']}, {trips}: {verdict}", points)
+    return Item(f"{loop['site']}, {iterations}: {verdict}", points)
 
 
 def _rewrites(trace: Trace) -> Iterator[Block]:

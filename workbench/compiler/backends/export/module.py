@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from workbench.compiler.backends.export.primitives import Unspellable, body_of, spelled
+from workbench.compiler.backends.export.primitives import NoSource, body_of, source_of
 from workbench.compiler.frontend.jaxprs import capture_as_run
 from workbench.compiler.ir.builder import Builder, rewritten
 from workbench.compiler.ir.emit import emit, origin_of
@@ -102,19 +102,19 @@ def module_of(name: str, jaxpr: Any, signature: Signature, platform: str) -> str
     try:
         params = iter(body.params)
         types = [
-            f"[{spelled(own[0])}]" if own else repr((str((x := next(params)).dtype), x.shape))
+            f"[{source_of(own[0])}]" if own else repr((str((x := next(params)).dtype), x.shape))
             for own in signature.fixed
         ]
         value = _nested(signature.value)
-    except Unspellable:
+    except NoSource:
         obstacles.append("an argument or an auxiliary result that is no array, number or string")
     if obstacles:
         listed = "; ".join(dict.fromkeys(obstacles))
         raise ExportError(
             f"the derivative of {name} cannot be written for JAX alone: it has {listed}"
         )
-    slopes = [f"like({position}, {start})" for position, start in signature.gradients]
-    results = f"{value}, {tuple_of(slopes) if signature.is_tuple else slopes[0]}"
+    derivatives = [f"like({position}, {start})" for position, start in signature.gradients]
+    results = f"{value}, {tuple_of(derivatives) if signature.is_tuple else derivatives[0]}"
     code = module.source.partition("runtime as rt\n")[2]
     lines = (line for line in code.split("\n") if not line.endswith("is in the namespace"))
     structure, listed = re.sub(_ADDRESS, "", str(signature.structure)), f"[{', '.join(types)}]"
@@ -140,7 +140,7 @@ def _helpers(body: Region, namespace: Mapping[str, Any], obstacles: list[str]) -
         if op := opaque.get(id(item)):
             try:
                 yield f"def {name}(*args):\n    return {body_of(op)}\n"
-            except Unspellable:
+            except NoSource:
                 obstacles.append(_placed(op))
         elif not isinstance(item.dtype, np.dtype):
             obstacles.append("a constant random key, which could be an argument")
@@ -161,7 +161,7 @@ def _nested(tree: Any) -> str:
     if isinstance(tree, Result):
         return f"results[{tree.position}]"
     if type(tree) is dict:
-        return f"{{{', '.join(f'{spelled(key)}: {_nested(x)}' for key, x in tree.items())}}}"
+        return f"{{{', '.join(f'{source_of(key)}: {_nested(x)}' for key, x in tree.items())}}}"
     if type(tree) is list:
         return f"[{', '.join(map(_nested, tree))}]"
-    return tuple_of(list(map(_nested, tree))) if type(tree) is tuple else spelled(tree)
+    return tuple_of(list(map(_nested, tree))) if type(tree) is tuple else source_of(tree)

@@ -36,42 +36,42 @@ _CALLS = {
 }
 
 
-class Unspellable(Exception):
+class NoSource(Exception):
     pass
 
 
 def body_of(op: Opaque) -> str:
     """An expression for the tuple of its results."""
     if op.has_effects or not all(isinstance(x.dtype, np.dtype) for x in (*op.args, *op.results)):
-        raise Unspellable
+        raise NoSource
     if not op.args and op.primitive.startswith("empty"):
         return f"(jnp.zeros({op.result.shape}, '{op.result.dtype}'),)"
     if op.primitive == "scatter" and op.params["update_jaxpr"] is not None:
-        raise Unspellable
+        raise NoSource
     if call := _CALLS.get(op.primitive):
         return f"({call.format_map(_Lazily(op.params.__getitem__))},)"
     for home, module in {"lax": lax, "lax.linalg": lax.linalg}.items():
         if primitive := vars(module).get(name := f"{op.primitive}_p"):
-            own = "".join(f", {key}={spelled(x)}" for key, x in op.params.items())
+            own = "".join(f", {key}={source_of(x)}" for key, x in op.params.items())
             call = f"{home}.{name}.bind(*args{own})"
             return call if primitive.multiple_results else f"({call},)"
-    raise Unspellable
+    raise NoSource
 
 
 class _Lazily:
-    """Only the parameters that a call names need to be spelled."""
+    """Only the parameters that a call names need to have source code."""
 
     def __init__(self, get: Callable[[str], Any]) -> None:
         self._get = get
 
     def __getitem__(self, key: str) -> str:
-        return spelled(self._get(key))
+        return source_of(self._get(key))
 
 
-def spelled(x: Any) -> str:
+def source_of(x: Any) -> str:
     kind = type(x).__name__
     if isinstance(x, np.generic):
-        return spelled(x.item())
+        return source_of(x.item())
     if isinstance(x, float) and not np.isfinite(x):
         return f"float('{x}')"
     if x is None or type(x) in (bool, int, float, str):
@@ -79,9 +79,9 @@ def spelled(x: Any) -> str:
     if isinstance(x, np.dtype):
         return f"jnp.dtype('{x}')"
     if type(x) in (tuple, list):
-        return tuple_of(list(map(spelled, x)))
+        return tuple_of(list(map(source_of, x)))
     if vars(lax).get(kind) is type(x) and isinstance(x, Enum):
         return f"lax.{kind}.{x.name}"
     if vars(lax).get(kind) is type(x) and isinstance(x, tuple):
-        return f"lax.{kind}({', '.join(map(spelled, x))})"
-    raise Unspellable
+        return f"lax.{kind}({', '.join(map(source_of, x))})"
+    raise NoSource

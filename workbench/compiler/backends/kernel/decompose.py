@@ -190,7 +190,7 @@ class _Decomposer:
         assert isinstance(op, Opaque)
         if _is_emitted(op):
             op = replace(op, args=args, results=[x.fresh() for x in op.results])
-            unrolled = definition(op).spelt_out if _has_few_static_windows(op) else None
+            unrolled = definition(op).decomposition if _has_few_static_windows(op) else None
             if not (function := unrolled and unrolled(op)):
                 op = canonical.with_batch_axes(b, op) if _is_indexed(op) else op
                 return [short] if (short := canonical.short_scatter(b, op)) else b.append(op)

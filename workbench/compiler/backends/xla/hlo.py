@@ -51,9 +51,9 @@ class Instruction(NamedTuple):
         return self.size * int(re.sub(r"\D", "", self.dtype) or 8) // 8
 
     @property
-    def trips(self) -> int | None:
-        trips = self.attribute(r'"known_trip_count":\{"n":"(\d+)"')
-        return int(trips) if trips else None
+    def trip_count(self) -> int | None:
+        iterations = self.attribute(r'"known_trip_count":\{"n":"(\d+)"')
+        return int(iterations) if iterations else None
 
     def attribute(self, pattern: str) -> str | None:
         return found[1] if (found := re.search(pattern, self.attributes)) else None
@@ -68,7 +68,7 @@ class Kernel(NamedTuple):
     kind: str
     #: The elements of the largest array that it reads or writes.
     size: int
-    #: How often a call starts it. A loop that ends when its data say so counts as one trip.
+    #: How often a call starts it. A loop that ends when its data say so counts as one iteration.
     runs: int
     #: What it does in one run, such as "written" and "costly", in elements.
     work: Counter[str]
@@ -126,7 +126,7 @@ class Module:
     def _kernels(self, own: Computation, runs: int) -> Iterator[Kernel]:
         for x in own.values():
             if x.opcode in ("while", "call", "conditional"):
-                yield from self._kernels(self._called(x), runs * (x.trips or 1))
+                yield from self._kernels(self._called(x), runs * (x.trip_count or 1))
             elif x.opcode not in FREE:
                 yield self._kernel(x, own, runs)
 

@@ -1,7 +1,8 @@
 """Tracers that stand for Python's floats, which have 64 bits where JAX's have 32.
 
 A product of two loses nothing that matters. A clock that is advanced and compared does: it may make
-a trip more or fewer. The first trace only notes such a need, and a second meets it with `doubles`.
+an iteration more or fewer. The first trace only notes such a need, and a second meets it with
+`doubles`.
 """
 
 import operator
@@ -27,7 +28,7 @@ class Origin(Flag):
     NONE = 0
     ARGUMENT = auto()
     INTEGER = auto()
-    #: Its own value in an earlier trip.
+    #: Its own value in an earlier iteration.
     RECURRENCE = auto()
 
     @property

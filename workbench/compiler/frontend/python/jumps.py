@@ -53,7 +53,7 @@ def _always_leaves(block: Sequence[ast.stmt]) -> bool:
 
 
 class _Flags(NamedTuple):
-    """Whether the rest of a loop's trip is skipped, and whether the loop ends after it."""
+    """Whether the rest of a loop's iteration is skipped, and whether the loop ends after it."""
 
     skip: str
     stop: str
@@ -144,7 +144,8 @@ class Lowering:
         flags = _Flags(f"{PREFIX}skip{self._count}", f"{PREFIX}stop{self._count}")
         jumps, ends = leaves(node.body), leaves(node.body, (ast.Break, ast.Return))
         self._loops.append(flags)
-        # A trip starts only if none of these is set. Saying so spares the loop from carrying them.
+        # An iteration starts only if none of these is set. Saying so spares the loop from carrying
+        # them.
         cleared = self._returning() if leaves(node.body, (ast.Return,)) else flags
         clearing = [_assign(cleared, ast.Constant(False), node)] if jumps else []
         node.body = [*clearing, *self._block(node.body)]

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from workbench import compat
-from workbench.compiler.frontend.iterations import from_trip, in_trip
+from workbench.compiler.frontend.iterations import from_iteration, in_iteration
 from workbench.compiler.frontend.python import ranges
 from workbench.compiler.frontend.python.blocks import Block, Forms, traced, within
 from workbench.compiler.frontend.python.branches import Thunk, both, choose, negation
@@ -26,13 +26,13 @@ from workbench.compiler.frontend.python.integers import as_integer, as_static, i
 from workbench.compiler.frontend.python.rows import Rows, rows_of
 from workbench.compiler.frontend.python.session import ConversionError, current, refusal, using
 
-_FEWEST_TRIPS = 8
-#: A loop with a static length is kept if it has this many trips, or operations in all.
-_MANY_TRIPS, _MANY_OPERATIONS = 128, 4096
+_FEWEST_ITERATIONS = 8
+#: A loop with a static length is kept if it has this many iterations, or operations in all.
+_MANY_ITERATIONS, _MANY_OPERATIONS = 128, 4096
 #: What a branch and a loop inside it count for, in operations.
 _WEIGHTS = {"cond": 128, "scan": 512, "while": 512}
 _MOST_FAILED_TRIALS = 4
-_MOST_GUARDED_TRIPS = 2000
+_MOST_GUARDED_ITERATIONS = 2000
 _MOST_ROUNDS = 64
 _MOST_UNROLLED = 40_000
 
@@ -105,9 +105,9 @@ class _Loop:
         start = forms.filled(lambda place: place.before)
         runs_once = again is True and not is_traced(self.limit) and self.first < self.limit
         if again is True and block.result is True and isinstance(self.limit, int):
-            trips = self.limit - self.first
+            iterations = self.limit - self.first
             (_, state), _ = lax.scan(
-                lambda s, _: (step(True, *s)[1:], None), (self.first, start), length=trips
+                lambda s, _: (step(True, *s)[1:], None), (self.first, start), length=iterations
             )
         else:
             again = jnp.asarray(again) & (self.limit is math.inf or self.first < self.limit)
@@ -149,7 +149,7 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
         return goes_on()
 
     def whole() -> bool:
-        """Its first test is static. If its second is not, the first trip need not stand apart."""
+        """Its first test is static. If its second is not, no iteration has to be peeled."""
         loop = _Loop(Heap(test, body, stop), iterate, is_trial=True)
         if not is_traced((block := loop.traced()).result):
             return False
@@ -161,10 +161,10 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
         return
     done = 0
     while again is True:
-        with in_trip(done):
+        with in_iteration(done):
             again, done = iterate(None), done + 1
     if is_traced(again):
-        with using(current()), from_trip(done):
+        with using(current()), from_iteration(done):
             _Loop(Heap(test, body, stop), iterate).run(again)
 
 
@@ -185,25 +185,25 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
     stopped: Any = False
     guarded, kept = 0, None
     for done, item in enumerate(iterable):
-        # A first trip may set up what the others need, so a failed trial is repeated after it.
-        if rows and kept is None and done < 2 and rows.length - done >= _FEWEST_TRIPS:
+        # A first iteration may set up what the others need, so a failed trial is repeated after it.
+        if rows and kept is None and done < 2 and rows.length - done >= _FEWEST_ITERATIONS:
             trial = loop(rows, done, is_trial=True)
-            with from_trip(done):
+            with from_iteration(done):
                 if kept := _tried(body, partial(_rolled, trial, negation(stopped))):
                     return None
         if not is_traced(stopped):
-            with in_trip(done):
+            with in_iteration(done):
                 body(item)
-        elif rows and rows.length - done > _MOST_GUARDED_TRIPS:
-            with using(current()), from_trip(done):
+        elif rows and rows.length - done > _MOST_GUARDED_ITERATIONS:
+            with using(current()), from_iteration(done):
                 return loop(rows, done, is_trial=False).run(negation(stopped))
-        elif (guarded := guarded + 1) > _MOST_GUARDED_TRIPS:
+        elif (guarded := guarded + 1) > _MOST_GUARDED_ITERATIONS:
             raise refusal(
                 "a traced test ends this loop, and its iterator goes on and on. Loop over a range "
                 "or an array, or use while"
             )
         else:
-            with in_trip(done):
+            with in_iteration(done):
                 choose(stopped, lambda: None, partial(body, item), stop, *roots)
         if (stopped := stop()) is True:
             break
@@ -212,14 +212,14 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
 
 def _rolled(loop: _Loop, again: Any) -> bool:
     """Keep a loop of a static length as a loop, if that is worth while."""
-    roundings, trips = current().roundings, loop.limit - loop.first
+    roundings, iterations = current().roundings, loop.limit - loop.first
     block = loop.traced()
     jaxpr, consts = compat.open_jaxpr(block.jaxpr)
-    is_long = trips >= _MANY_TRIPS or trips * _size(jaxpr) >= _MANY_OPERATIONS
+    is_long = iterations >= _MANY_ITERATIONS or iterations * _size(jaxpr) >= _MANY_OPERATIONS
     if block.result is False or not (is_long or current().levels or is_traced(block.result)):
         return False
     block = loop.settled(block)
-    can_unroll = block.result is True and trips * _size(jaxpr) <= _MOST_UNROLLED
+    can_unroll = block.result is True and iterations * _size(jaxpr) <= _MOST_UNROLLED
     if can_unroll and current().roundings > roundings:
         # Python is more exact, and the repeated code is rolled up again with its numbers as data.
         return False

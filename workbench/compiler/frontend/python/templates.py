@@ -150,7 +150,7 @@ def _refilled(model: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
 def joined(
     values: Sequence[Any], *, repeats: bool = False, private: Collection[int] = (), depth: int = 0
 ) -> Template:
-    """With `repeats`, the values are those of a loop's first trips, and so bound nothing.
+    """With `repeats`, the values are those of a loop's first iterations, and so bound nothing.
 
     The containers whose identities are `private` have no other reference to them.
     """

@@ -1,4 +1,4 @@
-"""Sums, products, powers and extremes of numbers. At kinks and ties, the slopes are JAX's."""
+"""Sums, products, powers and extremes of numbers. At kinks and ties, the derivatives are JAX's."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ elementwise(
     symbol=(" + ", " + "),
     fold=np.add,
     simplify=_add,
-    slopes=("1", "1"),
+    partials=("1", "1"),
     linear=ALL,
     commutes=True,
     identity=lambda dtype: 0,
@@ -47,7 +47,7 @@ elementwise(
     symbol=(" - ", " - "),
     fold=np.subtract,
     simplify=_sub,
-    slopes=("1", "-1"),
+    partials=("1", "-1"),
     linear=ALL,
 )
 
@@ -57,7 +57,7 @@ elementwise(
     precedence=7,
     fold=np.negative,
     simplify=lambda b, x: op.args[0] if (op := x.made_by("neg")) else None,
-    slopes=("-1",),
+    partials=("-1",),
     linear=ALL,
 )
 
@@ -81,7 +81,7 @@ elementwise(
     symbol=("*", r" \cdot "),
     fold=np.multiply,
     simplify=_mul,
-    slopes=("b", "a"),
+    partials=("b", "a"),
     scales=(0, 1),
     commutes=True,
     identity=lambda dtype: 1,
@@ -95,7 +95,7 @@ elementwise(
     precedence=6,
     fold=np.divide,
     simplify=lambda b, x, y: x if uniform(y) == 1 or (b.fold_zeros and uniform(x) == 0) else None,
-    slopes=("1 / b", "1 / b * out * -1"),
+    partials=("1 / b", "1 / b * out * -1"),
     domain=lambda a, b: abs(b) > 0,
     scales=(0,),
     cost=Cost.DIVISION,
@@ -113,7 +113,7 @@ elementwise(
     primitives={"div": lambda b, x, y: None if x.type.is_float else b.emit("quotient", x, y)},
     operands=_TWO,
     fold=_quotient,
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
     cost=Cost.DIVISION,
 )
 
@@ -122,7 +122,7 @@ elementwise(
     "lax.rem({0}, {1})",
     operands=_TWO,
     fold=lambda a, b: np.fmod(a, b) if a.dtype.kind == "f" else np.where(b == 0, a, np.fmod(a, b)),
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     domain=lambda a, b: abs(b) > 0,
     cost=Cost.DIVISION,
 )
@@ -141,7 +141,7 @@ elementwise(
     operands=_TWO,
     precedence=8,
     fold=np.power,
-    slopes=("b * a ** (b - 1)", "log(1 if a == 0 else a) * out"),
+    partials=("b * a ** (b - 1)", "log(1 if a == 0 else a) * out"),
     domain=lambda a, b: (a > 0) & np.isfinite(a**b),
     units=lambda op: op.result.size * (3 if halves_of(op) is None else 0.5),
     cost=Cost.TRANSCENDENTAL,
@@ -157,7 +157,7 @@ elementwise(
     precedence=8,
     fold=lambda x, y: x**y,
     simplify=lambda b, x, y: x if y == 1 else None,
-    slopes=("y * x ** (y - 1) if y != 0 else 0",),
+    partials=("y * x ** (y - 1) if y != 0 else 0",),
     domain=lambda x, y: (y >= 0) | (abs(x) > 0),
 )
 
@@ -166,7 +166,7 @@ elementwise(
     "one_minus_square",
     "rt.one_minus_square({0})",
     fold=lambda x: (1 + x) * (1 - x),
-    slopes=("-2 * x",),
+    partials=("-2 * x",),
     meaning="1 - x ** 2",
 )
 
@@ -179,14 +179,14 @@ def _limit(dtype: np.dtype[Any], is_highest: bool) -> Any:
 
 _LARGER = "1 if a > b else 0.5 if a == b else 0", "1 if b > a else 0.5 if b == a else 0"
 
-for _kind, _name, _slopes in (("max", "maximum", _LARGER), ("min", "minimum", _LARGER[::-1])):
+for _kind, _name, _partials in (("max", "maximum", _LARGER), ("min", "minimum", _LARGER[::-1])):
     elementwise(
         _kind,
         f"jnp.{_name}({{0}}, {{1}})",
         operands=_TWO,
         takes_numbers=True,
         fold=getattr(np, _name),
-        slopes=_slopes,
+        partials=_partials,
         is_piecewise_linear=True,
         passes_over="lt" if _kind == "max" else "gt",
         identity=lambda dtype, kind=_kind: _limit(dtype, kind == "min"),
@@ -194,7 +194,7 @@ for _kind, _name, _slopes in (("max", "maximum", _LARGER), ("min", "minimum", _L
 
 
 def _clamp(b: Builder, low: Value, x: Value, high: Value) -> Value:
-    """At a bound, the slope of clamp is not that of min and max."""
+    """At a bound, the derivative of clamp is not that of min and max."""
     if x.type.is_float:
         return b.emit("clamp", low, x, high)
     return b.emit("min", b.emit("max", x, low), high)
@@ -205,16 +205,16 @@ elementwise(
     "lax.clamp(*jnp.broadcast_arrays({all}))",
     primitives={"clamp": _clamp},
     operands=("low", "x", "high"),
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     is_piecewise_linear=True,
 )
 
 elementwise(
-    "abs", "jnp.abs({0})", fold=np.abs, slopes=("1 if x >= 0 else -1",), is_piecewise_linear=True
+    "abs", "jnp.abs({0})", fold=np.abs, partials=("1 if x >= 0 else -1",), is_piecewise_linear=True
 )
 
 for _kind in ("sign", "floor", "ceil"):
-    elementwise(_kind, f"jnp.{_kind}({{0}})", fold=getattr(np, _kind), slopes=Derivative.ZERO)
+    elementwise(_kind, f"jnp.{_kind}({{0}})", fold=getattr(np, _kind), partials=Derivative.ZERO)
 
 elementwise(
     "round",
@@ -224,7 +224,7 @@ elementwise(
             "round", x, rounding_method=int(rounding_method)
         )
     },
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
 )
 
 
@@ -248,7 +248,7 @@ elementwise(
     infer=lambda x, dtype: Type(x.shape, dtype),
     fold=_converted,
     simplify=lambda b, x, dtype: x if x.dtype == dtype else None,
-    slopes=Derivative.LINEAR,
+    partials=Derivative.LINEAR,
     is_piecewise_linear=True,
     is_transparent=True,
     cost=Cost.FREE,

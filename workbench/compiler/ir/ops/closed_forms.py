@@ -13,7 +13,7 @@ from workbench.runtime.powers import squarings
 
 
 def _call(kind: str, operands: str, keywords: str, **facts: Any) -> None:
-    usual = {"slopes": Derivative.BY_JAX, "domain": nowhere_known, "cost": Cost.CHEAP}
+    usual = {"partials": Derivative.BY_JAX, "domain": nowhere_known, "cost": Cost.CHEAP}
     code = f"rt.{kind}({{all}}{keywords})"
     define(kind, operands=tuple(operands.split()), code=code, **usual | facts)
 

@@ -57,7 +57,7 @@ def elementwise(kind: str, code: str, **facts: Any) -> Definition:
     return define(kind, code=code, elementwise=True, batch=_batch, **usual | facts)
 
 
-def function(kind: str, slope: str, domain: Callable[..., Any], **facts: Any) -> Definition:
+def function(kind: str, derivative: str, domain: Callable[..., Any], **facts: Any) -> Definition:
     """A function of one number, which is `lax`'s of the same name unless `code` says otherwise."""
     usual: dict[str, Any] = {"code": f"lax.{kind}({{0}})", "cost": Cost.TRANSCENDENTAL}
-    return elementwise(kind, slopes=(slope,), domain=domain, **usual | facts)
+    return elementwise(kind, partials=(derivative,), domain=domain, **usual | facts)

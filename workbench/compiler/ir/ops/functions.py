@@ -1,4 +1,4 @@
-"""Elementary and special functions. In a slope, `x` is the operand and `out` is the result."""
+"""Elementary and special functions. In a derivative, `x` is the operand and `out` is the result."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from workbench.compiler.ir.table import Cost, Derivative, everywhere
 from workbench.runtime import stable
 
 
-def _as_in_numpy(kind: str, slope: str, domain: Any, **facts: Any) -> None:
-    function(kind, slope, domain, code=f"jnp.{kind}({{0}})", fold=getattr(np, kind), **facts)
+def _as_in_numpy(kind: str, derivative: str, domain: Any, **facts: Any) -> None:
+    function(kind, derivative, domain, code=f"jnp.{kind}({{0}})", fold=getattr(np, kind), **facts)
 
 
 def _exp_fits(x: Any) -> Any:
@@ -64,7 +64,7 @@ elementwise(
     "atan2",
     "lax.atan2({0}, {1})",
     operands=("a", "b"),
-    slopes=tuple(_OVER_SQUARES.format(top, m="max(abs(a), abs(b))") for top in ("b", "-a")),
+    partials=tuple(_OVER_SQUARES.format(top, m="max(abs(a), abs(b))") for top in ("b", "-a")),
     domain=lambda a, b: (abs(a) > 0) | (abs(b) > 0),
     cost=Cost.TRANSCENDENTAL,
 )
@@ -76,7 +76,7 @@ def _special(kind: str, operands: str, domain: Any, module: str = "lax") -> None
         kind,
         f"{module}.{kind}(*jnp.broadcast_arrays({{all}}))",
         operands=tuple(operands),
-        slopes=Derivative.BY_JAX,
+        partials=Derivative.BY_JAX,
         domain=domain,
         cost=Cost.TRANSCENDENTAL,
     )
@@ -99,7 +99,7 @@ elementwise(
     "jax.nn.relu({0})",
     primitives={"custom_jvp_call": _relu},
     fold=lambda x: np.maximum(x, 0),
-    slopes=("1 if x > 0 else None",),
+    partials=("1 if x > 0 else None",),
     is_piecewise_linear=True,
 )
 
@@ -140,10 +140,10 @@ elementwise(
     "sigmoid_slope",
     "rt.sigmoid_slope({0})",
     primitives={},
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     cost=Cost.TRANSCENDENTAL,
 )
-for _kind, _slopes in (
+for _kind, _partials in (
     ("sigmoid", ("times_sigmoid(1, x)", "times_sigmoid_slope(k, x)")),
     ("sigmoid_slope", Derivative.BY_JAX),
 ):
@@ -153,7 +153,7 @@ for _kind, _slopes in (
         primitives={},
         operands=("k", "x"),
         meaning=f"k * {_kind}(x)",
-        slopes=_slopes,
+        partials=_partials,
         scales=(0,),
         cost=Cost.TRANSCENDENTAL,
     )
@@ -163,7 +163,7 @@ elementwise(
     primitives={},
     operands=("x", "power"),
     meaning="x * exp(power)",
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     domain=lambda x, power: _exp_fits(power) & np.isfinite(x * np.exp(power)),
     cost=Cost.TRANSCENDENTAL,
 )

@@ -21,7 +21,7 @@ from workbench.compiler.ir.table import (
 
 
 def _kept(primitive: str, **facts: Any) -> None:
-    usual = {"slopes": Derivative.BY_JAX, "domain": everywhere, "cost": Cost.CHEAP}
+    usual = {"partials": Derivative.BY_JAX, "domain": everywhere, "cost": Cost.CHEAP}
     define(primitive, **usual | facts)
 
 
@@ -34,13 +34,13 @@ _kept("cumprod", axis=_unless_scanned)
 _kept("cummax", axis=_unless_scanned)
 _kept("cummin", axis=_unless_scanned)
 _kept("cumlogsumexp", axis=_unless_scanned, cost=Cost.TRANSCENDENTAL)
-_kept("argmax", slopes=Derivative.ZERO)
-_kept("argmin", slopes=Derivative.ZERO)
-_kept("nextafter", slopes=Derivative.ZERO, fold=np.nextafter)
-_kept("in_double", slopes=Derivative.ZERO)
+_kept("argmax", partials=Derivative.ZERO)
+_kept("argmin", partials=Derivative.ZERO)
+_kept("nextafter", partials=Derivative.ZERO, fold=np.nextafter)
+_kept("in_double", partials=Derivative.ZERO)
 _kept("tile", linear=(0,))
 _kept("reduce_window_sum", linear=(0,))
-_kept("gather", linear=(0,), units=lambda op: op.result.size, spelt_out=small.gather)
+_kept("gather", linear=(0,), units=lambda op: op.result.size, decomposition=small.gather)
 _kept(
     "pad",
     linear=(0, 1),
@@ -71,7 +71,7 @@ for _primitive, _combine in zip(SCATTERS, _COMBINING, strict=True):
         linear=(0, 2),
         axis=_scattered_axis,
         units=lambda op: op.args[2].size,
-        spelt_out=small.scatter(_combine),
+        decomposition=small.scatter(_combine),
     )
 
 
@@ -127,7 +127,7 @@ _ON_MATRICES: dict[str, Any] = {"cost": Cost.LIBRARY, "units": _cubic, "axis": _
 _kept(
     "cholesky",
     domain=_is_positive_definite,
-    spelt_out=small.cholesky,
+    decomposition=small.cholesky,
     is_for_symmetric=True,
     **_ON_MATRICES,
 )
@@ -135,16 +135,16 @@ _kept(
     "triangular_solve",
     scales=(1,),
     domain=_has_full_diagonal,
-    spelt_out=small.triangular_solve,
+    decomposition=small.triangular_solve,
     **_ON_MATRICES,
 )
-_kept("lu", domain=nowhere_known, cost=Cost.LIBRARY, units=_cubic, spelt_out=small.lu)
+_kept("lu", domain=nowhere_known, cost=Cost.LIBRARY, units=_cubic, decomposition=small.lu)
 _kept("custom_linear_solve", scales=(-1,), domain=nowhere_known, cost=Cost.LIBRARY)
 _kept(
     "sort",
     cost=Cost.LIBRARY,
     units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2),
-    spelt_out=small.sort,
+    decomposition=small.sort,
 )
 _kept(
     "conv_general_dilated",
@@ -156,7 +156,7 @@ _kept(
         / max(op.args[1].shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
     ),
 )
-_kept("threefry2x32", slopes=Derivative.ZERO, cost=Cost.TRANSCENDENTAL)
+_kept("threefry2x32", partials=Derivative.ZERO, cost=Cost.TRANSCENDENTAL)
 
 
 def _untransformed_axis(op: Op, position: int, axis: int) -> int | None:
@@ -188,7 +188,7 @@ _kept(
 )
 
 
-def _complex_product(op: Op) -> small.Spelling | None:
+def _complex_product(op: Op) -> small.Decomposition | None:
     """Any other that the table did not read as a `dot` has a precision or a dtype of its own."""
     (a, b), dims = op.args, op.params["dimension_numbers"]
     is_complex = a.dtype == b.dtype == op.result.dtype and jnp.issubdtype(
@@ -199,6 +199,6 @@ def _complex_product(op: Op) -> small.Spelling | None:
     return small.product(op, *subscripts(len(a.shape), len(b.shape), dims))
 
 
-_kept("dot_general", domain=nowhere_known, cost=Cost.LIBRARY, spelt_out=_complex_product)
+_kept("dot_general", domain=nowhere_known, cost=Cost.LIBRARY, decomposition=_complex_product)
 # It draws other numbers each time that it runs, though JAX gives it no effect.
-_kept("rng_uniform", slopes=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)
+_kept("rng_uniform", partials=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)

@@ -39,7 +39,7 @@ def _operator(kind: str, python: str, text: str, latex: str, precedence: int, **
         operands=("a", "b"),
         precedence=precedence,
         symbol=(f" {text} ", f" {latex} "),
-        slopes=Derivative.ZERO,
+        partials=Derivative.ZERO,
         **facts,
     )
 
@@ -76,16 +76,18 @@ elementwise(
     precedence=7,
     fold=np.invert,
     simplify=lambda b, x: op.args[0] if (op := x.made_by("not")) else None,
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
 )
-elementwise("is_finite", "jnp.isfinite({0})", infer=_flag, fold=np.isfinite, slopes=Derivative.ZERO)
+elementwise(
+    "is_finite", "jnp.isfinite({0})", infer=_flag, fold=np.isfinite, partials=Derivative.ZERO
+)
 elementwise(
     "is_sound",
     "rt.is_sound({all})",
     primitives={},
     operands=("growth", "start", "first", "final"),
     infer=_flag,
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
 )
 for _kind, _fold in (("everywhere", np.all), ("is_in_range", None), ("is_well_conditioned", None)):
     define(
@@ -93,7 +95,7 @@ for _kind, _fold in (("everywhere", np.all), ("is_in_range", None), ("is_well_co
         code=f"rt.{_kind}({{all}})",
         infer=lambda *_: Type((), BOOL),
         fold=_fold,
-        slopes=Derivative.ZERO,
+        partials=Derivative.ZERO,
         domain=everywhere,
         cost=Cost.CHEAP,
     )
@@ -127,7 +129,7 @@ elementwise(
     is_flagged=True,
     fold=np.where,
     simplify=_select,
-    slopes=(None, "1 if taken else None", "None if taken else 1"),
+    partials=(None, "1 if taken else None", "None if taken else 1"),
     linear=(1, 2),
 )
 
@@ -146,7 +148,7 @@ elementwise(
     operands=("taken", "x"),
     is_flagged=True,
     simplify=_gate,
-    slopes=(None, "1 if taken else None"),
+    partials=(None, "1 if taken else None"),
     linear=(1,),
     is_transparent=True,
     cost=Cost.FREE,
@@ -159,7 +161,7 @@ elementwise(
     simplify=lambda b, x: (
         x if x.is_const or x.made_by("stop_gradient") or not x.type.has_tangent else None
     ),
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
     is_transparent=True,
     cost=Cost.FREE,
 )
@@ -169,7 +171,7 @@ elementwise(
     "lax.optimization_barrier({0})",
     primitives={},
     fold=np.asarray,
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     is_piecewise_linear=True,
     is_transparent=True,
 )
@@ -178,7 +180,7 @@ elementwise(
     "fence",
     "rt.fence({0})",
     primitives={},
-    slopes=Derivative.BY_JAX,
+    partials=Derivative.BY_JAX,
     is_piecewise_linear=True,
     is_transparent=True,
     cost=Cost.DIVISION,

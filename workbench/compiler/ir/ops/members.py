@@ -14,7 +14,7 @@ define(
     infer=lambda *_, **params: Type((), BOOL),
     code="rt.any_member({0}, is_scalar={is_scalar})",
     fold=lambda x, **_: np.any(x),
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
     domain=everywhere,
     cost=Cost.CHEAP,
 )
@@ -31,11 +31,11 @@ define(
     infer=lambda running, new, old: new,
     code="rt.masked({all})",
     simplify=_masked,
-    slopes=Derivative.LINEAR,
+    partials=Derivative.LINEAR,
     domain=everywhere,
     linear=(1, 2),
     cost=Cost.FREE,
     axis=lambda op, position, axis: axis,
 )
 
-elementwise("unspecified", "rt.unspecified({0})", slopes=Derivative.ZERO, cost=Cost.FREE)
+elementwise("unspecified", "rt.unspecified({0})", partials=Derivative.ZERO, cost=Cost.FREE)

@@ -54,12 +54,12 @@ def _reduction(kind: str, primitive: str, function: str, combines: str, **facts:
     )
 
 
-_reduction("sum", "reduce_sum", "lax.reduce_sum", "add", slopes=Derivative.LINEAR, linear=ALL)
-_reduction("prod", "reduce_prod", "lax.reduce_prod", "mul", slopes=Derivative.BY_JAX)
-_reduction("amax", "reduce_max", "jnp.max", "max", slopes=Derivative.BY_JAX, simplify=None)
-_reduction("amin", "reduce_min", "jnp.min", "min", slopes=Derivative.BY_JAX, simplify=None)
-_reduction("any", "reduce_or", "jnp.any", "or", slopes=Derivative.ZERO)
-_reduction("all", "reduce_and", "jnp.all", "and", slopes=Derivative.ZERO)
+_reduction("sum", "reduce_sum", "lax.reduce_sum", "add", partials=Derivative.LINEAR, linear=ALL)
+_reduction("prod", "reduce_prod", "lax.reduce_prod", "mul", partials=Derivative.BY_JAX)
+_reduction("amax", "reduce_max", "jnp.max", "max", partials=Derivative.BY_JAX, simplify=None)
+_reduction("amin", "reduce_min", "jnp.min", "min", partials=Derivative.BY_JAX, simplify=None)
+_reduction("any", "reduce_or", "jnp.any", "or", partials=Derivative.ZERO)
+_reduction("all", "reduce_and", "jnp.all", "and", partials=Derivative.ZERO)
 
 
 def subscripts(left: int, right: int, dims: Any) -> tuple[list[int], list[int], list[int]]:
@@ -159,12 +159,12 @@ define(
     code="lax.dot_general({0}, {1}, {dims})",
     fold=_folded_dot,
     simplify=_dot,
-    slopes=Derivative.LINEAR,
+    partials=Derivative.LINEAR,
     domain=everywhere,
     scales=(0, 1),
     cost=Cost.MULTIPLY_ADD,
     units=multiply_adds,
     axis=_dot_axis,
     batch=_batched_dot,
-    spelt_out=lambda op: small.product(op, *subscripts_of(op)),
+    decomposition=lambda op: small.product(op, *subscripts_of(op)),
 )

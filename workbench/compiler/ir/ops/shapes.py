@@ -35,7 +35,12 @@ def movement(kind: str, code: str, shape: Callable[..., Any], **facts: Any) -> N
     def infer(*types: Type, **params: Any) -> Type:
         return types[0].with_shape(shape(*(t.shape for t in types), **params))
 
-    usual = {"linear": (0,), "cost": Cost.CHEAP, "slopes": Derivative.LINEAR, "domain": everywhere}
+    usual = {
+        "linear": (0,),
+        "cost": Cost.CHEAP,
+        "partials": Derivative.LINEAR,
+        "domain": everywhere,
+    }
     define(kind, code=code, infer=infer, moves=True, **usual | facts)
 
 
@@ -170,7 +175,7 @@ define(
     infer=lambda size, dtype: Type((size,), dtype),
     code="lax.iota('{dtype}', {size})",
     fold=lambda size, dtype: np.arange(size, dtype=dtype),
-    slopes=Derivative.ZERO,
+    partials=Derivative.ZERO,
     domain=everywhere,
     cost=Cost.CHEAP,
 )

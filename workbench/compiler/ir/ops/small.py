@@ -1,4 +1,4 @@
-"""Products, factorisations, solves, gathers and scatters, spelt out for small operands.
+"""Products, factorisations, solves, gathers and scatters, decomposed for small operands.
 
 Each function here takes an operation, and gives a JAX function of its operands that has its values
 and calls no library; or None if the operands are too large. Leading axes are stacks of matrices.
@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from workbench.compiler.ir.nodes import Op
 
-Spelling = Callable[..., Sequence[Array]]
+Decomposition = Callable[..., Sequence[Array]]
 
 #: The code of a factorisation grows with the cube of the order.
 LARGEST_ORDER = 8
@@ -36,7 +36,7 @@ def _is_small_matrix(op: Op) -> bool:
     return is_real and a.shape[-1] == a.shape[-2] <= LARGEST_ORDER
 
 
-def product(op: Op, left: list[int], right: list[int], out: list[int]) -> Spelling | None:
+def product(op: Op, left: list[int], right: list[int], out: list[int]) -> Decomposition | None:
     """`left`, `right` and `out` are its indices, as in an einsum."""
     sizes = dict(zip((*left, *right), (*op.args[0].shape, *op.args[1].shape), strict=True))
     summed = [index for index in sizes if index not in out]
@@ -53,20 +53,20 @@ def product(op: Op, left: list[int], right: list[int], out: list[int]) -> Spelli
         x = lax.transpose(x, [own.index(k) for k in (*summed, *out) if k in own])
         return lax.reshape(x, [terms, *(sizes[k] if k in own else 1 for k in out)])
 
-    def spelt(a: Array, b: Array) -> list[Array]:
+    def decomposed(a: Array, b: Array) -> list[Array]:
         a, b = spread(a, left), spread(b, right)
         # XLA stores a sum and copies terms into their users; but a large sum goes to a library.
         if is_small and terms > 2:
             return [lax.reduce_sum(lax.mul(a, b), (0,))]
         return [reduce(lax.add, (lax.mul(_at(a, k, 0), _at(b, k, 0)) for k in range(terms)))[0]]
 
-    return spelt
+    return decomposed
 
 
-def cholesky(op: Op) -> Spelling | None:
+def cholesky(op: Op) -> Decomposition | None:
     """As LAPACK's, it reads the lower triangle, and gives NaN unless that is positive definite."""
 
-    def spelt(a: Array) -> list[Array]:
+    def decomposed(a: Array) -> list[Array]:
         n, columns = a.shape[-1], list[Array]()
         rows = np.arange(n).reshape((1,) * (a.ndim - 2) + (n, 1))
         for j in range(n):
@@ -76,15 +76,15 @@ def cholesky(op: Op) -> Spelling | None:
         # A pivot that is not positive spoils every later one.
         return [jnp.where(pivot > 0, jnp.concatenate(columns, -1), np.nan)]
 
-    return spelt if _is_small_matrix(op) else None
+    return decomposed if _is_small_matrix(op) else None
 
 
-def triangular_solve(op: Op) -> Spelling | None:
+def triangular_solve(op: Op) -> Decomposition | None:
     params = op.params
     is_flipped = params["transpose_a"] == params["left_side"]
     axis = -2 if params["left_side"] else -1
 
-    def spelt(a: Array, b: Array) -> list[Array]:
+    def decomposed(a: Array, b: Array) -> list[Array]:
         def entry(i: int, j: int) -> Array:
             return _at(_at(a, j if is_flipped else i, -2), i if is_flipped else j, -1)
 
@@ -97,7 +97,7 @@ def triangular_solve(op: Op) -> Spelling | None:
         return [jnp.concatenate([solved[i] for i in sorted(solved)], axis)]
 
     is_narrow = op.result.size <= math.prod(op.args[0].shape[:-2]) * _LARGEST_PRODUCT
-    return spelt if _is_small_matrix(op) and is_narrow else None
+    return decomposed if _is_small_matrix(op) and is_narrow else None
 
 
 def _swapped(rows: list[Array], k: int, pivot: Array) -> list[Array]:
@@ -109,10 +109,10 @@ def _swapped(rows: list[Array], k: int, pivot: Array) -> list[Array]:
     return [*rows[:k], chosen, *later]
 
 
-def lu(op: Op) -> Spelling | None:
+def lu(op: Op) -> Decomposition | None:
     """As LAPACK's, it pivots on the first of the largest entries, and passes over a zero column."""
 
-    def spelt(a: Array) -> list[Array]:
+    def decomposed(a: Array) -> list[Array]:
         n, stack = a.shape[-1], a.shape[:-2]
         rows, columns = [_at(a, i, -2) for i in range(n)], np.arange(n)[(None,) * (a.ndim - 1)]
         order, pivots = [jnp.full((*stack, 1, 1), i, np.int32) for i in range(n)], []
@@ -131,17 +131,17 @@ def lu(op: Op) -> Spelling | None:
         numbers = (jnp.concatenate(x, -1).reshape(*stack, n) for x in (pivots, order))
         return [jnp.concatenate(rows, -2), *numbers]
 
-    return spelt if _is_small_matrix(op) else None
+    return decomposed if _is_small_matrix(op) else None
 
 
-def sort(op: Op) -> Spelling | None:
+def sort(op: Op) -> Decomposition | None:
     """By one key. As in JAX, ties keep their order, the two zeros tie, and NaN comes last."""
     key, axis = op.args[0], op.params["dimension"]
 
     def is_less(x: Array, y: Array) -> Array:
         return (x < y) | ((x == x) & (y != y)) if key.type.is_float else x < y
 
-    def spelt(*arrays: Array) -> list[Array]:
+    def decomposed(*arrays: Array) -> list[Array]:
         count = key.shape[axis]
         rows = [[_at(x, k, axis) for x in arrays] for k in range(count)]
         # Swapping only neighbours keeps the order of ties.
@@ -154,7 +154,7 @@ def sort(op: Op) -> Spelling | None:
         return [lax.concatenate(parts, axis) for parts in zip(*rows, strict=True)]
 
     is_short = all(x.type.is_plain and x.size for x in op.args) and key.shape[axis] <= LARGEST_ORDER
-    return spelt if is_short and op.params["num_keys"] == 1 else None
+    return decomposed if is_short and op.params["num_keys"] == 1 else None
 
 
 def _windows(
@@ -183,11 +183,11 @@ def _window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
     return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
 
-def gather(op: Op) -> Spelling | None:
+def gather(op: Op) -> Decomposition | None:
     """XLA fuses any gather. As windows, those that are known in advance fold, and others merge."""
     dims, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
 
-    def spelt(x: Array, indices: Array) -> list[Array]:
+    def decomposed(x: Array, indices: Array) -> list[Array]:
         parts = []
         for starts, fits in _windows(indices, x.shape, sizes, dims.start_index_map):
             part = lax.squeeze(_window(x, starts, sizes), dims.collapsed_slice_dims)
@@ -197,16 +197,16 @@ def gather(op: Op) -> Spelling | None:
         whole = jnp.stack(parts).reshape((*indices.shape[:-1], *parts[0].shape))
         return [jnp.moveaxis(whole, range(indices.ndim - 1, whole.ndim), dims.offset_dims)]
 
-    return spelt if _indices(op) <= (_MOST_INDICES if op.args[1].is_const else 1) else None
+    return decomposed if _indices(op) <= (_MOST_INDICES if op.args[1].is_const else 1) else None
 
 
-def scatter(combine: Callable[[Array, Array], Array]) -> Callable[[Op], Spelling | None]:
+def scatter(combine: Callable[[Array, Array], Array]) -> Callable[[Op], Decomposition | None]:
     """For a scatter that gives a window `combine(old, update)`."""
 
-    def spelling(op: Op) -> Spelling | None:
+    def decomposition(op: Op) -> Decomposition | None:
         dims = op.params["dimension_numbers"]
 
-        def spelt(x: Array, indices: Array, updates: Array) -> list[Array]:
+        def decomposed(x: Array, indices: Array, updates: Array) -> list[Array]:
             spans = iter(updates.shape[k] for k in dims.update_window_dims)
             sizes = [1 if k in dims.inserted_window_dims else next(spans) for k in range(x.ndim)]
             last = range(indices.ndim - 1, updates.ndim)
@@ -219,6 +219,6 @@ def scatter(combine: Callable[[Array, Array], Array]) -> Callable[[Op], Spelling
                 x = lax.dynamic_update_slice(x, new, starts, allow_negative_indices=False)
             return [x]
 
-        return spelt if _indices(op) <= _MOST_INDICES else None
+        return decomposed if _indices(op) <= _MOST_INDICES else None
 
-    return spelling
+    return decomposition

@@ -11,7 +11,7 @@ from workbench.compiler.calculus.elevation import Lowering, elevate, machine_ope
 from workbench.compiler.calculus.forms import Variable
 from workbench.compiler.calculus.rewriter import Rewriter
 from workbench.compiler.calculus.rules import C2, Rule
-from workbench.compiler.calculus.sides import Slope, Term
+from workbench.compiler.calculus.sides import PartialDerivative, Term
 from workbench.compiler.calculus.swell import Swell, measure
 from workbench.compiler.calculus.terms import Terms, postorder
 from workbench.compiler.ir.builder import Builder
@@ -37,19 +37,23 @@ class Derivation:
 
         self._raw = raw = differentiate(terms, self.primal)
         shared = list(postorder(self.primal))
-        for station, source, slope in raw.branches(set(shared)):
+        for station, source, derivative in raw.branches(set(shared)):
             self._steps.append(
-                (C2, Slope(terms, station, source, raw.stations), Term(terms, slope))
+                (
+                    C2,
+                    PartialDerivative(terms, station, source, raw.stations),
+                    Term(terms, derivative),
+                )
             )
         simplify = Rewriter(terms, [*ALGEBRA, *branch_rules], self._step, fixed=shared)
-        self.differential: Differential = raw.with_slopes(simplify(raw.slopes()))
+        self.differential: Differential = raw.with_derivatives(simplify(raw.derivatives()))
 
     def swell(self) -> Swell:
         return Swell(
             measure(self._written),
             measure(self.primal),
-            measure(self._raw.slopes()),
-            measure(self.differential.slopes(), given=set(postorder(self.primal))),
+            measure(self._raw.derivatives()),
+            measure(self.differential.derivatives(), given=set(postorder(self.primal))),
         )
 
     def _step(self, rule: Rule, before: Expr, after: Expr) -> None:
@@ -65,14 +69,14 @@ class Derivation:
     def objection(self, taped: Collection[Value], *, is_outermost: bool) -> str | None:
         """A weight can be a new array where JAX would keep only a scalar, or an invariant."""
         if is_outermost and self._has_large_weights():
-            return "its slopes are large arrays, for which XLA has quicker kernels in JAX's form"
-        ours = self._stored(self.differential.slopes(), taped)
+            return (
+                "its derivatives are large arrays, for which XLA has quicker kernels in JAX's form"
+            )
+        ours = self._stored(self.differential.derivatives(), taped)
         theirs = self._stored(self.differential.local_factors, taped)
         # On arrays, the weights take kernels of their own, so a draw goes to JAX.
         if ours > (theirs if theirs < 32 else 0.8 * theirs):
-            return (
-                f"its weights would put {ours} numbers a trip on the tape, against JAX's {theirs}"
-            )
+            return f"it would store {ours} numbers in each iteration, against JAX's {theirs}"
         return None
 
     def _has_large_weights(self) -> bool:
@@ -82,8 +86,8 @@ class Derivation:
         """
         t = self.terms
         rows = self.differential.weights.values()
-        slopes = (w.slope for row in rows for x, w in row.items() if t.size(x) > 1)
-        return any(t.size(x) >= LARGE and t.size(x) > max(t.facts(x).shape) for x in slopes)
+        derivatives = (w.derivative for row in rows for x, w in row.items() if t.size(x) > 1)
+        return any(t.size(x) >= LARGE and t.size(x) > max(t.facts(x).shape) for x in derivatives)
 
     def _stored(self, factors: Sequence[Expr], taped: Collection[Value]) -> int:
         varying: set[Expr] = set()

@@ -51,7 +51,8 @@ def _segmented(
 ) -> Region:
     """It takes over the values of `region`, which can then be printed but not run.
 
-    Reverse mode stores, in each trip of an enclosing loop, what it needs of the `taped` values.
+    Reverse mode stores, in each iteration of an enclosing loop, what it needs of the `taped`
+    values.
     """
 
     def is_known(op: Op) -> bool:

@@ -1,4 +1,4 @@
-"""Gates at the points where a slope is zero in the limit, and JAX's formula for it is 0 * inf."""
+"""Gates where a derivative is zero in the limit, and JAX's formula for it gives 0 * inf."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def _has_no_zero(x: Value) -> bool:
 
 
 def _is_of_products(x: Value, depth: int = 6) -> bool:
-    """If a product of what varies is infinite, so is the slope of a factor, and no gate helps."""
+    """If a product of variables is infinite, so is a factor's derivative, and no gate helps."""
     if (op := x.op) is None or op.regions or not depth:
         return False
     varying = [y for y in op.args if y.active]
@@ -52,12 +52,12 @@ def _needs_gate(term: Value) -> bool:
 
 
 def gated_at_limits(b: Builder, op: Op) -> Sequence[Value] | None:
-    """An impossible term of a sum in log space has no slope, and nor has x ** 0."""
+    """An impossible term of a sum in log space has no derivative, and nor has x ** 0."""
     if op.kind == "log" and op.args[0].active and _is_shifted_sum(x := op.args[0]):
         return [b.emit("log", b.emit("gate", b.emit("ne", x, 0), x))]
     if op.kind == "pow" and op.args[0].active and not _has_no_zero(op.args[1]):
-        has_slope = b.emit("or", *(b.emit("ne", x, 0) for x in op.args))
-        return [b.emit("pow", b.emit("gate", has_slope, op.args[0]), op.args[1])]
+        has_derivative = b.emit("or", *(b.emit("ne", x, 0) for x in op.args))
+        return [b.emit("pow", b.emit("gate", has_derivative, op.args[0]), op.args[1])]
     if isinstance(op, Opaque) and any(x.active for x in op.results) and (terms := _log_terms(op)):
         args = [b.emit("gate", b.emit("ne", x, -np.inf), x) if _needs_gate(x) else x for x in terms]
         return b.append(replace(op, args=[*args, *op.args[len(args) :]]))

@@ -1,4 +1,4 @@
-"""Sharing work between the trips of a vectorised loop: f(x[1:]) and f(x[:-1]) as one f(x)."""
+"""Sharing work between the iterations of a vectorised loop: f(x[1:]) and f(x[:-1]) as one f(x)."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import partial, reduce
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.nodes import Op, Region, Value
@@ -46,7 +46,7 @@ def _sum_as_dot(b: Builder, op: Op, context: Context) -> Value | None:
     ones = b.full(x.type.with_shape(rows.shape[:1]), 1)
     product = b.emit("dot", ones, rows, dims=(((0,), (0,)), ((), ())), exact=True)
     result = b.reshape(product, op.result.shape)
-    context.rewrote(AS_DOT, op, spelled(op.result), spelled(result), site=site)
+    context.rewrote(AS_DOT, op, side_of(op.result), side_of(result), site=site)
     return result
 
 
@@ -70,7 +70,7 @@ def _sum_into_dot(b: Builder, op: Op, context: Context, shared: Collection[str])
     kept = [axis for axis in order if axis not in gone]
     result = b.emit("dot", *product.args, dims=dims, exact=product.params["exact"])
     result = b.emit("transpose", result, axes=tuple(map(sorted(kept).index, kept)))
-    context.rewrote(AS_DOT, op, spelled(op.result), spelled(result), site=site)
+    context.rewrote(AS_DOT, op, side_of(op.result), side_of(result), site=site)
     return result
 
 
@@ -103,7 +103,7 @@ def _dot_as_sum(b: Builder, op: Op, context: Context) -> Value | None:
     operands = list(zip(op.args, sides, (*left_sum, *right_sum), strict=True))
     terms = (b.emit("mul", *(column(*operand, k) for operand in operands)) for k in range(count))
     result = reduce(partial(b.emit, "add"), terms)
-    context.rewrote(AS_SUM, op, spelled(op.result), spelled(result), site=site)
+    context.rewrote(AS_SUM, op, side_of(op.result), side_of(result), site=site)
     return result
 
 

@@ -31,7 +31,8 @@ from workbench.compiler.rewrite import Context, Pass
 Conditions = dict[Condition, bool]
 """The conditions under which a value matters, and whether a risky operation lies on the way."""
 
-#: A gate on a larger array from outside a loop would put a copy of it on the tape in each trip.
+#: A gate on a larger array from outside a loop would put a copy of it on the tape in each
+#: iteration.
 _LARGEST_GATED_INVARIANT = 64
 #: A copy of a larger matrix of data takes as long as its product with a vector.
 _LARGEST_COPY = 2**16
@@ -40,7 +41,7 @@ _HARMLESS = 0.5
 
 
 def _is_nonlinear(op: Op) -> bool:
-    """Whether its slope is NaN when an operand is."""
+    """Whether its derivative is NaN when an operand is."""
     if op.regions:
         return any(_is_nonlinear(inner) for region in op.regions for inner in region.ops)
     entry = definition(op)
@@ -156,7 +157,7 @@ class _Shield:
         return {c: False for c in first if all(c in own for own in whole)}
 
     def _factors(self, op: Op) -> tuple[int, ...]:
-        """The operands that a slope is summed over, where no gate can get between the terms."""
+        """The operands over which a derivative is summed, so that no gate fits between terms."""
         entry = definition(op)
         if self.is_risky is _is_singular or not self.is_risky(op):
             return ()
@@ -305,7 +306,7 @@ def _products(region: Region, context: Context) -> Region | None:
 # after loops are closed, since its many gates would hide their structure.
 SHIELD_SINGULARITIES = Pass(
     "shield",
-    "Gates what is not taken and may have an infinite slope.",
+    "Gates what is not taken and may have an infinite derivative.",
     _singularities,
     is_needed=True,
 )

@@ -1,9 +1,9 @@
-"""Stable forms: the same function, spelled so that it neither overflows nor cancels."""
+"""Stable forms: the same function, written so that it neither overflows nor cancels."""
 
 from collections.abc import Callable, Sequence
 
 from workbench.compiler.calculus.rules import Rule, rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.constants import uniform
 from workbench.compiler.ir.nodes import Op, Region, Value
@@ -179,7 +179,7 @@ def _run(region: Region, context: Context) -> Region | None:
                 if not context.decide(STABLE, site, True, at=op):
                     return None
                 new = b.broadcast(build(b), op.result.shape)
-                context.rewrote(entry, op, spelled(op.result), spelled(new), site=site)
+                context.rewrote(entry, op, side_of(op.result), side_of(new), site=site)
                 return [new]
         return None
 
@@ -188,7 +188,7 @@ def _run(region: Region, context: Context) -> Region | None:
 
 STABLE_FORMS = Pass(
     "stable forms",
-    "Respells what would overflow or cancel.",
+    "Rewrites what would overflow or cancel.",
     _run,
     (STABLE,),
     is_phi_calculus=False,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.calculus.sums import Factored, factored
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
@@ -82,14 +82,14 @@ def _run(region: Region, context: Context) -> Region | None:
             return None
         on, site = context.target, fingerprint("sum", [op])
         new = estimate.work([op], on) + _KERNELS_TO_CHECK * on.launch * bool(found)
-        # A constant factor costs a trip through memory, and an active one its derivative.
+        # A constant factor costs an iteration through memory, and an active one its derivative.
         old = estimate.work([op], on) + x.type.nbytes * on.byte
         if found is not None:
             old = estimate.gradient([*(step for step, _ in found.steps), op], on)
         if not context.pays(FACTOR, site, old, new, op):
             return None
         total = b.reshape(build(b), op.result.shape)
-        context.rewrote(FACTORED, op, spelled(op.result), spelled(total), site=site)
+        context.rewrote(FACTORED, op, side_of(op.result), side_of(total), site=site)
         return [total]
 
     return if_rewritten(region, factor)

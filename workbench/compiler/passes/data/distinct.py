@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.dataflow import users
@@ -100,7 +100,7 @@ def _run(region: Region, context: Context) -> Region | None:
         if equal.number > 2 * _FEW * x.size or x.op in ancestors([table]):
             return None
         new = code.taken(table, equal.codes.reshape(x.shape))
-        context.rewrote(LOOKED_UP, op, spelled(x), spelled(new), site=fingerprint("rows", [op]))
+        context.rewrote(LOOKED_UP, op, side_of(x), side_of(new), site=fingerprint("rows", [op]))
         return [new]
 
     return if_rewritten(region, looked_up)

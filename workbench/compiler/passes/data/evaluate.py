@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, Env
 from workbench.compiler.ir.constants import constant
@@ -79,7 +79,7 @@ def _run(region: Region, context: Context) -> Region | None:
         assert x.op is not None
         if is_data(new) and not new.name:
             new.name = x.name if is_users(x.name) else "stored"
-        context.rewrote(EVALUATED, x.op, spelled(x), spelled(new), site=_site(x, x.op))
+        context.rewrote(EVALUATED, x.op, side_of(x), side_of(new), site=_site(x, x.op))
     params, b = [x.fresh() for x in region.params], Builder()
     env = _Keeping(constants, zip(region.params, params, strict=True))
     return b.finish(params, region.results, b.copy(region.ops, env))

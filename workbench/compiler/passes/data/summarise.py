@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from workbench.compiler.calculus.rules import Rule, rule
-from workbench.compiler.calculus.sides import spelled
+from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.dataflow import operands
@@ -74,7 +74,7 @@ def _summarised(
     old, new = (estimate.gradient(ancestors([x]), on) for x in (op.result, total))
     if not context.pays(SUMMARISE, site, old, new, op):
         return None
-    context.rewrote(_rule_of(parts), op, spelled(op.result), spelled(formula), site=site)
+    context.rewrote(_rule_of(parts), op, side_of(op.result), side_of(formula), site=site)
     return [total]
 
 

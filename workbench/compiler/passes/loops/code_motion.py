@@ -12,13 +12,13 @@ from workbench.compiler.passes.loops.transforms.building import LoopBuilder, eac
 from workbench.compiler.rewrite import Context, Pass
 
 HOISTED = rule(
-    "invariant", "invariant code", "what no trip changes is computed once, before the loop"
+    "invariant", "invariant code", "what no iteration changes is computed once, before the loop"
 )
 
 
 def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     if loop.length in (0, 1) and all(array.type.is_plain for array, _ in loop.writes):
-        step = "it has no trips" if loop.length == 0 else "its one trip is inlined"
+        step = "it has no iterations" if loop.length == 0 else "its one iteration is inlined"
         context.did(loop, step, closed=True)
         return _skipped(context, b, loop) if loop.length == 0 else _inlined(context, b, loop)
 
@@ -39,7 +39,7 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
     for carry in steady:
         context.rewrote(F1, loop, Recurrence(loop, [carry]), Values([carry.init], [carry.entry]))
     starts: Env = {carry.entry: carry.init for carry in steady}
-    # A while loop may have no trips, and then the program never computes what is hoisted.
+    # A while loop may have no iterations, and then the program never computes what is hoisted.
     gated = {
         x: b.emit("gate", loop.args[0], starts.get(x, x))
         for x in inputs_of(invariant)
@@ -54,7 +54,7 @@ def _without_invariants(context: Context, b: Builder, loop: Loop) -> list[Value]
         }
         last = [x for x in worked if x in used] or worked[-1:]
         after = Values([copies[x] for x in last], last)
-        context.rewrote(HOISTED, loop, "work that is the same in every trip", after)
+        context.rewrote(HOISTED, loop, "work that is the same in every iteration", after)
     new_loop = LoopBuilder(b, loop)
     new_loop.env |= outside
     new_loop.keep(moving)

@@ -1,7 +1,7 @@
 """Hoisting sums over invariant data out of a loop.
 
 A sum that is affine in a little state, such as Σ x·(x·w - y) or Xᵀ(X w - y), is A·w + b for an A
-and a b that no trip changes. This holds whether or not the rest of the loop is affine. A can
+and a b that no iteration changes. This holds whether or not the rest of the loop is affine. A can
 overflow, and can square the condition number of the data, so it is checked at run time.
 """
 
@@ -31,11 +31,11 @@ HOISTED = rule("hoist", "invariant sum", "Σ (a[j]·x + b[j]) = (Σ a[j])·x + �
 
 
 def _estimates(found: Sum, loop: Loop, on: Target) -> tuple[Estimate, Estimate]:
-    """In every trip; and once for each column and the offset, with a small product each trip."""
-    columns, trips = found.lanes.width(found.sources), estimate.trips(loop)
+    """The cost with the sums in the loop; and with their matrices built once before it."""
+    columns, iterations = found.lanes.width(found.sources), estimate.trip_count(loop)
     entries = found.target.size * columns
-    once = estimate.work(found.ops, on, columns + 1) + trips * entries * on.multiply_add
-    return Estimate(trips * estimate.work(found.ops, on)), Estimate(once, 8 * entries)
+    once = estimate.work(found.ops, on, columns + 1) + iterations * entries * on.multiply_add
+    return Estimate(iterations * estimate.work(found.ops, on)), Estimate(once, 8 * entries)
 
 
 def _hoisted(context: Context, b: Builder, loop: Loop) -> list[Value] | None:

@@ -1,7 +1,7 @@
 """Reads and writes at indices known in advance, as scanned arrays.
 
 `x[i + 1]` in a `fori_loop` then becomes a slice when the loop is vectorised, and costs reverse mode
-one row a trip, not a whole array, when it is not.
+one row an iteration, not a whole array, when it is not.
 """
 
 import math
@@ -32,7 +32,7 @@ _WIDEST_COPY = 32
 def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None:
     """The windows that `op` reads, stacked."""
     array, *starts = op.args
-    sizes, trips = op.params["sizes"], state.loop.length or 0
+    sizes, iterations = op.params["sizes"], state.loop.length or 0
     moving = [axis for axis, start in enumerate(starts) if state.varies(start)]
     if not moving or any(starts[axis] not in tables for axis in moving):
         return None
@@ -41,7 +41,7 @@ def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None
     if any(x.op in body.ops or x in body.params for x in op.args if not state.varies(x)):
         return None
     is_worth_copying = op.result.size <= _WIDEST_COPY or Role.SEQUENTIAL not in state.roles.values()
-    if trips * op.result.size > max(array.size, _LARGEST_COPY * is_worth_copying):
+    if iterations * op.result.size > max(array.size, _LARGEST_COPY * is_worth_copying):
         return None
     zero = constant(0, starts[0].dtype)
     fixed = [zero if axis in moving else start for axis, start in enumerate(starts)]
@@ -65,14 +65,14 @@ def _rows_read(b: Builder, state: State, op: Op, tables: Tables) -> Value | None
     # Overlapping windows are a few shifted slices. Anything else is one slice, or one gather.
     overlap = 1 < len(offsets) <= 8 and np.any(np.diff(indices.ravel()) != 1)
     rows = b.stack([take(column) for column in indices.T], 1) if overlap else take(indices.ravel())
-    rows = b.reshape(rows, (trips, *window, *rest))
+    rows = b.reshape(rows, (iterations, *window, *rest))
     return b.emit(
         "transpose", rows, axes=(0, *(1 + order.index(axis) for axis in range(len(order))))
     )
 
 
 def _rows_written(state: State, carry: Carry, tables: Tables) -> tuple[Value, np.ndarray] | None:
-    """The row and its indices, if each trip only sets the next row of this array."""
+    """The row and its indices, if each iteration only sets the next row of this array."""
     op = carry.next.op
     if op is None or state.chain(carry) != [op] or state.is_read(carry):
         return None

@@ -1,7 +1,7 @@
-"""A random key that is split in each trip gets a loop of its own.
+"""A random key that is split in each iteration gets a loop of its own.
 
-Its splits depend on nothing else. With them known, each trip's draws can be made ahead, and a loop
-that carried only the key from trip to trip is a map or a sum.
+Its splits depend on nothing else. With them known, each iteration's draws can be made ahead, and a
+loop that carried only the key from iteration to iteration is a map or a sum.
 """
 
 from functools import partial
@@ -74,7 +74,7 @@ def _split_ahead(context: Context, b: Builder, loop: Loop) -> list[Value] | None
     results = second.compute(wanted)
     exits, arrays = second.finish(results[: len(others)], results[len(others) :])
     context.did(loop, "its random keys are split first, in a loop of their own")
-    context.rewrote(SPLIT_AHEAD, loop, "a key that each trip splits", "an array of keys")
+    context.rewrote(SPLIT_AHEAD, loop, "a key that each iteration splits", "an array of keys")
     found = dict(zip([*keys, *others], [*lasts, *exits], strict=True))
     return [*map(found.__getitem__, loop.carries), *arrays]
 

@@ -25,7 +25,7 @@ from workbench.compiler.passes.loops.strategies.base import looped
 from workbench.compiler.rewrite import Context, Pass, switch
 
 REROLL = switch("reroll", "loop", "Roll repeated code back into a loop.")
-REROLLED = rule("reroll", "repeated code", "n copies of the same code are a loop of n trips")
+REROLLED = rule("reroll", "repeated code", "n copies of the same code are a loop of n iterations")
 
 _FEWEST_REPEATS = 8
 _LONGEST_LAG = 4
@@ -60,25 +60,25 @@ class _Rolled(NamedTuple):
 
 class _Roller:
     def __init__(self, ops: Sequence[Op], run: Run) -> None:
-        self.trips = [ops[k : k + run.period] for k in range(run.start, run.stop, run.period)]
+        self.iterations = [ops[k : k + run.period] for k in range(run.start, run.stop, run.period)]
         self.place = {
-            result: (trip, (offset, k))
-            for trip, copy in enumerate(self.trips)
+            result: (iteration, (offset, k))
+            for iteration, copy in enumerate(self.iterations)
             for offset, op in enumerate(copy)
             for k, result in enumerate(op.results)
         }
         self.outer, self.body = Builder(verbatim=True), Builder(verbatim=True)
         self.made: dict[tuple[int, int], Value] = {}
-        #: By the slot that feeds it and its first values: one entry for each trip of lag.
+        #: By the slot that feeds it and its first values: one entry for each iteration of lag.
         self.carries: dict[tuple[tuple[int, int], tuple[Value, ...]], list[Value]] = {}
         self.reads: dict[tuple[Value, ...], tuple[Value, Value]] = {}
 
     def operand(self, column: Sequence[Value]) -> Value:
-        """The body's value for an operand that is `column[t]` in trip t."""
+        """The body's value for an operand that is `column[t]` in iteration t."""
         if column[-1] not in self.place:
             return column[0] if len(set(column)) == 1 else self.read(column)
-        trip, slot = self.place[column[-1]]
-        lag = len(column) - 1 - trip
+        iteration, slot = self.place[column[-1]]
+        lag = len(column) - 1 - iteration
         expected = [None] * lag + [(t, slot) for t in range(len(column) - lag)]
         if lag > _LONGEST_LAG or list(map(self.place.get, column)) != expected:
             raise _Irregular
@@ -115,7 +115,7 @@ class _Roller:
         return [self.body.emit("window", *args, *starts, sizes=op.result.shape)]
 
     def rolled(self, uses: Counter[Value], reach: Reach) -> _Rolled:
-        for offset, copies in enumerate(zip(*self.trips, strict=True)):
+        for offset, copies in enumerate(zip(*self.iterations, strict=True)):
             if len({reach[x] for copy in copies for x in copy.results if x.active}) > 1:
                 raise _Irregular
             for k, result in enumerate(self.operation(copies)):
@@ -132,17 +132,17 @@ class _Roller:
             exits += [entry.fresh() for entry in lagged]
             final[slot] = exits[-1]
 
-        inside = Counter(arg for copy in self.trips for op in copy for arg in op.args)
+        inside = Counter(arg for copy in self.iterations for op in copy for arg in op.args)
         stacked: dict[tuple[int, int], Value] = {}
         outputs: dict[Value, tuple[Value, int | None]] = {}
-        for value, (trip, slot) in self.place.items():
+        for value, (iteration, slot) in self.place.items():
             if uses[value] == inside[value]:
                 continue
-            if trip == len(self.trips) - 1 and slot in final:
+            if iteration == len(self.iterations) - 1 and slot in final:
                 outputs[value] = final[slot], None
             elif value.type.is_plain:
-                rows = Value(value.type.with_shape((len(self.trips), *value.shape)))
-                outputs[value] = stacked.setdefault(slot, rows), trip
+                rows = Value(value.type.with_shape((len(self.iterations), *value.shape)))
+                outputs[value] = stacked.setdefault(slot, rows), iteration
             else:
                 raise _Irregular
         arrays, rows_read = zip(*self.reads.values(), strict=True) if self.reads else ((), ())
@@ -155,8 +155,8 @@ class _Roller:
                 )
             ],
             carried=len(entries),
-            length=len(self.trips),
-            source=self.trips[0][0].source,
+            length=len(self.iterations),
+            source=self.iterations[0][0].source,
         )
         mark_activity(Region([], [loop], []))
         loop.site = Site.unnamed(loop)
@@ -172,19 +172,19 @@ def _attempts(run: Run) -> Iterator[Run]:
 
 def _estimates(loop: Loop, within: Loop | None, context: Context) -> dict[bool, Estimate]:
     """Unrolled, XLA fuses across the copies and stacks nothing, but has much more to compile."""
-    on, trips, ops = context.target, estimate.trips(loop), loop.body.ops
-    calls = estimate.trips(within) if within else 1
+    on, iterations, ops = context.target, estimate.trip_count(loop), loop.body.ops
+    calls = estimate.trip_count(within) if within else 1
     code = on.compiling * estimate.operations(ops)
-    unrolled = trips * (estimate.gradient(ops, on) - estimate.launches(ops, on) * bool(within))
+    unrolled = iterations * (estimate.gradient(ops, on) - estimate.launches(ops, on) * bool(within))
     if Role.SEQUENTIAL in State(loop).roles.values():
         rolled = looped(loop, context).seconds
     else:
         stacked = sum(array.type.nbytes for array, _ in (*loop.reads, *loop.writes))
-        rolled = estimate.gradient(ops, on, trips) + stacked * on.byte
-    is_long = trips * len(ops) > _MOST_UNROLLED
+        rolled = estimate.gradient(ops, on, iterations) + stacked * on.byte
+    is_long = iterations * len(ops) > _MOST_UNROLLED
     doubt = "XLA would take long to compile it" if is_long else None
     return {
-        False: Estimate(calls * unrolled + trips * code, doubt=doubt),
+        False: Estimate(calls * unrolled + iterations * code, doubt=doubt),
         True: Estimate(calls * rolled + code),
     }
 
@@ -221,7 +221,7 @@ def _rerolled(region: Region, context: Context, within: Loop | None) -> Region |
             env[value] = env[result] if row is None else b.row(env[result], row)
         position = run.stop
         before = f"{run.repeats} copies of {run.period} operations"
-        context.rewrote(REROLLED, loop, before, f"a loop of {run.repeats} trips")
+        context.rewrote(REROLLED, loop, before, f"a loop of {run.repeats} iterations")
         context.did(loop, f"it is rolled up from {before}")
     b.copy(ops[position:], env)
     is_changed = bool(chosen)

@@ -30,7 +30,8 @@ _MOST_GUESSES = 8
 
 #: An element of a variable.
 Place = tuple[Carry, int]
-#: For each, the constant that it is in every trip, or else the first element that it is equal to.
+#: For each, the constant that it is in every iteration, or else the first element that it is equal
+#: to.
 Guess = Mapping[Place, Value | Place]
 
 
@@ -86,7 +87,7 @@ def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     # How many zeros fold away is known only by trying. What is not used is pruned.
     old, built = looped(loop, context, b.ops), None
     if (count := _operations(loop, splitter)) > _MOST_TRIED:
-        new = Estimate(count * context.target.flop * estimate.trips(loop))
+        new = Estimate(count * context.target.flop * estimate.trip_count(loop))
     elif count * context.target.compiling > old.seconds:
         new = Estimate(count * context.target.compiling)
     else:
@@ -118,8 +119,8 @@ def _refined(guess: Guess, values: Mapping[Place, Value]) -> Guess:
 def _split(outer: Splitter, loop: Loop) -> tuple[Loop, list[Value]]:
     """Append the loop on elements. Returns it, and the old loop's results.
 
-    Elements that start as one constant, or equal, are taken to stay so unless a trip shows not.
-    That finds the zeros of a covariance, and the halves of one that is kept symmetric.
+    Elements that start as one constant, or equal, are taken to stay so unless an iteration shows
+    not. That finds the zeros of a covariance, and the halves of one that is kept symmetric.
     """
     small = [c for c in loop.carries if outer.is_small(c.entry)]
     inits = {(c, k): x for c in small for k, x in enumerate(outer.elements(c.init).flat)}

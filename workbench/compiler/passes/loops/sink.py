@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import Recurrence, spelled
+from workbench.compiler.calculus.sides import Recurrence, side_of
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder, Env, each_region, spans_of
 from workbench.compiler.ir.dataflow import cone, dependents, operands
@@ -33,7 +33,7 @@ _MOST_LOOPS = 16
 def _by_rows(
     loop: Loop, later: Sequence[Op], dependent: set[Value]
 ) -> tuple[dict[Value, int], list[Op]]:
-    """For each value that is a function of one trip's outputs at a time, its axis of trips.
+    """For each value that uses one iteration's outputs at a time, its axis of iterations.
 
     Also the sums over that axis.
     """
@@ -52,7 +52,7 @@ def _by_rows(
 
 
 def _one_row(new_loop: LoopBuilder, op: Op, axes: dict[Value, int], rows: Env, env: Env) -> Value:
-    """What `op` does in one trip."""
+    """What `op` does in one iteration."""
     b, outer, params = new_loop.body, new_loop.outer, op.params
     axis = next(axes[arg] for arg in op.args if arg in rows)
 
@@ -111,7 +111,7 @@ def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
     env |= zip([*loop.results[:carried], *totals, *loop.results[carried:]], results, strict=True)
     summing = new_loop.built()
     for total, carry in zip(totals, summing.carries[carried:], strict=True):
-        context.rewrote(SUNK, loop, spelled(total), Recurrence(summing, [carry]))
+        context.rewrote(SUNK, loop, side_of(total), Recurrence(summing, [carry]))
     context.did(loop, "its outputs are summed as it goes")
     b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
     return pruned(b.finish(region.params, region.results, env))

@@ -51,11 +51,13 @@ def _written(op: Op) -> tuple[Value, Sequence[Value]] | None:
 
 
 def _corner(starts: Sequence[Value], known: Tables, grid: Sequence[int]) -> tuple[int, int] | None:
-    """Where these indices start, if each is its own loop's trip plus a constant."""
+    """Where these indices start, if each is its own loop's iteration plus a constant."""
     if not all(x in known or foldable(x) for x in starts):
         return None
-    trips = np.arange(grid[0])[:, None], np.arange(grid[1])
-    row, column = (np.unique(known.get(x, x.const) - k) for x, k in zip(starts, trips, strict=True))
+    iterations = np.arange(grid[0])[:, None], np.arange(grid[1])
+    row, column = (
+        np.unique(known.get(x, x.const) - k) for x, k in zip(starts, iterations, strict=True)
+    )
     return (int(row[0]), int(column[0])) if row.size == column.size == 1 else None
 
 
@@ -107,7 +109,7 @@ class _Rows:
 
     def __init__(self, table: _Table, new_outer: LoopBuilder) -> None:
         self.table, self.new_outer, b = table, new_outer, new_outer.outer
-        start, top, trips = table.outer.init, table.corner[0], new_outer.model.length or 0
+        start, top, iterations = table.outer.init, table.corner[0], new_outer.model.length or 0
         offsets = {0, *(i for i, _ in table.reads.values())}
         self.rows = {
             k: new_outer.carry(b.row(start, top + k), "above")
@@ -115,12 +117,14 @@ class _Rows:
         }
         self.above = list(self.rows.values())
         self.rows |= {
-            k: new_outer.read(b.rows(start, top + k, top + k + trips)) for k in offsets if k >= 0
+            k: new_outer.read(b.rows(start, top + k, top + k + iterations))
+            for k in offsets
+            if k >= 0
         }
 
     def enter(self, new_inner: LoopBuilder) -> None:
         """Give the reads their values."""
-        b, left, trips = new_inner.outer, self.table.corner[1], new_inner.model.length or 0
+        b, left, iterations = new_inner.outer, self.table.corner[1], new_inner.model.length or 0
         farthest = min((j for i, j in self.table.reads.values() if not i), default=0)
         self.before = [
             new_inner.carry(b.row(self.rows[0], left + k), "left")
@@ -131,7 +135,7 @@ class _Rows:
             cell = (
                 self.before[-j - 1]
                 if is_new
-                else new_inner.read(b.rows(self.rows[i], left + j, left + j + trips))
+                else new_inner.read(b.rows(self.rows[i], left + j, left + j + iterations))
             )
             new_inner.env[x] = new_inner.body.reshape(cell, x.shape)
 

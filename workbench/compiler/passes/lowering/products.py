@@ -1,4 +1,4 @@
-"""Loop fission for the products in a loop's sweeps, which `loops.fission` carries out.
+"""Loop fission for the products in a loop's sweeps, which `transforms.fission` carries out.
 
 A recurrent cell multiplies its input by fixed weights, which is one product before the loop. The
 gradient of those weights is a sum over iterations of products, which is one product after it. Both
@@ -25,7 +25,7 @@ from workbench.compiler.rewrite.records import Listener
 EARLY_PRODUCTS = switch(
     "products_before",
     "loop",
-    "Multiply the inputs of all trips by their weights before the loop.",
+    "Multiply the inputs of all iterations by their weights before the loop.",
     prior=2,
 )
 LATE_PRODUCTS = switch(
@@ -70,7 +70,7 @@ def _is_early(state: State, piece: Value) -> bool:
 
 
 def _estimates_before(state: State, found: Pieces, on: Target) -> tuple[Estimate, Estimate]:
-    trips, inside, before, stored = estimate.trips(state.loop), 0.0, 0.0, 0
+    iterations, inside, before, stored = estimate.trip_count(state.loop), 0.0, 0.0, 0
     for op, (side, pieces) in found.items():
         share = sum(x.size for x in pieces if _is_early(state, x)) / op.args[side].size
         weights = op.args[1 - side].type.nbytes
@@ -78,13 +78,15 @@ def _estimates_before(state: State, found: Pieces, on: Target) -> tuple[Estimate
         inside += share * (
             estimate.work([op], on) + weights * on.byte * estimate.is_library_call(op)
         ) + (share == 1) * on.library_call * estimate.is_library_call(op)
-        before += share * estimate.work([op], on, trips)
+        before += share * estimate.work([op], on, iterations)
         early = cone(state.loop.body.ops, [x for x in pieces if _is_early(state, x)])
         made = (x for each in (op, *early) for x in each.results if state.varies(x))
-        stored += trips * max(x.type.nbytes for x in made)
-    streamed = trips * sum(row.type.nbytes for _, row in (*state.loop.reads, *state.loop.writes))
+        stored += iterations * max(x.type.nbytes for x in made)
+    streamed = iterations * sum(
+        row.type.nbytes for _, row in (*state.loop.reads, *state.loop.writes)
+    )
     doubt = "it would store more than the loop does" if stored > max(streamed, 2**22) else None
-    return Estimate(trips * inside), Estimate(
+    return Estimate(iterations * inside), Estimate(
         before + stored * on.byte + on.hand_over, stored, doubt
     )
 
@@ -126,7 +128,7 @@ def _before(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
 
 def _estimates_after(fission: Fission, products: list[Op], on: Target) -> tuple[Estimate, Estimate]:
     state, stored = fission.state, fission.handed
-    iterations = estimate.trips(state.loop)
+    iterations = estimate.trip_count(state.loop)
     calls = sum(map(estimate.is_library_call, products)) * on.library_call
     inside = (
         estimate.work(products, on) + calls + sum(3 * x.result.size for x in products) * on.flop
@@ -171,7 +173,7 @@ PRODUCTS_BEFORE = Pass(
 )
 PRODUCTS_AFTER = Pass(
     "late products",
-    "Takes a sum of products over trips as one product.",
+    "Takes a sum of products over iterations as one product.",
     lambda region, context: each_loop(region, partial(_after, context)),
     (LATE_PRODUCTS,),
 )

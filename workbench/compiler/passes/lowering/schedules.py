@@ -106,7 +106,7 @@ def _code(region: Region, width: int, unrolled: int, chunks: Chunks | None = Non
 def _weighted(ops: Sequence[Op], runs: float = 1) -> Iterator[tuple[Op, float]]:
     """Each operation that computes, with about the instructions that it would take as scalars."""
     for op in ops:
-        times = runs * (estimate.trips(op) if isinstance(op, Loop) else 1)
+        times = runs * (estimate.trip_count(op) if isinstance(op, Loop) else 1)
         for region in op.regions:
             yield from _weighted(region.ops, times)
         if not op.regions and op.kind not in AFFINE:

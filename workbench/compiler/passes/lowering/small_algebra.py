@@ -16,7 +16,7 @@ from workbench.compiler.passes.loops.transforms.building import is_open
 from workbench.compiler.rewrite import Context, Pass, switch
 
 WRITE_OUT = switch(
-    "write_out_algebra", "loop", "Spell out small products, factorisations and solves.", "fusion"
+    "write_out_algebra", "loop", "Write out small products, factorisations and solves.", "fusion"
 )
 WRITTEN_OUT = rule(
     "small-algebra",
@@ -38,10 +38,10 @@ def _is_wanted(op: Op) -> bool:
     entry = definition(op)
     if entry.cost is Cost.MULTIPLY_ADD and not estimate.is_library_product(op):
         return False
-    return _is_short_sum(op) or estimate.can_spell_out(op)
+    return _is_short_sum(op) or estimate.can_decompose(op)
 
 
-def _spelt(b: Builder, op: Op) -> Sequence[Value] | None:
+def _decomposed(b: Builder, op: Op) -> Sequence[Value] | None:
     entry = definition(op)
     if not _is_wanted(op):
         return None
@@ -49,8 +49,8 @@ def _spelt(b: Builder, op: Op) -> Sequence[Value] | None:
         (x,), (axis,) = op.args, op.params["axes"]
         terms = (b.row(x, k, axis) for k in range(x.shape[axis]))
         return [reduce(partial(b.emit, entry.combines), terms)]
-    spelling = entry.spelt_out and entry.spelt_out(op)
-    return trace_into(b, spelling, op.args) if spelling else None
+    decomposition = entry.decomposition and entry.decomposition(op)
+    return trace_into(b, decomposition, op.args) if decomposition else None
 
 
 def _is_stack(op: Op) -> bool:
@@ -72,7 +72,9 @@ def _record(context: Context, loop: Loop, calls: int) -> None:
 
 def allows_kernel(context: Context, loop: Loop, body: Region) -> bool:
     """A kernel calls no library, so it is ruled out if a factorisation or a solve is to."""
-    calls = sum(x.cost is Cost.LIBRARY and bool(x.spelt_out) for x in map(definition, body.walk()))
+    calls = sum(
+        x.cost is Cost.LIBRARY and bool(x.decomposition) for x in map(definition, body.walk())
+    )
     if calls and not context.approve(WRITE_OUT, loop, None):
         return False
     _record(context, loop, calls)
@@ -85,7 +87,7 @@ def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
         site = fingerprint("stack", [op]) if is_asked else ""
         # Where the stack stands for no loop, XLA's own form is as often the quicker.
         is_chosen = is_asked and context.decide(WRITE_OUT, site, context.has_loops, at=op)
-        return _spelt(b, op) if is_chosen else None
+        return _decomposed(b, op) if is_chosen else None
     if not isinstance(op, Loop):
         arms = [_run(arm, context) for arm in op.regions]
         regions = [new or old for new, old in zip(arms, op.regions, strict=True)]
@@ -94,7 +96,7 @@ def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
     if not wanted or not context.approve(WRITE_OUT, op, None):
         return None
     _record(context, op, sum(definition(x).cost >= Cost.MULTIPLY_ADD for x in wanted))
-    return b.append(replace(op, regions=[rewritten(op.body, _spelt)]))
+    return b.append(replace(op, regions=[rewritten(op.body, _decomposed)]))
 
 
 def _run(region: Region, context: Context) -> Region | None:

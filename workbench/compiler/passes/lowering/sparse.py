@@ -1,4 +1,4 @@
-"""A trip that touches a few entries of a large array costs a few entries.
+"""An iteration that touches a few entries of a large array costs a few entries.
 
 The cotangent of a read is an array of zeros with one window set, and it is added to another. That
 is an update in place.
@@ -80,15 +80,15 @@ def _sparse(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     found = [x for op in sums for x in op.args if _Sparse().of(x)]
     if not found or not context.approve(SPARSE, loop, None):
         return None
-    context.did(loop, "the backward pass updates only the entries that a trip touches")
-    before = f"a sum of arrays of {max(x.size for x in found):,} elements in each trip"
+    context.did(loop, "the backward pass updates only the entries that an iteration touches")
+    before = f"a sum of arrays of {max(x.size for x in found):,} elements in each iteration"
     context.rewrote(ADDED_IN_PLACE, loop, before, "updates of a few")
     return b.append(replace(loop, regions=[rewritten(loop.body, _Sparse().added, deep=False)]))
 
 
 SPARSE_UPDATES = Pass(
     "sparse updates",
-    "Adds only the entries that a trip touches.",
+    "Adds only the entries that an iteration touches.",
     lambda region, context: each_loop(region, partial(_sparse, context)),
     (SPARSE,),
 )

@@ -1,4 +1,4 @@
-"""Weights that no trip changes are laid out before the loop, as its products want them.
+"""Weights that no iteration changes are laid out before the loop, as its products want them.
 
 A reverse sweep multiplies by the transpose of a matrix, and may use only some of the result.
 """
@@ -22,7 +22,7 @@ LAY_OUT_WEIGHTS = switch(
 LAID_OUT = rule("fixed-weights", "weights laid out once", "(x·Wᵀ)[:, a:b] = x·V, for V = W[a:b]ᵀ")
 
 #: A transpose costs as much as a few products with a vector.
-_FEWEST_TRIPS = 16
+_FEWEST_ITERATIONS = 16
 
 
 def _columns(op: Op, readers: list[Op], results: list[Value]) -> range:
@@ -40,14 +40,16 @@ def _is_transposed(op: Op, inside: set[Value]) -> bool:
         return False
     (_, summed), (batch, _) = op.params["dims"]
     is_matrix = sum(n > 1 for n in op.args[0].shape) > 1
-    return summed == (1,) and not batch and is_matrix and not estimate.can_spell_out(op)
+    return summed == (1,) and not batch and is_matrix and not estimate.can_decompose(op)
 
 
 def _laid_out(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
     body = loop.body
     inside = {*body.params, *(x for op in body.ops for x in op.results)}
     found = [op for op in body.ops if _is_transposed(op, inside)]
-    objection = "it has too few trips" if estimate.trips(loop) < _FEWEST_TRIPS else None
+    objection = (
+        "it has too few iterations" if estimate.trip_count(loop) < _FEWEST_ITERATIONS else None
+    )
     if not found or not context.approve(LAY_OUT_WEIGHTS, loop, objection):
         return None
     new_loop, used_by = LoopBuilder(b, loop), users(body.ops)
@@ -71,7 +73,7 @@ def _laid_out(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
             )
     results = new_loop.compute(body.results)
     context.did(loop, "its weights are laid out before it")
-    context.rewrote(LAID_OUT, loop, f"transposed weights in each trip: {len(found)}", "none")
+    context.rewrote(LAID_OUT, loop, f"transposed weights in each iteration: {len(found)}", "none")
     exits, arrays = new_loop.finish(results[: loop.carried], results[loop.carried :])
     return [*exits, *arrays]
 

@@ -82,7 +82,7 @@ def is_reduction(op: Op) -> bool:
 
 
 def ranked(ops: Iterable[Op]) -> set[Value]:
-    """What a maximum or minimum is taken of, and then found in by equality, as its slope is.
+    """What a maximum or minimum is taken of, and then found in by equality, as its derivative is.
 
     Computed twice, such a value may round differently, and then nothing in it equals the maximum.
     """

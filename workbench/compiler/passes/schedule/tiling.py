@@ -24,7 +24,7 @@ TILE: Decision[int] = Decision(
     4,
 )
 UNROLL: Decision[int] = Decision(
-    "unroll", "loop", (1, 2, 4, 8), "How many trips XLA sees at a time.", "tiling", 2
+    "unroll", "loop", (1, 2, 4, 8), "How many iterations XLA sees at a time.", "tiling", 2
 )
 TILED = rule("tile", "tiling", "f(x) is f of each block of x in turn")
 

@@ -32,7 +32,7 @@ def _unrolled(b: Builder, loop: Loop) -> list[Value] | None:
     if not loop.length or loop.length * len(loop.body.ops) > _MOST_OPERATIONS or loop.is_settled:
         return None
     state, written = loop.args[: loop.carried], {}
-    for trip in range(loop.length)[:: -1 if loop.reverse else 1]:
-        results = b.inline(loop.body, [*state, *(b.row(x, trip) for x, _ in loop.reads)])
-        state, written[trip] = results[: loop.carried], results[loop.carried :]
+    for iteration in range(loop.length)[:: -1 if loop.reverse else 1]:
+        results = b.inline(loop.body, [*state, *(b.row(x, iteration) for x, _ in loop.reads)])
+        state, written[iteration] = results[: loop.carried], results[loop.carried :]
     return [*state, *map(b.stack, zip(*(written[k] for k in sorted(written)), strict=True))]

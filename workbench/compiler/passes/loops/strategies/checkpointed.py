@@ -63,8 +63,8 @@ class Checkpointed(Mode):
         (levels, stacking), on = self._plan, self.on
         forward, backward = sweeps(self.loop, on, "state")
         # Only the levels whose blocks are shorter than the loop are run.
-        runs = sum(stacking.radix**k < forward.trips for k in range(levels))
-        stack = forward.trips * _BOOKKEEPING * on.launch
+        runs = sum(stacking.radix**k < forward.iterations for k in range(levels))
+        stack = forward.iterations * _BOOKKEEPING * on.launch
         code = 2 * on.compiling * estimate.operations(self.loop.body.ops)
         seconds = (1 + runs - self._stores_forward) * forward.seconds(on) + backward.seconds(on)
         return Estimate(seconds + stack + code, self._bytes(levels, stacking))

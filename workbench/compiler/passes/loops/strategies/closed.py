@@ -72,12 +72,13 @@ def _analysed(loop: Loop) -> _Analysis:
     ):
         reasons.append("part of the state goes on changing after the rest has stopped")
     if stepping.is_counted and any(carry.entry.active for carry in state.parallel):
-        reasons.append("it keeps a value from its last trip, which is not known in advance")
+        reasons.append("it keeps a value from its last iteration, which is not known in advance")
     shape = _count_shape(found, stepping)
     if shape is None:
-        reasons.append("its elements stop at different trips, but are coupled")
+        reasons.append("its elements stop at different iterations, but are coupled")
     if stepping.tests and reasons:
-        # As a recurrence whose ratio is 1 in the skipped trips, it may still have a closed form.
+        # As a recurrence whose ratio is 1 in the skipped iterations, it may still have a closed
+        # form.
         stepping, shape, state = Stepping(loop, loop, [], [], []), (), State(loop)
         found, _ = recurrences(state, stepping.is_counted)
     reasons += [f"a matrix of {x.width} columns is too large" for x in found if x.width > _WIDEST]
@@ -93,7 +94,7 @@ class Closed(Replacement):
 
     @property
     def is_plainer(self) -> bool:
-        """Unknown trips may be far more than are assumed, and a closed form does not mind."""
+        """Unknown iterations may be far more than are assumed, and a closed form does not mind."""
         return self.loop.length is None
 
     @cached_property
@@ -130,7 +131,7 @@ class Closed(Replacement):
             share = 1 if is_all or not body else estimate.work(x.ops, on) / body
             seconds = closed_seconds(x, self.loop.length, on)
             if x.kind in (Kind.FORCED, Kind.VARYING) and not on.is_kernel:
-                seconds += self.context.hand_over(x.ops, estimate.trips(self.loop))
+                seconds += self.context.hand_over(x.ops, estimate.trip_count(self.loop))
             each.append((x, share * whole, seconds))
         # Those that do not pay are asked about again, once the others are gone.
         paying = [own for own in each if own[2] < own[1] and not stepping.is_counted]
@@ -147,24 +148,26 @@ class Closed(Replacement):
     def build(self, b: Builder) -> Sequence[Value]:
         loop, context, closing = self.loop, self.context, [x for x, _, _ in self._seconds]
         stepping, state, shape, _, _ = self._analysis
-        trips = constant(loop.length or 0, INDEX)
+        iterations = constant(loop.length or 0, INDEX)
         if stepping.is_counted:
-            trips, counting = counted(b, stepping, shape)
-            context.did(loop, "its trips are counted without differentiating")
+            iterations, counting = counted(b, stepping, shape)
+            context.did(loop, "its iterations are counted without differentiating")
             stopping = [c for c in stepping.loop.carries if c.entry.active]
             context.rewrote(EARLY_EXIT, loop, Steps(stepping.loop, stopping), counting)
         is_all = not self._leaves_some(closing) and not any(row.active for _, row in loop.writes)
-        # What is then left of the loop, such as a count of its trips, has no derivative.
+        # What is then left of the loop, such as a count of its iterations, has no derivative.
         env = {x: b.emit("stop_gradient", x) for x in operands(loop) if is_all and x.active}
         results = list(map(b.copy([loop], env).__getitem__, loop.results))
         for each in closing:
             positions = self._analysis.positions(each)
-            closed = closed_form(b, state, each, trips)
+            closed = closed_form(b, state, each, iterations)
             trusted = b.emit("and", closed.trusted, keep_their_digits(b, loop))
             checked = guarded(b, loop, positions, closed.exits, trusted)
             for k, value in zip(positions, checked, strict=True):
                 results[k] = value
-            step = Steps(state.loop, each.carries, trips=trips if stepping.is_counted else None)
+            step = Steps(
+                state.loop, each.carries, iterations=iterations if stepping.is_counted else None
+            )
             form = Values(closed.exits, each.entries)
             context.rewrote(closed.rule, loop, step, form)
             context.rewrote(

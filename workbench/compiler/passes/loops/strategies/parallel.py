@@ -1,6 +1,7 @@
 """Parallel in time: a recurrence that is linear in a semiring, as an associative scan.
 
-It does more work than the loop, in a number of kernels that grows only with the trips' logarithm.
+It does more work than the loop, in a number of kernels that grows as the logarithm of the trip
+count.
 """
 
 import math
@@ -22,7 +23,7 @@ from workbench.compiler.ir.nodes import Carry, Op, Opaque, Value
 from workbench.compiler.ir.table import definition, is_elementwise
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder
-from workbench.compiler.passes.loops.transforms.fission import batched_over_trips
+from workbench.compiler.passes.loops.transforms.fission import batched_over_iterations
 from workbench.compiler.passes.loops.transforms.matrices import packed, unpacked
 from workbench.compiler.rewrite import switch
 from workbench.runtime.parallel import states_after
@@ -111,13 +112,13 @@ class Parallel(Replacement):
     def estimate(self) -> Estimate:
         assert self._found is not None
         (carries, ops, semiring, lanes), on = self._found, self.context.target
-        trips, width = estimate.trips(self.loop), lanes.width([c.entry for c in carries])
-        entries = trips * width * sum(carry.entry.size for carry in carries)
+        iterations, width = estimate.trip_count(self.loop), lanes.width([c.entry for c in carries])
+        entries = iterations * width * sum(carry.entry.size for carry in carries)
         rate = on.transcendental if semiring == "log" else 2 * on.flop
-        kernels = _KERNELS_PER_LEVEL * math.log2(trips)
+        kernels = _KERNELS_PER_LEVEL * math.log2(iterations)
         nbytes = 6 * entries * carries[0].entry.dtype.itemsize
-        seconds = 3 * estimate.work(ops, on, trips * width) + estimate.gradient(
-            self.loop.body.ops, on, trips
+        seconds = 3 * estimate.work(ops, on, iterations * width) + estimate.gradient(
+            self.loop.body.ops, on, iterations
         )
         seconds += 2 * entries * width * (rate + 2 * on.flop) + nbytes * on.taping(nbytes)
         return Estimate(seconds + kernels * (on.launch + 10 * on.compiling) + on.hand_over, nbytes)
@@ -125,7 +126,7 @@ class Parallel(Replacement):
     def build(self, b: Builder) -> Sequence[Value]:
         assert self._found is not None
         (carries, ops, semiring, lanes), loop = self._found, self.loop
-        entries, trips = [carry.entry for carry in carries], loop.length or 0
+        entries, iterations = [carry.entry for carry in carries], loop.length or 0
         others = [x for x in inputs_of(ops, [c.next for c in carries]) if x not in entries]
         rows, shared = (
             [x for x in others if self._state.varies(x) == flag] for flag in (True, False)
@@ -140,14 +141,14 @@ class Parallel(Replacement):
 
         def run(init: Any, *others: Any) -> list[Any]:
             own = others[: len(rows)], others[len(rows) :]
-            return [states_after(lambda *xs: step(*xs)[0], semiring, trips, init, *own)]
+            return [states_after(lambda *xs: step(*xs)[0], semiring, iterations, init, *own)]
 
         def in_order(x: Value) -> Value:
             return b.emit("reverse", x, axes=(0,)) if loop.reverse else x
 
-        batcher = batched_over_trips(b, self._state)
+        batcher = batched_over_iterations(b, self._state)
         (after,) = trace_into(b, run, [init, *(in_order(batcher.rows(x)) for x in rows), *shared])
-        before = b.emit("concat", b.stack([init]), b.rows(after, 0, trips - 1), axis=0)
+        before = b.emit("concat", b.stack([init]), b.rows(after, 0, iterations - 1), axis=0)
         # What is left of the loop reads the states, and no longer recurs.
         rest, kept = LoopBuilder(b, loop), [c for c in loop.carries if c not in carries]
         rest.keep(kept)
@@ -160,8 +161,12 @@ class Parallel(Replacement):
             rest.compute([c.next for c in kept]), rest.compute([row for _, row in loop.writes])
         )
         found = dict(zip(kept, exits, strict=True))
-        found |= zip(carries, unpacked(b, b.row(after, trips - 1), entries, lanes), strict=True)
+        found |= zip(
+            carries, unpacked(b, b.row(after, iterations - 1), entries, lanes), strict=True
+        )
         self.context.did(loop, "its states come from an associative scan")
-        levels = f"{2 * math.ceil(math.log2(trips))} rounds of products"
-        self.context.rewrote(ASSOCIATED, loop, f"{trips} trips, one after another", levels)
+        levels = f"{2 * math.ceil(math.log2(iterations))} rounds of products"
+        self.context.rewrote(
+            ASSOCIATED, loop, f"{iterations} iterations, one after another", levels
+        )
         return [*map(found.__getitem__, loop.carries), *arrays]

@@ -1,4 +1,4 @@
-"""Reverse mode from a tape of one block of trips at a time, which stays in the cache.
+"""Reverse mode from a tape of one block of iterations at a time, which stays in the cache.
 
 The forward sweep stores only the state at the start of each block. The reverse sweep runs each
 block again. For a wide state and cheap steps, as in a stencil, that is less work than a long tape.
@@ -28,11 +28,11 @@ class Retaped(Mode):
         return sum(carry.entry.type.nbytes for carry in self.loop.carries)
 
     def _block(self, taped: int) -> int:
-        """The trips whose tape fills the cache, or more if that takes less memory in all."""
-        trips = estimate.trips(self.loop)
-        least = math.sqrt(trips * self._state / max(taped, 1))
-        most = max(1, min(trips, round(max(least, self.on.cached_bytes / 2 / max(taped, 1)))))
-        return estimate.near_divisor(trips, most)
+        """The iterations whose tape fills the cache, or more if that takes less memory in all."""
+        iterations = estimate.trip_count(self.loop)
+        least = math.sqrt(iterations * self._state / max(taped, 1))
+        most = max(1, min(iterations, round(max(least, self.on.cached_bytes / 2 / max(taped, 1)))))
+        return estimate.near_divisor(iterations, most)
 
     @cached_property
     def _options(self) -> dict[tuple[str, int], Estimate]:
@@ -42,8 +42,8 @@ class Retaped(Mode):
         for stores in Taped(loop, self.context, self.earlier).by_store():
             both = sweeps(loop, on, stores)
             block = self._block(both[0].streamed)
-            count = math.ceil(estimate.trips(loop) / block)
-            seconds = count * sum(x._replace(trips=block).seconds(on) for x in both)
+            count = math.ceil(estimate.trip_count(loop) / block)
+            seconds = count * sum(x._replace(iterations=block).seconds(on) for x in both)
             # The rows that it scans still come from memory, and the states go there.
             rows = sum(x.type.nbytes for x, _ in (*loop.reads, *loop.writes))
             stored = count * self._state
@@ -61,6 +61,6 @@ class Retaped(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         stores, block = self._best
-        step = f"the backward pass runs each block of {block} trips again, to store less"
+        step = f"the backward pass runs each block of {block} iterations again, to store less"
         self.context.did(self.loop, step, closed=False)
         return copy_of(b, self.loop, stores=stores, retaped=block)

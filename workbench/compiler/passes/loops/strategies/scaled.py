@@ -22,7 +22,7 @@ from workbench.compiler.ir.dataflow import cone, mark_activity, needs
 from workbench.compiler.ir.nodes import Branch, Carry, Loop, Region, Shape, Value
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step, looped
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder, copy_of
-from workbench.compiler.passes.loops.transforms.fission import batched_over_trips
+from workbench.compiler.passes.loops.transforms.fission import batched_over_iterations
 from workbench.compiler.passes.loops.transforms.logarithms import Form, Scaler, Term, total
 from workbench.compiler.rewrite import switch
 
@@ -37,7 +37,7 @@ class _Built(NamedTuple):
     results: list[Value]
     #: The logarithms of the matrices in its body.
     matrices: list[Value]
-    #: The shape of the scale of each variable that has a mantissa again at the end of a trip.
+    #: The shape of the scale of each variable that has a mantissa again at the end of an iteration.
     scales: dict[Carry, Shape]
 
 
@@ -107,9 +107,9 @@ class Scaled(Replacement):
         return "its matrix depends on its state, so that its range is not known in advance"
 
     def estimate(self) -> Estimate:
-        """What does not depend on a mantissa is later done for all trips at once."""
+        """What does not depend on a mantissa is later done for all iterations at once."""
         loop, on = self._trial.loop, self.on
-        state, trips = State(loop), estimate.trips(loop)
+        state, iterations = State(loop), estimate.trip_count(loop)
         own = loop.carries[loop.carried - 3 * len(self._trial.scales) :: 3]
         core = [
             op
@@ -122,13 +122,13 @@ class Scaled(Replacement):
             regions=[Region(loop.body.params, core, loop.body.results)],
             results=[x.fresh() for x in loop.results],
         )
-        seconds = looped(kept, self.context).seconds + estimate.gradient(rest, on, trips)
+        seconds = looped(kept, self.context).seconds + estimate.gradient(rest, on, iterations)
         return Estimate(seconds, estimate.at_once(rest, loop).nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:
         fast, slow = b.nested(), b.nested()
         built = _scaled(b, fast, self.loop, self._trial.scales)
-        batcher = batched_over_trips(b, State(built.loop))
+        batcher = batched_over_iterations(b, State(built.loop))
         flags = []
         for matrix in built.matrices:
             least = float(np.log(np.finfo(matrix.dtype).tiny)) / 3
@@ -147,6 +147,9 @@ class Scaled(Replacement):
             self.loop, "it runs on scaled probabilities, unless its matrix has too wide a range"
         )
         self.context.rewrote(
-            SCALED, self.loop, "a log-sum-exp in each trip", "a matrix product in each trip"
+            SCALED,
+            self.loop,
+            "a log-sum-exp in each iteration",
+            "a matrix product in each iteration",
         )
         return b.append(branch)

@@ -1,4 +1,4 @@
-"""Reverse mode from a tape: a forward sweep stores a row for each trip, and a second reads them."""
+"""Reverse mode from a tape: the forward sweep stores a row per iteration for the reverse sweep."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -28,18 +28,18 @@ STORE: Decision[str] = Decision(
     "store",
     "loop",
     ("all", "costly", "state"),
-    "What a tape holds of each trip. The rest is recomputed in the reverse sweep.",
+    "What a tape holds of each iteration. The rest is recomputed in the reverse sweep.",
     prior=2,
 )
 
 
 def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
-    """What is stored of each trip, and what is computed again from that."""
+    """What is stored of each iteration, and what is computed again from that."""
     ops, rows = loop.body.ops, {row for _, row in loop.reads}
     shared = set(inputs_of(ops)) - set(loop.body.params)
     needed = [x for x in estimate.residuals(ops) if x not in shared and x not in rows]
     if stores == "all":
-        # A function that is a factor too takes a second row, unless it is its own slope.
+        # A function that is a factor too takes a second row, unless it is its own derivative.
         factors = {x for op in ops if op.kind == "dot" for x in op.args}
         twice = (
             x for x in needed if x in factors and x.op and is_elementwise(x.op) and is_slow(x.op)
@@ -66,7 +66,9 @@ def doubt_of_repeating(loop: Loop, context: Context) -> str | None:
     if on.is_kernel or not (call := next(filter(estimate.is_library_call, calls), None)):
         return None
     sweep = sweeps(loop, on, "all")[0]
-    is_small = sweep.trips * sweep.streamed <= min(on.pooled_bytes, context.settings.memory_limit)
+    is_small = sweep.iterations * sweep.streamed <= min(
+        on.pooled_bytes, context.settings.memory_limit
+    )
     return f"it would call {spoken(call)} again, whose time is not known" if is_small else None
 
 
@@ -78,7 +80,7 @@ def _is_costly(op: Op) -> bool:
 
 
 def _indexed(loop: Loop) -> set[Value]:
-    """The active arrays from outside of which each trip reads only a part."""
+    """The active arrays from outside of which each iteration reads only a part."""
     outside = set(inputs_of(loop.body.ops)) - set(loop.body.params)
     reads = (op for op in loop.body.walk() if linear_operands(op) == (0,) and op.args[0] in outside)
     return {op.args[0] for op in reads if op.args[0].active and op.result.size < op.args[0].size}
@@ -90,15 +92,15 @@ def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
     value, (tape, again) = estimate.value_sweep(loop, on), _tape(loop, stores)
     linear = estimate.linear_work(loop.body.ops, on)
     inner = sum(x.type.nbytes for x in estimate.residuals(op for op in again if op.regions))
-    # The slopes are worked out in the sweep that has what they are made from.
-    slopes = linear / 2 if stores == "all" else 0
+    # The derivatives are worked out in the sweep that has what they are made from.
+    derivatives = linear / 2 if stores == "all" else 0
     sums = [x for x in inputs_of(loop.body.ops) if x.active and x not in loop.body.params]
     # JAX adds a part's cotangent in place, but that of a recomputed step comes as a whole array.
     whole = 0 if stores == "all" else sum(x.size for x in _indexed(loop)) * DERIVATIVE * on.flop
     moved = [x for x in value.kernels if x.active]
     rows = [*value.rows, *(row for _, row in loop.reads if row.active)]
-    return value._replace(work=value.work + slopes, rows=[*value.rows, *tape]), value._replace(
-        work=DERIVATIVE * linear - slopes + estimate.work(again, on) + inner * on.byte + whole,
+    return value._replace(work=value.work + derivatives, rows=[*value.rows, *tape]), value._replace(
+        work=DERIVATIVE * linear - derivatives + estimate.work(again, on) + inner * on.byte + whole,
         kernels=[*moved, *sums, *estimate.kernel_results(again)],
         rows=[*rows, *tape],
         latency=estimate.latency(loop, on, up_to=Cost.CHEAP),
@@ -109,7 +111,7 @@ class Taped(Mode):
     name, rank, decisions = "tape", 0, (STORE,)
 
     def obstacle(self) -> str | None:
-        return "its trips are not known in advance" if self.loop.length is None else None
+        return "its iterations are not known in advance" if self.loop.length is None else None
 
     def by_store(self) -> dict[str, Estimate]:
         on, compiling = self.on, self.on.compiling * estimate.operations(self.loop.body.ops)
@@ -118,7 +120,7 @@ class Taped(Mode):
         for stores in STORE.choices:
             both = [x._replace(share=share) for x in sweeps(self.loop, on, stores)]
             seconds = sum(x.seconds(on) for x in both) + compiling
-            found[stores] = Estimate(seconds, share * both[0].trips * both[0].streamed)
+            found[stores] = Estimate(seconds, share * both[0].iterations * both[0].streamed)
         if any(getattr(op, "primitive", "") in CHECKPOINTS for op in self.loop.body.walk()):
             # That would store what the program has asked to have computed again.
             del found["costly"]
@@ -144,5 +146,5 @@ class Taped(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         stores = self.context.choose(STORE, self.loop.site, self.by_store(), self.loop)
-        self.context.did(self.loop, "its trips are stored for the backward pass", closed=False)
+        self.context.did(self.loop, "its iterations are stored for the backward pass", closed=False)
         return copy_of(b, self.loop, stores=stores)

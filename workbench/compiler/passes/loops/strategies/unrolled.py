@@ -74,7 +74,9 @@ class Unrolled(Replacement):
     def baseline(self) -> Estimate:
         """Each iteration also moves the arrays to the tape and back, and their cotangents."""
         moves = _MOVES * sum(x.size for x in self._buffers) * self.on.flop
-        return Estimate(estimate.trips(self.loop) * (self._seconds(self.loop.body.ops) + moves))
+        return Estimate(
+            estimate.trip_count(self.loop) * (self._seconds(self.loop.body.ops) + moves)
+        )
 
     def estimate(self) -> Estimate:
         results = self._unrolled(b := Builder())

@@ -1,4 +1,4 @@
-"""Vectorised: what does not recur is done for all trips at once, before, after or with no loop."""
+"""Vectorised: what does not recur is done for all iterations at once, outside the loop."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ class _Batched(Replacement):
         return replace(self.context, listener=Listener(), applied=set())
 
     def _per_kernel(self) -> float:
-        """What a kernel costs in each trip, beside its work."""
+        """What a kernel costs in each iteration, beside its work."""
         is_one = estimate.value_sweep(self.loop, self.on).is_one_kernel(self.on)
         return 0 if is_one else self.on.launch
 
@@ -82,7 +82,7 @@ class _Batched(Replacement):
         each = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
         each = max(each - self._idle_seconds(), 0) if on.is_kernel else each
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
-        return Estimate(estimate.trips(self.loop) * (each + taped * on.byte))
+        return Estimate(estimate.trip_count(self.loop) * (each + taped * on.byte))
 
     def _idle_seconds(self) -> float:
         """While an iteration waits for its recurrence, the processor does other work for free."""
@@ -93,28 +93,28 @@ class _Batched(Replacement):
         return max(waiting - estimate.gradient(cone(loop.body.ops, [c.next for c in core]), on), 0)
 
     def estimate(self) -> Estimate:
-        (fission, ops), on, trips = self.split, self.on, estimate.trips(self.loop)
+        (fission, ops), on, iterations = self.split, self.on, estimate.trip_count(self.loop)
         # What passes between the loop and the rest goes through memory, and so does its cotangent.
         passed = [*fission.ahead, *fission.handed] if fission.core else []
         nbytes = sum((1 + x.active) * x.type.nbytes for x in passed)
-        passing = nbytes * on.taping(trips * nbytes)
+        passing = nbytes * on.taping(iterations * nbytes)
         if on.is_kernel:
             # What the loop would have kept in registers is now stored between passes over arrays.
             taped = sum(x.type.nbytes for x in estimate.residuals(ops))
-            passing += taped * on.taping(trips * taped)
+            passing += taped * on.taping(iterations * taped)
             passing += 2 * sum(1 + x.active for x in passed) * on.flop * on.vector_length
         passing += sum(1 + x.active for x in passed) * self._per_kernel()
         arms = [
-            sorted(estimate.gradient(arm.ops, on, trips) for arm in op.regions)
+            sorted(estimate.gradient(arm.ops, on, iterations) for arm in op.regions)
             for op in ops
             if isinstance(op, Branch)
         ]
         untaken = sum(seconds for own in arms for seconds in own[:-1])
-        seconds = estimate.gradient(ops, on, trips) + untaken + trips * passing
+        seconds = estimate.gradient(ops, on, iterations) + untaken + iterations * passing
         held = estimate.at_once(ops, self.loop)
         doubt = "it holds a while loop or a check, for which every iteration would wait"
         return held._replace(
-            seconds=seconds + (0 if on.is_kernel else self.context.hand_over(ops, trips)),
+            seconds=seconds + (0 if on.is_kernel else self.context.hand_over(ops, iterations)),
             doubt=doubt if may_fail(ops) else held.doubt,
         )
 
@@ -123,7 +123,7 @@ class _Batched(Replacement):
 
 
 class Vectorised(_Batched):
-    switch = switch("vectorise", "loop", "Do the trips of a map or a reduction all at once.")
+    switch = switch("vectorise", "loop", "Do the iterations of a map or a reduction all at once.")
 
     @property
     def is_plainer(self) -> bool:

@@ -11,7 +11,7 @@ from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Loop, Value
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder
-from workbench.compiler.passes.loops.transforms.fission import batched_over_trips
+from workbench.compiler.passes.loops.transforms.fission import batched_over_iterations
 from workbench.compiler.passes.loops.transforms.fronts import Fronts
 from workbench.compiler.passes.loops.transforms.nests import Nest, for_each_row, nest_of
 from workbench.compiler.passes.loops.transforms.strips import in_strips
@@ -36,7 +36,7 @@ class Wavefront(Replacement):
 
     @cached_property
     def _wanted(self) -> list[Value]:
-        """What the fronts need of each trip of the outer loop."""
+        """What the fronts need of each iteration of the outer loop."""
         nest, body = self._nest, self.loop.body
         own = {*body.params, *(x for op in body.ops for x in op.results)}
         borders = (x for row in nest.rows for x in (*row.before, *row.after))
@@ -62,7 +62,7 @@ class Wavefront(Replacement):
     def baseline(self) -> Estimate:
         """Each cell waits for the last, in both sweeps."""
         inner, own = self._nest.inner, super().baseline()
-        cells = estimate.trips(self.loop) * estimate.trips(inner)
+        cells = estimate.trip_count(self.loop) * estimate.trip_count(inner)
         waiting = 0 if self.on.is_kernel else cells * estimate.latency(inner, self.on)
         return own._replace(seconds=own.seconds + waiting)
 
@@ -104,7 +104,7 @@ class Wavefront(Replacement):
         fronts = Fronts(b, nest)
         stacked, state = dict(zip(self._wanted, arrays, strict=True)), State(outer)
         # Data that no row changes show along which axis they vary.
-        batcher = batched_over_trips(b, state)
+        batcher = batched_over_iterations(b, state)
         stacked |= {x: batcher.rows(x) for x in nest.data if state.is_parallel(x)}
         tables, last_cells = fronts.run(stacked)
         # What is left of the outer loop reads its rows from the tables, and no longer recurs.

@@ -15,7 +15,7 @@ _MOST_CARRIES = 256
 
 
 class LoopBuilder:
-    """A new loop with the trips of `model`. `env` maps the model's values to its own."""
+    """A new loop with the iterations of `model`. `env` maps the model's values to its own."""
 
     def __init__(self, outer: Builder, model: Loop) -> None:
         self.outer, self.model = outer, model
@@ -25,7 +25,7 @@ class LoopBuilder:
         self._read: list[tuple[Value, Value]] = []
 
     def carry(self, init: Value, name: str | None = None) -> Value:
-        """Add a variable, and return its value at the start of a trip."""
+        """Add a variable, and return its value at the start of an iteration."""
         self._carried.append((init, Value(init.type, name=name, active=init.active)))
         return self._carried[-1][1]
 
@@ -103,7 +103,7 @@ def why_shut(loop: Loop) -> str | None:
     pinned = (op for op in loop.body.walk() if not op.regions and op.is_pinned)
     if (op := next(pinned, None)) is None:
         return None
-    where = f"line {op.source.line}" if op.source else "each trip"
+    where = f"line {op.source.line}" if op.source else "each iteration"
     if op.has_effects:
         advice = "Return what is printed or sent as an output of the loop, and use it afterwards."
         return Reason(f"{where} has effects ({spoken(op)}), so it runs as written").advising(advice)

@@ -16,7 +16,7 @@ from workbench.compiler.ir.constants import constant
 from workbench.compiler.ir.nodes import BOOL, Op, Type, Value
 from workbench.compiler.passes.loops.transforms.batching import Batcher
 from workbench.compiler.passes.loops.transforms.differences import Differences
-from workbench.compiler.passes.loops.transforms.fission import batched_over_trips
+from workbench.compiler.passes.loops.transforms.fission import batched_over_iterations
 from workbench.compiler.passes.loops.transforms.matrices import matrices, packed, unpacked
 from workbench.compiler.passes.loops.transforms.recurrences import Kind, Recurrence, power_of
 from workbench.runtime.checkpoints import MOST_ITERATIONS
@@ -36,11 +36,11 @@ class ClosedForm(NamedTuple):
     rule: Rule
 
 
-def closed_form(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
+def closed_form(b: Builder, state: State, found: Recurrence, iterations: Value) -> ClosedForm:
     if found.kind is Kind.CONSTANT:
-        return _constant(b, state, found, trips)
+        return _constant(b, state, found, iterations)
     if found.kind is Kind.POWER:
-        return _power(b, state, found, trips)
+        return _power(b, state, found, iterations)
     return _forced(b, state, found) if found.kind is Kind.FORCED else _varying(b, state, found)
 
 
@@ -99,7 +99,7 @@ def _exits(b: Builder, found: Recurrence, vector: Value) -> list[Value]:
     return Differences.among(found.carries).swapped(b, values)
 
 
-def _constant(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
+def _constant(b: Builder, state: State, found: Recurrence, iterations: Value) -> ClosedForm:
     lanes, most = found.lanes, state.loop.length or MOST_ITERATIONS
     moved, scaled = _matrices(b, found)
     batcher = _offsets(b, found, Batcher(b, found.ops, 1, {}))
@@ -107,10 +107,10 @@ def _constant(b: Builder, state: State, found: Recurrence, trips: Value) -> Clos
     start = _vector(b, found, [carry.init for carry in found.carries])
     if found.width == 1:
         args = [b.reshape(x, x.shape[: len(lanes.axes)]) for x in (moved, scaled, offset, start)]
-        final, trusted = _call(b, "scalar_power", [*args, trips], args[-1], most=most)
+        final, trusted = _call(b, "scalar_power", [*args, iterations], args[-1], most=most)
     else:
         final, trusted = _call(
-            b, "affine_power", [moved, scaled, offset, start, trips], start, most=most
+            b, "affine_power", [moved, scaled, offset, start, iterations], start, most=most
         )
     return ClosedForm(_exits(b, found, b.reshape(final, start.shape)), trusted, C6)
 
@@ -120,7 +120,7 @@ def _in_time_order(b: Builder, state: State, rows: Value) -> Value:
 
 
 def _forcing(b: Builder, state: State, found: Recurrence) -> Value:
-    batcher = _offsets(b, found, batched_over_trips(b, state))
+    batcher = _offsets(b, found, batched_over_iterations(b, state))
     return _in_time_order(
         b, state, _vector(b, found, list(map(batcher.rows, found.nexts)), leading=1)
     )
@@ -130,16 +130,16 @@ def _weighted(
     b: Builder, state: State, found: Recurrence, moved: Value, scaled: Value
 ) -> list[Value]:
     """For a ratio that is a number in each lane, the sum is one pass over the data."""
-    (carry,), trips = found.carries, state.loop.length or 0
+    (carry,), iterations = found.carries, state.loop.length or 0
     sizes = dict(zip(found.lanes.axes, found.lanes.matrices, strict=True))
     shape = [sizes.get(axis, 1) for axis in range(len(carry.init.shape))]
-    table = Value(moved.type.with_shape((trips + 1, *shape)))
+    table = Value(moved.type.with_shape((iterations + 1, *shape)))
     ratio = [b.reshape(part, shape) for part in (moved, scaled)]
-    powers, in_range = _call(b, "falling_powers", ratio, table, count=trips + 1)
-    growth, weights = b.row(powers, 0), _in_time_order(b, state, b.rows(powers, 1, trips + 1))
-    rows = _offsets(b, found, batched_over_trips(b, state)).rows(carry.next)
+    powers, in_range = _call(b, "falling_powers", ratio, table, count=iterations + 1)
+    growth, weights = b.row(powers, 0), _in_time_order(b, state, b.rows(powers, 1, iterations + 1))
+    rows = _offsets(b, found, batched_over_iterations(b, state)).rows(carry.next)
     final = b.emit("add", b.emit("mul", growth, carry.init), weighted_sum(b, weights, rows))
-    first = b.row(rows, trips - 1 if state.loop.reverse else 0)
+    first = b.row(rows, iterations - 1 if state.loop.reverse else 0)
     sound = b.emit(
         "is_sound", *(b.emit("stop_gradient", x) for x in (growth, carry.init, first, final))
     )
@@ -160,12 +160,12 @@ def _forced(b: Builder, state: State, found: Recurrence) -> ClosedForm:
 
 def _varying(b: Builder, state: State, found: Recurrence) -> ClosedForm:
     (carry,) = found.carries
-    part, over_trips = (
+    part, over_iterations = (
         linear_part(found.ops, found.entries, found.nexts),
-        batched_over_trips(b, state),
+        batched_over_iterations(b, state),
     )
     ones = {part.params[0]: b.full(carry.entry.type, 1)}
-    batcher = Batcher(b, part.ops, over_trips.count, over_trips.stacked, ones)
+    batcher = Batcher(b, part.ops, over_iterations.count, over_iterations.stacked, ones)
     ratios = _in_time_order(
         b, state, b.emit("add", batcher.rows(*part.moved), batcher.rows(*part.scaled))
     )
@@ -174,7 +174,7 @@ def _varying(b: Builder, state: State, found: Recurrence) -> ClosedForm:
     return ClosedForm([final], trusted, C8)
 
 
-def _power(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedForm:
+def _power(b: Builder, state: State, found: Recurrence, iterations: Value) -> ClosedForm:
     """The logarithm of a positive state follows an affine recurrence."""
     (carry,) = found.carries
     match = power_of(state, carry)
@@ -185,7 +185,7 @@ def _power(b: Builder, state: State, found: Recurrence, trips: Value) -> ClosedF
     exponent = b.broadcast(op.args[1] if fixed is None else constant(fixed, type.dtype), type.shape)
     positive = b.emit("and", b.emit("gt", factor, 0), b.emit("gt", carry.init, 0))
     logs = [b.emit("log", b.emit("select", positive, x, 1)) for x in (factor, carry.init)]
-    args = [b.full(type, 0), exponent, *logs, trips]
+    args = [b.full(type, 0), exponent, *logs, iterations]
     final, trusted = _call(
         b, "scalar_power", args, carry.init, most=state.loop.length or MOST_ITERATIONS
     )

@@ -47,7 +47,7 @@ def filled(shape: Sequence[int], values: Iterable[Any]) -> Elements:
 def _adds_up(op: Op) -> str | None:
     """What joins the terms of a reduction whose derivative is the same in any order."""
     entry = definition(op)
-    return None if entry.slopes is Derivative.BY_JAX and op.result.active else entry.combines
+    return None if entry.partials is Derivative.BY_JAX and op.result.active else entry.combines
 
 
 def _by_columns(x: Elements, axes: Sequence[int], total: Callable[[Elements], Value]) -> Elements:
@@ -117,10 +117,10 @@ class Splitter:
             return False
         linear = linear_operands(op)
         fixed = all(foldable(arg) for k, arg in enumerate(op.args) if k not in linear)
-        if (spelt_out := definition(op).spelt_out) and op.kind != "dot":
+        if (decomposition := definition(op).decomposition) and op.kind != "dot":
             is_asked = definition(op).cost is Cost.LIBRARY or (fixed and self.lanes)
             if is_asked:
-                return op.result.type.is_float and spelt_out(op) is not None
+                return op.result.type.is_float and decomposition(op) is not None
         if not self._keeps_lanes(op):
             return False
         if is_elementwise(op) or op.kind == "dot" or _adds_up(op):
@@ -200,8 +200,8 @@ class Splitter:
             return self._stacked(op, args[0])
         if op.kind == "dot":
             return self._dot(op, *args)
-        if entry.spelt_out and (entry.cost is Cost.LIBRARY or self.lanes):
-            return self._spelt(op, args)
+        if entry.decomposition and (entry.cost is Cost.LIBRARY or self.lanes):
+            return self._decomposed(op, args)
         if isinstance(op, Opaque):
             return self._linear(op, args)
         fold, linear = TABLE[op.kind].fold, linear_operands(op)
@@ -238,7 +238,7 @@ class Splitter:
         return _by_columns(x, axes, total)
 
     def _stacked(self, op: Op, x: Elements) -> Elements:
-        """A reduction that shares its slope among ties stays one, with the lanes last."""
+        """A reduction that shares its derivative among ties stays one, with the lanes last."""
 
         def total(column: Elements) -> Value:
             terms = self.b.stack([self.b.broadcast(term, [self.lanes]) for term in column])
@@ -263,17 +263,17 @@ class Splitter:
         summed = range(len(order) - len(out))
         return self._reduced("add", np.asarray(products, object), summed, across)
 
-    def _spelt(self, op: Op, args: list[Elements]) -> Elements | None:
-        """By way of its spelling, if that has the derivative that JAX gives it."""
+    def _decomposed(self, op: Op, args: list[Elements]) -> Elements | None:
+        """By way of its decomposition, if that has the derivative that JAX gives it."""
         entry = definition(op)
         if entry.is_for_symmetric and not np.all(args[0] == args[0].swapaxes(-1, -2)):
             return None
-        assert entry.spelt_out is not None
-        spelling, spelt = entry.spelt_out(op), Builder()
-        assert spelling is not None
-        (result,) = trace_into(spelt, spelling, op.args)
-        self.own.update(x for each in spelt.ops for x in each.results)
-        for each in spelt.ops:
+        assert entry.decomposition is not None
+        decomposition, decomposed = entry.decomposition(op), Builder()
+        assert decomposition is not None
+        (result,) = trace_into(decomposed, decomposition, op.args)
+        self.own.update(x for each in decomposed.ops for x in each.results)
+        for each in decomposed.ops:
             if _marks_failure(each) and self.can_split(each):
                 flag, found, failed = np.broadcast_arrays(*map(self.elements, each.args))
                 kept = np.frompyfunc(self._unless_zero, 3, 1)(flag, found, failed)

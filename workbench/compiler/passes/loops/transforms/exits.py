@@ -1,6 +1,6 @@
 """Loops that stop early, by a `while` test or by a flag that freezes their state.
 
-Either way the state is some step applied n times, for an n that the data decide. The trips are
+Either way the state is some step applied n times, for an n that the data decide. The iterations are
 counted by a copy of the loop that is never differentiated, and the step goes to the closed forms.
 """
 
@@ -25,7 +25,7 @@ class Test(NamedTuple):
 
 
 class Stepping(NamedTuple):
-    """In the trips of `loop` where all `tests` hold, the `frozen` carries do as in `step`.
+    """In the iterations of `loop` where all `tests` hold, the `frozen` carries do as in `step`.
 
     In the others they keep their values. `step` has the same carries as `loop`.
     """
@@ -120,7 +120,8 @@ def counted(b: Builder, stepping: Stepping, shape: Sequence[int]) -> tuple[Value
     if not idles:
         return _count(new_loop, new_loop.finish(nexts, is_settled=True)[0], -1)
 
-    # A trip that changes nothing is repeated unchanged until the end, so the count can stop there.
+    # An iteration that changes nothing is repeated unchanged until the end, so the count can stop
+    # there.
     changes = [taken]
     changes += [
         inner.emit("ne", new_loop.env[c.entry], new_loop.env.get(c.next, c.next))
@@ -130,7 +131,7 @@ def counted(b: Builder, stepping: Stepping, shape: Sequence[int]) -> tuple[Value
         partial(inner.emit, "or"),
         (inner.emit("any", x, axes=tuple(range(len(x.shape)))) for x in changes),
     )
-    nexts.append(inner.emit("add", new_loop.carry(constant(0, INDEX), "trip"), 1))
+    nexts.append(inner.emit("add", new_loop.carry(constant(0, INDEX), "iteration"), 1))
     more = inner.emit("and", changed, inner.emit("lt", nexts[-1], loop.length or 0))
     return _count(new_loop, new_loop.finish([more, *nexts], length=None, is_settled=True)[0], -2)
 

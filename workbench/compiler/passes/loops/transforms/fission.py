@@ -1,4 +1,4 @@
-"""Doing some of a loop's work for all its trips at once, and leaving a loop for the rest."""
+"""Doing some of a loop's work for all its iterations at once, and leaving a loop for the rest."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -52,7 +52,7 @@ class Fission(NamedTuple):
 
     def build(self, b: Builder, context: Context) -> list[Value]:
         state, loop = self.state, self.state.loop
-        batcher = batched_over_trips(b, state)
+        batcher = batched_over_iterations(b, state)
         if self.core:
             found = self._core_loop(b, batcher, context)
         else:
@@ -81,7 +81,9 @@ class Fission(NamedTuple):
         kept = [left.carries[carries.index(carry)] for carry in self.core]
         before = Recurrence(loop, self.core, also=self.reductions)
         context.rewrote(FISSION, loop, before, Recurrence(left, kept))
-        context.did(loop, "the work that no later trip needs is done for all trips at once")
+        context.did(
+            loop, "the work that no later iteration needs is done for all iterations at once"
+        )
         found = dict(zip((carry.exit for carry in carries), exits, strict=True))
         return found | {array: stacked[row] for array, row in loop.writes if row in rows}
 
@@ -123,28 +125,28 @@ def _in_one_product(b: Builder, batcher: Batcher, term: Term) -> Value:
     return b.copy(views, {product.result: total})[value]
 
 
-def batched_over_trips(b: Builder, state: State) -> Batcher:
-    """The body of a loop for all trips at once, as far as it does not depend on a recurrence."""
-    loop, trips = state.loop, state.loop.length or 0
-    batcher = Batcher(b, loop.body.ops, trips, {row: array for array, row in loop.reads})
+def batched_over_iterations(b: Builder, state: State) -> Batcher:
+    """The part of a loop's body that depends on no recurrence, for all iterations at once."""
+    loop, iterations = state.loop, state.loop.length or 0
+    batcher = Batcher(b, loop.body.ops, iterations, {row: array for array, row in loop.reads})
     for carry in state.parallel:
         if state.roles[carry] is Role.COUNTER:
-            done = b.emit("iota", size=trips, dtype=carry.init.dtype)
-            done = b.emit("sub", trips - 1, done) if loop.reverse else done
+            done = b.emit("iota", size=iterations, dtype=carry.init.dtype)
+            done = b.emit("sub", iterations - 1, done) if loop.reverse else done
             batcher.stacked[carry.entry] = _counted(b, state, carry, done)
         else:
             first, later = b.stack([carry.init]), batcher.rows(carry.next)
             parts = (
-                (b.rows(later, 1, trips), first)
+                (b.rows(later, 1, iterations), first)
                 if loop.reverse
-                else (first, b.rows(later, 0, trips - 1))
+                else (first, b.rows(later, 0, iterations - 1))
             )
             batcher.stacked[carry.entry] = b.emit("concat", *parts, axis=0)
     return batcher
 
 
 def _counted(b: Builder, state: State, carry: Carry, done: Value) -> Value:
-    """A counter after each number of trips in `done`."""
+    """A counter after each number of iterations in `done`."""
     step = state.step_of(carry)
     assert step is not None and carry.next.op is not None
     shape = (*done.shape, *carry.init.shape)
@@ -156,11 +158,14 @@ def _counted(b: Builder, state: State, carry: Carry, done: Value) -> Value:
 def _parallel_exit(
     context: Context, b: Builder, state: State, batcher: Batcher, carry: Carry
 ) -> Value:
-    loop, trips = state.loop, state.loop.length or 0
+    loop, iterations = state.loop, state.loop.length or 0
     if state.roles[carry] is Role.COUNTER:
-        found, last = C6, _counted(b, state, carry, b.full(carry.init.type.with_shape(()), trips))
+        found, last = (
+            C6,
+            _counted(b, state, carry, b.full(carry.init.type.with_shape(()), iterations)),
+        )
     else:
-        found, last = F4, b.row(batcher.rows(carry.next), 0 if loop.reverse else trips - 1)
+        found, last = F4, b.row(batcher.rows(carry.next), 0 if loop.reverse else iterations - 1)
     context.rewrote(found, loop, Recurrence(loop, [carry]), Values([last], [carry.entry]))
     return last
 

@@ -34,7 +34,7 @@ def is_outer_product(x: Value, depth: int = 4) -> bool:
 
 
 class Fronts:
-    """The loop over fronts. Its tables have their rows and columns in the order of the trips."""
+    """The loop over fronts. Its tables have their rows and columns in iteration order."""
 
     def __init__(self, b: Builder, nest: Nest) -> None:
         self.b, self.nest = b, nest
@@ -49,7 +49,7 @@ class Fronts:
         return self.nest.neighbours[stream][1] * (-1 if self.nest.inner.reverse else 1)
 
     def flipped(self, x: Value, *, rows: bool = True, columns: bool = True) -> Value:
-        """Between the order in which a table is stored and that of the trips."""
+        """Between the order in which a table is stored and that of the iterations."""
         flags = [self.nest.outer.reverse] * rows + [self.nest.inner.reverse] * columns
         axes = tuple(k for k, flag in enumerate(flags) if flag)
         return self.b.emit("reverse", x, axes=axes) if axes else x

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 @dataclass
 class Nest:
-    """A *stream* is an array in the outer loop's body that has an entry for each inner trip."""
+    """A *stream* is an array in the outer loop's body with an entry for each inner iteration."""
 
     outer: Loop
     inner: Loop
@@ -88,7 +88,7 @@ def _row(carry: Carry, inner: Loop) -> Row | None:
 
 
 def nest_of(outer: Loop) -> Nest | None:
-    """The first inner loop whose results the next row's trips read."""
+    """The first inner loop whose results the next row's iterations read."""
     for inner in (op for op in outer.body.ops if isinstance(op, Loop) and is_open(op)):
         rows = [row for carry in outer.carries if (row := _row(carry, inner))]
         if not rows or (outer.length or 0) < 2 or (inner.length or 0) < 2:

@@ -54,8 +54,8 @@ class Recurrence:
 def recurrences(state: State, counted: bool) -> tuple[list[Recurrence], list[str]]:
     """The closable recurrences, and the reasons why the rest of the active state is not closable.
 
-    If the trips are `counted` at run time, inactive carries may depend on a recurrence, as they do
-    on the count, but nothing that varies by itself may feed one.
+    If the iterations are `counted` at run time, inactive carries may depend on a recurrence, as
+    they do on the count, but nothing that varies by itself may feed one.
     """
     candidates = [c for c in state.carries if c.entry.type.is_float and c not in state.parallel]
     body = state.loop.body.ops
@@ -93,13 +93,13 @@ def _curved(state: State, op: Op) -> Reason:
     """Why a step that goes through `op` is not affine."""
     sources = [c for c in state.sources(*operands(op)) if c.entry.type.is_float]
     names = " and ".join(dict.fromkeys(map(_named, sources[:3])))
-    line, name = f"line {op.source.line}" if op.source else "a trip", spoken(op)
+    line, name = f"line {op.source.line}" if op.source else "an iteration", spoken(op)
     is_written = op.source and name.isalnum() and f"{name}(" in linecache.getline(*op.source)
     doing = f"{line} {_DOINGS.get(op.kind, 'takes a nonlinear function of')}"
     doing = f"{line} takes the {name} of" if is_written else doing
     return Reason(f"its step is not affine: {doing} what depends on {names}").advising(
         "Only a step of the form a·x + b, with a and b free of the loop's variables, has a closed "
-        "form. Short of that, try fewer trips, or batch several runs with vmap."
+        "form. Short of that, try fewer iterations, or batch several runs with vmap."
     )
 
 
@@ -123,7 +123,7 @@ def _recognised(
             reader = (
                 value.name if is_users(value.name) and value not in nexts else "what it returns"
             )
-            return Reason(f"{reader} needs the value of {names} in every trip").advising(
+            return Reason(f"{reader} needs the value of {names} in every iteration").advising(
                 f"If only the last value of {names} matters, do not return or use the others."
             )
     if len({entry.dtype for entry in entries}) > 1 or not all(entry.size for entry in entries):
@@ -140,7 +140,7 @@ def _recognised(
     if any(state.varies(x) for op in ops for x in linearity.coefficients.get(op, ())):
         kind = Kind.VARYING
     if counted and kind is not Kind.CONSTANT:
-        return f"the step of {names} varies, and the trips taken are not known in advance"
+        return f"the step of {names} varies, and the iterations taken are not known in advance"
     recurrence = Recurrence(group, kind, ops, find_batch_axes(ops, entries, nexts))
     if kind is Kind.VARYING and recurrence.width > 1:
         return f"the matrix of {names} varies, and multiplying matrices costs more than the loop"

@@ -23,12 +23,12 @@ from support import (
 import workbench as wb
 
 
-@pytest.mark.parametrize("trips", [0, 1, 2, 241])
-def test_ratios_at_and_near_the_singular_ones(trips, rtol):
+@pytest.mark.parametrize("iterations", [0, 1, 2, 241])
+def test_ratios_at_and_near_the_singular_ones(iterations, rtol):
     ratios = jnp.array([0, 1, -1, 1 + 1e-7, 1 - 1e-5, -1 + 1e-4, 1e-20, 0.5])
 
     def f(a, b, x):
-        return jnp.sum(jnp.arange(1, 9) * repeat(trips, lambda x: a * x + b, x))
+        return jnp.sum(jnp.arange(1, 9) * repeat(iterations, lambda x: a * x + b, x))
 
     assert closed(
         check(f, ratios, 0.3 + 0 * ratios, 2 + ratios, argnums=(0, 1, 2), rtol=rtol, close=True)
@@ -128,9 +128,9 @@ UNEXCITED = {
 
 
 @pytest.mark.parametrize("name", UNEXCITED)
-@pytest.mark.parametrize("trips", [60, 3000])
-def test_a_growing_mode_that_is_not_excited(name, trips, rtol):
-    assert closed(check(lambda p: UNEXCITED[name](p, trips), 1.0, rtol=4 * rtol, close=True))
+@pytest.mark.parametrize("iterations", [60, 3000])
+def test_a_growing_mode_that_is_not_excited(name, iterations, rtol):
+    assert closed(check(lambda p: UNEXCITED[name](p, iterations), 1.0, rtol=4 * rtol, close=True))
 
 
 def test_only_some_lanes_of_a_vmap_overflow(rtol):
@@ -163,7 +163,7 @@ def test_an_infinite_neighbour_does_not_spread(rtol):
 
 
 def test_carried_tangents_survive_a_singular_start(rtol):
-    """Forward mode meets 0 * inf in the first trip, where reverse mode never needs the product."""
+    """Forward mode meets 0 * inf in the first iteration, and reverse mode needs no such product."""
 
     def f(drag):
         return repeat(100, lambda v: v + 0.1 * (1 - drag * jnp.sqrt(v)), 0.0)

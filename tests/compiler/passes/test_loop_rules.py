@@ -29,7 +29,7 @@ def test_f1_drops_a_carry_that_never_changes():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_f4_shifts_the_last_trips_value(reverse):
+def test_f4_shifts_the_last_iterations_value(reverse):
     def f(x):
         def step(state, y):
             older, last, length = state
@@ -165,7 +165,7 @@ def test_early_exits_are_counted_and_closed(name, batched):
     def f(rate, targets):
         return total(jax.vmap(run, (None, 0))(rate, targets) if batched else run(rate, targets[0]))
 
-    # The lanes stop after different trips, the last of them at once.
+    # The lanes stop after different iterations, the last of them at once.
     targets = np.array([2.0, 0.3, 0.001])
     trace = check(f, 0.1, targets, argnums=(0, 1), reference=forward_value_and_grad, close=True)
     assert closed(trace)
@@ -177,10 +177,10 @@ def test_the_trip_count_is_not_fixed_at_compile_time():
         return by_flag(lambda x: x * (1 + rate), lambda x: x > goal, 1.0)
 
     g = wb.value_and_grad(f, config=config(close=True))
-    for goal, trips in ((0.5, 0), (1.05, 1), (2.0, 8), (1e30, 200)):
+    for goal, iterations in ((0.5, 0), (1.05, 1), (2.0, 8), (1e30, 200)):
         value, slope = g(0.1, goal)
         np.testing.assert_allclose(
-            [value, slope], [1.1**trips, trips * 1.1 ** (trips - 1)], rtol=1e-12
+            [value, slope], [1.1**iterations, iterations * 1.1 ** (iterations - 1)], rtol=1e-12
         )
 
 
@@ -243,7 +243,7 @@ def test_small_matrices_become_scalars_with_their_zeros_folded():
     assert "0.0" not in trace["code"]
 
 
-def test_a_closed_loops_memory_does_not_follow_its_trips():
+def test_a_closed_loops_memory_does_not_follow_its_iterations():
     def memory(n):
         return temp_bytes(wb.grad(lambda p: total(as_array(p, n)), config=config()), jnp.ones(3))
 
@@ -287,7 +287,7 @@ def test_phi_calculus_can_be_switched_off():
     assert trace["segments"]
 
 
-def test_a_trip_that_reads_one_element_costs_one_element_backward():
+def test_an_iteration_that_reads_one_element_costs_one_element_backward():
     def f(x, order):
         return fold(lambda s, k: jnp.sqrt(1 + (s - x[k]) ** 2 + jnp.sin(s)), 0.0, order)
 

@@ -36,9 +36,9 @@ def test_the_text_form_has_every_kind_of_phi_and_the_users_names():
     text = wb.explain(model, 1.0, jnp.ones(5)).ir
     for pattern in (
         r"func model\(x\*: f64, data: f64\[5\]\)",
-        r"loop-\w{8}, 5 trips:",
+        r"loop-\w{8}, 5 iterations:",
         r"level\*: f64 = φL\(0\., \w+\)",
-        r"row: f64 = data\[trip\]",
+        r"row: f64 = data\[iteration\]",
         r"gap\*: f64 = sub row, level +# \d+: gap = row - level",
         r"level_2\*: f64 = φL'\(0\., level_1\)",
         r"gaps\*: f64\[5\] = stacked gap",

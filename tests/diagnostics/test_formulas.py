@@ -75,13 +75,13 @@ def read(side, code, formula=None):
         found = ((name, code.slope(x, terms, side.source, side.fixed)) for name, x in nodes.items())
         slopes = {name: slope for name, slope in found if slope is not None}
 
-    def in_trips(count):
+    def in_iterations(count):
         inside = {*loop.body.params, *(x for op in loop.body.ops for x in op.results)}
-        for trip in code.trips(loop, count):
-            yield {name: trip(x) for name, x in nodes.items() if x in inside}
+        for iteration in code.iterations(loop, count):
+            yield {name: iteration(x) for name, x in nodes.items() if x in inside}
 
     has_matrices = any(x.head == "times" for x in formula.walk())
-    reader = Reader(scope | indices, in_trips, slopes, has_matrices=has_matrices)
+    reader = Reader(scope | indices, in_iterations, slopes, has_matrices=has_matrices)
     try:
         return text, reader.statement(text, loop)
     except Exception as error:
@@ -92,7 +92,7 @@ def check_definitions(side, code):
     """Those of the names that are not the user's."""
     for _, value, tangent in side.push.results if isinstance(side, sides.Pushed) else ():
         code.known[value, "d"] = code(tangent)
-    for formula in definitions(*side.with_speller(), set(), 4):
+    for formula in definitions(*side.with_reader(), set(), 4):
         if formula.head == "is" and not isinstance(side, sides.Slope):
             text, (got,) = read(side, code, formula)
             assert_same(got, code(formula.args[0].data.of, getattr(side, "terms", None)), text)
@@ -119,7 +119,7 @@ def check_formulas(f, *args, settings, argnums=0):
                 listed = [carry.exit for carry in side.listed]
                 got = [got[listed.index(x)] for x in side.nodes]
             shown.append(got)
-            if getattr(side, "trips", None) is None and (want := numbers_of(side, code)):
+            if getattr(side, "iterations", None) is None and (want := numbers_of(side, code)):
                 for pair in zip(got, want, strict=True):
                     assert_same(*pair, f"{step.rule.name}: {text}")
             if not hasattr(side, "loop"):
@@ -131,7 +131,7 @@ def check_formulas(f, *args, settings, argnums=0):
 
 
 def shortened(name):
-    """A gallery program, with few enough trips to follow in Python."""
+    """A gallery program, with few enough iterations to follow in Python."""
     f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
     rows = max(len(x) if x.ndim else 0 for x in jax.tree.leaves(args))
     args = jax.tree.map(lambda x: x[:9] if x.ndim and len(x) == rows > 64 else x, args)
@@ -176,19 +176,19 @@ def test_generated_programs(seed):
     check_formulas(program, *args, settings=settings, argnums=(0, 1))
 
 
-@pytest.mark.parametrize(("rate", "trips"), [(0.4, 5), (0.001, 9)], ids=["stops", "is capped"])
-def test_the_count_of_an_early_exit_is_that_of_the_loop(rate, trips):
+@pytest.mark.parametrize(("rate", "iterations"), [(0.4, 5), (0.001, 9)], ids=["stops", "is capped"])
+def test_the_count_of_an_early_exit_is_that_of_the_loop(rate, iterations):
     x, y = np.ones(40), np.full(40, 1.0)
     w, taken = 0.0, 0
     while taken < 9 and abs(d := np.mean(2 * x * (x * w - y))) >= 1e-3:
         w, taken = w - rate * d, taken + 1
-    assert taken == trips
+    assert taken == iterations
     args = np.float64(rate), x, y
     record = wb.explain(partial(paper.bgd, steps=9), *args, config=EAGER)._compilation.record
     (step,) = (x for x in record.rewrites if x.rule.name == "early-exit")
     params = zip(record.stages[0].body.params, args, strict=True)
     _, got = read(step.after, Code({(x.name, x.type): np.asarray(own) for x, own in params}))
-    assert got[[carry.entry.name for carry in step.after.listed].index("n")] == trips
+    assert got[[carry.entry.name for carry in step.after.listed].index("n")] == iterations
 
 
 def test_nothing_is_said_to_be_detached_that_was_not():

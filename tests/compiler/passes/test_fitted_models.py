@@ -117,7 +117,7 @@ def test_a_spelling_has_the_librarys_values_with_pivots_and_failures(name):
     spelt = []
 
     def spell(inner, op):
-        spelling = definition(op).spelt_out and definition(op).spelt_out(op)
+        spelling = definition(op).decomposition and definition(op).decomposition(op)
         spelt.append(bool(spelling))
         return trace_into(inner, spelling, op.args) if spelling else None
 

@@ -74,19 +74,19 @@ def test_what_is_wrong_only_in_the_derivative_in_digits_or_by_raising():
     def stopped(b, op):
         return b.emit("sin", b.emit("stop_gradient", op.args[0])) if op.kind == "sin" else None
 
-    def spelt_out(b, op):
+    def decomposition(b, op):
         return b.emit("log", b.emit("add", 1.0, op.args[0])) if op.kind == "log1p" else None
 
     def careless(b, op):
         return op.args[0].op.args[0] if op.kind == "log" else None
 
     assert (check(stopped).phase, check(stopped).by) == ("derivative", "a")
-    assert abs(check(spelt_out).args["a"]) <= 1e-10
+    assert abs(check(decomposition).args["a"]) <= 1e-10
     assert check(careless).phase == "error" and "AttributeError" in str(check(careless))
 
 
 def test_every_choice_of_a_pass_is_tried_and_loops_are_generated():
-    how = wb.extend.Decision("trips", "loop", ("all", "fewer"), "")
+    how = wb.extend.Decision("iterations", "loop", ("all", "fewer"), "")
 
     def shortened(region, context):
         def replace(b, op):
@@ -97,7 +97,7 @@ def test_every_choice_of_a_pass_is_tried_and_loops_are_generated():
         return wb.extend.rewritten(region, replace)
 
     found = check(wb.extend.Pass("shorten", "", shortened, (how,)))
-    assert found.decisions == {"trips": "fewer"} and "length=2" in found.rewritten
+    assert found.decisions == {"iterations": "fewer"} and "length=2" in found.rewritten
 
 
 def test_a_rule_that_never_applies_is_not_passed(monkeypatch):

@@ -67,7 +67,9 @@ def test_the_overview_opens_first_and_says_why_a_loop_is_not_closed(opened):
         re.compile(r"≈\d\d%")
     )
     printing, squaring = (viewer.locator(".phi-loop").nth(k) for k in (0, 1))
-    expect(printing).to_contain_text(re.compile(r"70 trips.*has effects.*To try.*Return what is"))
+    expect(printing).to_contain_text(
+        re.compile(r"70 iterations.*has effects.*To try.*Return what is")
+    )
     expect(printing).not_to_contain_text("It is compiled as one kernel")
     expect(squaring).to_contain_text("multiplies two parts of what depends on y")
 
@@ -91,7 +93,7 @@ def test_source_text_and_graph_mark_each_other(bgd):
 def test_folding_searching_and_stages(bgd):
     show(bgd, "IR")
     bgd.locator(".phi-is-region text").click()
-    expect(bgd.locator(".phi-is-folded")).to_contain_text("1000 trips")
+    expect(bgd.locator(".phi-is-folded")).to_contain_text("1000 iterations")
     expect(node(bgd, "d = div")).to_have_count(0)
     expect(bgd.locator(".phi-listing")).to_contain_text("lines folded")
     bgd.get_by_placeholder("Search").fill("= div")
@@ -175,7 +177,7 @@ def test_stepping_through_the_derivation(lab, bgd):
         expect(view.locator(".phi-formula .katex")).to_have_count(formulas)
         defined += view.locator(".phi-notation > div").all_text_contents()
         lab.page.keyboard.press("ArrowDown")
-    assert sum("at the start of a trip" in x for x in defined) == 1
+    assert sum("at the start of an iteration" in x for x in defined) == 1
 
 
 def test_segments_and_swell(bgd):

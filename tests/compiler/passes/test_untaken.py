@@ -74,7 +74,7 @@ def test_a_result_that_is_not_finite_may_be_replaced():
     assert_close(slope(2.0), jax.grad(f)(2.0))
 
 
-def test_a_large_matrix_is_not_copied_in_each_trip_of_a_masked_loop():
+def test_a_large_matrix_is_not_copied_in_each_iteration_of_a_masked_loop():
     def f(w, rows):
         def step(h, row):
             return jnp.where(jnp.isnan(row).any(), h, jnp.tanh(w @ (h + row) + (w * row).sum(1)))

@@ -92,12 +92,12 @@ def test_a_hoisted_and_closed_loop_has_one_fallback():
         ("C8", lambda a, s, row: (a + 0 * row) * s + 0 * row),
     ],
 )
-@pytest.mark.parametrize(("ratio", "start", "trips"), [(0.978, 1e6, 4096), (1e-7, 1e14, 6)])
-def test_a_power_may_underflow_where_the_state_does_not(rule, step, ratio, start, trips):
+@pytest.mark.parametrize(("ratio", "start", "iterations"), [(0.978, 1e6, 4096), (1e-7, 1e14, 6)])
+def test_a_power_may_underflow_where_the_state_does_not(rule, step, ratio, start, iterations):
     def f(p, rows):
         return jnp.log(fold(lambda s, row: step(p[0], s, row), p[1], rows))
 
-    no_worse(f, [ratio, start], np.ones(trips), needs={rule})
+    no_worse(f, [ratio, start], np.ones(iterations), needs={rule})
 
 
 @pytest.mark.parametrize("decisions", [{}, {"close": False, "mode": "tangents"}], ids=str)

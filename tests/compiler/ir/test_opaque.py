@@ -100,7 +100,7 @@ def test_effects_happen_once_and_in_order(gradient):
         note("start", y)
 
         def step(i, total):
-            note("trip", i)
+            note("iteration", i)
             return total + y
 
         total = lax.fori_loop(0, 2, step, 0.0)
@@ -112,7 +112,11 @@ def test_effects_happen_once_and_in_order(gradient):
     in_jax, seen[:] = list(seen), []
     assert_close(gradient(f)(3.0), want)
     jax.effects_barrier()
-    assert seen == in_jax == [("start", 9), ("start", 9), ("trip", 0), ("trip", 1), ("then", 18)]
+    assert (
+        seen
+        == in_jax
+        == [("start", 9), ("start", 9), ("iteration", 0), ("iteration", 1), ("then", 18)]
+    )
 
 
 def test_collectives_under_a_named_axis():

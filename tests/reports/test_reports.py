@@ -228,15 +228,15 @@ def damped(x):
 
 
 def test_a_reports_script_measures_the_same_in_a_fresh_process(tmp_path):
-    def model(rates, x, trips=3):
-        for _ in range(trips + extra):
+    def model(rates, x, iterations=3):
+        for _ in range(iterations + extra):
             x = damped(x) * rates.growth
         return jnp.sum(x * rates.cap["k"])
 
     extra, (a, b) = 1, sympy.symbols("a b")
     sizes = {n: (Rates(0.1, {"k": jnp.ones(1)}), jnp.linspace(0, 1, n)) for n in (5, 500)}
     configs = {HOSTILE: wb.Config(segment_limit=9), "off": wb.Config(decisions={"reroll": False})}
-    wb.compare(partial(model, trips=2), sizes=sizes, config=configs, include_data=True)
+    wb.compare(partial(model, iterations=2), sizes=sizes, config=configs, include_data=True)
     Path("c.json").write_text('{"decisions": {"close": false}}')
     assert main("compare oscillator --size small --config c.json --include-data".split()) == 0
     Path("c.json").unlink()

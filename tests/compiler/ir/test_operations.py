@@ -112,7 +112,7 @@ ELEMENTWISE = [
     if entry.elementwise
     for params in PARAMS.get(kind, [{}])
 ]
-SLOPED = [x for x in ELEMENTWISE if TABLE[x.values[0]].slopes is not Derivative.ZERO]
+SLOPED = [x for x in ELEMENTWISE if TABLE[x.values[0]].partials is not Derivative.ZERO]
 WHOLE = [kind for kind in (*SAMPLES, *MADE) if not TABLE[kind].is_pinned]
 
 
@@ -180,9 +180,9 @@ def test_every_entry_is_complete_and_is_tested():
     for kind, entry in TABLE.items():
         assert entry.code or not (entry.infer or entry.primitives), f"{kind} cannot be emitted"
         assert entry.meaning or kind not in CALLS, f"{kind} has no formula"
-        if not isinstance(entry.slopes, Derivative):
-            assert entry.elementwise and len(entry.slopes) == len(entry.operands), kind
-        if entry.slopes is Derivative.LINEAR and not entry.is_transparent:
+        if not isinstance(entry.partials, Derivative):
+            assert entry.elementwise and len(entry.partials) == len(entry.operands), kind
+        if entry.partials is Derivative.LINEAR and not entry.is_transparent:
             assert entry.linear or entry.scales, f"{kind} does not say what it is linear in"
         if entry.combines:
             assert TABLE[entry.combines].identity, f"{kind} has no value for no terms"
@@ -221,7 +221,7 @@ def test_the_slopes_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
 
 
 @pytest.mark.parametrize(
-    ("kind", "params"), [x for x in SLOPED if TABLE[x.values[0]].slopes is not Derivative.BY_JAX]
+    ("kind", "params"), [x for x in SLOPED if TABLE[x.values[0]].partials is not Derivative.BY_JAX]
 )
 def test_the_slopes_keep_their_range_where_jaxs_do(kind, params):
     def slopes(dtype, is_coarsened):

@@ -24,7 +24,7 @@ import workbench as wb
 SEEDS = (2, 1)
 
 
-def trips_for(seed):
+def iterations_for(seed):
     return (2, 37, 64)[seed]
 
 
@@ -97,7 +97,7 @@ AFFINE = {
 @pytest.mark.parametrize("seed", SEEDS[1:])
 def test_c6_closes_affine_loops(name, seed):
     trace = check(
-        lambda p: total(AFFINE[name](p, trips_for(seed))), 0.7 * noise(seed, 3), close=True
+        lambda p: total(AFFINE[name](p, iterations_for(seed))), 0.7 * noise(seed, 3), close=True
     )
     assert closed(trace)
     assert {"C6", "F5"} <= rules(trace)
@@ -129,7 +129,12 @@ def test_c7_closes_forced_loops(name, seed):
         return total(fold(FORCED[name](p, rows), p, rows, reverse=seed == 1))
 
     trace = check(
-        f, noise(seed, 3), noise(9, trips_for(seed), 3), argnums=(0, 1), close=True, vectorise=True
+        f,
+        noise(seed, 3),
+        noise(9, iterations_for(seed), 3),
+        argnums=(0, 1),
+        close=True,
+        vectorise=True,
     )
     assert closed(trace)
     assert {"C7", "F5"} <= rules(trace)
@@ -149,7 +154,7 @@ def test_c8_closes_varying_loops(name, seed):
     def f(p, rows):
         return total(fold(VARYING[name](p), p, rows, reverse=seed == 1))
 
-    trace = check(f, noise(seed, 3), noise(9, trips_for(seed), 3), argnums=(0, 1), close=True)
+    trace = check(f, noise(seed, 3), noise(9, iterations_for(seed), 3), argnums=(0, 1), close=True)
     assert closed(trace)
     assert "C8" in rules(trace)
 
@@ -158,7 +163,7 @@ def test_c8_closes_varying_loops(name, seed):
 @pytest.mark.parametrize("step", [lambda p, x: p[0] * x ** p[1], lambda p, x: jnp.sqrt(x) * p[0]])
 def test_c9_closes_power_loops(step, seed):
     p = np.random.default_rng(seed).uniform(0.5, 1, 3)
-    trace = check(lambda p: repeat(trips_for(seed), lambda x: step(p, x), p[2]), p, close=True)
+    trace = check(lambda p: repeat(iterations_for(seed), lambda x: step(p, x), p[2]), p, close=True)
     assert closed(trace)
     assert "C9" in rules(trace)
 
@@ -180,7 +185,7 @@ def test_c5_differentiates_general_loops(mode, seed):
 
         return total(lax.scan(step, (p[1:], 0), p[2] * rows, reverse=seed == 1))
 
-    trace = check(f, noise(seed, 3), noise(9, trips_for(seed), 2), mode=mode)
+    trace = check(f, noise(seed, 3), noise(9, iterations_for(seed), 2), mode=mode)
     assert "C5" in rules(trace)
     assert "takes the tanh of what depends on" in reasons(trace)
 

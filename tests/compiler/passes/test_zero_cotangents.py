@@ -48,7 +48,7 @@ def test_a_stop_gradient_that_crosses_lanes_is_no_gate():
 
 
 def settling(a):
-    """The state and its distance from the start, whose slope is infinite in the first trip."""
+    """The state and its distance from the start, whose slope is infinite in the first iteration."""
     start = jnp.stack([a, 1.0])
 
     def step(x, _):
@@ -125,7 +125,7 @@ def test_a_carried_residual_does_not_stop_a_loop_from_closing():
 
 
 @pytest.mark.parametrize("mode", ["tangents", "checkpoints"])
-def test_a_while_loop_with_no_trips_adds_nothing(mode):
+def test_a_while_loop_with_no_iterations_adds_nothing(mode):
     def f(x):
         return lax.while_loop(lambda y: y > 1, lambda y: jnp.sin(y) * jnp.sqrt(x), 2 * x)
 

@@ -79,10 +79,10 @@ def test_a_library_call_from_inside_jax_keeps_the_users_line(mode):
     assert table.text[0].endswith("# slow")
 
 
-@pytest.mark.parametrize("trips", [0, 900], ids=["no loop", "a closed loop"])
-def test_all_the_time_is_on_the_users_lines(trips):
+@pytest.mark.parametrize("iterations", [0, 900], ids=["no loop", "a closed loop"])
+def test_all_the_time_is_on_the_users_lines(iterations):
     def f(x):
-        y = lax.fori_loop(0, trips, lambda _, y: 0.5 * y + x, x) if trips else x
+        y = lax.fori_loop(0, iterations, lambda _, y: 0.5 * y + x, x) if iterations else x
         return jnp.sum(jnp.sin(y) * y)
 
     table = wb.profile(f, noise(0, 200))

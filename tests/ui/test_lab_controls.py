@@ -21,10 +21,10 @@ def one_exp(b, op):
     if op.kind == "mul" and all(x.made_by("exp") for x in op.args):
         return b.emit("exp", b.emit("add", *(x.op.args[0] for x in op.args)))
 
-TRIPS = 900
+ITERATIONS = 900
 
 def f(x):
-    y = jax.lax.fori_loop(0, TRIPS, lambda _, y: 0.5 * y + x, x)
+    y = jax.lax.fori_loop(0, ITERATIONS, lambda _, y: 0.5 * y + x, x)
     a = jnp.sin(y) * y
     b = jnp.tanh(a) * a + jnp.cos(a)
     return jnp.sum(jnp.exp(b) * jnp.exp(-a) / (1 + b * b))
@@ -84,7 +84,7 @@ def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
     expect(view.locator(".phi-verdict")).to_contain_text(re.compile(r"f takes .* JAX's .* line \d"))
     expect(view.locator(".phi-ours", has_text="%").first).to_be_visible()
     loop = view.locator(".phi-loop")
-    expect(loop).to_contain_text(re.compile(r"line 13, 900 trips: .*% of the time"))
+    expect(loop).to_contain_text(re.compile(r"line 13, 900 iterations: .*% of the time"))
     expect(loop.locator(".phi-done")).to_contain_text("A closed form gives y")
     press(bench, "Controls")
     press(loop, "Its controls")
@@ -94,7 +94,7 @@ def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
     expect(bench.locator(".phi-row[data-key*=gpu]")).to_have_count(0)
     press(loop, "IR")
     lab.page.mouse.move(0, 0)  # A line under the pointer would be marked instead.
-    expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 trips")
+    expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 iterations")
     press(show(bench, "Overview"), "Derivation")
     lab.page.keyboard.press("End")
     expect(bench.locator(".phi-after:visible")).to_contain_text("Its derivative")
@@ -208,14 +208,14 @@ def test_a_changed_global_makes_another_program(lab, bench):
     lab.run("bench.measure(); bench.wait()")
     rows = show(bench, "Experiments").locator("tbody tr")
     expect(rows.first).to_be_visible()
-    run_cell(lab, "TRIPS = 700")
+    run_cell(lab, "ITERATIONS = 700")
     try:
         expect(bench.locator(".phi-status")).to_contain_text("Something that it reads has changed")
         expect(rows).to_have_count(0)
-        expect(show(bench, "Overview")).to_contain_text("700 trips")
+        expect(show(bench, "Overview")).to_contain_text("700 iterations")
     finally:
-        run_cell(lab, "TRIPS = 900")
-        expect(show(bench, "Overview")).to_contain_text("900 trips")
+        run_cell(lab, "ITERATIONS = 900")
+        expect(show(bench, "Overview")).to_contain_text("900 iterations")
 
 
 def test_panels_follow_the_workbench_in_use_and_say_when_they_are_stale(lab, bench):

@@ -54,7 +54,7 @@ def test_probing_again_gives_the_same_facts_even_while_tracing(tmp_path):
     assert found["kernel_bytes"] > 0
 
 
-def test_a_short_loop_is_closed_only_where_each_trip_is_launched():
+def test_a_short_loop_is_closed_only_where_each_iteration_is_launched():
     def is_closed(on):
         with target.assuming(on):
             return closed(wb.explain(lambda k: repeat(100, lambda x: k * x + 1, 1.0), 0.9).trace)
