@@ -11,9 +11,11 @@ import pytest
 from support import FIXTURES, assert_close, repeat
 
 import workbench as wb
+from workbench import grad
 from workbench.api.subject import Subject
 from workbench.compiler.passes.order import BUILT_IN
 from workbench.diagnostics.explanation import explained
+from workbench.formats.trace import packed, unpacked
 from workbench.gallery import EXAMPLES
 
 FIRST = FIXTURES / "1"
@@ -73,3 +75,24 @@ def test_a_stored_config_finds_its_program_and_its_sites(name):
     assert_close(
         wb.grad(f, config=config)(*args), jax.grad(EXAMPLES[name].baseline(stored["size"]))(*args)
     )
+
+
+def test_logged_code_imports_our_names_from_their_public_modules():
+    setup = [
+        "from workbench.api.transforms import grad",
+        "from workbench.ir.builder import rewritten",
+        "from workbench.driver.passes import Pass",
+        "from workbench.gallery.paper import bgd",
+    ]
+    scope = {}
+    exec("\n".join(unpacked(packed({"call": {"setup": setup}}))["call"]["setup"]), scope)
+    found = [scope[name] for name in ("grad", "rewritten", "Pass", "bgd")]
+    assert found == [wb.grad, wb.extend.rewritten, wb.extend.Pass, EXAMPLES["bgd"].function]
+
+
+def test_new_logs_name_only_public_modules():
+    def derivative(x):
+        return grad(jnp.sin)(x)
+
+    rows = wb.compare(derivative, 1.0, log=None)
+    assert "from workbench import grad" in unpacked(rows.trace.dropna().iloc[0])["call"]["setup"]
