@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -179,6 +180,25 @@ def test_an_interrupt_returns_the_best_so_far():
     tuned = wb.tune(pairs, POINTS, budget_s=80, progress=interrupt)
     assert len(tuned.trials) == 2
     assert_close(tuned.fn(POINTS), pairs(POINTS))
+    assert workers() == []
+
+
+def test_two_threads_may_close_a_worker_at_once():
+    class Stream:
+        """A buffered file raises if it is closed while another thread is closing it."""
+
+        busy = threading.Lock()
+
+        def close(self):
+            if not self.busy.acquire(blocking=False):
+                raise ValueError("I/O operation on closed file")
+            time.sleep(0.2)
+            self.busy.release()
+
+    worker = Worker()
+    with worker._process.log, ThreadPoolExecutor(2) as pool:
+        worker._process.log = Stream()
+        assert list(pool.map(Worker.close, [worker] * 2)) == [None, None]
     assert workers() == []
 
 

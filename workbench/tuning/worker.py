@@ -48,7 +48,7 @@ class _Process:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self.replies: queue.Queue[Any] = queue.Queue()
-        self.is_ready = False
+        self.is_ready, self._ending = False, threading.Lock()
         threading.Thread(target=self._read, args=(self.popen.stdout,), daemon=True).start()
 
     def _read(self, stream: IO[bytes]) -> None:
@@ -87,11 +87,13 @@ class _Process:
         return ""
 
     def end(self) -> None:
-        self.popen.kill()
-        self.popen.wait()
-        for stream in (self.popen.stdin, self.log):
-            with suppress(OSError):
-                stream and stream.close()
+        """The thread that waits for a reply calls this too, when it sees the process die."""
+        with self._ending:
+            self.popen.kill()
+            self.popen.wait()
+            for stream in (self.popen.stdin, self.log):
+                with suppress(OSError):
+                    stream and stream.close()
 
 
 class Worker:

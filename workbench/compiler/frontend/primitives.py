@@ -31,6 +31,8 @@ _ARITHMETIC = tuple(
 )
 #: The real operations that one on complex numbers is worth. A function takes several, unvectorised.
 _PER_COMPLEX, _PER_COMPLEX_FUNCTION = 4, 16
+#: The calls of Python that have no effect.
+_CALLBACKS = ("buffer_callback", "pure_callback")
 _DRAWS = ("random_bits", "random_fold_in", "random_split")
 #: A step of a search waits for a load and a comparison. A hash is as long as ten such rounds.
 _STEPS_PER_ROUND, _ROUNDS_PER_HASH = 10, 10
@@ -71,7 +73,7 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             inner_work=_inner_work(eqn),
             is_arithmetic=eqn.primitive.name.startswith(_ARITHMETIC) or _cost_of(eqn) is not None,
             holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
-            calls_host=any(x.primitive.name == "pure_callback" for x in _within(eqn)),
+            calls_host=any(x.primitive.name in _CALLBACKS for x in _within(eqn)),
             holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
     )

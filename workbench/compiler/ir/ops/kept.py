@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from workbench.compiler.ir.nodes import Op, Opaque
+from workbench.compiler.ir.nodes import Op, Opaque, Value, kind_of
 from workbench.compiler.ir.ops import small
 from workbench.compiler.ir.ops.reductions import subscripts
 from workbench.compiler.ir.table import (
@@ -202,3 +202,19 @@ def _complex_product(op: Op) -> small.Decomposition | None:
 _kept("dot_general", domain=nowhere_known, cost=Cost.LIBRARY, decomposition=_complex_product)
 # It draws other numbers each time that it runs, though JAX gives it no effect.
 _kept("rng_uniform", partials=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)
+
+#: JAX's sums in log space, each with the number of its first operands that are terms.
+_LOG_SUMS = {"logaddexp": 2, "logaddexp2": 2, "logsumexp_impl": 1}
+
+
+def library_function(op: Op) -> str:
+    """The name of the function that it calls, if that is JAX's own and has a derivative rule."""
+    if not isinstance(op, Opaque) or op.body is None:
+        return ""
+    return op.primitive.partition(":")[2].strip("_")
+
+
+def log_terms(op: Op) -> list[Value]:
+    """The operands that are its terms, if it is one of JAX's sums in log space."""
+    count = 1 if kind_of(op) == "cumlogsumexp" else _LOG_SUMS.get(library_function(op), 0)
+    return op.args[:count] if all(x.type.is_float for x in op.args[:count]) else []

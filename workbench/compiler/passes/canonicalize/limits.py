@@ -8,10 +8,9 @@ import numpy as np
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import foldable, is_finite, uniform
 from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.ops.kept import log_terms
 from workbench.compiler.ir.table import linear_operands
 from workbench.compiler.passes.canonicalize.stable import is_shifted
-
-_IN_LOG_SPACE = ("logaddexp", "logaddexp2", "_logsumexp_impl")
 
 
 def _is_shifted_sum(x: Value, depth: int = 6) -> bool:
@@ -21,14 +20,6 @@ def _is_shifted_sum(x: Value, depth: int = 6) -> bool:
     op = x.made_by("sum", "add", "abs", "reshape", "select") if depth else None
     terms = [y for y in op.args[op.kind == "select" :] if uniform(y) != 0] if op else []
     return bool(terms) and all(_is_shifted_sum(term, depth - 1) for term in terms)
-
-
-def _log_terms(op: Opaque) -> list[Value]:
-    """The first operands, if they are the terms of one of JAX's sums in log space."""
-    name = op.primitive.partition(":")[2]
-    is_sum = op.primitive == "cumlogsumexp" or (name in _IN_LOG_SPACE and op.body is not None)
-    terms = op.args[: 2 if name.startswith("logaddexp") else 1]
-    return terms if is_sum and all(x.type.is_float for x in terms) else []
 
 
 def _has_no_zero(x: Value) -> bool:
@@ -58,7 +49,7 @@ def gated_at_limits(b: Builder, op: Op) -> Sequence[Value] | None:
     if op.kind == "pow" and op.args[0].active and not _has_no_zero(op.args[1]):
         has_derivative = b.emit("or", *(b.emit("ne", x, 0) for x in op.args))
         return [b.emit("pow", b.emit("gate", has_derivative, op.args[0]), op.args[1])]
-    if isinstance(op, Opaque) and any(x.active for x in op.results) and (terms := _log_terms(op)):
+    if isinstance(op, Opaque) and any(x.active for x in op.results) and (terms := log_terms(op)):
         args = [b.emit("gate", b.emit("ne", x, -np.inf), x) if _needs_gate(x) else x for x in terms]
         return b.append(replace(op, args=[*args, *op.args[len(args) :]]))
     return None

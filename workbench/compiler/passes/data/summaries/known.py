@@ -62,7 +62,7 @@ def with_samples(values: Sequence[Value], context: Context) -> dict[Value, Value
 def _can_run_once(op: Op) -> bool:
     """It may be in a branch that is never taken, so it must not call Python, nor hang."""
     inside = (x for x in Region([], [op], []).walk() if isinstance(x, Opaque))
-    is_restless = any(x.draws or "callback" in x.primitive for x in inside)
+    is_restless = any(x.draws or x.calls_host for x in inside)
     return not (op.has_effects or is_restless or may_fail([op]))
 
 

@@ -16,6 +16,7 @@ from workbench import compat
 from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.ops.kept import library_function
 
 Function = Callable[..., Any]
 
@@ -24,16 +25,10 @@ _MODULES = (jax.scipy.special, jnp, jax.nn)
 _probed = WeakKeyDictionary[Function, dict[Any, Callable[[Opaque], Function | None]]]()
 
 
-def name_of(op: Op) -> str:
-    """That of the function, if `op` calls one of JAX's own that has a derivative rule."""
-    if not isinstance(op, Opaque) or op.body is None:
-        return ""
-    return op.primitive.partition(":")[2].strip("_")
-
-
 def is_smooth(op: Op) -> bool:
     """Whether it calls a function that is known to have no kink."""
-    return (name := name_of(op)).startswith("logaddexp") or hasattr(jax.scipy.special, name)
+    name = library_function(op)
+    return name in ("logaddexp", "logaddexp2") or hasattr(jax.scipy.special, name)
 
 
 def function_of(op: Op) -> Function | None:
@@ -52,7 +47,7 @@ def _probe(op: Opaque) -> Callable[[Opaque], Function | None]:
     """It gives the function for a copy of `op`, and itself does not keep that alive."""
     # A probe fails in whatever way the function's own checks of shapes do.
     with suppress(Exception):
-        if name_of(op):
+        if library_function(op):
             function = _public(op)
             return lambda _: function
         if _is_elementwise(op):
@@ -80,13 +75,13 @@ def _public(op: Opaque) -> Function | None:
     One name may stand for several functions, as `rel_entr` does for `kl_div`, so all their code is
     compared.
     """
-    name = name_of(op)
+    name = library_function(op)
     function: Function = next(getattr(x, name) for x in _MODULES if hasattr(x, name))
     again = called(Builder(), function, [Value(x.type) for x in op.args]).op
     of_numbers = called(Builder(), function, [Value(x.type.with_shape(())) for x in op.args])
     is_same = (
         isinstance(again, Opaque)
-        and name_of(again) == name
+        and library_function(again) == name
         and _steps(again.body) == _steps(op.body)
     )
     keeps_shape = op.result.shape == jnp.broadcast_shapes(*(x.shape for x in op.args))

@@ -6,7 +6,8 @@ import numpy as np
 
 from workbench.compiler.ir.constants import uniform
 from workbench.compiler.ir.nodes import Op, Value
-from workbench.compiler.passes.data.summaries import library, places
+from workbench.compiler.ir.ops.kept import library_function
+from workbench.compiler.passes.data.summaries import places
 from workbench.compiler.passes.data.summaries.affine import (
     Addend,
     Block,
@@ -147,7 +148,7 @@ class _Splitter:
             return [self.paired([args[0]] * 2, summed)]
         if steps := _as_steps(op, args):
             return [x for step, arg in steps for x in self.split(arg, summed.times(None, step))]
-        if op.kind == "log" or library.name_of(op) in ("xlogy", "xlog1py"):
+        if op.kind == "log" or library_function(op) in ("xlogy", "xlog1py"):
             return self.logarithm(op, args, summed)
         if op.kind in ("cos", "sin"):
             return self.wave(op, args[0], summed)
@@ -207,7 +208,7 @@ class _Splitter:
         """log(d·x) is log d + log x for positive d, whatever x is."""
         elements, how = self.elements, op if len(args) == 1 else "log"
         *factor, x = (elements.resolved(each)[0] for each in args)
-        is_near_one = library.name_of(op) == "xlog1py"
+        is_near_one = library_function(op) == "xlog1py"
         if factor and elements.is_known(factor[0]):
             weights = elements.numbers(factor[0])
             if not len(rows := np.flatnonzero(weights)):

@@ -19,7 +19,8 @@ from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import cone, inputs_of
 from workbench.compiler.ir.emit import as_function
-from workbench.compiler.ir.nodes import Carry, Op, Opaque, Value
+from workbench.compiler.ir.nodes import Carry, Op, Value
+from workbench.compiler.ir.ops.kept import library_function
 from workbench.compiler.ir.table import definition, is_elementwise
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder
@@ -45,7 +46,7 @@ class _Found(NamedTuple):
 
 
 def _is_log_sum(op: Op) -> bool:
-    return isinstance(op, Opaque) and op.body is not None and "logaddexp" in op.primitive
+    return library_function(op) == "logaddexp"
 
 
 def _degree(op: Op, degrees: dict[Value, int | None]) -> int | None:
