@@ -198,6 +198,18 @@ def flops(fn, *args):
     return jax.jit(fn).lower(*args).compile().cost_analysis()["flops"]
 
 
+def test_a_small_convolution_is_a_kernel_too(rtol):
+    def misfit(taps, x):
+        return jnp.sum(jnp.convolve(x, taps) ** 2) / 2
+
+    taps, x = noise(5), noise(60)
+    want = np.correlate(np.convolve(x, taps), x, "valid")
+    assert kernels_in(wb.grad(misfit), taps, x) == 1
+    np.testing.assert_allclose(wb.grad(misfit)(taps, x), want, rtol=10 * rtol)
+    both = jax.vmap(wb.grad(misfit), (0, None))(jnp.stack([taps, 2 * taps]), x)
+    np.testing.assert_allclose(both, [want, 2 * want], rtol=10 * rtol)
+
+
 def test_xla_does_not_repeat_a_residual_stream_for_each_layer():
     def network(weights, x):
         for w in weights:

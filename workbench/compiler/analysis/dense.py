@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from workbench.compiler.analysis.axes import groups
 from workbench.compiler.ir.dataflow import operands
-from workbench.compiler.ir.nodes import Op, Value
+from workbench.compiler.ir.nodes import Op, Value, kind_of
+from workbench.compiler.ir.ops.kept import CONVOLUTION
 from workbench.compiler.ir.table import Cost, definition
 
 #: An array of this many bytes does not stay in the first-level cache.
@@ -46,7 +47,9 @@ def indices_of(op: Op) -> list[Index]:
 
 
 def is_large(op: Op, least: float = LARGE) -> bool:
-    """Whether it computes with a large array."""
+    """Whether it computes with a large array, or is a convolution, which XLA is slow to start."""
+    if kind_of(op) == CONVOLUTION:
+        return True
     is_computing = not op.regions and definition(op).cost is not Cost.FREE
     return is_computing and any(x.type.nbytes >= least for x in (*op.args, *op.results))
 

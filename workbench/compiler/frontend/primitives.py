@@ -15,7 +15,7 @@ from workbench import compat
 from workbench.compiler.frontend import equinox
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Opaque, Type, Value
-from workbench.compiler.ir.ops.kept import CHECKPOINTS
+from workbench.compiler.ir.ops.kept import CHECKPOINTS, CONVOLUTION
 from workbench.compiler.ir.ops.small import LARGEST_ORDER
 from workbench.compiler.ir.table import READERS, TABLE, UNKNOWN, Cost
 
@@ -119,10 +119,12 @@ def only_result_of_solves(jaxpr: Any) -> int | None:
 
 
 def is_dense(jaxpr: Any, nbytes: int) -> bool:
-    """Whether it has an array so large, and no backward function of the user's."""
+    """Whether it has an array so large or a convolution, and no backward function of the user's."""
     eqns = list(compat.equations_in(jaxpr))
     avals = (x.aval for eqn in eqns for x in (*eqn.invars, *eqn.outvars))
-    return any(type_of(x).nbytes >= nbytes for x in avals) and not any(map(_is_pinned, eqns))
+    is_large = any(type_of(x).nbytes >= nbytes for x in avals)
+    convolves = any(eqn.primitive.name == CONVOLUTION for eqn in eqns)
+    return (is_large or convolves) and not any(map(_is_pinned, eqns))
 
 
 def largest_in(eqn: core.JaxprEqn) -> int:

@@ -146,8 +146,9 @@ _kept(
     units=lambda op: op.args[0].size * math.log2(op.args[0].size + 2),
     decomposition=small.sort,
 )
+CONVOLUTION = "conv_general_dilated"
 _kept(
-    "conv_general_dilated",
+    CONVOLUTION,
     scales=(0, 1),
     cost=Cost.LIBRARY,
     units=lambda op: (

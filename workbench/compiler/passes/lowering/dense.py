@@ -10,6 +10,7 @@ from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.nodes import Op, Region, Value, kind_of
+from workbench.compiler.ir.ops.kept import CONVOLUTION
 from workbench.compiler.ir.table import is_native
 from workbench.compiler.passes.lowering.traffic import alone, estimates, stacked
 from workbench.compiler.rewrite import Context, Decision
@@ -34,7 +35,7 @@ def _is_for_library(op: Op, on: Target) -> bool:
 
 def _fits(op: Op, on: Target) -> bool:
     """What would be a loop or a call in a kernel, such as a sort, cannot be taken in chunks."""
-    if kind_of(op) in ("dot", "conv_general_dilated") and _is_for_library(op, on):
+    if kind_of(op) in ("dot", CONVOLUTION) and _is_for_library(op, on):
         return False
     if op.regions or not (op.kind == "dot" or obstacle(op) is None):
         return False

@@ -14,6 +14,7 @@ from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import NANOSECOND, Target
 from workbench.compiler.ir.dataflow import free_values, inputs_of
 from workbench.compiler.ir.nodes import Op, Region, Value, kind_of
+from workbench.compiler.ir.ops.kept import CONVOLUTION
 from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.lowering.schedules import width_of
 from workbench.compiler.passes.lowering.tiles import Tiles, in_memory
@@ -54,14 +55,15 @@ def _traffic(region: Region, fused: float = math.inf) -> int:
 
 
 def _library_seconds(op: Op, on: Target) -> float:
-    """XLA takes the products of a stack one by one, and copies each window of a convolution."""
+    """XLA takes a stack's products one by one, and copies a convolution's windows in a thread."""
     if op.kind == "dot":
         return stacked(op) * _PER_PRODUCT
-    if kind_of(op) != "conv_general_dilated":
+    if kind_of(op) != CONVOLUTION:
         return 0
     features = op.result.shape[op.params["dimension_numbers"].out_spec[1]]
     groups = op.params["feature_group_count"] * op.params["batch_group_count"]
-    return float(definition(op).units(op) * groups / features * op.result.dtype.itemsize * on.byte)
+    copied = definition(op).units(op) * groups / features * op.result.dtype.itemsize
+    return float(copied * on.byte) + on.hand_over
 
 
 def _held(region: Region) -> int:
