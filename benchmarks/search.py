@@ -1,14 +1,14 @@
 """The tuner's strategies on programs that its prior has not seen: python benchmarks/search.py
 
-With `schedules`, it compares those. With `null`, it counts how often a program with nothing to gain
-is said to have gained. With `carried`, it takes tuned configs to a training step at another size.
-With `seeds [SECONDS [SEEDS [STRATEGY...]]]`, each strategy tunes networks and loops for the same
-time, from several seeds. It prints what each finds, and how far its runs on one program differ.
+Each search is run from several seeds. It prints what each gains over the default config, and how
+far its runs on one program differ. With `schedules`, it compares those instead of the strategies.
+With `null`, it counts how often a program with nothing to gain is said to have gained. With
+`carried`, it takes tuned configs to a training step at another size.
 """
 
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -33,20 +33,6 @@ def tuned(network: Network, **options: Any) -> wb.Tuned:
     )
 
 
-def compare(searches: dict[str, dict[str, Any]]) -> None:
-    found: dict[str, list[float]] = {name: [] for name in searches}
-    for network in map(Network, SEEDS):
-        for name, options in searches.items():
-            found[name].append((own := tuned(network, **options)).speedup)
-            print(
-                f"{network.theme:14} {name:18} {own.speedup:5.2f}x {len(own.trials) - 1:4} trials",
-                f"rank correlation {own.rank_correlation:.2f}",
-                flush=True,
-            )
-    for name, speedups in found.items():
-        print(f"{name:18} geometric mean {statistics.geometric_mean(speedups):.2f}x")
-
-
 def programs() -> Iterator[tuple[str, Any, Any]]:
     for network in map(Network, SEEDS[::2]):
         yield network.theme, network, (network.weights, network.x)
@@ -55,24 +41,25 @@ def programs() -> Iterator[tuple[str, Any, Any]]:
             yield f.__name__, f, jax.tree.map(jnp.asarray, ARGUMENTS[f](np.random.default_rng(0)))
 
 
-def compare_over_seeds(budget_s: float, seeds: int, strategies: Sequence[str]) -> None:
-    """The strategies take turns, so that a drift in the machine's speed touches them all alike."""
-    found: dict[str, list[list[float]]] = {name: [] for name in strategies}
-    options: Any = {"argnums": 0, "budget_s": budget_s, "log": None, "progress": False}
+def compare(searches: dict[str, tuple[int, dict[str, Any]]]) -> None:
+    """Each has its number of seeds. They take turns, so that a drift in speed touches all alike."""
+    found: dict[str, list[list[float]]] = {name: [] for name in searches}
+    common: Any = {"argnums": 0, "log": None, "progress": False}
     for program, f, args in programs():
-        runs: dict[str, list[wb.Tuned]] = {name: [] for name in strategies}
-        for seed in range(seeds):
-            for name in strategies:
-                runs[name].append(wb.tune(f, *args, strategy=name, seed=seed, **options))
+        runs: dict[str, list[wb.Tuned]] = {name: [] for name in searches}
+        for seed in range(max(seeds for seeds, _ in searches.values())):
+            for name, (seeds, options) in searches.items():
+                if seed < seeds:
+                    runs[name].append(wb.tune(f, *args, seed=seed, **common, **options))
         for name, own in runs.items():
             found[name].append(gains := [run.tuning_speedup for run in own])
             trials = statistics.median(len(run.trials) - 1 for run in own)
             listed = " ".join(f"{gain:5.2f}x" for gain in gains)
-            print(f"{program:14} {name:13} {listed} {trials:5.0f} trials", flush=True)
+            print(f"{program:14} {name:18} {listed} {trials:5.0f} trials", flush=True)
     for name, rows in found.items():
         mean = statistics.geometric_mean(gain for row in rows for gain in row)
         print(
-            f"{name:13} over the default: geometric mean {mean:.2f}x,",
+            f"{name:18} over the default: geometric mean {mean:.2f}x,",
             f"of the worst seeds {statistics.geometric_mean(map(min, rows)):.2f}x;",
             f"seeds differ by up to {max(max(row) / min(row) for row in rows):.2f}x",
         )
@@ -115,15 +102,13 @@ if __name__ == "__main__":
             count_false_gains()
         case ["carried"]:
             carry()
-        case ["seeds", *given]:
-            budget_s, seeds = (*given, *("30", "3")[len(given) :])[:2]
-            compare_over_seeds(float(budget_s), int(seeds), given[2:] or ("model", "evolutionary"))
         case ["schedules"]:
-            compare({name: {"schedule": name, "budget_s": 30} for name in SCHEDULES})
+            compare({name: (1, {"schedule": name, "budget_s": 30}) for name in SCHEDULES})
         case _:
             compare(
                 {
-                    "model, 30 s": {"strategy": "model", "budget_s": 30},
-                    "evolutionary, 60 s": {"strategy": "evolutionary", "budget_s": 60},
+                    "model, 30 s": (5, {"strategy": "model", "budget_s": 30}),
+                    "evolutionary, 30 s": (2, {"strategy": "evolutionary", "budget_s": 30}),
+                    "evolutionary, 60 s": (2, {"strategy": "evolutionary", "budget_s": 60}),
                 }
             )

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,6 @@ import pytest
 from support import FIXTURES, rules
 
 import workbench as wb
-from workbench.compiler.passes.order import BUILT_IN
 from workbench.experiments.columns import COLUMNS
 from workbench.gallery import EXAMPLES
 
@@ -96,14 +96,18 @@ SOURCE = "".join(path.read_text("utf-8") for path in sorted(ROOT.glob("workbench
 RULES = re.findall(r'\b(?:rule|stable_form)\(\s*"([^"]+)"', SOURCE)
 
 
-@pytest.mark.parametrize("names", [RULES, list(BUILT_IN.decisions)], ids=["rules", "decisions"])
-def test_the_manual_names_them_all(names):
+def test_the_manual_names_every_rule():
     page = "".join(
         (ROOT / "docs" / name).read_text("utf-8")
         for name in ("calculus.md", "kernels.md", "tuning.md")
     )
-    assert len(names) > 30
-    assert [name for name in names if f"`{name}`" not in page] == []
+    assert len(RULES) > 30
+    assert [name for name in RULES if f"`{name}`" not in page] == []
+
+
+def test_the_page_of_decisions_is_up_to_date():
+    generator = runpy.run_path(str(ROOT / "docs/generate.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run docs/generate.py"
 
 
 def test_each_rule_fires_where_the_manual_says():

@@ -202,7 +202,7 @@ def test_a_small_convolution_is_a_kernel_too(rtol):
     def misfit(taps, x):
         return jnp.sum(jnp.convolve(x, taps) ** 2) / 2
 
-    taps, x = noise(5), noise(60)
+    taps, x = noise(0, 5), noise(1, 60)
     want = np.correlate(np.convolve(x, taps), x, "valid")
     assert kernels_in(wb.grad(misfit), taps, x) == 1
     np.testing.assert_allclose(wb.grad(misfit)(taps, x), want, rtol=10 * rtol)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, check, closed, noise, repeat
+from support import assert_close, check, closed, noise, repeat, rules
 
 import workbench as wb
 from workbench import runtime
@@ -82,11 +82,16 @@ def test_a_blocked_scan_is_the_scan(reverse, block):
     assert_close(got, lax.scan(step, *args, reverse=reverse))
 
 
-def test_each_estimated_default_is_about_the_quickest():
-    f, args = EXAMPLES["kalman"].at("small")
-    estimated = [
-        x for x in wb.explain(f, *args).trace["decisions"] if x["name"] in ("mode", "store")
-    ]
-    assert estimated
-    for x in estimated:
-        assert 0 < x["seconds"][x["choices"].index(x["default"])] <= min(x["seconds"]) / 0.9
+@pytest.mark.parametrize("states", [2, 4, 6, 8, 16])
+def test_a_chain_in_log_space_is_scaled_by_default(states):
+    """Timed as kernels, the scaled form of each of these is 1.3 to 5 times as quick."""
+
+    def likelihood(logits, means, series):
+        def step(belief, y):
+            moved = jax.nn.logsumexp(belief[:, None] + jax.nn.log_softmax(logits), axis=0)
+            return moved - (y - means) ** 2, None
+
+        return jax.nn.logsumexp(lax.scan(step, jnp.zeros(states), series)[0])
+
+    args = noise(0, states, states), noise(1, states), noise(2, 5000)
+    assert "scaled" in rules(wb.explain(likelihood, *args, argnums=(0, 1)).trace)

@@ -180,5 +180,9 @@ def _run(region: Region, context: Context) -> Region | None:
 
 
 BLOCKED_SUMS = Pass(
-    "lanes", "Takes long sums in one fused loop.", _run, (SUM_IN_LANES,), is_phi_calculus=False
+    "lanes",
+    "Takes long sums in one fused loop, with a vector of running totals.",
+    _run,
+    (SUM_IN_LANES,),
+    is_phi_calculus=False,
 )

@@ -91,4 +91,4 @@ def _run(region: Region, context: Context) -> Region | None:
     return each_loop(region, partial(_without_invariants, context))
 
 
-INVARIANTS = Pass("invariants", "Moves what does not vary out of loops.", _run)
+INVARIANTS = Pass("invariants", "Does loop-invariant code motion.", _run)

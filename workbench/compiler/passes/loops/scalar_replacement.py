@@ -195,4 +195,6 @@ def _run(region: Region, context: Context) -> Region | None:
     return None if split is None else without_dead_state(split, context)
 
 
-SCALARISATION = Pass("scalars", "Holds a loop's small arrays as scalars.", _run, (SCALARS,))
+SCALARISATION = Pass(
+    "scalars", "Does scalar replacement of a loop's small arrays.", _run, (SCALARS,)
+)

@@ -26,7 +26,11 @@ LANES: Decision[str] = Decision(
     "layout",
 )
 VECTORS: Decision[int] = Decision(
-    "kernel_vectors", "loop", (1, 2, 4), "The vectors of members that run interleaved.", "tiling"
+    "kernel_vectors",
+    "loop",
+    (1, 2, 4),
+    "The vectors of members that run interleaved, to hide the latency of a long chain.",
+    "tiling",
 )
 CHUNK: Decision[int] = Decision(
     "kernel_chunk",

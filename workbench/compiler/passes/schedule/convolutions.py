@@ -22,7 +22,7 @@ CONV_FORM: Decision[str] = Decision(
     "conv_form",
     "value",
     ("library", "patches", "written out"),
-    "A convolution as it is, as one product with its stacked patches, or as plain arithmetic.",
+    "A library call, a product with its patches, or plain arithmetic, which suits few channels.",
     "layout",
     6,
 )

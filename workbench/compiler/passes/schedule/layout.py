@@ -25,7 +25,7 @@ from workbench.compiler.passes.schedule.axes import (
 )
 from workbench.compiler.rewrite import Context, Decision, Pass, switch
 
-SPLIT = switch("split_axis", "axis", "Hold a short axis as separate arrays.", "layout", 12)
+SPLIT = switch("split_axis", "axis", "Hold an axis of up to 16 as separate arrays.", "layout", 12)
 ORDER: Decision[str] = Decision(
     "axis_order", "axis", ("keep", "first", "last"), "Where the axis lies in memory.", "layout", 2
 )

@@ -19,12 +19,12 @@ TILE: Decision[int] = Decision(
     "tile",
     "axis",
     (0, 1, 4, 16, 64, 256, 1024, 4096),
-    "About how much of the axis to do at a time, or 0 for all of it.",
+    "About how much of the axis to do at a time, or 0 for all. One axis of a region is tiled.",
     "tiling",
     4,
 )
 UNROLL: Decision[int] = Decision(
-    "unroll", "loop", (1, 2, 4, 8), "How many iterations XLA sees at a time.", "tiling", 2
+    "unroll", "loop", (1, 2, 4, 8), "The unroll factor of a loop that XLA runs.", "tiling", 2
 )
 TILED = rule("tile", "tiling", "f(x) is f of each block of x in turn")
 
