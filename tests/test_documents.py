@@ -61,15 +61,37 @@ config = wb.Config(strict=True, decisions={"close": True, "unroll_fully": True})
 for f, step in ((implicit_diffusion, "u closed by C6"), (newton, "it is unrolled")):
     np.testing.assert_allclose(wb.grad(f, config=config)(0.1), jax.grad(f)(0.1), rtol=1e-9)
     assert step in wb.explain(f, 0.1, config=config).trace["loops"][0]["steps"]
+
+def hyperbolic(x):
+    return jnp.log(jnp.cosh(x))
+
+assert jnp.isnan(jax.grad(hyperbolic)(800.0))
+np.testing.assert_allclose(wb.value_and_grad(hyperbolic)(800.0), (800 - np.log(2), 1))
+np.testing.assert_allclose(wb.grad(hyperbolic)(-0.3), np.tanh(-0.3))
+assert "log-cosh" in wb.explain(hyperbolic, 1.0).trace["rules"]
+
+def recurrent(w):
+    return jnp.sum(lax.fori_loop(0, 20, lambda _, h: jnp.tanh(h @ w), jnp.ones((16, 64))))
+
+from workbench.compiler.backends.cpu.kernel import Kernel
+
+w, schedules, build = np.random.default_rng(0).normal(size=(64, 64)) / 8, [], Kernel.of
+Kernel.of = lambda region, own, *rest: schedules.append(own) or build(region, own, *rest)
+config = wb.Config(strict=True, decisions={"kernel": True, "kernel_registers": 8})
+np.testing.assert_allclose(wb.grad(recurrent, config=config)(w), jax.grad(recurrent)(w), atol=1e-9)
+assert {schedule.registers for schedule in schedules} == {8}
 """
 
 
-def test_an_operation_and_a_strategy_are_each_added_in_one_file(tmp_path):
+def test_an_operation_a_pattern_a_strategy_and_an_option_are_each_added_in_one_file(tmp_path):
     shutil.copytree(Path(wb.__file__).parent, tmp_path / "workbench")
     files = examples_in("docs/architecture.md", "py")
-    assert len(files) == 2
+    assert len(files) == 4
     for text in files:
-        (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text, "utf-8")
+        with open(
+            tmp_path / text.splitlines()[0].removeprefix("# "), "a", encoding="utf-8"
+        ) as file:
+            file.write(text)
     (tmp_path / "use.py").write_text(WITH_THE_NEW_FILES, "utf-8")
     subprocess.run([sys.executable, "use.py"], check=True)
 
@@ -93,33 +115,25 @@ def test_the_manual_names_every_column_and_export():
 
 
 SOURCE = "".join(path.read_text("utf-8") for path in sorted(ROOT.glob("workbench/**/*.py")))
-RULES = re.findall(r'\b(?:rule|stable_form)\(\s*"([^"]+)"', SOURCE)
+RULES = re.findall(r'\b(?:rule|stable_form|equations)\(\s*"([^"]+)"', SOURCE)
+GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
 
 
 def test_the_manual_names_every_rule():
-    page = "".join(
-        (ROOT / "docs" / name).read_text("utf-8")
-        for name in ("calculus.md", "kernels.md", "tuning.md")
-    )
+    page = (ROOT / "docs/rules.md").read_text("utf-8")
     assert len(RULES) > 30
     assert [name for name in RULES if f"`{name}`" not in page] == []
 
 
-def test_the_page_of_decisions_is_up_to_date():
-    generator = runpy.run_path(str(ROOT / "docs/generate.py"))
-    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run docs/generate.py"
+def test_the_generated_pages_are_up_to_date():
+    for path, text in GENERATOR["pages"]().items():
+        assert path.read_text("utf-8") == text, "run docs/generate.py"
 
 
-def test_each_rule_fires_where_the_manual_says():
-    page = (ROOT / "docs/calculus.md").read_text("utf-8")
-    rows = re.findall(r"(?m)^\| `([FC]\d)` \|.*\| `(\w+)` \|$", page)
-    assert [rule for rule, _ in rows] == [x for x in RULES if re.fullmatch(r"[FC]\d", x)]
-    rows += re.findall(r"(?m)^\| `([a-z-]+)` \|.*\| `(\w+)` \|$", page)
-    for name in {name for _, name in rows}:
-        f, args = EXAMPLES[name].at("large")
-        assert {rule for rule, own in rows if own == name} <= rules(wb.explain(f, *args).trace), (
-            name
-        )
+@pytest.mark.parametrize(("name", "shown"), GENERATOR["EXAMPLES"].items())
+def test_each_rule_fires_where_the_manual_says(name, shown):
+    f, args = EXAMPLES[name].at("large")
+    assert set(shown.split()) <= rules(wb.explain(f, *args).trace)
 
 
 def test_a_bare_host_needs_all_but_the_packages_for_pages():

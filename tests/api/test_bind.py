@@ -78,7 +78,7 @@ def test_float32_can_be_transformed_under_strict_promotion(name):
 
 ON_A_MESH = """
 import jax, jax.numpy as jnp, numpy as np, workbench as wb
-from workbench.frontend.python.doubles import in_double
+from workbench.compiler.frontend.python.doubles import in_double
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.set_mesh(mesh := jax.make_mesh((2,), ("chain",)))

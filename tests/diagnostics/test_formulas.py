@@ -39,7 +39,7 @@ def assert_same(got, want, what):
 
 def numbers_of(side, code):
     """What the code gives. A tangent is JAX's, of the code for the value."""
-    if isinstance(side, sides.Slope):
+    if isinstance(side, sides.PartialDerivative):
         return None
     if not getattr(side, "is_tangent", False):
         return [code(x, getattr(side, "terms", None)) for x in side.nodes]
@@ -71,7 +71,7 @@ def read(side, code, formula=None):
     tangents = (x.data.of for x in formula.walk() if x.head == "name" and x.data.is_tangent)
     scope |= {f"d_{names[x]}": code.tangent(x) for x in tangents}
     slopes = {}
-    if isinstance(side, sides.Slope):
+    if isinstance(side, sides.PartialDerivative):
         found = ((name, code.slope(x, terms, side.source, side.fixed)) for name, x in nodes.items())
         slopes = {name: slope for name, slope in found if slope is not None}
 
@@ -93,7 +93,7 @@ def check_definitions(side, code):
     for _, value, tangent in side.push.results if isinstance(side, sides.Pushed) else ():
         code.known[value, "d"] = code(tangent)
     for formula in definitions(*side.with_reader(), set(), 4):
-        if formula.head == "is" and not isinstance(side, sides.Slope):
+        if formula.head == "is" and not isinstance(side, sides.PartialDerivative):
             text, (got,) = read(side, code, formula)
             assert_same(got, code(formula.args[0].data.of, getattr(side, "terms", None)), text)
 

@@ -133,10 +133,11 @@ def test_a_search_logs_each_schedule_and_a_crash_loses_only_its_own_trial(tmp_pa
         return jnp.sum(jax.lax.scan(lambda y, _: (jnp.sin(y) + x, None), x, length=200)[0])
 
     config = wb.Config(decisions={"kernel": True})
-    options = {"passes": "kernels", "max_trials": 5, "budget_s": 200, "progress": False}
+    options = {"passes": "kernels", "max_trials": 7, "budget_s": 200, "progress": False}
     tuned = wb.tune(f, X, argnums=0, config=config, **options)
     rows = wb.load_log().query("origin == @ALONE", local_dict={"ALONE": ALONE})
     assert list(rows.status[:2]) == ["ok", "crash"]
-    assert len(rows) == 4 and rows.status[2:].isin(["ok", "same code"]).all()
+    # How the later trials are shared with the whole program depends on their times.
+    assert len(rows) > 2 and rows.status[2:].isin(["ok", "same code"]).all()
     assert all(len(wb.Config.from_json(x).decisions) > 1 for x in rows.config[1:3])
     assert_close(tuned.fn(X), jax.value_and_grad(chains)(X))

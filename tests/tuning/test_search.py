@@ -98,8 +98,9 @@ def test_the_cost_model_predicts_before_it_is_told_and_learns():
         return {str(x.settings): x.predicted for _, _, x in model._promises(space.default)}
 
     before = expected(model := ModelBased(space))
-    for settings in ({"split_axis@a": True}, {"fuse@a": "cut"}):
-        model.tell(Candidate(settings, space.default), outcome(settings))
+    # The cut is told to be slower than any prior can expect.
+    for settings, speedup in (({"split_axis@a": True}, 1.5), ({"fuse@a": "cut"}, 0.1)):
+        model.tell(Candidate(settings, space.default), replace(outcome(settings), speedup=speedup))
     change = {key: x / before[key] for key, x in expected(model).items()}
     assert change["{'fuse@a': 'cut'}"] < change["{'fuse@b': 'cut'}"] < 1
     assert change["{'tile@whole': 4}"] == 1

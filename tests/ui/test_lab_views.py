@@ -93,7 +93,8 @@ def test_source_text_and_graph_mark_each_other(bgd):
 def test_folding_searching_and_stages(bgd):
     show(bgd, "IR")
     bgd.locator(".phi-is-region text").click()
-    expect(bgd.locator(".phi-is-folded")).to_contain_text("1000 iterations")
+    # The stored trace is in the words of its release.
+    expect(bgd.locator(".phi-is-folded")).to_contain_text("1000 trips")
     expect(node(bgd, "d = div")).to_have_count(0)
     expect(bgd.locator(".phi-listing")).to_contain_text("lines folded")
     bgd.get_by_placeholder("Search").fill("= div")

@@ -53,7 +53,7 @@ def linear_primitive(
 
 
 def wide_primitive(name: str, *, apply: Callable[..., Any]) -> core.Primitive:
-    """A primitive that has 64-bit types inside and no derivative. Leading axes are lanes."""
+    """A primitive that has 64-bit types inside and no derivative. Leading axes are members."""
     lowering = mlir.lower_fun(apply, multiple_results=False)
 
     def widely(function: Callable[..., Any]) -> Callable[..., Any]:

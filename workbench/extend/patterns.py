@@ -1,7 +1,7 @@
-"""A rule that is stated as two SymPy expressions: finding one in the IR, and building the other.
+"""A rule that is stated as two SymPy expressions, as the compiler's patterns.
 
-SymPy keeps one form of an expression, and a program may have any other. So a pattern is matched by
-trying each way to compute it with one last operation.
+SymPy keeps one form of an expression, and a program may have any other. So its pattern has a form
+for each way to compute it with one last operation.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,12 +14,8 @@ import sympy
 from sympy import Add, Expr, Mul, S
 
 from workbench.compiler.calculus.ordinary import MEANINGS
-from workbench.compiler.ir.builder import Builder, unbroadcast
-from workbench.compiler.ir.constants import constant, uniform
-from workbench.compiler.ir.nodes import Op, Value
 from workbench.compiler.ir.table import TABLE
-
-Bound = Mapping[Expr, Value]
+from workbench.compiler.rewrite.patterns import Form, Pattern
 
 #: A sum or product of more has too many bracketings.
 _MOST_TERMS = 8
@@ -63,14 +59,6 @@ class Identity:
     def statement(self) -> str:
         return f"{self.before} = {self.after}"
 
-    def match(self, b: Builder, op: Op) -> Value | None:
-        if not op.result.type.is_float:
-            return None
-        bound = next(_matches_of(self.before, op, {}), None)
-        if bound is None:
-            return None
-        return b.broadcast(built(b, self.after, bound, op.result.dtype), op.result.shape)
-
 
 def _nodes(expr: Expr) -> Iterator[Expr]:
     yield expr
@@ -78,32 +66,21 @@ def _nodes(expr: Expr) -> Iterator[Expr]:
         yield from _nodes(arg)
 
 
-def built(b: Builder, expr: Expr, bound: Bound, dtype: Any) -> Value:
+def pattern_of(expr: Expr) -> Pattern:
     if expr.is_Symbol:
-        return bound[expr]
-    if expr.is_number:
-        return constant(float(expr), dtype)
-    kind, operands, params = operations_for(expr)[0]
-    return b.emit(kind, *(built(b, x, bound, dtype) for x in operands), **params)
+        return str(sympy.srepr(expr))
+    return float(expr) if expr.is_number else _Forms(expr)
 
 
-def _matches(pattern: Expr, value: Value, bound: Bound) -> Iterator[Bound]:
-    value = unbroadcast(value)
-    if pattern.is_Symbol:
-        if bound.get(pattern, value) is value:
-            yield {**bound, pattern: value}
-    elif pattern.is_number:
-        if (number := uniform(value)) is not None and number == number.dtype.type(float(pattern)):
-            yield bound
-    elif value.op is not None:
-        yield from _matches_of(pattern, value.op, bound)
+@dataclass(frozen=True)
+class _Forms:
+    """They are made when they are needed, since `a * b` is also `a / (1 / b)`, and so on."""
 
+    expr: Expr
 
-def _matches_of(pattern: Expr, op: Op, bound: Bound) -> Iterator[Bound]:
-    for kind, operands, params in operations_for(pattern):
-        if kind == op.kind and params.items() <= op.params.items():
-            for first in _matches(operands[0], op.args[0], bound):
-                yield from _matches(operands[1], op.args[1], first) if operands[1:] else [first]
+    def __iter__(self) -> Iterator[Form]:
+        for kind, operands, params in operations_for(self.expr):
+            yield Form(kind, tuple(map(pattern_of, operands)), params)
 
 
 @cache

@@ -1,31 +1,37 @@
 """A rule of the user's as a pass: from a function, or from two SymPy expressions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from sympy import Expr
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import side_of
-from workbench.compiler.ir.builder import Builder, if_rewritten
-from workbench.compiler.ir.nodes import Op, Region, Value
-from workbench.compiler.ir.sites import fingerprint
+from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.nodes import Op, Value
 from workbench.compiler.passes.order import register
-from workbench.compiler.rewrite import Context, Pass, switch
-from workbench.extend.patterns import Identity
+from workbench.compiler.rewrite import Pass, switch
+from workbench.compiler.rewrite.local import (
+    LocalRewrite,
+    LocalRewrites,
+    Match,
+    Proposal,
+    replacing_by,
+)
+from workbench.extend.patterns import Identity, pattern_of
 
-Match = Callable[[Builder, Op], Value | None]
+Replace = Callable[[Builder, Op], Value | None]
 
 
 class Written(NamedTuple):
     """A rule that is a function, with what `rewrite` was given."""
 
-    match: Match
+    match: Replace
     statement: str
     default: bool
 
 
-def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]:
+def rewrite(statement: str, *, default: bool = True) -> Callable[[Replace], Replace]:
     """A decorator that adds a rule: a function from an operation to its replacement, or to None.
 
     The rule, its pass and its switch all take the function's name. The switch is a decision at each
@@ -35,7 +41,7 @@ def rewrite(statement: str, *, default: bool = True) -> Callable[[Match], Match]
     if not isinstance(statement, str):
         raise TypeError('rewrite takes what the rule says, as in @rewrite("log(exp(a)) = a")')
 
-    def add(match: Match) -> Match:
+    def add(match: Replace) -> Replace:
         register(pass_of(match.__name__, Written(match, statement, default)))
         return match
 
@@ -48,26 +54,35 @@ def identity(name: str, before: Expr, after: Expr, *, default: bool = True) -> P
 
 
 def pass_of(name: str, origin: Written | Identity) -> Pass:
-    match, statement, default = origin.match, origin.statement, origin.default
+    statement = origin.statement
     entry = rule(name, name.replace("_", " "), statement)
     decision = switch(name, "value", f"Apply {statement}.")
+    if isinstance(origin, Identity):
+        pattern, propose, help = (
+            pattern_of(origin.before),
+            replacing_by(pattern_of(origin.after)),
+            None,
+        )
+    else:
+        pattern, propose, help = (
+            "value",
+            partial(_proposed, name, origin.match),
+            origin.match.__doc__,
+        )
+    rewrites = LocalRewrites(
+        [LocalRewrite(pattern, propose, entry, decision, default=origin.default)]
+    )
+    return Pass(
+        name, help or statement, rewrites.run, (decision,), is_phi_calculus=False, origin=origin
+    )
 
-    def run(region: Region, context: Context) -> Region | None:
-        def replace(b: Builder, op: Op) -> Sequence[Value] | None:
-            if len(op.results) != 1 or (new := match(b, op)) is None:
-                return None
-            if not isinstance(new, Value):
-                kind = type(new).__name__
-                raise TypeError(f"{name} must return a value, such as op.result, and not {kind}")
-            if new.type != op.result.type:
-                raise TypeError(f"{name} replaces a value of {op.result.type} by {new.type}")
-            site = fingerprint(op.kind, [op])
-            if not context.decide(decision, site, default, at=op):
-                return None
-            context.rewrote(entry, op, side_of(op.result), side_of(new), site=site)
-            return [new]
 
-        return if_rewritten(region, replace)
-
-    help = match.__doc__ or statement
-    return Pass(name, help, run, (decision,), is_phi_calculus=False, origin=origin)
+def _proposed(name: str, function: Replace, match: Match, value: Value) -> Proposal | None:
+    if (new := function(match.b, match.op)) is None:
+        return None
+    if not isinstance(new, Value):
+        kind = type(new).__name__
+        raise TypeError(f"{name} must return a value, such as op.result, and not {kind}")
+    if new.type != value.type:
+        raise TypeError(f"{name} replaces a value of {value.type} by {new.type}")
+    return Proposal(lambda _: new)

@@ -11,7 +11,7 @@ _ROUNDS = 6
 
 
 def is_in_range(matrix: Array, offset: Array) -> Array:
-    """Whether nothing has overflowed, and no lane's matrix has underflowed."""
+    """Whether nothing has overflowed, and no member's matrix has underflowed."""
     info, size = jnp.finfo(matrix.dtype), jnp.abs(matrix)
     is_normal = jnp.max(size, (-2, -1)) > float(info.tiny / info.eps)
     is_finite = jnp.isfinite(size).all() & jnp.isfinite(offset).all()

@@ -35,7 +35,7 @@ def _shift(diagonal: Array) -> Array:
 
 
 class DenseMap(NamedTuple):
-    """A map held as matrices. Leading axes are independent lanes."""
+    """A map held as matrices. Leading axes are independent members."""
 
     shift: Array
     deviation: Array

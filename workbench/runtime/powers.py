@@ -70,7 +70,7 @@ def affine_power(
 ) -> tuple[Array, Array]:
     """The state after `iterations` <= `most` steps of x -> (moved + scaled) @ x + offset (rule C6).
 
-    Leading axes are independent lanes, and may each have their own `iterations`.
+    Leading axes are independent members, and may each have their own `iterations`.
     """
     size, dtype = start.shape[-1], start.dtype
     kind: Any = ScalarMap if size <= LARGEST_SCALAR_MAP else DenseMap

@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 
 @custom_vmap
 def everywhere(flags: Array) -> Array:
-    """Whether `flags` holds for every element, in every lane of every enclosing `vmap`.
+    """Whether `flags` holds for every element, in every member of every enclosing `vmap`.
 
     A `cond` on a batched predicate runs both branches. On this one it still runs only one.
     """

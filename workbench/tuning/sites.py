@@ -6,7 +6,7 @@ from collections import defaultdict
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.nodes import Loop, Op
 from workbench.compiler.ir.table import definition, is_elementwise, largest_size
-from workbench.compiler.passes.lowering.schedules import SCHEDULE_DECISIONS
+from workbench.compiler.passes.lowering.options import SCHEDULE_DECISIONS
 from workbench.compiler.passes.schedule.tiling import TILE
 from workbench.compiler.rewrite.records import Chosen, Record
 from workbench.config import Config

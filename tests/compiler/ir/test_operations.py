@@ -16,13 +16,16 @@ from workbench.compiler.cost import target
 from workbench.compiler.frontend.jaxprs import capture
 from workbench.compiler.frontend.python.doubles import in_double
 from workbench.compiler.ir.builder import Builder
+from workbench.compiler.ir.constants import constant
 from workbench.compiler.ir.dataflow import mark_activity
 from workbench.compiler.ir.emit import as_function
 from workbench.compiler.ir.nodes import Opaque, Region, Type, Value
 from workbench.compiler.ir.table import (
     TABLE,
     Derivative,
+    calls_host,
     definition,
+    draws,
     everywhere,
     following_axis,
     is_singular,
@@ -35,7 +38,7 @@ from workbench.compiler.rewrite import Context
 
 A, B, ROW = noise(0, 3, 4), noise(1, 3, 4), noise(2, 4)
 SQUARE = A @ A.T + np.eye(3)
-AT = np.int32(1)
+AT, BITS = np.int32(1), np.arange(1, 5)
 
 #: A call that gives each operation that is not elementwise.
 SAMPLES = {
@@ -83,8 +86,23 @@ SAMPLES = {
     "real": (lax.real, A + 1j * B),
     "imag": (lax.imag, A + 1j * B),
     "fft": (jnp.fft.irfft, A + 1j * B),
+    "scatter-mul": (lambda x, y, k: x.at[k].multiply(y), A, ROW, AT),
+    "scatter-min": (lambda x, y, k: x.at[k].min(y), A, ROW, AT),
+    "scatter-max": (lambda x, y, k: x.at[k].max(y), A, ROW, AT),
+    "optimization_barrier": (lax.optimization_barrier, A),
+    "bitcast_convert_type": (lambda x: lax.bitcast_convert_type(x, "int64"), A),
+    **{name: (getattr(lax, name), BITS) for name in ("clz", "population_count")},
+    **{
+        name: (getattr(lax, name), BITS, BITS)
+        for name in ("shift_left", "shift_right_arithmetic", "shift_right_logical")
+    },
     "threefry2x32": (lambda k: threefry2x32_p.bind(k, k, k, k)[0], np.arange(3, dtype="uint32")),
     "rng_uniform": (lambda a, b: lax.rng_uniform(a, b, (3,)), 0.0, 1.0),
+}
+#: Those that have no arrays of numbers to test them on, or that not every release of JAX has.
+UNSAMPLED = {
+    *(kind for kind in TABLE if kind.startswith("random_") or TABLE[kind].calls_host),
+    *("iota_2x32_shape", "platform_index", "log2", "dft", "patches"),
 }
 #: Those that only passes make, with their parameters and operands.
 MADE = {
@@ -112,7 +130,7 @@ ELEMENTWISE = [
     if entry.elementwise
     for params in PARAMS.get(kind, [{}])
 ]
-SLOPED = [x for x in ELEMENTWISE if TABLE[x.values[0]].partials is not Derivative.ZERO]
+DIFFERENTIABLE = [x for x in ELEMENTWISE if TABLE[x.values[0]].partials is not Derivative.ZERO]
 WHOLE = [kind for kind in (*SAMPLES, *MADE) if not TABLE[kind].is_pinned]
 
 
@@ -158,7 +176,7 @@ def tangent(f, arrays, k, seed=None):
     return jax.jvp(lambda x: f(*arrays[:k], x, *arrays[k + 1 :]), (arrays[k],), (seed,))[1]
 
 
-def slope_of(op, k, is_coarsened):
+def partial_of(op, k, is_coarsened):
     """A segment's own derivative runs only if just its active operands move."""
     args = [Value(x.type, active=n == k) for n, x in enumerate(op.args)]
     f = function_of(Builder(verbatim=True).emit(op.kind, *args, **op.params).op, is_coarsened)
@@ -176,7 +194,7 @@ def in_domain(op, arrays):
 
 def test_every_entry_is_complete_and_is_tested():
     whole = {kind for kind, entry in TABLE.items() if not entry.elementwise}
-    assert whole - CALLS == {*SAMPLES, *MADE, "dft", "patches"}, "only kernels have these two"
+    assert whole - CALLS == {*SAMPLES, *MADE, *UNSAMPLED}
     for kind, entry in TABLE.items():
         assert entry.code or not (entry.infer or entry.primitives), f"{kind} cannot be emitted"
         assert entry.meaning or kind not in CALLS, f"{kind} has no formula"
@@ -208,43 +226,45 @@ def test_an_elementwise_operation_is_read_folded_and_typed_as_it_runs(kind, para
         np.testing.assert_array_equal(function_of(made(kind, params, x, other)[0])(x, other), x)
 
 
-@pytest.mark.parametrize(("kind", "params"), SLOPED)
-def test_the_slopes_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
+@pytest.mark.parametrize(("kind", "params"), DIFFERENTIABLE)
+def test_the_partials_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
     op, arrays = on_a_grid(kind, params, np.array(HARD, jnp.zeros(()).dtype))
     inside = in_domain(op, arrays)
     assert inside.any()
     for k in floats(arrays)[kind == "polygamma" :]:
-        got, want = (slope_of(op, k, x)(*arrays) for x in (True, False))
+        got, want = (partial_of(op, k, x)(*arrays) for x in (True, False))
         assert np.isfinite(got[inside]).all()
         known = np.isfinite(want) & inside
         np.testing.assert_allclose(got[known], want[known], rtol=10 * rtol, atol=rtol / 100)
 
 
 @pytest.mark.parametrize(
-    ("kind", "params"), [x for x in SLOPED if TABLE[x.values[0]].partials is not Derivative.BY_JAX]
+    ("kind", "params"),
+    [x for x in DIFFERENTIABLE if TABLE[x.values[0]].partials is not Derivative.BY_JAX],
 )
-def test_the_slopes_keep_their_range_where_jaxs_do(kind, params):
-    def slopes(dtype, is_coarsened):
+def test_the_partials_keep_their_range_where_jaxs_do(kind, params):
+    def partials(dtype, is_coarsened):
         points = np.float32([-1e30, -1e-30, 1e-30, 1e-15, 0.7, 1e15, 1e30]).astype(dtype)
         op, arrays = on_a_grid(kind, params, points)
-        return np.array([slope_of(op, k, is_coarsened)(*arrays) for k in floats(arrays)])
+        return np.array([partial_of(op, k, is_coarsened)(*arrays) for k in floats(arrays)])
 
-    exact, theirs, ours = slopes(float, False), *(slopes("f", x) for x in (False, True))
+    exact, theirs, ours = partials(float, False), *(partials("f", x) for x in (False, True))
     is_right = np.isfinite(theirs) & np.isclose(theirs, exact, rtol=1e-5, atol=0)
     np.testing.assert_allclose(ours[is_right], exact[is_right], rtol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("kind", "params"), [x for x in ELEMENTWISE if x not in SLOPED and x.id not in ON_INTEGERS]
+    ("kind", "params"),
+    [x for x in ELEMENTWISE if x not in DIFFERENTIABLE and x.id not in ON_INTEGERS],
 )
-def test_what_has_no_slope_has_none_in_jax(kind, params):
+def test_what_has_no_derivative_has_none_in_jax(kind, params):
     op, arrays = on_a_grid(kind, params)
     if op.result.type.is_float:
         assert not any(tangent(function_of(op), arrays, k).any() for k in floats(arrays))
     assert not op.result.active
 
 
-@pytest.mark.parametrize(("kind", "params"), SLOPED)
+@pytest.mark.parametrize(("kind", "params"), DIFFERENTIABLE)
 def test_an_untaken_elementwise_operation_adds_nothing(kind, params):
     op, arrays = on_a_grid(kind, params, [*HARD, np.nan, np.inf, -np.inf])
     own, varied = function_of(op), floats(arrays)[kind == "polygamma" :]
@@ -255,9 +275,9 @@ def test_an_untaken_elementwise_operation_adds_nothing(kind, params):
         return jnp.sum(jnp.where(taken, own(*arrays), 2 * sum(arrays[k] for k in varied)))
 
     got = wb.grad(f, tuple(k + 1 for k in varied), config=config())(taken, *arrays)
-    for k, slopes in zip(varied, got, strict=True):
+    for k, partials in zip(varied, got, strict=True):
         want = np.where(taken, jax.jit(lambda *xs, k=k: tangent(own, xs, k))(*arrays), 2)
-        np.testing.assert_allclose(slopes, want, rtol=1e-6, atol=1e-12)
+        np.testing.assert_allclose(partials, want, rtol=1e-6, atol=1e-12)
 
 
 #: A product that is kept is only taken for singular, as a primitive with no entry is.
@@ -293,6 +313,22 @@ def test_an_operation_on_arrays_has_jaxs_value_and_derivative(kind):
         assert_close(tangent(function_of(op, True), arrays, k, seed), tangent(f, arrays, k, seed))
 
 
+def test_the_facts_of_draws_and_callbacks_are_found_inside_a_call():
+    @jax.checkpoint
+    def drawing(x):
+        return x * jax.random.uniform(jax.random.split(jax.random.key(0))[0])
+
+    @jax.checkpoint
+    def calling(x):
+        return jax.pure_callback(np.sin, x, x) + lax.rng_uniform(0.0, 1.0, ())
+
+    first, second = (
+        capture("f", jax.make_jaxpr(f)(1.0), ["x"], [True]).body.ops[-1] for f in (drawing, calling)
+    )
+    assert {"random_seed", "random_split", "random_bits"} <= first.inside & TABLE.keys()
+    assert [(draws(op), calls_host(op)) for op in (first, second)] == [(False, False), (True, True)]
+
+
 def any_operation(kind):
     if not TABLE[kind].elementwise:
         return sample(kind)
@@ -307,6 +343,25 @@ def test_it_is_linear_where_it_says(kind):
         others = [noise(k, *x.shape) if k in group else x for k, x in enumerate(arrays)]
         mixed = [2 * x + others[k] if k in group else x for k, x in enumerate(arrays)]
         assert_close(f(*mixed), 2 * f(*arrays) + f(*others))
+
+
+HOMOGENEOUS = ["add", "sub", "neg", "mul", "div", "pow", "integer_pow", "sqrt", "rsqrt"]
+
+
+@pytest.mark.parametrize("kind", HOMOGENEOUS)
+def test_its_signs_and_degrees_are_those_of_its_code(kind):
+    params = PARAMS.get(kind, [{}])[0]
+    op, arrays = on_a_grid(kind, params, [0.3, 2.0])
+    if kind == "pow":
+        op.args[1], arrays[1] = constant(np.full(4, 1.5)), np.full(4, 1.5)
+    entry, scales = TABLE[kind], (2.0, 3.0)
+    assert entry.signs or entry.degrees(op)
+    if entry.signs:
+        assert_close(entry.fold(*arrays), sum(map(np.multiply, entry.signs, arrays)))
+    if degrees := entry.degrees(op):
+        scaled = [x * k if n else x for x, k, n in zip(arrays, scales, degrees, strict=False)]
+        factor = np.prod(np.power(scales[: len(degrees)], degrees))
+        assert_close(entry.fold(*scaled, **params), factor * entry.fold(*arrays, **params))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WHOLE if TABLE[kind].axis])

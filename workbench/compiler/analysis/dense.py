@@ -6,11 +6,10 @@ a pair potential has a batch of rows, though its rows and its columns come from 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
-from workbench.compiler.analysis.axes import groups
+from workbench.compiler.analysis.axes import Index, indices_of
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Op, Value, kind_of
 from workbench.compiler.ir.ops.kept import CONVOLUTION
@@ -19,31 +18,6 @@ from workbench.compiler.ir.table import Cost, definition
 #: An array of this many bytes does not stay in the first-level cache.
 LARGE = 2**15
 _NARROWING = 8
-
-
-class Index(NamedTuple):
-    """One index of an operation, as an axis of each operand and of the results, where they have it.
-
-    The results have none if the operation sums over it.
-    """
-
-    args: tuple[int | None, ...]
-    result: int | None
-
-
-def indices_of(op: Op) -> list[Index]:
-    """Those of size 2 or more, along which `op` can be done a part at a time."""
-    if op.regions:
-        return []
-    # One value may be several operands, each with other axes.
-    apart = replace(op, args=[x.fresh() for x in op.args], results=[x.fresh() for x in op.results])
-    found = []
-    for axes in map(dict, groups(apart)):
-        index = Index(tuple(map(axes.get, apart.args)), axes.get(apart.results[0]))
-        is_long = any(x.shape[k] > 1 for x, k in axes.items())
-        if is_long and (index.result is not None or op.kind in ("sum", "dot")):
-            found.append(index)
-    return found
 
 
 def is_large(op: Op, least: float = LARGE) -> bool:
@@ -101,7 +75,7 @@ def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
                 continue
             if op.kind == "transpose" and op.args[0] in sums:
                 # A product can give its result in any order, at no cost.
-                index = Index((None,), None)
+                index = Index(1, (None,), None)
             elif axes:
                 index = next((x for x in indices(op) if _continues(x, op, axes)), None)
             axes |= dict.fromkeys(op.results, index.result if index else None)
@@ -113,9 +87,7 @@ def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
     for place, op in enumerate(ops):
         for index in indices(op) if is_large(op, least) else ():
             if (op, index) not in covered:
-                sizes = zip((*op.args, *op.results), (*index.args, index.result), strict=False)
-                size = next(x.shape[k] for x, k in sizes if k is not None)
-                sweep = Sweep(size, dict(forward(place, index)))
+                sweep = Sweep(index.length, dict(forward(place, index)))
                 covered.update(sweep.indices.items())
                 yield sweep
 

@@ -1,13 +1,14 @@
 """Finding the batch axes of a linear map: those along which it treats each slice on its own.
 
-Each such slice is a lane, and no matrix has to join one lane to another. They are a batch from
-`vmap`, or every element of an elementwise recurrence.
+Each such slice is a member of the batch, and no matrix has to join one member to another. The batch
+may come from `vmap`, or be every element of an elementwise recurrence.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from workbench.compiler.analysis.axes import arrival
 from workbench.compiler.analysis.linearity import dependent_in_body
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Loop, Op, Shape, Value
@@ -15,14 +16,14 @@ from workbench.compiler.ir.table import following_axis, linear_operands
 
 
 class BatchAxes(NamedTuple):
-    """`axes` are at the same place in every source and target. Some lanes share one matrix."""
+    """`axes` are at the same place in every source and target. Some members share one matrix."""
 
     axes: tuple[int, ...]
     shape: Shape
     shared: tuple[bool, ...]
 
     def width(self, values: Sequence[Value]) -> int:
-        """How many numbers of these values there are in one lane."""
+        """How many numbers of these values there are in one member."""
         return sum(value.size for value in values) // math.prod(self.shape)
 
     @property
@@ -56,11 +57,7 @@ class _Walk:
     def _step(self, op: Op) -> bool:
         if isinstance(op, Loop):
             return self._loop(op)
-        arrivals = {
-            following_axis(op, k, self.axes[x]) for k, x in enumerate(op.args) if x in self.axes
-        }
-        axis = arrivals.pop()
-        if axis is None or arrivals:
+        if (axis := arrival(op, self.axes)) is None:
             return False
         self.axes[op.result] = axis
         for k, arg in enumerate(op.args):
@@ -70,7 +67,7 @@ class _Walk:
         return True
 
     def _loop(self, loop: Loop) -> bool:
-        """Only the plain case: the lane is one axis throughout, and not in what is scanned."""
+        """Only the plain case: the batch is one axis throughout, and not in what is scanned."""
         found = {self.axes[x] for x in operands(loop) if x in self.axes}
         if len(found) > 1 or loop.writes or any(array in self.axes for array, _ in loop.reads):
             return False

@@ -31,6 +31,14 @@ def linear_in(op: Op, dependent: Collection[Value]) -> list[Value] | None:
     return None
 
 
+def summands(op: Op) -> list[Value]:
+    """The operands, if each element of the result is a plain sum of their elements."""
+    entry = definition(op)
+    is_sum = set(entry.signs) == {1} or entry.combines == "add"
+    is_copy = op.kind == "select" or (entry.moves and entry.is_transparent)
+    return [op.args[k] for k in linear_operands(op)] if is_sum or is_copy else []
+
+
 def dependent_in_body(loop: Loop, dependent: Collection[Value]) -> set[Value]:
     """The parameters and free values of a loop's body that depend on the `dependent` values."""
     sources = {value for value in operands(loop) if value in dependent}

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from workbench.compiler.analysis.linearity import linear_in
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Op, Shape, Value
+from workbench.compiler.ir.table import definition, is_elementwise
 
 _MOST_STEPS = 8
 
@@ -22,7 +24,7 @@ class Factored(NamedTuple):
     def applied(self, b: Builder, summed: Value, total: Total) -> Value:
         """The sum of the terms, from that of the data."""
         for op, inner in self.steps:
-            shifts = op.kind in ("add", "sub")
+            shifts = bool(definition(op).signs)
             args = [summed if x is inner else total(b, x) if shifts else x for x in op.args]
             summed = b.emit(op.kind, *args)
         return summed
@@ -34,14 +36,14 @@ def factored(x: Value, axes: Shape) -> Factored | None:
     """
     steps: list[tuple[Op, Value]] = []
     while x.active:
-        op = x.made_by("mul", "div", "add", "sub", "neg")
-        if op is None or len(steps) == _MOST_STEPS:
+        op = x.op
+        if op is None or not is_elementwise(op) or definition(op).is_flagged:
             return None
         varying = [arg for arg in op.args if any(arg.shape[k] > 1 for k in axes if arg.shape)]
-        if len(varying) != 1 or (op.kind == "div" and varying[0] is op.args[1]):
+        if len(varying) != 1 or linear_in(op, varying) is None or len(steps) == _MOST_STEPS:
             return None
         (x,) = varying
-        if op.kind in ("add", "sub") and not x.active:
+        if len(definition(op).signs) > 1 and not x.active:
             return None
         steps.insert(0, (op, x))
     return Factored(x, steps)

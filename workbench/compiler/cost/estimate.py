@@ -9,7 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 from workbench.compiler.backends.kernel.layout import FEWEST_IN_A_VECTOR
@@ -18,16 +17,14 @@ from workbench.compiler.ir.bounds import limits
 from workbench.compiler.ir.constants import foldable
 from workbench.compiler.ir.dataflow import operands, users
 from workbench.compiler.ir.nodes import Branch, Carry, Loop, Op, Opaque, Region, Spliced, Value
-from workbench.compiler.ir.ops.kept import SCATTERS
 from workbench.compiler.ir.ops.small import LARGEST_ORDER
 from workbench.compiler.ir.table import (
-    TABLE,
-    UNKNOWN,
     Cost,
-    Definition,
     definition,
+    is_arithmetic,
     is_native,
     largest_size,
+    likeness,
     linear_operands,
 )
 
@@ -104,7 +101,7 @@ def ends_kernel(op: Op) -> bool:
     cost = definition(op).cost
     if cost is Cost.MULTIPLY_ADD:
         return is_library_product(op)
-    is_scatter = isinstance(op, Opaque) and op.primitive in SCATTERS
+    is_scatter = bool(definition(op).scatters)
     return is_scatter or is_large_reduction(op) or (cost is Cost.LIBRARY and not op.regions)
 
 
@@ -113,7 +110,7 @@ def is_library_call(op: Op) -> bool:
     if not ends_kernel(op) or can_decompose(op):
         return False
     if isinstance(op, Opaque):
-        return not op.holds_small_code and not op.is_arithmetic
+        return not op.holds_small_code and not is_arithmetic(op)
     return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
 
 
@@ -232,19 +229,6 @@ def across_lanes(ops: Sequence[Op], on: Target, lanes: int) -> float:
     """The arithmetic of a value and gradient for many sets of operands along a last axis."""
     long = replace(on, vector_length=1)
     return work(ops, long, lanes) + DERIVATIVE * linear_work(ops, long, lanes)
-
-
-@cache
-def _entries_by_primitive() -> dict[str, Definition]:
-    return {name: entry for entry in TABLE.values() for name in entry.primitives}
-
-
-def likeness(op: Op) -> Definition:
-    """For an operation on complex numbers, the entry of the same on real ones."""
-    entry = definition(op)
-    if isinstance(op, Opaque) and entry is UNKNOWN:
-        return _entries_by_primitive().get(op.primitive, entry)
-    return entry
 
 
 def is_linear(op: Op) -> bool:

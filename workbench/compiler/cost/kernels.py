@@ -1,6 +1,6 @@
 """What is expected of a program's kernels before it is differentiated."""
 
-from workbench.compiler.analysis.axes import Batches
+from workbench.compiler.analysis.batches import Batches
 from workbench.compiler.analysis.dense import LARGE, is_large
 from workbench.compiler.backends.kernel.decompose import own_obstacle
 from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region

@@ -239,14 +239,15 @@ class Reader:
         state = inner.read(params["body_jaxpr"], args[tested:shared] + entries)
         (again,) = inner.read(params["cond_jaxpr"], args[:tested] + state)
         if first.shape:
-            # Under vmap, each lane has its own test, and keeps its state once that has failed.
-            lanes = Value(first.type, name="running")
+            # Under vmap, each member has its own test, and keeps its state once that has failed.
+            running = Value(first.type, name="running")
             state = [
-                inner.kept_unless(lanes, new, old) for new, old in zip(state, entries, strict=True)
+                inner.kept_unless(running, new, old)
+                for new, old in zip(state, entries, strict=True)
             ]
             (again,) = inner.read(params["cond_jaxpr"], args[:tested] + state)
             entries, state, args = (
-                [lanes, *entries],
+                [running, *entries],
                 [again, *state],
                 [*args[:shared], first, *args[shared:]],
             )

@@ -1,7 +1,6 @@
 """A JAX equation as IR: the native operations that the table reads it as, or else an opaque one."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -24,18 +23,10 @@ _PLAIN_CALLS = frozenset(
     """checkpoint closed_call cond custom_jvp_call custom_linear_solve custom_vmap_call jit
     linear_map reduce reduce_window remat2 scan while""".split()
 )
-#: The starts of the names of more primitives that call no library.
-_ARITHMETIC = tuple(
-    """bitcast complex conj imag iota_2x32 optimization_barrier platform_index random_ real
-    shift_""".split()
-)
 #: The real operations that one on complex numbers is worth. A function takes several, unvectorised.
 _PER_COMPLEX, _PER_COMPLEX_FUNCTION = 4, 16
-#: The calls of Python that have no effect.
-_CALLBACKS = ("buffer_callback", "pure_callback")
-_DRAWS = ("random_bits", "random_fold_in", "random_split")
-#: A step of a search waits for a load and a comparison. A hash is as long as ten such rounds.
-_STEPS_PER_ROUND, _ROUNDS_PER_HASH = 10, 10
+#: A round of a search or of a hash takes as long as this many additions in a row.
+_STEPS_PER_ROUND = 10
 
 
 def type_of(aval: Any) -> Type:
@@ -53,7 +44,6 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             params = _modelled(read, eqn.params)
             if params is not None and (results := read(b, *args, **params)) is not None:
                 return [results] if isinstance(results, Value) else list(results)
-    fill = eqn.params.get("fill_value")
     return b.append(
         Opaque(
             args=args,
@@ -64,16 +54,12 @@ def translate(b: Builder, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
             identity=_identity(eqn),
             effects=bool(eqn.effects),
             pinned=any(map(_is_pinned, _within(eqn))),
-            draws=any(TABLE.get(x.primitive.name, UNKNOWN).is_pinned for x in _within(eqn)),
+            inside=frozenset(x.primitive.name for x in _within(eqn)),
             largest=largest_in(eqn),
             body=_body(eqn),
             is_pointwise=_is_pointwise(eqn),
-            is_filled=bool(fill and not math.isnan(fill)),
             steps=_STEPS_PER_ROUND * _rounds(eqn),
             inner_work=_inner_work(eqn),
-            is_arithmetic=eqn.primitive.name.startswith(_ARITHMETIC) or _cost_of(eqn) is not None,
-            holds_loop=any(x.primitive.name in ("scan", "while") for x in _within(eqn)),
-            calls_host=any(x.primitive.name in _CALLBACKS for x in _within(eqn)),
             holds_small_code=compat.holds_code(eqn) and not any(map(_is_large, _within(eqn))),
         )
     )
@@ -97,8 +83,8 @@ def _modelled(read: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any
 
 def _is_pinned(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
-    if name in TABLE or name.startswith("scatter"):
-        return TABLE.get(name, UNKNOWN).is_pinned
+    if name in TABLE:
+        return TABLE[name].is_pinned or compat.is_unbatchable_draw(eqn)
     is_plain = name in _PLAIN_CALLS or compat.is_numpy_function(eqn) or equinox.implementation(eqn)
     return compat.is_unbatchable_draw(eqn) or (not is_plain and compat.holds_code(eqn))
 
@@ -144,7 +130,7 @@ def _rounds(eqn: core.JaxprEqn) -> int:
     """The iterations of the loop that JAX makes of a draw or of a binary search."""
     if compat.is_numpy_function(eqn) and compat.name_of_class(eqn.params) == "searchsorted":
         return max(type_of(eqn.invars[0].aval).shape).bit_length()
-    return _ROUNDS_PER_HASH * (eqn.primitive.name in _DRAWS)
+    return TABLE.get(eqn.primitive.name, UNKNOWN).rounds
 
 
 def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:
@@ -166,7 +152,12 @@ def _inner_work(eqn: core.JaxprEqn) -> dict[Cost, float]:
 
 def _is_large(eqn: core.JaxprEqn) -> bool:
     entry = TABLE.get(eqn.primitive.name.removesuffix("_general"))
-    if entry is None or entry.cost < Cost.MULTIPLY_ADD or compat.holds_code(eqn):
+    if (
+        entry is None
+        or entry.cost < Cost.MULTIPLY_ADD
+        or entry.calls_host
+        or compat.holds_code(eqn)
+    ):
         return False
     stacked = eqn.params["dimension_numbers"][1] if entry.kind == "dot" else [()] * len(eqn.invars)
     shapes = (

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from workbench.compiler.ir.nodes import Branch, Loop, Op, Opaque, Region, Spliced, Value
-from workbench.compiler.ir.table import carries_derivative, is_elementwise
+from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Spliced, Value
+from workbench.compiler.ir.table import calls_host, carries_derivative, is_elementwise
 
 _LONGEST_ROW = 64
 
@@ -112,7 +112,7 @@ def _mark_loop(loop: Loop) -> None:
 def may_fail(ops: Iterable[Op]) -> bool:
     """Whether `ops` could hang or raise on data that the program keeps from them."""
     return any(
-        (isinstance(op, Loop) and op.length is None) or (isinstance(op, Opaque) and op.calls_host)
+        (isinstance(op, Loop) and op.length is None) or calls_host(op)
         for op in Region([], list(ops), []).walk()
     )
 

@@ -164,29 +164,26 @@ class Opaque(Op):
     #: Equal for operations that do the same thing to their operands.
     identity: Any
     effects: bool = False
-    #: It `draws`, or differs under `vmap`, or may hold a backward function that is not linear.
+    #: It draws, or differs under `vmap`, or may hold a backward function that is not linear.
     pinned: bool = False
-    #: It gives other numbers each time that it runs.
-    draws: bool = False
+    #: The names of its primitive and of all those in its code. The table has the facts of each.
+    inside: frozenset[str] = frozenset()
     #: For a call whose derivative is that of its code, the jaxpr.
     body: Any = None
     #: The bytes of the largest array inside it.
     largest: int = 0
     #: It works on each element alone, and so does its derivative.
     is_pointwise: bool = False
-    #: It gives a number other than zero for an index that is out of bounds, and so is not linear.
-    is_filled: bool = False
-    holds_loop: bool = False
-    #: It calls a function of Python's, which may raise where the program would not have called it.
-    calls_host: bool = False
     #: It holds code, in which no product, factorisation or solve is large.
     holds_small_code: bool = False
-    #: XLA compiles it together with its neighbours, though the table has no entry for it.
-    is_arithmetic: bool = False
     #: It takes as long as this many additions in a row, however few its elements.
     steps: int = 0
     #: For code with no loop, the elements that it computes by each `Cost`.
     inner_work: Mapping[Any, float] = field(default_factory=dict)
+
+    @property
+    def holds_loop(self) -> bool:
+        return not self.inside.isdisjoint(("scan", "while"))
 
     @property
     def has_effects(self) -> bool:

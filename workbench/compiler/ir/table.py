@@ -3,6 +3,7 @@
 The entries are in `ops/`. Passes ask the table, and keep no lists of their own.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -106,17 +107,31 @@ class Definition:
     is_real_linear: bool = False
     #: Its derivatives are constants that a test picks, and so are not NaN where an operand is.
     is_piecewise_linear: bool = False
+    #: If scaling its operands scales its result, the power of each scale by which it does; or None.
+    degrees: Callable[[Op], tuple[float, ...] | None] = lambda op: None
 
     cost: Cost
     #: How many units of work it does.
     units: Callable[[Op], float] = largest_size
+    #: It stays opaque, but XLA compiles it together with its neighbours.
+    is_arithmetic: bool = False
+    #: The rounds of a loop that JAX makes of it, however few its elements.
+    rounds: int = 0
 
     elementwise: bool = False
+    #: It stays opaque, but works on each element alone.
+    is_pointwise: bool = False
     #: Its first operand is a flag, whatever the dtype of the others.
     is_flagged: bool = False
     commutes: bool = False
     #: Each element of its result is a copy of an element of an operand.
     moves: bool = False
+    #: Its result is its one operand, read with other strides.
+    is_view: bool = False
+    #: It reads no more of its first operand than it gives.
+    selects: bool = False
+    #: For a scatter, the operation that joins an element and its update, or "set".
+    scatters: str | None = None
     #: Its result has the numbers of its last operand, in order, so a formula need not show it.
     is_transparent: bool = False
     #: It picks one of its operands, or of its terms: not one that is so related to the result.
@@ -127,6 +142,8 @@ class Definition:
     identity: Callable[[np.dtype[Any]], Any] | None = None
     #: It may not be merged with its twin, moved, or run more or less often.
     is_pinned: bool = False
+    #: It calls a function of Python's, which may raise where the program would not have called it.
+    calls_host: bool = False
     #: From the operation, an operand's position and an axis of that, to the axis of the result, if
     #: it does the same to each slice along it.
     axis: Callable[[Op, int, int], int | None] | None = None
@@ -141,7 +158,14 @@ class Definition:
     @property
     def is_worth_storing(self) -> bool:
         """Whether a tape of "costly" results holds this one."""
-        return self.cost > Cost.CHEAP or self.combines == "add"
+        is_costly = self.cost > Cost.CHEAP and not (self.is_arithmetic or self.calls_host)
+        return is_costly or self.combines == "add"
+
+    @property
+    def signs(self) -> tuple[int, ...]:
+        """If it only adds and subtracts its operands, the sign of each; or else none."""
+        partials = () if isinstance(self.partials, Derivative) else self.partials
+        return tuple(1 if x == "1" else -1 for x in partials) if {*partials} <= {"1", "-1"} else ()
 
 
 @dataclass(frozen=True)
@@ -156,6 +180,7 @@ class Rows:
 TABLE: dict[str, Definition] = {}
 #: By the name of a JAX primitive, how it is read. They are tried in turn.
 READERS: dict[str, list[Callable[..., Any]]] = {}
+_BY_PRIMITIVE: dict[str, Definition] = {}
 
 UNKNOWN = Definition(
     kind="opaque", partials=Derivative.BY_JAX, domain=nowhere_known, cost=Cost.LIBRARY
@@ -169,6 +194,7 @@ def define(kind: str, **facts: Any) -> Definition:
     entry = TABLE[kind] = Definition(kind=kind, **facts)
     for primitive, read in entry.primitives.items():
         READERS.setdefault(primitive, []).append(read)
+        _BY_PRIMITIVE[primitive] = entry
     if entry.is_worth_storing:
         COSTLY_PRIMITIVES.update(entry.primitives or [kind])
     return entry
@@ -182,12 +208,46 @@ def definition(op: Op) -> Definition:
     return TABLE.get(op.kind, UNKNOWN)
 
 
+def likeness(op: Op) -> Definition:
+    """For an operation on complex numbers or narrow floats, the entry of the same on plain ones."""
+    entry = definition(op)
+    if isinstance(op, Opaque) and entry is UNKNOWN:
+        return _BY_PRIMITIVE.get(op.primitive, entry)
+    return entry
+
+
+def entries_inside(op: Op) -> list[Definition]:
+    """Those of an opaque operation's primitive, and of all the primitives in its code."""
+    return [TABLE.get(name, UNKNOWN) for name in op.inside] if isinstance(op, Opaque) else []
+
+
+def draws(op: Op) -> bool:
+    """Whether it gives other numbers each time that it runs."""
+    return any(entry.is_pinned for entry in entries_inside(op))
+
+
+def calls_host(op: Op) -> bool:
+    return any(entry.calls_host for entry in entries_inside(op))
+
+
+def is_arithmetic(op: Op) -> bool:
+    """Whether it is opaque, and XLA still compiles it together with its neighbours."""
+    entry = likeness(op)
+    return isinstance(op, Opaque) and (entry.is_arithmetic or entry.elementwise or entry.moves)
+
+
 def is_native(op: Op) -> bool:
     return TABLE.get(op.kind, UNKNOWN).infer is not None
 
 
 def is_elementwise(op: Op) -> bool:
     return TABLE.get(op.kind, UNKNOWN).elementwise
+
+
+def is_extreme(op: Op) -> bool:
+    """Whether it picks the largest or the least of its operands, or of its terms."""
+    entry = definition(op)
+    return (TABLE[entry.combines] if entry.combines else entry).passes_over is not None
 
 
 def is_slow(op: Op) -> bool:
@@ -201,7 +261,9 @@ def positions(operands: Operands, count: int) -> tuple[int, ...]:
 
 def linear_operands(op: Op) -> tuple[int, ...]:
     """The positions of the operands in which `op` is jointly linear."""
-    if isinstance(op, Opaque) and op.is_filled:
+    fill = op.params.get("fill_value") if isinstance(op, Opaque) else None
+    # A gather may give a number other than zero for an index that is out of bounds.
+    if fill and not math.isnan(fill):
         return ()
     return positions(definition(op).linear, len(op.args))
 

@@ -20,19 +20,19 @@ from workbench.compiler.passes.data.summarise import summaries
 from workbench.compiler.passes.loops.choose import GENERAL_LOOPS, replacing
 from workbench.compiler.passes.loops.code_motion import INVARIANTS
 from workbench.compiler.passes.loops.guards import GUARDS
-from workbench.compiler.passes.loops.hoist import HOISTING
 from workbench.compiler.passes.loops.indexing import INDEXING
 from workbench.compiler.passes.loops.keys import KEYS
 from workbench.compiler.passes.loops.reroll import REROLLING
-from workbench.compiler.passes.loops.scalar_replacement import SCALARISATION
 from workbench.compiler.passes.loops.sink import SINKING
+from workbench.compiler.passes.loops.strategies.by_rows import TABLES
 from workbench.compiler.passes.loops.strategies.closed import CLOSING
+from workbench.compiler.passes.loops.strategies.hoisted import HOISTING
 from workbench.compiler.passes.loops.strategies.parallel import PARALLEL_SCANS
+from workbench.compiler.passes.loops.strategies.scalarised import SCALARISATION
 from workbench.compiler.passes.loops.strategies.scaled import SCALING
 from workbench.compiler.passes.loops.strategies.unrolled import UNROLLING
 from workbench.compiler.passes.loops.strategies.vectorised import VECTORISING
 from workbench.compiler.passes.loops.strategies.wavefront import WAVEFRONTS
-from workbench.compiler.passes.loops.tables import TABLES
 from workbench.compiler.passes.loops.trip_counts import COUNTING
 from workbench.compiler.passes.loops.unused import UNUSED_VALUES
 from workbench.compiler.passes.lowering.errors import ERRORS
@@ -94,15 +94,15 @@ BUILT_IN = Pipeline(
             COUNTING,
             replacing(UNROLLING),
             KEYS,
-            TABLES,
+            replacing(TABLES),
             INDEXING,
             replacing(VECTORISING),
             replacing(WAVEFRONTS),
             SINKING,
-            HOISTING,
+            replacing(HOISTING),
             replacing(CLOSING),
             replacing(PARALLEL_SCANS),
-            SCALARISATION,
+            replacing(SCALARISATION),
             repeats=True,
         ),
         ON_DATA,
@@ -113,8 +113,8 @@ BUILT_IN = Pipeline(
     lowering=(
         _phase(
             ERRORS,
-            PRODUCTS_AFTER,
-            PRODUCTS_BEFORE,
+            replacing(PRODUCTS_AFTER),
+            replacing(PRODUCTS_BEFORE),
             SPARSE_UPDATES,
             KERNELS,
             WEIGHTS,

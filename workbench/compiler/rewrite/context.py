@@ -189,7 +189,7 @@ class Context:
         return approved
 
     def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
-        """The same with no estimates. The default is yes, unless there is an `objection`."""
+        """For a user's pass, which may have no estimates. The default is yes, if no `objection`."""
         approved = self.decide(decision, loop.site, objection is None, at=loop)
         self.decline(decision, loop, None if approved else objection or _SWITCHED_OFF)
         return approved

@@ -20,6 +20,7 @@ from workbench.compiler.frontend.limits import obstacle_in
 from workbench.compiler.ir.names import is_users, spoken
 from workbench.compiler.ir.nodes import Region, Value
 from workbench.compiler.ir.prune import pruned
+from workbench.compiler.ir.table import definition
 from workbench.config import Config, checked
 from workbench.diagnostics.agreement import bad_phase
 from workbench.diagnostics.nans import taint
@@ -174,6 +175,6 @@ def _origin(body: Region, seen: Sighting) -> Origin:
 
 
 def _name(x: Value) -> str | None:
-    while not is_users(x.name) and (op := x.made_by("broadcast", "reshape", "convert")):
-        x = op.args[0]
+    while not is_users(x.name) and x.op and definition(x.op).is_transparent:
+        x = x.op.args[-1]
     return x.name if is_users(x.name) else None

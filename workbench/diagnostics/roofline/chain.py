@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compiler.cost.estimate import likeness
 from workbench.compiler.ir.constants import foldable
 from workbench.compiler.ir.dataflow import operands, users
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value, kind_of
 from workbench.compiler.ir.ops.reductions import subscripts_of
-from workbench.compiler.ir.table import definition, is_native
+from workbench.compiler.ir.table import definition, is_native, likeness
 from workbench.diagnostics.roofline.iterations import Runs
 from workbench.diagnostics.roofline.operations import (
     ADDITION,
@@ -169,7 +168,8 @@ class _Path:
 
     def _is_added(self, x: Value) -> bool:
         return any(
-            likeness(op).kind in ("add", "sub", "sum")
+            len(likeness(op).signs) > 1
+            or likeness(op).combines == "add"
             or ((op.kind == "neg" or definition(op).moves) and self._is_added(op.result))
             for op in self._users.get(x, ())
         )

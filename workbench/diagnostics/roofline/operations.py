@@ -6,11 +6,10 @@ from enum import Enum
 
 import numpy as np
 
-from workbench.compiler.cost.estimate import likeness
 from workbench.compiler.ir.builder import unbroadcast
 from workbench.compiler.ir.nodes import Op, Opaque, kind_of
 from workbench.compiler.ir.ops.arithmetic import halves_of
-from workbench.compiler.ir.table import Cost, definition
+from workbench.compiler.ir.table import Cost, definition, likeness
 
 
 class Unit(Enum):
@@ -59,7 +58,7 @@ def counts_of(op: Op) -> Counts | None:
 
 def _is_plumbing(op: Op) -> bool:
     """Whether it works on bits or keys, or only reports an error."""
-    is_cheap = isinstance(op, Opaque) and op.is_arithmetic and definition(op) is likeness(op)
+    is_cheap = definition(op).is_arithmetic
     return is_cheap or not any(x.type.has_tangent for x in op.args)
 
 

@@ -14,7 +14,7 @@ from workbench.compiler.frontend.primitives import type_of
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Op, Opaque, Region, Value
 from workbench.compiler.ir.prune import pruned
-from workbench.compiler.ir.table import UNKNOWN, definition
+from workbench.compiler.ir.table import UNKNOWN, definition, is_arithmetic
 from workbench.compiler.pipeline.lowering import Lowering
 
 
@@ -35,7 +35,7 @@ class _Reader(FinalReader):
         if isinstance(op, Opaque) and isinstance(op.apply, KernelCall):
             return b.inline(op.apply.region, op.args, self._opened)
         is_unknown = definition(op) is UNKNOWN and all(x.dtype is not None for x in op.args)
-        if isinstance(op, Opaque) and is_unknown and not op.is_arithmetic:
+        if isinstance(op, Opaque) and is_unknown and not is_arithmetic(op):
             # It may be a call that the last passes left closed, such as a checkpoint.
             types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op.args)
             return self.with_(b, located=False).read(jax.make_jaxpr(op.apply)(*types), op.args)

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 
 from workbench.compiler.ir.constants import foldable
 from workbench.compiler.ir.names import spoken
-from workbench.compiler.ir.nodes import Loop, Op, Region, Value, kind_of
+from workbench.compiler.ir.nodes import Loop, Op, Region, Value
+from workbench.compiler.ir.table import definition
 from workbench.diagnostics.roofline.iterations import Runs
 from workbench.diagnostics.roofline.operations import FUNCTION, Unit, counts_of, precision_of
-
-#: These read no more of their first operand than they give.
-_SELECTIONS = frozenset({"slice", "window", "take", "gather"})
 
 
 @dataclass
@@ -87,7 +85,7 @@ class _Demand:
                     self.elements[array] += self._needed(row) * row.size
             elif times := max(map(self._needed, op.results), default=0):
                 self.evaluations[op] = times
-                is_selection = kind_of(op) in _SELECTIONS
+                is_selection = definition(op).selects
                 self._need(op.args[is_selection:], times)
                 if is_selection:
                     self.elements[op.args[0]] += times * op.result.size

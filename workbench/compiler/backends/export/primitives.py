@@ -9,6 +9,7 @@ from jax import lax
 
 from workbench.compiler.ir.expressions import tuple_of
 from workbench.compiler.ir.nodes import Opaque
+from workbench.compiler.ir.ops.kept import SCATTERS, UNINITIALISED
 
 _INDEXING = "indices_are_sorted={indices_are_sorted}, unique_indices={unique_indices}, mode={mode}"
 
@@ -22,7 +23,7 @@ _CALLS = {
     + f"{_INDEXING}, fill_value={{fill_value}})",
     **{
         name: f"lax.{name.replace('-', '_')}(*args, {{dimension_numbers}}, {_INDEXING})"
-        for name in "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max".split()
+        for name in SCATTERS
     },
     **{
         name: f"lax.{name}(*args, {{axis}}, {{reverse}})"
@@ -44,7 +45,7 @@ def body_of(op: Opaque) -> str:
     """An expression for the tuple of its results."""
     if op.has_effects or not all(isinstance(x.dtype, np.dtype) for x in (*op.args, *op.results)):
         raise NoSource
-    if not op.args and op.primitive.startswith("empty"):
+    if op.primitive in UNINITIALISED:
         return f"(jnp.zeros({op.result.shape}, '{op.result.dtype}'),)"
     if op.primitive == "scatter" and op.params["update_jaxpr"] is not None:
         raise NoSource

@@ -17,7 +17,6 @@ from workbench.compiler.ir.table import definition
 _FEW_TERMS, _FEWEST_ELEMENTS = 4, 128
 #: A scatter into an axis this short is a choice for each element.
 _SHORT_AXIS = 8
-_COMBINED = {"scatter-add": "add", "scatter-sub": "sub", "scatter-mul": "mul"}
 
 
 def short_reduction(b: Builder, op: Op, args: Sequence[Value]) -> Value | None:
@@ -78,7 +77,7 @@ def with_batch_axes(b: Builder, op: Opaque) -> Opaque:
 
 def short_scatter(b: Builder, op: Opaque) -> Value | None:
     """One that changes a single element along a short axis, for each member of a batch."""
-    if op.primitive != "scatter" and op.primitive not in _COMBINED:
+    if (how := definition(op).scatters) is None:
         return None
     (array, indices, updates), dims = op.args, op.params["dimension_numbers"]
     window_dims, collapsed, index_map, batching, indices_batching = dims
@@ -99,5 +98,5 @@ def short_scatter(b: Builder, op: Opaque) -> Value | None:
     if op.params["mode"] == lax.GatherScatterMode.CLIP:
         index = b.emit("min", b.emit("max", index, 0), n - 1)
     places = np.arange(n).reshape([n if k == axis else 1 for k in range(len(array.shape))])
-    new = b.emit(_COMBINED[op.primitive], array, new) if op.primitive in _COMBINED else new
+    new = new if how == "set" else b.emit(how, array, new)
     return b.emit("select", b.emit("eq", index, constant(places, index.dtype)), new, array)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workbench.compiler.analysis.axes import Batch, Batches
+from workbench.compiler.analysis.batches import Batch, Batches
 from workbench.compiler.backends.kernel.editing import made, with_operands
 from workbench.compiler.backends.kernel.reductions import running_dtype, with_size
 from workbench.compiler.backends.kernel.schedule import Chunking

@@ -14,14 +14,13 @@ from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
 from workbench.compiler.backends.kernel.decompositions import DECOMPOSITIONS, without_empties
 from workbench.compiler.backends.kernel.elements import MOVEMENTS
 from workbench.compiler.backends.kernel.sigmoids import with_shared_exponentials
-from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.compiler.backends.kernel.weighted_sums import with_weighted_sums
 from workbench.compiler.frontend.jaxprs import capture_values
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import constant, foldable
 from workbench.compiler.ir.names import spoken
 from workbench.compiler.ir.nodes import Branch, Loop, Op, Opaque, Region, Value, kind_of
-from workbench.compiler.ir.ops.kept import CHECKPOINTS
+from workbench.compiler.ir.ops.kept import CHECKPOINTS, SCATTERS
 from workbench.compiler.ir.prune import pruned
 from workbench.compiler.ir.table import TABLE, definition, is_native
 

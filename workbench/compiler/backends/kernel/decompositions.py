@@ -23,15 +23,15 @@ from workbench.compiler.backends.kernel.composites import COMPOSITES
 from workbench.compiler.backends.kernel.windows import WINDOWS
 from workbench.compiler.ir.nodes import Op, Opaque
 from workbench.compiler.ir.ops import small
-from workbench.compiler.ir.ops.kept import CHECKPOINTS
+from workbench.compiler.ir.ops.kept import CHECKPOINTS, SCATTERS, UNINITIALISED
 
 Function = Callable[..., Sequence[Array]]
 
 #: Up to this many keys are ranked by comparing every pair, which vectorises well.
 _MOST_COUNTED, _MOST_IN_A_NETWORK = 256, 4
 _COMBINED: dict[str, Callable[[Array, Array], Array]] = {
-    "scatter": lambda _, new: new,
-    **{f"scatter-{kind}": getattr(lax, kind) for kind in ("add", "sub", "mul", "min", "max")},
+    name: (lambda _, new: new) if how == "set" else getattr(lax, how)
+    for name, how in SCATTERS.items()
 }
 
 
@@ -191,12 +191,11 @@ def without_empties(op: Opaque) -> Function | None:
     # `x.at[:]` has a window, whose position takes no numbers.
     if name == "gather" and op.args[1].shape == (0,) and op.result.shape == op.args[0].shape:
         return lambda x, _: [x]
-    if name.startswith("scatter") and op.args[2].size:
-        combine = _COMBINED.get(name)
+    if (combine := _COMBINED.get(name)) and op.args[2].size:
         is_whole = op.args[2].shape == op.result.shape and op.args[1].shape == (0,)
         is_plain = name != "scatter" or op.params["update_jaxpr"] is None
-        return (lambda x, _, new: [combine(x, new)]) if combine and is_whole and is_plain else None
-    if name == "dynamic_update_slice" or name.startswith("scatter"):
+        return (lambda x, _, new: [combine(x, new)]) if is_whole and is_plain else None
+    if name == "dynamic_update_slice" or combine:
         return lambda x, *_: [x]
     identities = {
         "dot_general": 0,
@@ -232,7 +231,7 @@ DECOMPOSITIONS: dict[str, Callable[[Op], Function | None]] = {
     "polynomial": lambda _: lambda x, *terms: [reduce(lambda y, term: y * x + term, terms[::-1])],
     "pow": lambda op: lambda x, y: [lax.pow(x, y.astype(op.result.dtype))],
     "tile": _tile,
-    **dict.fromkeys(("empty", "empty2"), _uninitialised),
+    **dict.fromkeys(UNINITIALISED, _uninitialised),
     "iota_2x32_shape": _counters,
     "optimization_barrier": lambda _: lambda *operands: operands,
     **dict.fromkeys(CHECKPOINTS, _body),

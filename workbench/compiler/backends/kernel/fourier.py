@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from workbench.compiler.analysis.axes import Batches
+from workbench.compiler.analysis.batches import Batches
 from workbench.compiler.backends.kernel.butterflies import radices
 from workbench.compiler.ir.dataflow import inputs_of
 from workbench.compiler.ir.nodes import Loop, Op, Region, kind_of

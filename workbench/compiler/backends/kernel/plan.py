@@ -216,4 +216,4 @@ def _is_irregular(op: Op, position: int) -> bool:
     if op.kind == "reshape":
         groups = list(reshaped_groups(op.args[0].shape, op.result.shape))
         return bool(groups) and len(groups[-1][0]) > 1
-    return position == 0 and kind_of(op) in ("gather", "take", "window")
+    return position == 0 and definition(op).selects and not definition(op).is_view

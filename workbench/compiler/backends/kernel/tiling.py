@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from workbench.compiler.analysis.axes import Batch
+from workbench.compiler.analysis.axes import Index, indices_of
+from workbench.compiler.analysis.batches import Batch
 from workbench.compiler.analysis.dense import (
     LARGE,
-    Index,
     Sweep,
-    indices_of,
     is_narrowed,
     sweeps_in,
 )

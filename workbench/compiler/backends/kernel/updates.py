@@ -1,25 +1,18 @@
 """Updates of part of an array, made in place in its buffer."""
 
-from collections.abc import Callable
-
 from jax import lax
 
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC
 from workbench.compiler.backends.kernel.arrays import Arrays
 from workbench.compiler.backends.kernel.elements import indexed, window_starts
 from workbench.compiler.backends.kernel.indices import Position
-from workbench.compiler.backends.kernel.ir import Node
 from workbench.compiler.backends.kernel.layout import Layout
 from workbench.compiler.backends.kernel.nests import Nest, copy, probed
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.backends.kernel.views import Buffer
 from workbench.compiler.ir.nodes import Op, kind_of
+from workbench.compiler.ir.ops.kept import SCATTERS
 
-#: For each scatter, the new element from the old one and the update.
-SCATTERS: dict[str, Callable[[Node, Node], Node]] = {
-    "scatter": lambda _, new: new,
-    **{f"scatter-{kind}": ARITHMETIC[kind] for kind in ("add", "sub", "mul", "min", "max")},
-}
 UPDATES = frozenset({"update", *SCATTERS})
 
 
@@ -45,7 +38,8 @@ def _scatter(arrays: Arrays, op: Op, buffer: Buffer) -> Buffer:
     def visit(position: Position) -> None:
         place, fits = indexed(arrays[indices], whole.shape, position, updates.shape, tuple(dims))
         old = buffer.at(place, is_sealed=False)
-        new = SCATTERS[kind_of(op)](old, arrays[updates].at(position))
+        how, new = SCATTERS[kind_of(op)], arrays[updates].at(position)
+        new = new if how == "set" else ARITHMETIC[how](old, new)
         buffer.put(
             place, new if op.params["mode"] == lax.GatherScatterMode.CLIP else fits.select(new, old)
         )

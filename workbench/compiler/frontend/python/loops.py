@@ -90,7 +90,7 @@ class _Loop:
 
     def emit(self, block: Block, again: Any) -> None:
         forms = self.forms
-        # Under vmap, the lanes that a block is not for run it too, and might never leave this loop.
+        # Under vmap, the members that a block is not for run it too, and might never leave.
         wanted = [level.predicate for level in current().levels]
 
         def step(running: Any, done: Any, state: list[Any]) -> tuple[Any, Any, list[Any]]:

@@ -58,6 +58,7 @@ elementwise(
     fold=np.negative,
     simplify=lambda b, x: op.args[0] if (op := x.made_by("neg")) else None,
     partials=("-1",),
+    degrees=lambda op: (1,),
     linear=ALL,
 )
 
@@ -83,6 +84,7 @@ elementwise(
     simplify=_mul,
     partials=("b", "a"),
     scales=(0, 1),
+    degrees=lambda op: (1, 1),
     commutes=True,
     identity=lambda dtype: 1,
 )
@@ -98,6 +100,7 @@ elementwise(
     partials=("1 / b", "1 / b * out * -1"),
     domain=lambda a, b: abs(b) > 0,
     scales=(0,),
+    degrees=lambda op: (1, -1),
     cost=Cost.DIVISION,
 )
 
@@ -143,6 +146,7 @@ elementwise(
     fold=np.power,
     partials=("b * a ** (b - 1)", "log(1 if a == 0 else a) * out"),
     domain=lambda a, b: (a > 0) & np.isfinite(a**b),
+    degrees=lambda op: None if (b := uniform(op.args[1])) is None else (float(b), 0),
     units=lambda op: op.result.size * (3 if halves_of(op) is None else 0.5),
     cost=Cost.TRANSCENDENTAL,
 )
@@ -159,6 +163,7 @@ elementwise(
     simplify=lambda b, x, y: x if y == 1 else None,
     partials=("y * x ** (y - 1) if y != 0 else 0",),
     domain=lambda x, y: (y >= 0) | (abs(x) > 0),
+    degrees=lambda op: (op.params["y"],),
 )
 
 

@@ -30,7 +30,9 @@ _as_in_numpy("exp", "out", _exp_fits)
 _as_in_numpy("expm1", "exp(x)", _exp_fits)
 _as_in_numpy("log", "1 / x", lambda x: x > 0)
 _as_in_numpy("log1p", "1 / (1 + x)", lambda x: x > -1)
-_as_in_numpy("sqrt", "0.5 * (1 / out)", lambda x: x > 0, cost=Cost.DIVISION)
+_as_in_numpy(
+    "sqrt", "0.5 * (1 / out)", lambda x: x > 0, cost=Cost.DIVISION, degrees=lambda op: (0.5,)
+)
 _as_in_numpy("cbrt", "(1 / 3) * out ** -2", lambda x: abs(x) > 0)
 _as_in_numpy("sin", "cos(x)", everywhere)
 _as_in_numpy("cos", "-1 * sin(x)", everywhere)
@@ -41,7 +43,12 @@ _as_in_numpy("tanh", "1 - out ** 2", everywhere)
 _as_in_numpy("atan", "1 / (1 + x ** 2)", everywhere)
 
 function(
-    "rsqrt", "-0.5 * (out / x)", lambda x: x > 0, fold=lambda x: 1 / np.sqrt(x), cost=Cost.DIVISION
+    "rsqrt",
+    "-0.5 * (out / x)",
+    lambda x: x > 0,
+    fold=lambda x: 1 / np.sqrt(x),
+    cost=Cost.DIVISION,
+    degrees=lambda op: (-0.5,),
 )
 function("exp2", "log(2) * out", lambda x: np.isfinite(np.exp2(x)))
 function("asin", "rsqrt((1 - x) * (1 + x))", lambda x: abs(x) < 1)

@@ -66,6 +66,8 @@ movement(
     },
     fold=lambda x, starts, limits, strides: x[tuple(map(slice, starts, limits, strides))],
     simplify=_slice,
+    is_view=True,
+    selects=True,
     cost=Cost.FREE,
     axis=lambda op, position, axis: (
         axis if op.result.shape[axis] == op.args[0].shape[axis] else None
@@ -152,6 +154,7 @@ movement(
     lambda x, indices, axis: (*x[:axis], *indices, *x[axis + 1 :]),
     fold=lambda x, indices, axis: np.take(x, indices, axis, mode="clip"),
     simplify=_take,
+    selects=True,
     units=lambda op: op.result.size,
 )
 
@@ -185,6 +188,7 @@ movement(
     },
     fold=lambda x, *starts, sizes: x[_inside(starts, sizes, x.shape)],
     simplify=_window,
+    selects=True,
     units=lambda op: op.result.size,
 )
 

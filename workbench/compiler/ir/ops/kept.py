@@ -11,9 +11,11 @@ from workbench.compiler.ir.nodes import Op, Opaque, Value, kind_of
 from workbench.compiler.ir.ops import small
 from workbench.compiler.ir.ops.reductions import subscripts
 from workbench.compiler.ir.table import (
+    TABLE,
     Cost,
     Derivative,
     define,
+    definition,
     everywhere,
     largest_size,
     nowhere_known,
@@ -36,11 +38,15 @@ _kept("cummin", axis=_unless_scanned)
 _kept("cumlogsumexp", axis=_unless_scanned, cost=Cost.TRANSCENDENTAL)
 _kept("argmax", partials=Derivative.ZERO)
 _kept("argmin", partials=Derivative.ZERO)
-_kept("nextafter", partials=Derivative.ZERO, fold=np.nextafter)
+_kept("nextafter", partials=Derivative.ZERO, fold=np.nextafter, is_pointwise=True)
+_kept("log2", domain=lambda x, **_: x > 0, cost=Cost.TRANSCENDENTAL, is_pointwise=True)
 _kept("in_double", partials=Derivative.ZERO)
+_kept("optimization_barrier", is_arithmetic=True)
 _kept("tile", linear=(0,))
 _kept("reduce_window_sum", linear=(0,))
-_kept("gather", linear=(0,), units=lambda op: op.result.size, decomposition=small.gather)
+_kept(
+    "gather", linear=(0,), selects=True, units=lambda op: op.result.size, decomposition=small.gather
+)
 _kept(
     "pad",
     linear=(0, 1),
@@ -63,21 +69,27 @@ def _scattered_axis(op: Op, position: int, axis: int) -> int | None:
 
 #: The names that `jax.checkpoint` has had.
 CHECKPOINTS = ("checkpoint", "remat2")
-SCATTERS = ("scatter", "scatter-add", "scatter-sub")
-_COMBINING: list[Any] = [lambda _, new: new, jnp.add, lax.sub]
-for _primitive, _combine in zip(SCATTERS, _COMBINING, strict=True):
-    _kept(
-        _primitive,
-        linear=(0, 2),
-        axis=_scattered_axis,
-        units=lambda op: op.args[2].size,
-        decomposition=small.scatter(_combine),
-    )
+#: And those of the primitive of `lax.empty`.
+UNINITIALISED = ("empty", "empty2")
+
+
+def _scatter(primitive: str, scatters: str, **facts: Any) -> None:
+    usual = {"axis": _scattered_axis, "units": lambda op: op.args[2].size}
+    _kept(primitive, scatters=scatters, **usual | facts)
+
+
+_scatter("scatter", "set", linear=(0, 2), decomposition=small.scatter(lambda _, new: new))
+_scatter("scatter-add", "add", linear=(0, 2), decomposition=small.scatter(jnp.add))
+_scatter("scatter-sub", "sub", linear=(0, 2), decomposition=small.scatter(lax.sub))
+for _kind in ("mul", "min", "max"):
+    _scatter(f"scatter-{_kind}", _kind)
+#: By the name of each scatter, what it does to an element.
+SCATTERS = {kind: entry.scatters for kind, entry in TABLE.items() if entry.scatters}
 
 
 def row_update(op: Op) -> str | None:
     """For `x.at[i].set(row)` or `.add(row)` along the first axis, which of the two it is."""
-    if not isinstance(op, Opaque) or op.primitive not in SCATTERS[:2]:
+    if (how := definition(op).scatters) not in ("set", "add"):
         return None
     (array, index, update), dims = op.args, op.params["dimension_numbers"]
     first_axis = (
@@ -85,22 +97,22 @@ def row_update(op: Op) -> str | None:
     )
     whole_row = index.shape == (1,) and update.shape == array.shape[1:]
     if first_axis and whole_row and op.params["mode"] != lax.GatherScatterMode.CLIP:
-        return "set" if op.primitive == "scatter" else "add"
+        return how
     return None
 
 
 def _is_plain_call(op: Op, name: str) -> bool:
     """With no weights and no mask, the rule of such a function is the derivative of its code."""
-    is_wrapped = isinstance(op, Opaque) and op.body is not None and name in op.primitive
+    is_wrapped = library_function(op) == name
     return is_wrapped and len(op.args) == len(op.results) == 1 and op.result.type.is_float
 
 
 def is_log_sum(op: Op) -> bool:
-    return _is_plain_call(op, "logsumexp")
+    return _is_plain_call(op, "logsumexp_impl")
 
 
 def is_softmax(op: Op) -> bool:
-    return _is_plain_call(op, ":_softmax")
+    return _is_plain_call(op, "softmax")
 
 
 def _is_positive_definite(a: Any, **_: Any) -> bool:
@@ -157,7 +169,6 @@ _kept(
         / max(op.args[1].shape[op.params["dimension_numbers"].rhs_spec[0]], 1)
     ),
 )
-_kept("threefry2x32", partials=Derivative.ZERO, cost=Cost.TRANSCENDENTAL)
 
 
 def _untransformed_axis(op: Op, position: int, axis: int) -> int | None:
@@ -165,7 +176,7 @@ def _untransformed_axis(op: Op, position: int, axis: int) -> int | None:
 
 
 for _primitive in ("complex", "conj", "imag", "real"):
-    _kept(_primitive, is_real_linear=True)
+    _kept(_primitive, is_real_linear=True, is_arithmetic=True)
 _kept(
     "fft",
     cost=Cost.LIBRARY,
@@ -201,8 +212,6 @@ def _complex_product(op: Op) -> small.Decomposition | None:
 
 
 _kept("dot_general", domain=nowhere_known, cost=Cost.LIBRARY, decomposition=_complex_product)
-# It draws other numbers each time that it runs, though JAX gives it no effect.
-_kept("rng_uniform", partials=Derivative.ZERO, cost=Cost.LIBRARY, is_pinned=True)
 
 #: JAX's sums in log space, each with the number of its first operands that are terms.
 _LOG_SUMS = {"logaddexp": 2, "logaddexp2": 2, "logsumexp_impl": 1}

@@ -83,6 +83,7 @@ movement(
     },
     fold=lambda x, shape: x.reshape(shape),
     simplify=_reshape,
+    is_view=True,
     cost=Cost.FREE,
     is_transparent=True,
     axis=_reshaped_axis,
@@ -113,6 +114,7 @@ movement(
     primitives={"broadcast_in_dim": _read_broadcast},
     fold=np.broadcast_to,
     simplify=_broadcast,
+    is_view=True,
     cost=Cost.FREE,
     is_transparent=True,
     axis=lambda op, position, axis: axis,
@@ -140,6 +142,7 @@ movement(
     },
     fold=np.transpose,
     simplify=_transpose,
+    is_view=True,
     axis=lambda op, position, axis: op.params["axes"].index(axis),
     batch=lambda b, op, rows: b.emit(op.kind, *rows.values, axes=(0, *shifted(op.params["axes"]))),
 )
@@ -158,6 +161,7 @@ movement(
     primitives={"rev": lambda b, x, dimensions: b.emit("reverse", x, axes=ints(dimensions))},
     fold=lambda x, axes: np.flip(x, axes),
     simplify=_reverse,
+    is_view=True,
     axis=lambda op, position, axis: None if axis in op.params["axes"] else axis,
     batch=along_later_axes,
 )

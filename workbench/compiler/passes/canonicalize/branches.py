@@ -21,7 +21,7 @@ FLATTENED = rule("flatten", "branch as a phi", "if c then a else b = φ[c](a, b)
 def _test_of(select: Op, position: int) -> tuple[Value, bool, Shape]:
     """The flag that picks this operand, the value for which it does, and its shape there.
 
-    The shape has no trailing ones, so that it is the same for every array with these lanes.
+    The shape has no trailing ones, so that it is the same for every array with these members.
     """
     flag, wanted = plain_flag(select.args[0], position == 1)
     shape = select.args[0].shape

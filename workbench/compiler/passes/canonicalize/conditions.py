@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from workbench import compat
+from workbench.compiler.analysis.axes import arrival
 from workbench.compiler.frontend.jaxprs import capture, trace_into
 from workbench.compiler.ir.builder import Builder, Env
 from workbench.compiler.ir.constants import constant
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.emit import as_function
 from workbench.compiler.ir.nodes import BOOL, Op, Opaque, Region, Shape, Value
-from workbench.compiler.ir.table import TABLE, definition, following_axis, is_elementwise, positions
+from workbench.compiler.ir.table import (
+    TABLE,
+    definition,
+    following_axis,
+    is_elementwise,
+    is_extreme,
+    positions,
+)
 
 _ALWAYS = constant(True, BOOL)
 
@@ -45,7 +53,7 @@ class Condition(NamedTuple):
     def picked_by(cls, op: Op, position: int) -> "Condition | None":
         """That an element is read by a gather or a slice, or is the extreme one."""
         entry, operand = definition(op), op.args[position]
-        if TABLE[entry.combines].passes_over if entry.combines else entry.passes_over:
+        if is_extreme(op):
             shape = operand.shape if entry.combines else op.result.shape
             return cls(_ALWAYS, True, (_View("wins", shape, (op, position)),))
         is_read = (entry.moves or entry.kind == "gather") and position == 0
@@ -148,8 +156,7 @@ def _followed(region: Region, position: int, axis: int) -> int | None:
     axes: dict[Value, int] = {region.params[position]: axis}
     for op in region.ops:
         if not axes.keys().isdisjoint(operands(op)):
-            found = {following_axis(op, k, axes[x]) for k, x in enumerate(op.args) if x in axes}
-            if len(found) != 1 or (out := found.pop()) is None:
+            if (out := arrival(op, axes)) is None:
                 return None
             axes[op.result] = out
     return axes.get(region.results[0])

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.compiler.analysis.linearity import linear_in, summands
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import foldable, is_finite, uniform
 from workbench.compiler.ir.nodes import Op, Opaque, Value
 from workbench.compiler.ir.ops.kept import log_terms
-from workbench.compiler.ir.table import linear_operands
+from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.canonicalize.stable import is_shifted
 
 
@@ -17,8 +18,9 @@ def _is_shifted_sum(x: Value, depth: int = 6) -> bool:
     """A sum whose largest term is shifted to 1, and so is zero only if all are impossible."""
     if power := x.made_by("exp"):
         return is_shifted(power.args[0])
-    op = x.made_by("sum", "add", "abs", "reshape", "select") if depth else None
-    terms = [y for y in op.args[op.kind == "select" :] if uniform(y) != 0] if op else []
+    if (op := x.op) is None or not depth:
+        return False
+    terms = [y for y in (op.args if op.kind == "abs" else summands(op)) if uniform(y) != 0]
     return bool(terms) and all(_is_shifted_sum(term, depth - 1) for term in terms)
 
 
@@ -31,11 +33,11 @@ def _is_of_products(x: Value, depth: int = 6) -> bool:
     if (op := x.op) is None or op.regions or not depth:
         return False
     varying = [y for y in op.args if y.active]
-    if op.kind in ("mul", "dot") and len(varying) == 2:
+    if len(definition(op).scales) == len(varying) == 2:
         return True
-    is_linear = linear_operands(op) or (op.kind in ("mul", "div") and varying == op.args[:1])
+    is_linear = linear_in(op, varying) is not None
     is_plain = all(y.active or is_finite(y) for y in op.args)
-    return bool(is_linear) and is_plain and all(_is_of_products(y, depth - 1) for y in varying)
+    return is_linear and is_plain and all(_is_of_products(y, depth - 1) for y in varying)
 
 
 def _needs_gate(term: Value) -> bool:

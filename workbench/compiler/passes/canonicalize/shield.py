@@ -77,7 +77,7 @@ def _is_pointwise(op: Op) -> bool:
 
 def _tests_for_nan(test: Value) -> bool:
     op = plain_flag(test, True)[0].op
-    if op is not None and op.kind in ("any", "all", "and", "or"):
+    if op is not None and (definition(op).combines or op.kind) in ("and", "or"):
         return any(map(_tests_for_nan, op.args))
     is_own_test = op is not None and op.kind in ("eq", "ne") and op.args[0] is op.args[1]
     return is_own_test or (op is not None and op.kind == "is_finite")

@@ -1,136 +1,105 @@
 """Stable forms: the same function, written so that it neither overflows nor cancels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from workbench.compiler.calculus.rules import Rule, rule
-from workbench.compiler.calculus.sides import side_of
-from workbench.compiler.ir.builder import Builder, if_rewritten
+from workbench.compiler.analysis.linearity import summands
+from workbench.compiler.calculus.rules import rule
+from workbench.compiler.ir.builder import Builder, unbroadcast
 from workbench.compiler.ir.constants import uniform
-from workbench.compiler.ir.nodes import Op, Region, Value
-from workbench.compiler.ir.sites import fingerprint
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.ir.nodes import Value
+from workbench.compiler.rewrite import Pass, switch
+from workbench.compiler.rewrite.local import LocalRewrites, Match, Proposal, Propose, replacing_by
+from workbench.compiler.rewrite.patterns import matches, parsed
 
 STABLE = switch(
     "stable_form", "value", "Replace an expression by its numerically stable form.", prior=0.3
 )
-
-#: Given the operands of an operation, it declines, or returns a way to build the replacement.
-Match = Callable[..., Callable[[Builder], Value] | None]
-FORMS: list[tuple[Rule, str, Match]] = []
+REWRITES = LocalRewrites()
+_ROOT = parsed("sqrt(x) | reshape(sqrt(x))")
 
 
-def stable_form(name: str, statement: str, *kinds: str) -> Callable[[Match], Match]:
-    """A decorator that adds a form for operations of these kinds to the table."""
-    entry = rule(name, "stable form", statement)
-
-    def add(match: Match) -> Match:
-        FORMS.extend((entry, kind, match) for kind in kinds)
-        return match
-
-    return add
+def stable_form(name: str, statement: str, pattern: str) -> Callable[[Propose], Propose]:
+    """A decorator that adds a form which a function builds."""
+    return REWRITES.on(pattern, rule(name, "stable form", statement), STABLE, prefix=name)
 
 
-def _operand(x: Value | None, kind: str) -> Value | None:
-    op = x.made_by(kind) if x is not None else None
-    return op.args[0] if op else None
+def equations(name: str, *written: str, statement: str | None = None) -> None:
+    """Add a form that equations state in full. The trace shows the first, or `statement`."""
+    for equation in written:
+        before, after = equation.split(" = ")
+        stable_form(name, statement or written[0], before)(replacing_by(parsed(after)))
 
 
-def _beside_one(x: Value) -> Value | None:
-    """The y of x = 1 + y."""
-    if op := x.made_by("add"):
-        for one, y in (op.args, op.args[::-1]):
-            if uniform(one) == 1:
-                return y
-    return None
-
-
-@stable_form("softplus", "log(1 + exp(x)) = softplus(x)", "log", "log1p")
-def _softplus(op: Op) -> Callable[[Builder], Value] | None:
-    x = _operand(op.args[0] if op.kind == "log1p" else _beside_one(op.args[0]), "exp")
-    return None if x is None else lambda b: b.emit("softplus", x)
-
-
-@stable_form("log-sigmoid", "log(sigmoid(x)) = -softplus(-x)", "log")
-def _log_sigmoid(op: Op) -> Callable[[Builder], Value] | None:
-    x = _operand(op.args[0], "sigmoid") or _operand(op.args[0], "logistic")
-    return None if x is None else lambda b: b.emit("neg", b.emit("softplus", b.emit("neg", x)))
-
-
-@stable_form("log-cosigmoid", "log(1 - sigmoid(x)) = -softplus(x)", "log")
-def _log_cosigmoid(op: Op) -> Callable[[Builder], Value] | None:
-    difference = op.args[0].made_by("sub")
-    if difference is None or uniform(difference.args[0]) != 1:
-        return None
-    x = _operand(difference.args[1], "sigmoid") or _operand(difference.args[1], "logistic")
-    return None if x is None else lambda b: b.emit("neg", b.emit("softplus", x))
-
-
-@stable_form("log1p", "log(1 + x) = log1p(x)", "log")
-def _log1p(op: Op) -> Callable[[Builder], Value] | None:
-    x = _beside_one(op.args[0])
-    return None if x is None else lambda b: b.emit("log1p", x)
-
-
-@stable_form("expm1", "exp(x) - 1 = expm1(x)", "sub")
-def _expm1(op: Op) -> Callable[[Builder], Value] | None:
-    left, right = op.args
-    if uniform(right) == 1 and (x := _operand(left, "exp")):
-        return lambda b: b.emit("exp_minus_one", x)
-    if uniform(left) == 1 and (y := _operand(right, "exp")):
-        return lambda b: b.emit("neg", b.emit("exp_minus_one", y))
-    return None
+equations("softplus", "log(1 + exp(x)) = softplus(x)", "log1p(exp(x)) = softplus(x)")
+equations("log-sigmoid", "log(sigmoid(x)) = -softplus(-x)", "log(logistic(x)) = -softplus(-x)")
+equations(
+    "log-cosigmoid", "log(1 - sigmoid(x)) = -softplus(x)", "log(1 - logistic(x)) = -softplus(x)"
+)
+equations("log1p", "log(1 + x) = log1p(x)")
+equations(
+    "expm1",
+    "exp(x) - 1 = exp_minus_one(x)",
+    "1 - exp(x) = -exp_minus_one(x)",
+    statement="exp(x) - 1 = expm1(x)",
+)
 
 
 @stable_form(
-    "sigmoid", "k / (1 + exp(-x)) = k·sigmoid(x), exp(x) / (1 + exp(x)) = sigmoid(x)", "div"
+    "sigmoid",
+    "k / (1 + exp(-x)) = k·sigmoid(x), exp(x) / (1 + exp(x)) = sigmoid(x)",
+    "k / (1 + (power := exp(x)))",
 )
-def _sigmoid(op: Op) -> Callable[[Builder], Value] | None:
-    top, power = op.args[0], _beside_one(op.args[1])
-    x = _operand(power, "exp")
-    if x is None:
-        return None
-    if top is power:
-        return lambda b: b.emit("sigmoid", x)
-    if uniform(top) is not None and abs(uniform(top)) <= 1:
-        return lambda b: b.emit("mul", top, b.emit("sigmoid", b.emit("neg", x)))
-    return lambda b: b.emit("times_sigmoid", top, b.emit("neg", x))
+def _sigmoid(match: Match, k: Value, power: Value, x: Value) -> Proposal:
+    if k is power:
+        return Proposal(lambda b: b.emit("sigmoid", x))
+    if uniform(k) is not None and abs(uniform(k)) <= 1:
+        return Proposal(lambda b: b.emit("mul", k, b.emit("sigmoid", b.emit("neg", x))))
+    return Proposal(lambda b: b.emit("times_sigmoid", k, b.emit("neg", x)))
 
 
-@stable_form("logsumexp", "log(Σ exp(x)) = m + log(Σ exp(x - m)), with m = max(x)", "log")
-def _logsumexp(op: Op) -> Callable[[Builder], Value] | None:
-    kept = op.args[0]
-    total = (_operand(kept, "reshape") or kept).made_by("sum")
-    x = _operand(total.args[0], "exp") if total else None
-    if total is None or x is None or is_shifted(x):
-        return None
-    axes = total.params["axes"]
+@stable_form(
+    "logsumexp",
+    "log(Σ exp(x)) = m + log(Σ exp(x - m)), with m = max(x)",
+    "log(total := sum(exp(x))) | log(reshape(total := sum(exp(x))))",
+)
+def _logsumexp(match: Match, total: Value, x: Value) -> Proposal | None:
+    assert total.op is not None
+    axes = total.op.params["axes"]
 
     def build(b: Builder) -> Value:
         top = _finite_shift(b, b.emit("amax", b.emit("stop_gradient", x), axes=axes))
         shift = b.reshape(top, [1 if k in axes else n for k, n in enumerate(x.shape)])
         rest = b.emit("sum", b.emit("exp", b.emit("sub", x, shift)), axes=axes)
-        return b.reshape(b.emit("add", top, b.emit("log", rest)), kept.shape)
+        shape = unbroadcast(match.op.args[0]).shape
+        return b.reshape(b.emit("add", top, b.emit("log", rest)), shape)
 
-    return build
+    return None if is_shifted(x) else Proposal(build)
 
 
 @stable_form(
     "logaddexp",
     "log(exp(x) + exp(y)) = m + log(exp(x - m) + exp(y - m)), with m = max(x, y)",
-    "log",
+    "log(exp(x) + exp(y))",
 )
-def _logaddexp(op: Op) -> Callable[[Builder], Value] | None:
-    total = op.args[0].made_by("add")
-    x, y = (_operand(arg, "exp") for arg in total.args) if total else (None, None)
-    if x is None or y is None or is_shifted(x):
-        return None
-
+def _logaddexp(match: Match, x: Value, y: Value) -> Proposal | None:
     def build(b: Builder) -> Value:
         top = _finite_shift(b, b.emit("stop_gradient", b.emit("max", x, y)))
         rest = b.emit("add", *(b.emit("exp", b.emit("sub", z, top)) for z in (x, y)))
         return b.emit("add", top, b.emit("log", rest))
 
-    return build
+    return None if is_shifted(x) and is_shifted(y) else Proposal(build)
+
+
+@stable_form(
+    "squared-norm",
+    "sqrt(x)² = x, for a sum of squares x",
+    "(root ** 2) | (root * root)",
+)
+def _squared_norm(match: Match, root: Value) -> Proposal | None:
+    for bound in matches(_ROOT, root, {}):
+        if _is_nonnegative(x := bound["x"]):
+            return Proposal(lambda b: b.reshape(x, root.shape))
+    return None
 
 
 def _finite_shift(b: Builder, top: Value) -> Value:
@@ -156,40 +125,15 @@ def _is_nonnegative(x: Value, depth: int = 4) -> bool:
         summed, batch = op.params.get("dims", (((), ()), ((), ())))
         whole = len(summed[0]) + len(batch[0]) == len(op.args[0].shape)
         return op.kind == "mul" or (whole and summed[0] == summed[1] and batch[0] == batch[1])
-    if op.kind in ("add", "sum", "reshape"):
-        return all(_is_nonnegative(arg, depth - 1) for arg in op.args)
+    if terms := summands(op):
+        return all(_is_nonnegative(term, depth - 1) for term in terms)
     return op.kind in ("abs", "exp") or (op.kind == "integer_pow" and op.params["y"] % 2 == 0)
-
-
-@stable_form("squared-norm", "sqrt(x)² = x, for a sum of squares x", "integer_pow", "mul", "pow")
-def _squared_norm(op: Op) -> Callable[[Builder], Value] | None:
-    exponent = uniform(op.args[1]) if op.kind == "pow" else op.params.get("y")
-    squares = exponent == 2 or (op.kind == "mul" and op.args[0] is op.args[1])
-    x = _operand(_operand(op.args[0], "reshape") or op.args[0], "sqrt") if squares else None
-    if x is None or not _is_nonnegative(x):
-        return None
-    return lambda b: b.reshape(x, op.args[0].shape)
-
-
-def _run(region: Region, context: Context) -> Region | None:
-    def replace(b: Builder, op: Op) -> Sequence[Value] | None:
-        for entry, kind, match in FORMS:
-            if op.kind == kind and op.result.type.is_float and (build := match(op)):
-                site = fingerprint(entry.name, [op])
-                if not context.decide(STABLE, site, True, at=op):
-                    return None
-                new = b.broadcast(build(b), op.result.shape)
-                context.rewrote(entry, op, side_of(op.result), side_of(new), site=site)
-                return [new]
-        return None
-
-    return if_rewritten(region, replace)
 
 
 STABLE_FORMS = Pass(
     "stable forms",
     "Rewrites what would overflow or cancel.",
-    _run,
+    REWRITES.run,
     (STABLE,),
     is_phi_calculus=False,
 )

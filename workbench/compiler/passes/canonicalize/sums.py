@@ -1,21 +1,20 @@
 """Taking the active part of a sum over data outside it, so that the data are only added up."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.calculus.sums import Factored, factored
 from workbench.compiler.cost import estimate
-from workbench.compiler.ir.builder import Builder, if_rewritten
+from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import uniform
-from workbench.compiler.ir.nodes import Op, Region, Shape, Value
-from workbench.compiler.ir.sites import fingerprint
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.ir.nodes import Op, Shape, Value
+from workbench.compiler.rewrite import Pass, switch
+from workbench.compiler.rewrite.local import LocalRewrites, Match, Proposal
 
 FACTOR = switch("factor_sum", "value", "Take active factors and addends out of a sum over data.")
 FACTORED = rule("factor-sum", "invariant part of a sum", "Σ (c + k·x[j]) = n·c + k·Σ x[j]")
+REWRITES = LocalRewrites()
 
 _LARGEST_CONSTANT = 1e4
 #: The check for overflow is a test, a branch and their copies.
@@ -60,39 +59,30 @@ def _unscaled(x: Value, depth: int = 4) -> tuple[float, Build]:
     return math.prod(factors), lambda b: b.emit("mul", *(build(b) for build in builds))
 
 
-def _with_constant_outside(op: Op) -> Build | None:
+@REWRITES.on("sum(x)", FACTORED, FACTOR)
+def _constant_outside(match: Match, x: Value) -> Proposal | None:
     """XLA would write c·x to memory before it sums (c·x)·y."""
-    factor, rest = _unscaled(op.args[0])
-    if abs(factor) == 1:
+    op, on, (factor, rest) = match.op, match.context.target, _unscaled(x)
+    if x.active or abs(factor) == 1:
         return None
-    return lambda b: b.emit("mul", factor, b.emit("sum", rest(b), **op.params))
+    summing = estimate.work([op], on)
+    return Proposal(
+        lambda b: b.emit("mul", factor, b.emit("sum", rest(b), **op.params)),
+        (summing + x.type.nbytes * on.byte, summing),
+    )
 
 
-def _run(region: Region, context: Context) -> Region | None:
-    def factor(b: Builder, op: Op) -> Sequence[Value] | None:
-        if op.kind != "sum" or not op.result.type.is_float:
-            return None
-        (x,) = op.args
-        axes = op.params["axes"]
-        found = factored(x, axes) if x.active else None
-        build = None if x.active else _with_constant_outside(op)
-        if found is not None:
-            build = partial(_plain_sum, found=found, full=x.shape, axes=axes)
-        if build is None:
-            return None
-        on, site = context.target, fingerprint("sum", [op])
-        new = estimate.work([op], on) + _KERNELS_TO_CHECK * on.launch * bool(found)
-        # A constant factor costs an iteration through memory, and an active one its derivative.
-        old = estimate.work([op], on) + x.type.nbytes * on.byte
-        if found is not None:
-            old = estimate.gradient([*(step for step, _ in found.steps), op], on)
-        if not context.pays(FACTOR, site, old, new, op):
-            return None
-        total = b.reshape(build(b), op.result.shape)
-        context.rewrote(FACTORED, op, side_of(op.result), side_of(total), site=site)
-        return [total]
-
-    return if_rewritten(region, factor)
+@REWRITES.on("sum(x)", FACTORED, FACTOR)
+def _active_part_outside(match: Match, x: Value) -> Proposal | None:
+    """The terms then need no derivative."""
+    op, on, axes = match.op, match.context.target, match.op.params["axes"]
+    if not x.active or (found := factored(x, axes)) is None:
+        return None
+    old = estimate.gradient([*(step for step, _ in found.steps), op], on)
+    return Proposal(
+        lambda b: b.reshape(_plain_sum(b, found, x.shape, axes), op.result.shape),
+        (old, estimate.work([op], on) + _KERNELS_TO_CHECK * on.launch),
+    )
 
 
-SUMS = Pass("sums", "Takes the active part of a sum over data outside it.", _run, (FACTOR,))
+SUMS = Pass("sums", "Takes the active part of a sum over data outside it.", REWRITES.run, (FACTOR,))

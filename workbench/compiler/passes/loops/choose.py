@@ -9,7 +9,8 @@ from workbench.compiler.calculus.sides import Iterated, Recurrence
 from workbench.compiler.ir.builder import Builder, if_rewritten, rewritten
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value
-from workbench.compiler.passes.loops.strategies import MODES, REPLACEMENTS
+from workbench.compiler.ir.table import draws
+from workbench.compiler.passes.loops.strategies import MODES
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step, legal_modes
 from workbench.compiler.passes.loops.strategies.checkpointed import Checkpointed
 from workbench.compiler.passes.loops.transforms.building import each_loop, why_shut
@@ -35,13 +36,16 @@ def _replacing(
     strategies: Sequence[type[Replacement]], region: Region, context: Context
 ) -> Region | None:
     rule = partial(_replaced, strategies, context)
-    return each_loop(region, rule, outermost_first=strategies[0].is_outermost_first)
+    changed = each_loop(region, rule, outermost_first=strategies[0].is_outermost_first)
+    return changed and strategies[0].step.finish(changed, context)
 
 
 def replacing(step: Step) -> Pass:
     """The pass that tries the strategies of this step."""
-    kinds = [kind for kind in REPLACEMENTS if kind.step is step]
-    return Pass(*step, partial(_replacing, kinds), tuple(kind.switch for kind in kinds))
+    kinds = [kind for kind in Replacement.found if kind.step is step]
+    return Pass(
+        step.name, step.help, partial(_replacing, kinds), tuple(kind.switch for kind in kinds)
+    )
 
 
 def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | None:
@@ -50,7 +54,7 @@ def _as_written(context: Context, b: Builder, loop: Loop) -> Sequence[Value] | N
     def silenced(b: Builder, op: Op) -> list[Value] | None:
         return [] if op.has_effects and not op.results and not op.regions else None
 
-    if loop.length is not None or any(getattr(op, "draws", False) for op in loop.body.walk()):
+    if loop.length is not None or any(map(draws, loop.body.walk())):
         return None
     quiet = replace(
         loop, results=[x.fresh() for x in loop.results], regions=[rewritten(loop.body, silenced)]

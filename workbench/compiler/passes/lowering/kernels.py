@@ -12,7 +12,7 @@ from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.dataflow import inputs_of
 from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region
 from workbench.compiler.passes.lowering import dense
-from workbench.compiler.passes.lowering.schedules import SCHEDULE_DECISIONS, scheduled
+from workbench.compiler.passes.lowering.options import SCHEDULE_DECISIONS, scheduled
 from workbench.compiler.passes.lowering.small_algebra import allows_kernel
 from workbench.compiler.rewrite import Context, Pass, switch
 from workbench.compiler.rewrite.records import HELPERS, IS_KERNEL

@@ -16,8 +16,8 @@ from workbench.compiler.ir.dataflow import free_values, inputs_of
 from workbench.compiler.ir.nodes import Op, Region, Value, kind_of
 from workbench.compiler.ir.ops.kept import CONVOLUTION
 from workbench.compiler.ir.table import definition
-from workbench.compiler.passes.lowering.schedules import width_of
-from workbench.compiler.passes.lowering.tiles import Tiles, in_memory
+from workbench.compiler.passes.lowering.options.base import width_of
+from workbench.compiler.passes.lowering.options.tiles import Tiles, in_memory
 
 #: The time of a byte that every chunk goes over, against that of one which is streamed once.
 _CACHED, _UNCACHED = 0.1, 2

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from workbench.compiler.analysis.axes import Index, indices_of
+from workbench.compiler.analysis.dense import is_end
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Op, Region, Value
-from workbench.compiler.ir.ops.reductions import subscripts_of
 from workbench.compiler.ir.sites import Namer, Site, digest
 from workbench.compiler.ir.table import (
     TABLE,
     definition,
-    following_axis,
-    is_elementwise,
+    is_extreme,
     is_native,
     largest_size,
 )
@@ -27,20 +27,10 @@ _LARGE, _LEAST_SHARE = 2048, 0.05
 _MOST_AXES = 8
 
 
-class Link(NamedTuple):
-    """One index of an operation. Its slices along it can be computed apart."""
-
-    length: int
-    #: The axis of each operand that has it, by position.
-    operands: dict[int, int]
-    #: Its axis in the result, or None if it is reduced.
-    result: int | None
-
-
 @dataclass
 class Axis:
     length: int
-    links: dict[Op, Link]
+    links: dict[Op, Index]
     site: str = ""
     share: float = 0.0
 
@@ -88,39 +78,28 @@ def ranked(ops: Iterable[Op]) -> set[Value]:
     """
     taken, compared = set[Value](), set[Value]()
     for op in ops:
-        if op.kind in ("amax", "amin", "max", "min", "eq"):
+        if is_extreme(op) or op.kind == "eq":
             (compared if op.kind == "eq" else taken).update(op.args)
     return {x for x in taken & compared if x.type.is_float}
 
 
-def links_of(op: Op) -> Iterator[Link]:
-    if not is_native(op):
-        return
-    shape = op.result.shape
-    if is_elementwise(op) or op.kind == "broadcast":
-        for axis, n in enumerate(shape):
-            own = {k: axis for k, x in enumerate(op.args) if x.shape[axis : axis + 1] == (n,)}
-            yield Link(n, own, axis)
-    elif is_reduction(op):
-        axes = op.params["axes"]
-        for axis, n in enumerate(op.args[0].shape):
-            yield Link(n, {0: axis}, None if axis in axes else axis - sum(k < axis for k in axes))
-    elif op.kind == "dot":
-        *sides, out = subscripts_of(op)
-        for index in dict.fromkeys((*sides[0], *sides[1])):
-            own = {k: side.index(index) for k, side in enumerate(sides) if index in side}
-            n = next(op.args[k].shape[axis] for k, axis in own.items())
-            yield Link(n, own, out.index(index) if index in out else None)
-    elif TABLE[op.kind].moves:
-        for axis, n in enumerate(op.args[0].shape):
-            if (after := following_axis(op, 0, axis)) is not None:
-                yield Link(n, dict.fromkeys(range(len(op.args)), axis), after)
+def links_of(op: Op) -> list[Index]:
+    """The indices along which it can be cut, in the order of its operands' axes."""
+    entry = definition(op)
+    if not is_native(op) or not (entry.elementwise or entry.moves or is_end(op)):
+        return []
+    found = indices_of(op) if entry.elementwise or entry.axis else []
+    if entry.combines not in (None, "add"):
+        (x,) = op.args
+        found += [Index(x.shape[k], (k,), None) for k in op.params["axes"] if x.shape[k] > 1]
+    is_in_order = entry.elementwise or op.kind == "broadcast"
+    return found if is_in_order else sorted(found, key=lambda x: min(x.operands.items()))
 
 
 def axes_of(region: Region, place: str, context: Context) -> list[Axis]:
     """The weightiest axes of the region at `place`, the weightiest first."""
     ops, on = region.ops, context.target
-    own = {op: [Axis(x.length, {op: x}) for x in links_of(op) if x.length > 1] for op in ops}
+    own = {op: [Axis(x.length, {op: x}) for x in links_of(op)] for op in ops}
     joins = [
         (op.args[position].size, mine, theirs)
         for op in ops
@@ -196,7 +175,7 @@ def _name(axes: list[Axis], order: Mapping[Op, int], place: str, namer: Namer) -
         namer.axes |= {mark: axis.site for mark in marks(axis) if mark not in namer.axes}
 
 
-def on_slices(b: Builder, op: Op, link: Link, args: Sequence[Value], length: int) -> Value:
+def on_slices(b: Builder, op: Op, link: Index, args: Sequence[Value], length: int) -> Value:
     """`op` on operands that are cut down to `length` along the link."""
     params = dict(op.params)
     for key in {"shape", "limits"} & params.keys():

@@ -9,6 +9,7 @@ from jax import lax
 
 from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.data.summaries import places
 from workbench.compiler.passes.data.summaries.analysis import Analysis
 from workbench.compiler.passes.data.summaries.budget import Declined
@@ -65,13 +66,13 @@ def affine(analysis: Analysis, pick: Pick) -> Form:
         return [Block([Addend(ones(at), pick)])]
     if cases:
         return _sum(analysis, [_in_case(affine(analysis, case.pick), case, at) for case in cases])
-    if op.kind in ("add", "sub", "neg"):
-        *others, last = (affine(analysis, y) for y in elements.operands(pick))
-        return _sum(analysis, [*others, last if op.kind == "add" else _times(last, np.array(-1.0))])
+    if signs := definition(op).signs:
+        forms = zip(signs, (affine(analysis, y) for y in elements.operands(pick)), strict=True)
+        return _sum(analysis, [x if sign > 0 else _times(x, np.array(-1.0)) for sign, x in forms])
     if op.kind in ("mul", "div"):
         return _product(analysis, op, elements.operands(pick))
     if op.kind in ("sum", "dot"):
-        return _over_lanes(analysis, op, at)
+        return _over_terms(analysis, op, at)
     if isinstance(op, Opaque) and (product := _solve_as_product(analysis, op)):
         return affine(analysis, Pick(product, at))
     ratio, term = separated(analysis.equality, pick)
@@ -133,15 +134,15 @@ def _product(analysis: Analysis, op: Op | str, sides: list[Pick]) -> Form:
     return _sum(analysis, [blocks])
 
 
-def _over_lanes(analysis: Analysis, op: Op, at: Array) -> Form:
+def _over_terms(analysis: Analysis, op: Op, at: Array) -> Form:
     if (width := places.width_of(op)) > MOST_COLUMNS:
         raise Declined(f"its terms have more than {MOST_COLUMNS} columns of data")
-    lanes = places.lanes_of(op, at)
-    varying = sum(len(at) for own in lanes if any(own.starts.strides))
+    reduced = places.terms_of(op, at)
+    varying = sum(len(at) for own in reduced if any(own.starts.strides))
     analysis.budget.afford(_BYTES_PER_NUMBER * width * varying)
     forms = []
     for k in range(width):
-        sides = [Pick(x, own.lane(k)) for x, own in zip(op.args, lanes, strict=True)]
+        sides = [Pick(x, own.term(k)) for x, own in zip(op.args, reduced, strict=True)]
         is_dot = op.kind == "dot"
         forms.append(_product(analysis, "mul", sides) if is_dot else affine(analysis, sides[0]))
         # An addend may be a sum itself, so the first tells more than the shapes do.

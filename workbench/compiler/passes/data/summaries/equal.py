@@ -105,7 +105,7 @@ class Equality:
         return None if any(key is self._positions.get(x.shape) for key in keys) else keys
 
     def _reduced(self, x: Value, axes: list[int], kept: list[int]) -> list[Array]:
-        """The keys of whole lanes of an operand, whose `axes` are named as the result's are."""
+        """The keys of an operand's runs of terms, whose `axes` are named as the result's are."""
         order = [axes.index(k) for k in kept if k in axes]
         order += [axis for axis in range(len(axes)) if axis not in order]
 
@@ -116,19 +116,22 @@ class Equality:
             return [self._positions_in(outer(x.shape))]
         found = []
         for key in keys:
-            lanes = key.transpose(order).reshape(math.prod(shape := outer(key.shape)), -1)
-            if len(lanes) > 1:
-                found.append(self._of_lanes(lanes, shape))
+            reduced = key.transpose(order).reshape(math.prod(shape := outer(key.shape)), -1)
+            if len(reduced) > 1:
+                found.append(self._of_lanes(reduced, shape))
         return found
 
-    def _of_lanes(self, lanes: Array, shape: Shape) -> Array:
-        count, width = lanes.shape
+    def _of_lanes(self, reduced: Array, shape: Shape) -> Array:
+        count, width = reduced.shape
         if width == 1:
-            return lanes.reshape(shape)
+            return reduced.reshape(shape)
         is_long = width > max(count, _SMALL)
-        if is_long or 2 * groups.likely_groups(list(lanes[groups.sample(count)].T), count) > count:
+        if (
+            is_long
+            or 2 * groups.likely_groups(list(reduced[groups.sample(count)].T), count) > count
+        ):
             return self._positions_in(shape)
-        return groups.grouped(lanes.T, count).codes.reshape(shape)
+        return groups.grouped(reduced.T, count).codes.reshape(shape)
 
     def _moved(self, op: Op, x: Value) -> Keys:
         is_each_once = len(op.args) == 1 and definition(op).moves

@@ -13,8 +13,8 @@ from workbench.compiler.ir.constants import foldable, uniform
 from workbench.compiler.ir.dataflow import may_fail, operands
 from workbench.compiler.ir.emit import as_function
 from workbench.compiler.ir.keys import Outline
-from workbench.compiler.ir.nodes import Op, Opaque, Region, Value
-from workbench.compiler.ir.table import definition
+from workbench.compiler.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.table import definition, draws
 from workbench.compiler.passes.data.summaries.budget import Budget
 from workbench.compiler.rewrite import Context
 
@@ -61,9 +61,7 @@ def with_samples(values: Sequence[Value], context: Context) -> dict[Value, Value
 
 def _can_run_once(op: Op) -> bool:
     """It may be in a branch that is never taken, so it must not call Python, nor hang."""
-    inside = (x for x in Region([], [op], []).walk() if isinstance(x, Opaque))
-    is_restless = any(x.draws or x.calls_host for x in inside)
-    return not (op.has_effects or is_restless or may_fail([op]))
+    return not (op.has_effects or may_fail([op]) or any(map(draws, Region([], [op], []).walk())))
 
 
 class Known:
@@ -128,7 +126,7 @@ class Known:
         """Whether its numbers are known, or are a view of some that are."""
         if x.is_const and x not in self._numbers:
             self._numbers[x] = np.asarray(x.const)
-        view = x.made_by("broadcast", "reshape", "slice", "transpose")
+        view = x.op if x.op and definition(x.op).is_view else None
         if x not in self._numbers and view and self._is_at_hand(view.args[0]):
             self._numbers[x] = folded(view, [self._numbers[view.args[0]]])
         return x in self._numbers

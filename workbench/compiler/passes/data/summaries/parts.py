@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.compiler.ir.constants import uniform
 from workbench.compiler.ir.nodes import Op, Value
 from workbench.compiler.ir.ops.kept import library_function
+from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.data.summaries import places
 from workbench.compiler.passes.data.summaries.affine import (
     Addend,
@@ -127,8 +127,8 @@ class _Splitter:
         if op.kind in ("sum", "dot"):
             width = places.width_of(op)
             self.analysis.budget.hold(_BYTES_PER_TERM * len(pick.at) * width)
-            lanes = places.lanes_of(op, pick.at)
-            picks = [Pick(x, own.whole.ravel()) for x, own in zip(op.args, lanes, strict=True)]
+            reduced = places.terms_of(op, pick.at)
+            picks = [Pick(x, own.whole.ravel()) for x, own in zip(op.args, reduced, strict=True)]
             owners = np.broadcast_to(np.arange(len(pick.at))[:, None], (len(pick.at), width))
             summed = summed.of(owners.reshape(-1))
             if pick.value is self.total:
@@ -136,12 +136,12 @@ class _Splitter:
             is_sum = op.kind == "sum"
             return self.split(picks[0], summed) if is_sum else self.product("mul", picks, summed)
         args = elements.operands(pick) if elements.is_pointwise(op) else []
-        if op.kind in ("add", "sub") and self.is_centring(args):
+        if len(signs := definition(op).signs) > 1 and self.is_centring(args):
             one = [Block([Addend(ones(pick.at), None)])]
             return [Paired(summed, (affine(self.analysis, pick), one), ((), ()), pick.value.dtype)]
-        if op.kind in ("add", "sub", "neg"):
-            last = summed if op.kind == "add" else summed.times(np.array(-1.0))
-            return [*(self.split(args[0], summed) if args[1:] else ()), *self.split(args[-1], last)]
+        if signs:
+            weights = (summed if sign > 0 else summed.times(np.array(-1.0)) for sign in signs)
+            return [x for parts in map(self.split, args, weights) for x in parts]
         if op.kind in ("mul", "div"):
             return self.product(op, args, summed)
         if _is_square(op):
@@ -247,9 +247,7 @@ def _all(rows: Array | None) -> Array:
 
 
 def _is_square(op: Op) -> bool:
-    if op.kind == "pow":
-        return bool(uniform(op.args[1]) == 2)
-    return op.kind == "integer_pow" and op.params["y"] == 2
+    return definition(op).degrees(op) in ((2,), (2, 0))
 
 
 def _as_steps(op: Op, args: list[Pick]) -> list[tuple[Applied, Pick]]:

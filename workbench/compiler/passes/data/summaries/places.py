@@ -88,7 +88,7 @@ def narrowed(array: Array) -> Array:
     return array
 
 
-class Lanes(NamedTuple):
+class Terms(NamedTuple):
     """Term k of the element `at[i]` of a reduction has the place `starts[i] + offsets[k]`."""
 
     starts: Array
@@ -101,7 +101,7 @@ class Lanes(NamedTuple):
         places: Array = self.starts[..., None] + self.offsets
         return places
 
-    def lane(self, k: int) -> Array:
+    def term(self, k: int) -> Array:
         is_uniform = not any(self.starts.strides)
         starts = self.starts.flat[0] if is_uniform else self.starts
         return np.broadcast_to(starts + self.offsets[k], self.starts.shape)
@@ -113,7 +113,7 @@ def width_of(op: Op) -> int:
     return math.prod(op.args[0].shape[axis] for axis in axes)
 
 
-def lanes_of(op: Op, at: Array) -> list[Lanes]:
+def terms_of(op: Op, at: Array) -> list[Terms]:
     """For each operand of a reduction or of a `dot`."""
     if op.kind == "dot":
         *sides, kept = subscripts_of(op)
@@ -126,7 +126,7 @@ def lanes_of(op: Op, at: Array) -> list[Lanes]:
         strides = dict(zip(side, _strides(x.shape), strict=True))
         starts = _restrided(at, op.result.shape, [strides.get(k, 0) for k in kept])
         offsets = _restrided(terms, tuple(summed.values()), [strides[k] for k in summed])
-        found.append(Lanes(starts, offsets))
+        found.append(Terms(starts, offsets))
     return found
 
 

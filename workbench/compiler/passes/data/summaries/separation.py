@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.compiler.ir.constants import uniform
 from workbench.compiler.ir.nodes import Op
+from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.data.summaries import places
 from workbench.compiler.passes.data.summaries.elements import Applied, Elements, Pick, Term
 from workbench.compiler.passes.data.summaries.equal import Equality
 from workbench.compiler.passes.data.summaries.known import Array
 
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5}
 #: A smaller ratio could underflow in a product with others.
 _SMALLEST_RATIO = 1e-100
 _DEEPEST = 8
@@ -132,7 +131,7 @@ def _product(elements: Elements, pick: Pick, depth: int) -> _Mixed:
     if op.kind == "exp":
         inner = _sum(elements, elements.operands(pick)[0], depth)
         return _joined(op, pick, [inner], [1], lambda own: _in_range(np.exp(own[0][0]), True))
-    if elements.is_known(pick) or (powers := _powers_of(op)) is None:
+    if elements.is_known(pick) or (powers := definition(op).degrees(op)) is None:
         return _whole(pick)
     pairs = zip(elements.operands(pick), powers, strict=True)
     operands = [_product(elements, x, depth - 1) if k else _whole(x) for x, k in pairs]
@@ -155,18 +154,6 @@ def _in_range(ratio: Array, is_nonzero: Array | bool) -> Array:
     return ratio
 
 
-def _powers_of(op: Op) -> tuple[float, ...] | None:
-    """If scaling its operands scales its result, the power of each scale by which it does."""
-    if op.kind == "pow":
-        exponent = uniform(op.args[1])
-        return None if exponent is None else (float(exponent), 0)
-    if op.kind == "integer_pow":
-        return (op.params["y"],)
-    if op.kind in _POWERS:
-        return (_POWERS[op.kind],)
-    return {"mul": (1, 1), "div": (1, -1), "neg": (1,)}.get(op.kind)
-
-
 def _sum(elements: Elements, pick: Pick, depth: int) -> _Mixed:
     pick = elements.resolved(pick)[0]
     if (numbers := _varying_data(elements, pick)) is not None:
@@ -182,5 +169,5 @@ def _sum(elements: Elements, pick: Pick, depth: int) -> _Mixed:
     if not elements.known.has_data(pick.value):
         return _whole(pick)
     operands = [_sum(elements, x, depth - 1) for x in elements.operands(pick)]
-    signs = (1, -1 if op.kind == "sub" else 1)
+    signs = definition(op).signs
     return _joined(op, pick, operands, signs, lambda own: np.asarray(sum(k * x for x, k in own)))

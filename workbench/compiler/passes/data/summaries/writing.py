@@ -73,11 +73,11 @@ class Writer:
         if self.elements.is_pointwise(op):
             return self.built(Applied(op, self.elements.operands(pick)))
         self.elements.known.budget.afford(_BYTES_PER_PLACE * pick.at.size * places.width_of(op))
-        lanes = [each.whole for each in places.lanes_of(op, pick.at)]
-        picks = list(map(Pick, op.args, lanes))
+        reduced = [each.whole for each in places.terms_of(op, pick.at)]
+        picks = list(map(Pick, op.args, reduced))
         terms = self.built(Applied("mul", picks) if op.kind == "dot" else picks[0])
         kind = "sum" if op.kind == "dot" else op.kind
-        return self.b.emit(kind, self.b.broadcast(terms, lanes[0].shape), axes=(pick.at.ndim,))
+        return self.b.emit(kind, self.b.broadcast(terms, reduced[0].shape), axes=(pick.at.ndim,))
 
     def _joined(self, cases: list[Case], at: Array) -> Value:
         if len(cases) == 1:

@@ -7,10 +7,9 @@ decisions that it declares from this list are what the controls and the tuner sh
 import importlib
 import pkgutil
 
-from workbench.compiler.passes.loops.strategies.base import Mode, Replacement
+from workbench.compiler.passes.loops.strategies.base import Mode
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 MODES = tuple(sorted(Mode.found, key=lambda mode: mode.rank))
-REPLACEMENTS = tuple(Replacement.found)

@@ -1,7 +1,7 @@
 """What a loop strategy is. Whether it is legal and whether it pays are separate questions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +9,8 @@ from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.builder import Builder
-from workbench.compiler.ir.nodes import Loop, Op, Value
+from workbench.compiler.ir.dataflow import cone, mark_activity
+from workbench.compiler.ir.nodes import Loop, Op, Region, Value
 from workbench.compiler.rewrite import Context, Decision
 
 
@@ -18,6 +19,8 @@ class Step(NamedTuple):
 
     name: str
     help: str
+    #: What it then does to a region that it has changed.
+    finish: Callable[[Region, Context], Region] = lambda region, _: region
 
 
 class Strategy(ABC):
@@ -71,6 +74,8 @@ class Replacement(Strategy):
     #: The pass that tries it. Strategies that share one are tried in the order of their classes.
     step: ClassVar[Step]
     is_outermost_first: ClassVar[bool] = False
+    #: It changes only how the loop holds or computes its values, and removes none of its work.
+    keeps_loop: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "switch" in vars(cls):
@@ -89,6 +94,15 @@ class Replacement(Strategy):
         """The time and memory, as things are, of the work that `estimate` is for."""
         return looped(self.loop, self.context, self.earlier)
 
+    def tried(self, build: Callable[[Builder], Sequence[Value]]) -> Estimate:
+        """The time and memory of what `build` makes, with each loop in its default mode."""
+        ops = cone((b := Builder()).ops, build(b))
+        mark_activity(Region([], ops, []))
+        earlier, rest = [*self.earlier, *ops], [op for op in ops if not isinstance(op, Loop)]
+        loops = [looped(op, self.context, earlier) for op in ops if isinstance(op, Loop)]
+        seconds = sum(x.seconds for x in loops) + estimate.gradient(rest, self.on)
+        return Estimate(seconds, sum(x.nbytes for x in loops))
+
     def if_chosen(self, b: Builder) -> Sequence[Value] | None:
         """`build`, if it is legal, and if it pays or the config asks for it."""
         if not self.concerns():
@@ -99,7 +113,7 @@ class Replacement(Strategy):
         old, new = self.baseline(), self.estimate()
         if not self.context.weigh(self.switch, self.loop, old, new, is_plainer=self.is_plainer):
             return None
-        self.context.replaced += (self.loop,)
+        self.context.replaced += () if self.keeps_loop else (self.loop,)
         return self.build(b)
 
 

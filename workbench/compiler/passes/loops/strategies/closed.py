@@ -48,16 +48,16 @@ class _Analysis(NamedTuple):
 
 
 def _count_shape(found: Sequence[Recurrence], stepping: Stepping) -> Shape | None:
-    """The shape of the trip count, if the tests vary along the lanes of the recurrences alone."""
+    """The shape of the trip count, if the tests vary only along the recurrences' batch axes."""
     views = {tuple((k, n) for k, n in enumerate(view) if n > 1) for view in stepping.views} - {()}
     if not views or not found:
         return ()
-    if len(views) > 1 or len({(each.lanes.axes, each.lanes.shape) for each in found}) > 1:
+    if len(views) > 1 or len({(each.batch.axes, each.batch.shape) for each in found}) > 1:
         return None
-    sizes, lanes = dict(views.pop()), found[0].lanes
+    sizes, batch = dict(views.pop()), found[0].batch
     return (
-        tuple(sizes.get(axis, 1) for axis in lanes.axes)
-        if sizes.keys() <= set(lanes.axes)
+        tuple(sizes.get(axis, 1) for axis in batch.axes)
+        if sizes.keys() <= set(batch.axes)
         else None
     )
 

@@ -42,7 +42,7 @@ class _Found(NamedTuple):
     carries: list[Carry]
     ops: list[Op]
     semiring: str
-    lanes: BatchAxes
+    batch: BatchAxes
 
 
 def _is_log_sum(op: Op) -> bool:
@@ -112,8 +112,8 @@ class Parallel(Replacement):
 
     def estimate(self) -> Estimate:
         assert self._found is not None
-        (carries, ops, semiring, lanes), on = self._found, self.context.target
-        iterations, width = estimate.trip_count(self.loop), lanes.width([c.entry for c in carries])
+        (carries, ops, semiring, batch), on = self._found, self.context.target
+        iterations, width = estimate.trip_count(self.loop), batch.width([c.entry for c in carries])
         entries = iterations * width * sum(carry.entry.size for carry in carries)
         rate = on.transcendental if semiring == "log" else 2 * on.flop
         kernels = _KERNELS_PER_LEVEL * math.log2(iterations)
@@ -126,18 +126,18 @@ class Parallel(Replacement):
 
     def build(self, b: Builder) -> Sequence[Value]:
         assert self._found is not None
-        (carries, ops, semiring, lanes), loop = self._found, self.loop
+        (carries, ops, semiring, batch), loop = self._found, self.loop
         entries, iterations = [carry.entry for carry in carries], loop.length or 0
         others = [x for x in inputs_of(ops, [c.next for c in carries]) if x not in entries]
         rows, shared = (
             [x for x in others if self._state.varies(x) == flag] for flag in (True, False)
         )
-        init, inner = packed(b, [carry.init for carry in carries], lanes), Builder()
+        init, inner = packed(b, [carry.init for carry in carries], batch), Builder()
         state = Value(init.type)
         env = inner.copy(
-            ops, dict(zip(entries, unpacked(inner, state, entries, lanes), strict=True))
+            ops, dict(zip(entries, unpacked(inner, state, entries, batch), strict=True))
         )
-        following = packed(inner, [env.get(carry.next, carry.next) for carry in carries], lanes)
+        following = packed(inner, [env.get(carry.next, carry.next) for carry in carries], batch)
         step = as_function(inner.ops, [state, *rows, *shared], [following])
 
         def run(init: Any, *others: Any) -> list[Any]:
@@ -154,7 +154,7 @@ class Parallel(Replacement):
         rest, kept = LoopBuilder(b, loop), [c for c in loop.carries if c not in carries]
         rest.keep(kept)
         for states, values in ((after, [c.next for c in carries]), (before, entries)):
-            parts = unpacked(rest.body, rest.read(in_order(states)), entries, lanes)
+            parts = unpacked(rest.body, rest.read(in_order(states)), entries, batch)
             rest.env |= {
                 x: own for x, own in zip(values, parts, strict=True) if x in entries or x.op in ops
             }
@@ -163,7 +163,7 @@ class Parallel(Replacement):
         )
         found = dict(zip(kept, exits, strict=True))
         found |= zip(
-            carries, unpacked(b, b.row(after, iterations - 1), entries, lanes), strict=True
+            carries, unpacked(b, b.row(after, iterations - 1), entries, batch), strict=True
         )
         self.context.did(loop, "its states come from an associative scan")
         levels = f"{2 * math.ceil(math.log2(iterations))} rounds of products"

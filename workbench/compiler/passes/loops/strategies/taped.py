@@ -16,6 +16,7 @@ from workbench.compiler.ir.table import (
     UNKNOWN,
     Cost,
     definition,
+    is_arithmetic,
     is_elementwise,
     is_slow,
     linear_operands,
@@ -55,13 +56,14 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
 
 
 def _has_own_residuals(op: Op) -> bool:
-    is_arithmetic = isinstance(op, Opaque) and op.is_arithmetic and not op.steps
-    return not is_arithmetic and not estimate.is_linear(op)
+    is_plain = is_arithmetic(op) and not definition(op).rounds
+    return not is_plain and not estimate.is_linear(op)
 
 
 def doubt_of_repeating(loop: Loop, context: Context) -> str | None:
     """Why no part of an iteration is to run twice, unless the whole tape is very large."""
-    calls = (op for op in loop.body.walk() if definition(op) is UNKNOWN and not op.regions)
+    inside = (op for op in loop.body.walk() if not op.regions)
+    calls = (op for op in inside if definition(op) is UNKNOWN or definition(op).calls_host)
     on = context.target_for(loop)
     if on.is_kernel or not (call := next(filter(estimate.is_library_call, calls), None)):
         return None
@@ -73,7 +75,7 @@ def doubt_of_repeating(loop: Loop, context: Context) -> str | None:
 
 
 def _is_costly(op: Op) -> bool:
-    is_repeated = isinstance(op, Opaque) and op.is_arithmetic
+    is_repeated = is_arithmetic(op)
     # The policy that does the storing passes over complex numbers.
     is_repeated |= any(getattr(x.dtype, "kind", None) == "c" for x in op.results)
     return not op.regions and definition(op).is_worth_storing and not is_repeated

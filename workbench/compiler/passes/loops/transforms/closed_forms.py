@@ -46,21 +46,21 @@ def closed_form(b: Builder, state: State, found: Recurrence, iterations: Value) 
 
 def closed_seconds(found: Recurrence, length: int | None, on: Target) -> float:
     """The time for the closed form and its gradient, by the steps that `runtime.powers` takes."""
-    width, lanes, step = found.width, math.prod(found.lanes.shape), estimate.work(found.ops, on)
-    distinct = math.prod(found.lanes.matrices) if found.lanes.axes else lanes
+    width, batch, step = found.width, math.prod(found.batch.shape), estimate.work(found.ops, on)
+    distinct = math.prod(found.batch.matrices) if found.batch.axes else batch
     most = MOST_ITERATIONS if length is None else length
     # Each number is also clamped and checked.
     checking = _CHECKS * on.flop
     squaring = distinct * width**2 * (width * on.multiply_add + checking)
-    applying = lanes * width * (width * on.vector_product + checking)
-    touched = _BYTES_PER_ENTRY * lanes * width**2
+    applying = batch * width * (width * on.vector_product + checking)
+    touched = _BYTES_PER_ENTRY * batch * width**2
     is_one_kernel = width <= LARGEST_SCALAR_MAP and touched < on.facts["kernel_bytes"]
     launches = 0 if is_one_kernel else _KERNELS_PER_ROUND * on.launch
     if found.kind is Kind.VARYING:
-        work = 2 * estimate.work(found.ops, on, most) + 2 * most * lanes * checking
+        work = 2 * estimate.work(found.ops, on, most) + 2 * most * batch * checking
         work += 2 * math.sqrt(most) * launches
     elif found.kind is Kind.FORCED:
-        row = distinct * checking / 2 + lanes * width * (width * on.multiply_add + on.byte * 8)
+        row = distinct * checking / 2 + batch * width * (width * on.multiply_add + on.byte * 8)
         work = (estimate.work(found.ops, on, most) / width + most * row) / 2
         work += 2 * math.sqrt(most) * (squaring + launches)
     else:
@@ -87,26 +87,26 @@ def _offsets(b: Builder, found: Recurrence, batcher: Batcher) -> Batcher:
 
 def _matrices(b: Builder, found: Recurrence) -> tuple[Value, Value]:
     part = linear_part(found.ops, found.entries, found.nexts)
-    return matrices(b, Differences.among(found.carries).of_linear_part(part), found.lanes)
+    return matrices(b, Differences.among(found.carries).of_linear_part(part), found.batch)
 
 
 def _vector(b: Builder, found: Recurrence, values: list[Value], leading: int = 0) -> Value:
-    return packed(b, Differences.among(found.carries).swapped(b, values), found.lanes, leading)
+    return packed(b, Differences.among(found.carries).swapped(b, values), found.batch, leading)
 
 
 def _exits(b: Builder, found: Recurrence, vector: Value) -> list[Value]:
-    values = unpacked(b, vector, found.entries, found.lanes)
+    values = unpacked(b, vector, found.entries, found.batch)
     return Differences.among(found.carries).swapped(b, values)
 
 
 def _constant(b: Builder, state: State, found: Recurrence, iterations: Value) -> ClosedForm:
-    lanes, most = found.lanes, state.loop.length or MOST_ITERATIONS
+    batch, most = found.batch, state.loop.length or MOST_ITERATIONS
     moved, scaled = _matrices(b, found)
     batcher = _offsets(b, found, Batcher(b, found.ops, 1, {}))
     offset = _vector(b, found, [batcher.plain.get(value, value) for value in found.nexts])
     start = _vector(b, found, [carry.init for carry in found.carries])
     if found.width == 1:
-        args = [b.reshape(x, x.shape[: len(lanes.axes)]) for x in (moved, scaled, offset, start)]
+        args = [b.reshape(x, x.shape[: len(batch.axes)]) for x in (moved, scaled, offset, start)]
         final, trusted = _call(b, "scalar_power", [*args, iterations], args[-1], most=most)
     else:
         final, trusted = _call(
@@ -129,9 +129,9 @@ def _forcing(b: Builder, state: State, found: Recurrence) -> Value:
 def _weighted(
     b: Builder, state: State, found: Recurrence, moved: Value, scaled: Value
 ) -> list[Value]:
-    """For a ratio that is a number in each lane, the sum is one pass over the data."""
+    """For a ratio that is a number in each member, the sum is one pass over the data."""
     (carry,), iterations = found.carries, state.loop.length or 0
-    sizes = dict(zip(found.lanes.axes, found.lanes.matrices, strict=True))
+    sizes = dict(zip(found.batch.axes, found.batch.matrices, strict=True))
     shape = [sizes.get(axis, 1) for axis in range(len(carry.init.shape))]
     table = Value(moved.type.with_shape((iterations + 1, *shape)))
     ratio = [b.reshape(part, shape) for part in (moved, scaled)]

@@ -1,7 +1,7 @@
 """Small arrays as their elements, so that zeros, ones and repeats fold away.
 
-One long axis, the lanes, may stay whole. An element is then a vector along it, or a scalar if it is
-the same in every lane. That puts a batch from `vmap` last, where XLA has vector instructions.
+One long axis, the batch, may stay whole. An element is then a vector of the batch's members, or a
+scalar if it is the same for all. That puts the batch last, where XLA has vector instructions.
 """
 
 import math
@@ -35,7 +35,7 @@ from workbench.compiler.ir.table import (
 LARGEST = 64
 
 Elements = np.ndarray
-"""An array of values, in which the axis of the lanes has length 1."""
+"""An array of values, in which the batch axis has length 1."""
 
 
 def filled(shape: Sequence[int], values: Iterable[Any]) -> Elements:
@@ -84,29 +84,33 @@ class Splitter:
     """Appends operations on elements to a builder. Values from elsewhere are split by `outer`."""
 
     def __init__(
-        self, b: Builder, lanes: int = 0, outer: "Splitter | None" = None, own: Iterable[Value] = ()
+        self,
+        b: Builder,
+        members: int = 0,
+        outer: "Splitter | None" = None,
+        own: Iterable[Value] = (),
     ) -> None:
-        self.b, self.lanes, self.outer, self.own = b, lanes, outer, set(own)
+        self.b, self.members, self.outer, self.own = b, members, outer, set(own)
         self.split: dict[Value, Elements] = {}
         self.whole: Env = {}
         self._differences: dict[frozenset[Value], Value] = {}
 
     def outline(self, shape: Sequence[int]) -> Shape:
-        return tuple(1 if n == self.lanes else n for n in shape)
+        return tuple(1 if n == self.members else n for n in shape)
 
     def is_small(self, x: Value) -> bool:
-        has_one_axis = x.size > 0 and x.shape.count(self.lanes) < 2
+        has_one_axis = x.size > 0 and x.shape.count(self.members) < 2
         return x.type.is_plain and has_one_axis and math.prod(self.outline(x.shape)) <= LARGEST
 
-    def _lane_axis(self, x: Value) -> int | None:
-        return x.shape.index(self.lanes) if self.lanes in x.shape else None
+    def _batch_axis(self, x: Value) -> int | None:
+        return x.shape.index(self.members) if self.members in x.shape else None
 
-    def _keeps_lanes(self, op: Op) -> bool:
+    def _keeps_batch(self, op: Op) -> bool:
         if op.kind in ("dot", "broadcast") or is_elementwise(op) or definition(op).combines:
             indices = subscripts_of(op) if op.kind == "dot" else ()
-            pairs = zip(indices, map(self._lane_axis, (*op.args, op.result)), strict=False)
+            pairs = zip(indices, map(self._batch_axis, (*op.args, op.result)), strict=False)
             return len({own[axis] for own, axis in pairs if axis is not None}) < 2
-        axes, after = list(map(self._lane_axis, op.args)), self._lane_axis(op.result)
+        axes, after = list(map(self._batch_axis, op.args)), self._batch_axis(op.result)
         if op.kind in ("update", "window"):
             return axes[0] == after and (op.kind == "window" or axes[1] == after)
         moved = {following_axis(op, k, axis) for k, axis in enumerate(axes) if axis is not None}
@@ -118,15 +122,15 @@ class Splitter:
         linear = linear_operands(op)
         fixed = all(foldable(arg) for k, arg in enumerate(op.args) if k not in linear)
         if (decomposition := definition(op).decomposition) and op.kind != "dot":
-            is_asked = definition(op).cost is Cost.LIBRARY or (fixed and self.lanes)
+            is_asked = definition(op).cost is Cost.LIBRARY or (fixed and self.members)
             if is_asked:
                 return op.result.type.is_float and decomposition(op) is not None
-        if not self._keeps_lanes(op):
+        if not self._keeps_batch(op):
             return False
         if is_elementwise(op) or op.kind == "dot" or _adds_up(op):
             return True
         if definition(op).combines:
-            return self.lanes in op.result.shape
+            return self.members in op.result.shape
         return bool(linear) and fixed and (is_native(op) or op.result.type.is_float)
 
     def elements(self, value: Value, depth: int = 6) -> Elements:
@@ -149,16 +153,16 @@ class Splitter:
         def element(index: Shape) -> Value:
             pairs = zip(index, array.shape, strict=True)
             part = self.b.sliced(
-                array, [range(n) if n == self.lanes else range(k, k + 1) for k, n in pairs]
+                array, [range(n) if n == self.members else range(k, k + 1) for k, n in pairs]
             )
             number = uniform(part)
-            return self.b.reshape(part, lanes) if number is None else constant(number)
+            return self.b.reshape(part, members) if number is None else constant(number)
 
-        outline, lanes = self.outline(array.shape), [self.lanes] * (self.lanes in array.shape)
+        outline, members = self.outline(array.shape), [self.members] * (self.members in array.shape)
         return filled(outline, map(element, np.ndindex(outline)))
 
-    def in_every_lane(self, element: Value, like: Value) -> Value:
-        return self.b.broadcast(element, [self.lanes]) if self.lanes in like.shape else element
+    def for_every_member(self, element: Value, like: Value) -> Value:
+        return self.b.broadcast(element, [self.members]) if self.members in like.shape else element
 
     def joined(self, value: Value) -> Value:
         if value not in self.whole and value in self.split:
@@ -166,11 +170,11 @@ class Splitter:
         return self.whole.get(value, value)
 
     def put_together(self, elements: Elements, like: Value) -> Value:
-        stacked = self.b.stack([self.in_every_lane(x, like) for x in elements.flat])
-        if (axis := self._lane_axis(like)) is None:
+        stacked = self.b.stack([self.for_every_member(x, like) for x in elements.flat])
+        if (axis := self._batch_axis(like)) is None:
             return self.b.reshape(stacked, like.shape)
-        others = [n for n in like.shape if n != self.lanes]
-        return self.b.move_axis(self.b.reshape(stacked, [*others, self.lanes]), len(others), axis)
+        others = [n for n in like.shape if n != self.members]
+        return self.b.move_axis(self.b.reshape(stacked, [*others, self.members]), len(others), axis)
 
     @np.errstate(all="ignore")
     def apply(self, op: Op, depth: int = 6) -> None:
@@ -194,13 +198,13 @@ class Splitter:
             with self.b.folding_zeros(not any(uniform(arg) == 0 for arg in op.args)):
                 return np.frompyfunc(partial(self._emit, op.kind, **op.params), len(args), 1)(*args)
         if kind := _adds_up(op):
-            is_across = self._lane_axis(op.args[0]) in op.params["axes"]
+            is_across = self._batch_axis(op.args[0]) in op.params["axes"]
             return self._reduced(kind, args[0], op.params["axes"], op.kind if is_across else None)
         if entry.combines:
             return self._stacked(op, args[0])
         if op.kind == "dot":
             return self._dot(op, *args)
-        if entry.decomposition and (entry.cost is Cost.LIBRARY or self.lanes):
+        if entry.decomposition and (entry.cost is Cost.LIBRARY or self.members):
             return self._decomposed(op, args)
         if isinstance(op, Opaque):
             return self._linear(op, args)
@@ -209,7 +213,7 @@ class Splitter:
         sizes = op.params.keys() & {"shape", "limits", "sizes"}
         if op.kind == "slice":
             ends = zip(op.params["limits"], op.args[0].shape, strict=True)
-            params = {**op.params, "limits": [1 if n == self.lanes else k for k, n in ends]}
+            params = {**op.params, "limits": [1 if n == self.members else k for k, n in ends]}
         else:
             params = {**op.params, **{key: self.outline(op.params[key]) for key in sizes}}
         return fold(*(x if k in linear else op.args[k].const for k, x in enumerate(args)), **params)
@@ -227,21 +231,21 @@ class Splitter:
         return self.b.emit(kind, *args, **params)
 
     def _reduced(self, kind: str, x: Elements, axes: Sequence[int], across: str | None) -> Elements:
-        """`across` is the reduction over the lanes, if they are among the axes."""
+        """`across` is the reduction over the members, if they are among the axes."""
 
         def total(column: Elements) -> Value:
             joint: Value = reduce(partial(self.b.emit, kind), column)
             if across is None:
                 return joint
-            return self.b.emit(across, self.b.broadcast(joint, [self.lanes]), axes=(0,))
+            return self.b.emit(across, self.b.broadcast(joint, [self.members]), axes=(0,))
 
         return _by_columns(x, axes, total)
 
     def _stacked(self, op: Op, x: Elements) -> Elements:
-        """A reduction that shares its derivative among ties stays one, with the lanes last."""
+        """A reduction that shares its derivative among ties stays one, with the members last."""
 
         def total(column: Elements) -> Value:
-            terms = self.b.stack([self.b.broadcast(term, [self.lanes]) for term in column])
+            terms = self.b.stack([self.b.broadcast(term, [self.members]) for term in column])
             return self.b.emit(op.kind, terms, axes=(0,))
 
         return _by_columns(x, op.params["axes"], total)
@@ -258,7 +262,7 @@ class Splitter:
             products = np.frompyfunc(partial(self._emit, "mul"), 2, 1)(
                 aligned(x, left), aligned(y, right)
             )
-        axis = self._lane_axis(op.args[0])
+        axis = self._batch_axis(op.args[0])
         across = "sum" if axis is not None and left[axis] not in out else None
         summed = range(len(order) - len(out))
         return self._reduced("add", np.asarray(products, object), summed, across)

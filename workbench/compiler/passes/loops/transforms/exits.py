@@ -96,7 +96,7 @@ def _guards(carry: Carry) -> tuple[list[Test], list[tuple[int, ...]]]:
 
 
 def counted(b: Builder, stepping: Stepping, shape: Sequence[int]) -> tuple[Value, Recurrence]:
-    """How often the step is taken in each lane, and the loop that counts that."""
+    """How often the step is taken in each member, and the loop that counts that."""
     loop = stepping.loop
     detach = partial(b.emit, "stop_gradient")
     idles = _can_idle(stepping)

@@ -36,7 +36,7 @@ class Recurrence:
     carries: list[Carry]
     kind: Kind
     ops: list[Op]
-    lanes: BatchAxes
+    batch: BatchAxes
 
     @property
     def entries(self) -> list[Value]:
@@ -48,7 +48,7 @@ class Recurrence:
 
     @property
     def width(self) -> int:
-        return self.lanes.width(self.entries)
+        return self.batch.width(self.entries)
 
 
 def recurrences(state: State, counted: bool) -> tuple[list[Recurrence], list[str]]:

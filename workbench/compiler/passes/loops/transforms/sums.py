@@ -25,7 +25,7 @@ class Sum(NamedTuple):
     target: Value
     sources: list[Value]
     ops: list[Op]
-    lanes: BatchAxes
+    batch: BatchAxes
     part: LinearPart
 
 
@@ -48,18 +48,20 @@ def sums_in(loop: Loop) -> Iterator[Sum]:
         sources, ops = list(wanted), ops[::-1]
         if not sources or any(source.dtype != last.result.dtype for source in sources):
             continue
-        lanes = find_batch_axes(ops, sources, [last.result])
-        entries = last.result.size * lanes.width(sources)
+        batch = find_batch_axes(ops, sources, [last.result])
+        entries = last.result.size * batch.width(sources)
         terms = max(multiply_adds(op) if op.kind == "dot" else op.result.size for op in ops)
         if max(2 * entries, _FEWEST_TERMS) <= terms and entries <= _LARGEST_MATRIX:
             covered.update(ops)
-            yield Sum(last.result, sources, ops, lanes, linear_part(ops, sources, [last.result]))
+            yield Sum(last.result, sources, ops, batch, linear_part(ops, sources, [last.result]))
 
 
-def slope_and_offset(b: Builder, found: Sum) -> tuple[Value, Value]:
-    slope = b.emit("add", *matrices(b, found.part, found.lanes))
+def matrix_and_offset(b: Builder, found: Sum) -> tuple[Value, Value]:
+    coefficient = b.emit("add", *matrices(b, found.part, found.batch))
     with b.folding_zeros():
-        return slope, b.copy(found.ops, {x: b.full(x.type, 0) for x in found.sources})[found.target]
+        return coefficient, b.copy(found.ops, {x: b.full(x.type, 0) for x in found.sources})[
+            found.target
+        ]
 
 
 def is_squared(found: Sum) -> bool:
@@ -73,13 +75,15 @@ def is_squared(found: Sum) -> bool:
 
 def are_sound(b: Builder, forms: list[tuple[Sum, Value, Value]]) -> Value:
     """Whether the matrices keep the loop's digits. The sums over one state are rows of one."""
-    tests = [b.emit("is_in_range", slope, offset) for _, slope, offset in forms]
+    tests = [b.emit("is_in_range", coefficient, offset) for _, coefficient, offset in forms]
     groups = defaultdict(list)
-    for found, slope, _ in forms:
-        groups[*found.sources, slope.shape[:-2], slope.shape[-1]].append((found, slope))
+    for found, coefficient, _ in forms:
+        groups[*found.sources, coefficient.shape[:-2], coefficient.shape[-1]].append(
+            (found, coefficient)
+        )
     for group in groups.values():
-        slopes = [slope for _, slope in group]
-        matrix = b.emit("concat", *slopes, axis=len(slopes[0].shape) - 2)
+        coefficients = [coefficient for _, coefficient in group]
+        matrix = b.emit("concat", *coefficients, axis=len(coefficients[0].shape) - 2)
         if min(matrix.shape[-2:]) > 1 and any(is_squared(found) for found, _ in group):
             tests.append(b.emit("is_well_conditioned", matrix))
     return reduce(partial(b.emit, "and"), tests)
@@ -90,4 +94,4 @@ def keep_their_digits(b: Builder, loop: Loop) -> Value:
     sums = list(sums_in(loop))
     if not any(map(is_squared, sums)):
         return constant(True, BOOL)
-    return are_sound(b, [(found, *slope_and_offset(b, found)) for found in sums])
+    return are_sound(b, [(found, *matrix_and_offset(b, found)) for found in sums])

@@ -15,6 +15,7 @@ from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.dataflow import inputs_of, users
 from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Value, kind_of
 from workbench.compiler.ir.sites import fingerprint
+from workbench.compiler.passes.lowering.options.base import Draft, option
 from workbench.compiler.rewrite import Context, Decision
 
 TILE: Decision[int] = Decision(
@@ -34,6 +35,15 @@ _AMORTISED = 24
 _FEWEST_CHUNKS, _MOST_RUNS = 8, 64
 #: The instructions that a run's own copy of a sum costs, for each element.
 _COPYING = 30
+
+
+@option(TILE, rank=2)
+def _cut_sweeps(kernel: Draft) -> None:
+    schedule, context = kernel.schedule, kernel.context
+    tiles = Tiles(
+        kernel.at, schedule.width, context.target, context, is_threaded=schedule.is_threaded
+    )
+    kernel.region = tiles(kernel.region)
 
 
 class Tiles:

@@ -4,7 +4,7 @@ A cell's derivative then touches no whole table, and the nest can run as a wavef
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,16 @@ from jax import lax
 from workbench.compiler.analysis.known_indices import Tables, known_integers
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import rule
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import foldable
 from workbench.compiler.ir.dataflow import users
-from workbench.compiler.ir.nodes import Carry, Loop, Op, Opaque, Region, Value
-from workbench.compiler.passes.loops.transforms.building import LoopBuilder, each_loop, is_open
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.ir.nodes import Carry, Loop, Op, Opaque, Value
+from workbench.compiler.passes.loops.strategies.base import Replacement, Step
+from workbench.compiler.passes.loops.transforms.building import LoopBuilder, is_open
+from workbench.compiler.rewrite import switch
 
-BY_ROWS = switch("table_rows", "loop", "Carry a table's last row, and not the whole table.")
+TABLES = Step("tables", "Carries the last rows of a table that a nest fills.")
 ROWS = rule("table-rows", "table by rows", "T[i, j] = f(T[i-1, ·], T[i, j-1]) needs one row of T")
 
 _MOST_CELLS = 2**24
@@ -177,13 +179,11 @@ def _inner(new_outer: LoopBuilder, inner: Loop, tables: Sequence[_Rows]) -> list
     return [each.row(array) for each, array in zip(tables, arrays, strict=False)]
 
 
-def _by_rows(context: Context, b: Builder, outer: Loop) -> list[Value] | None:
-    if (found := _tables(outer)) is None or not context.approve(BY_ROWS, outer, None):
-        return None
-    inner, new_outer = found[0], LoopBuilder(b, outer)
-    kept = [c for c in outer.carries if all(c != table.outer for table in found[1])]
+def _by_rows(b: Builder, outer: Loop, inner: Loop, found: Sequence[_Table]) -> list[Value]:
+    new_outer = LoopBuilder(b, outer)
+    kept = [c for c in outer.carries if all(c != table.outer for table in found)]
     new_outer.keep(kept)
-    tables = [_Rows(table, new_outer) for table in found[1]]
+    tables = [_Rows(table, new_outer) for table in found]
     new_outer.body.copy(outer.body.ops[: outer.body.ops.index(inner)], new_outer.env)
     rows = _inner(new_outer, inner, tables)
     nexts = new_outer.compute([carry.next for carry in kept])
@@ -193,13 +193,33 @@ def _by_rows(context: Context, b: Builder, outer: Loop) -> list[Value] | None:
     )
     results = dict(zip(kept, exits, strict=False))
     results |= {x.table.outer: x.whole(array) for x, array in zip(tables, arrays, strict=False)}
-    context.did(outer, "it carries rows of its table, and not all of it")
-    context.rewrote(ROWS, outer, "a nest that carries a table", "one that carries its last rows")
     return [*map(results.__getitem__, outer.carries), *arrays[len(rows) :]]
 
 
-def _run(region: Region, context: Context) -> Region | None:
-    return each_loop(region, partial(_by_rows, context))
+class ByRows(Replacement):
+    switch = switch("table_rows", "loop", "Carry a table's last row, and not the whole table.")
+    step, keeps_loop = TABLES, True
 
+    @cached_property
+    def _found(self) -> tuple[Loop, list[_Table]] | None:
+        return _tables(self.loop)
 
-TABLES = Pass("tables", "Carries the last rows of a table that a nest fills.", _run, (BY_ROWS,))
+    def _built(self, b: Builder) -> list[Value]:
+        assert self._found is not None
+        return _by_rows(b, self.loop, *self._found)
+
+    @property
+    def is_plainer(self) -> bool:
+        return True
+
+    def concerns(self) -> bool:
+        return self._found is not None
+
+    def estimate(self) -> Estimate:
+        return self.tried(self._built)
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        loop, context = self.loop, self.context
+        context.did(loop, "it carries rows of its table, and not all of it")
+        context.rewrote(ROWS, loop, "a nest that carries a table", "one that carries its last rows")
+        return self._built(b)

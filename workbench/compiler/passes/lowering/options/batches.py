@@ -1,22 +1,20 @@
-"""A kernel's schedule. Each field is a decision, whose default is estimated from the region."""
+"""How a batch of loops is cut into chunks, and which of its axes is in the vector lanes."""
 
 from collections.abc import Iterator, Sequence
 
-from workbench.compiler.analysis.axes import Batch
-from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.analysis.batches import Batch
 from workbench.compiler.backends.kernel.arithmetic import COSTS
-from workbench.compiler.backends.kernel.chunks import Chunks, chunked
+from workbench.compiler.backends.kernel.chunks import chunked
 from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.layout import natural, occupancy
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
-from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
-from workbench.compiler.backends.kernel.side_by_side import side_by_side
+from workbench.compiler.backends.kernel.schedule import Chunking
 from workbench.compiler.backends.kernel.tiling import instructions
-from workbench.compiler.backends.kernel.updates import SCATTERS
 from workbench.compiler.cost import estimate
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value, kind_of
-from workbench.compiler.passes.lowering.tiles import TILE, Tiles
-from workbench.compiler.rewrite import Context, Decision, switch
+from workbench.compiler.ir.ops.kept import SCATTERS
+from workbench.compiler.passes.lowering.options.base import MOST_CODE, Draft, option
+from workbench.compiler.rewrite import Context, Decision
 
 LANES: Decision[str] = Decision(
     "kernel_lanes",
@@ -39,20 +37,7 @@ CHUNK: Decision[int] = Decision(
     "The members of a batch that one thread takes forward and back at a time.",
     "tiling",
 )
-UNROLL: Decision[int] = Decision(
-    "kernel_unroll",
-    "loop",
-    (1, 2, 4, 8, 16, 32),
-    "The most vectors in an array that a kernel holds in registers.",
-    "codegen",
-)
-THREADS = switch("kernel_threads", "loop", "Share a kernel's work among threads.", "tiling")
-SCHEDULE_DECISIONS = LANES, VECTORS, CHUNK, TILE, UNROLL, THREADS
 
-#: LLVM compiles about this many instructions in half a second.
-_MOST_CODE = 7000
-#: The vectors of an array in registers. Only a loop's state gains much from being there.
-_MOST_UNROLLED, _LOOP_FREE_UNROLLED = 16, 4
 #: A batch is cut into at least this many chunks if it can be. It is fixed, and not read from the
 #: machine, so that the order of a sum is the same on any number of cores.
 _FEWEST_CHUNKS = 8
@@ -67,44 +52,15 @@ _LARGEST_STREAMED_CHUNK = 1024
 _GOOD_OCCUPANCY, _SHORT_ROW_OCCUPANCY = 0.6, 0.2
 
 
-def scheduled(
-    region: Region, at: Op, machine: Machine, context: Context
-) -> tuple[Region, Schedule]:
-    """`region` is spent. The decisions are made at the site of `at`, or of a batch's own loop."""
-    width = width_of(region, machine)
-    is_threaded = context.decide(THREADS, at.site, True, at=at)
+@option(LANES, VECTORS, CHUNK, rank=1)
+def _cut_batches(kernel: Draft) -> None:
+    """The decisions are made at the site of each batch's own loop."""
 
     def cut(loop: Loop, batch: Batch) -> Chunking | None:
-        return _Cut(loop, batch, width, context).chosen(is_threaded=is_threaded)
+        choosing = _Cut(loop, batch, kernel.schedule.width, kernel.context)
+        return choosing.chosen(is_threaded=kernel.schedule.is_threaded)
 
-    tiles = Tiles(at, width, context.target, context, is_threaded=is_threaded)
-    region = side_by_side(tiles(chunked(region, cut)), width)
-    most = _MOST_UNROLLED if isinstance(at, Loop) else _LOOP_FREE_UNROLLED
-    choices = (n for n in UNROLL.choices[::-1] if n <= most)
-    fitting = (n for n in choices if _code(region, width, n) <= _MOST_CODE)
-    unrolled = context.decide(UNROLL, at.site, next(fitting, 1), at=at)
-    return region, Schedule(width, machine.registers, unrolled, is_threaded)
-
-
-def width_of(region: Region, machine: Machine) -> int:
-    is_double = any(x.dtype.char == "d" for op in region.walk() for x in op.results)
-    return machine.vector_bytes // (8 if is_double else 4)
-
-
-def _code(region: Region, width: int, unrolled: int, chunks: Chunks | None = None) -> float:
-    """About its instructions, with arrays of up to `unrolled` vectors in registers."""
-    total = 0.0
-    for op in region.ops:
-        inside = op if isinstance(op, Chunks) else chunks
-        total += sum(_code(x, width, unrolled, inside) for x in op.regions)
-        if op.regions or op.kind in AFFINE:
-            continue
-        x = max((*op.args, *op.results), key=lambda own: own.size)
-        lanes = chunks.chunking.lanes if chunks and x in chunks.axes else 0
-        vectors = -(-x.size // lanes) if lanes else natural(x.shape, width).vectors
-        copies = (vectors if vectors <= unrolled else 2) * max(lanes // width, 1)
-        total += copies * COSTS.get(kind_of(op), 4 if op.kind == "dot" else 1)
-    return total
+    kernel.region = chunked(kernel.region, cut)
 
 
 def _weighted(ops: Sequence[Op], runs: float = 1) -> Iterator[tuple[Op, float]]:
@@ -174,7 +130,7 @@ class _Cut:
             ready = own + max((cycles.get(x, 0) for x in op.args), default=0)
             cycles |= dict.fromkeys(op.results, ready)
         work = max(sum(own for _, own in ops), 1)
-        hiding = min(_PER_CYCLE * max(cycles.values(), default=0), _MOST_CODE / 3) / work
+        hiding = min(_PER_CYCLE * max(cycles.values(), default=0), MOST_CODE / 3) / work
         return max(_STATE_REGISTERS // state, round(hiding))
 
     def _decide(self, decision: Decision[int], wanted: int, least: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property
 
 import numpy as np
 
@@ -10,22 +10,25 @@ from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
-from workbench.compiler.ir.nodes import Carry, Loop, Region, Value, kind_of
+from workbench.compiler.ir.dataflow import cone
+from workbench.compiler.ir.nodes import Carry, Loop, Value, kind_of
 from workbench.compiler.ir.table import definition, is_elementwise
 from workbench.compiler.passes.loops.dead_state import without_dead_state
-from workbench.compiler.passes.loops.strategies.base import looped
-from workbench.compiler.passes.loops.transforms.building import LoopBuilder, each_loop
+from workbench.compiler.passes.loops.strategies.base import Replacement, Step, looped
+from workbench.compiler.passes.loops.transforms.building import LoopBuilder
 from workbench.compiler.passes.loops.transforms.elements import Splitter, filled
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite import switch
 
-SCALARS = switch("scalars", "loop", "Hold the loop's small arrays as separate scalars.")
+SCALARISATION = Step(
+    "scalars", "Does scalar replacement of a loop's small arrays.", without_dead_state
+)
 SCALARISED = rule(
     "scalars", "small arrays as scalars", "a small array is its elements, with 0·x = 0 and 1·x = x"
 )
 
 #: XLA would take over a few seconds to compile more operations: before zeros fold, and after.
 _MOST_TRIED, _MOST_OPERATIONS = 3000, 400
-_FEWEST_LANES = 16
+_FEWEST_MEMBERS = 16
 _MOST_GUESSES = 8
 
 #: An element of a variable.
@@ -35,17 +38,17 @@ Place = tuple[Carry, int]
 Guess = Mapping[Place, Value | Place]
 
 
-def _lanes(loop: Loop) -> int:
+def _batch_size(loop: Loop) -> int:
     """The length of an axis that is to stay whole, as a batch is; or 0."""
     longest = max((n for carry in loop.carries for n in carry.entry.shape), default=0)
-    return longest if longest >= _FEWEST_LANES else 0
+    return longest if longest >= _FEWEST_MEMBERS else 0
 
 
 def _operations(loop: Loop, splitter: Splitter) -> float:
     """How many the body would have, if no zero folded."""
     arithmetic = (op for op in loop.body.ops if op.kind == "dot" or is_elementwise(op))
     return sum(
-        definition(op).units(op) / max(n if n == splitter.lanes else 1 for n in (1, *shapes))
+        definition(op).units(op) / max(n if n == splitter.members else 1 for n in (1, *shapes))
         for op in arithmetic
         if splitter.can_split(op) and (shapes := [n for x in op.args for n in (1, *x.shape)])
     )
@@ -53,7 +56,7 @@ def _operations(loop: Loop, splitter: Splitter) -> float:
 
 def _has_arrays(loop: Loop, splitter: Splitter) -> bool:
     def is_array(x: Value) -> bool:
-        return bool(x.shape) and (not splitter.lanes or math.prod(splitter.outline(x.shape)) > 1)
+        return bool(x.shape) and (not splitter.members or math.prod(splitter.outline(x.shape)) > 1)
 
     sums = (
         op
@@ -74,35 +77,60 @@ def _fills_buffer(loop: Loop, splitter: Splitter) -> bool:
     return any(op.result.type in held and not splitter.can_split(op) for op in writes)
 
 
-def _scalarised(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    if not loop.body.ops or not any(result.active for result in loop.results):
-        return None
-    splitters = (Splitter(b, lanes) for lanes in (_lanes(loop), 0))
-    splitter = next((x for x in splitters if _has_arrays(loop, x)), None)
-    if splitter is None or (SCALARS.name, loop.site) in context.applied:
-        return None
-    if _fills_buffer(loop, splitter):
-        context.decline(SCALARS, loop, "it writes to an array at indices that vary")
-        return None
-    # How many zeros fold away is known only by trying. What is not used is pruned.
-    old, built = looped(loop, context, b.ops), None
-    if (count := _operations(loop, splitter)) > _MOST_TRIED:
-        new = Estimate(count * context.target.flop * estimate.trip_count(loop))
-    elif count * context.target.compiling > old.seconds:
-        new = Estimate(count * context.target.compiling)
-    else:
-        built = _split(splitter, loop)
-        new, count = looped(built[0], context, b.ops), estimate.operations(built[0].body.ops)
-    if count > max(_MOST_OPERATIONS, 2 * estimate.operations(loop.body.ops)):
-        new = new._replace(doubt=f"it would take up to {count:,.0f} operations on scalars")
-    if not context.weigh(SCALARS, loop, old, new):
-        return None
-    split, results = built or _split(splitter, loop)
-    held = f"vectors along its axis of {splitter.lanes}" if splitter.lanes else "scalars"
-    context.did(loop, f"its small arrays are held as {held}")
-    after = f"{len(split.body.ops)} operations on {split.carried} {held}"
-    context.rewrote(SCALARISED, loop, f"{len(loop.body.ops)} operations on arrays", after)
-    return results
+class Scalarised(Replacement):
+    switch = switch("scalars", "loop", "Hold the loop's small arrays as separate scalars.")
+    step, keeps_loop = SCALARISATION, True
+
+    @cached_property
+    def _splitter(self) -> Splitter:
+        """One that keeps the batch whole, unless the loop then has nothing to take apart."""
+        whole = Splitter(Builder(), _batch_size(self.loop))
+        return whole if _has_arrays(self.loop, whole) else Splitter(Builder())
+
+    @cached_property
+    def _trial(self) -> tuple[Loop, list[Value]]:
+        """How many zeros fold away is known only by trying."""
+        return _split(self._splitter, self.loop)
+
+    @cached_property
+    def _old(self) -> Estimate:
+        return super().baseline()
+
+    def concerns(self) -> bool:
+        loop = self.loop
+        if not loop.body.ops or (self.switch.name, loop.site) in self.context.applied:
+            return False
+        return any(x.active for x in loop.results) and _has_arrays(loop, self._splitter)
+
+    def obstacle(self) -> str | None:
+        is_buffer = _fills_buffer(self.loop, self._splitter)
+        return "it writes to an array at indices that vary" if is_buffer else None
+
+    def baseline(self) -> Estimate:
+        return self._old
+
+    def estimate(self) -> Estimate:
+        loop, on = self.loop, self.context.target
+        if (count := _operations(loop, self._splitter)) > _MOST_TRIED:
+            new = Estimate(count * on.flop * estimate.trip_count(loop))
+        elif count * on.compiling > self._old.seconds:
+            new = Estimate(count * on.compiling)
+        else:
+            split = self._trial[0]
+            new = looped(split, self.context, [*self.earlier, *self._splitter.b.ops])
+            count = estimate.operations(split.body.ops)
+        is_long = count > max(_MOST_OPERATIONS, 2 * estimate.operations(loop.body.ops))
+        doubt = f"it would take up to {count:,.0f} operations on scalars"
+        return new._replace(doubt=doubt) if is_long else new
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        (split, results), loop, members = self._trial, self.loop, self._splitter.members
+        held = f"vectors along its axis of {members}" if members else "scalars"
+        self.context.did(loop, f"its small arrays are held as {held}")
+        after = f"{len(split.body.ops)} operations on {split.carried} {held}"
+        self.context.rewrote(SCALARISED, loop, f"{len(loop.body.ops)} operations on arrays", after)
+        env = b.copy(cone(self._splitter.b.ops, results), {})
+        return [env.get(x, x) for x in results]
 
 
 def _refined(guess: Guess, values: Mapping[Place, Value]) -> Guess:
@@ -146,7 +174,7 @@ class _Trial:
         self.outer, self.loop, self.guess = outer, loop, guess
         self.new_loop = new_loop = LoopBuilder(outer.b, loop)
         own = (*loop.body.params, *(result for op in loop.body.ops for result in op.results))
-        self.inner = inner = Splitter(new_loop.body, outer.lanes, outer, own)
+        self.inner = inner = Splitter(new_loop.body, outer.members, outer, own)
         #: What the new loop carries: elements, and the variables that are too large to have any.
         self.carried: list[Place | Carry] = []
         entries: dict[Place | Carry, Value] = {}
@@ -159,7 +187,7 @@ class _Trial:
                 if guess[carry, k] == (carry, k):
                     self.carried.append((carry, k))
                     name = "_".join([carry.entry.name or "state", *map(str, index)])
-                    start = outer.in_every_lane(inits[carry, k], carry.entry)
+                    start = outer.for_every_member(inits[carry, k], carry.entry)
                     entries[carry, k] = new_loop.carry(start, name)
             inner.split[carry.entry] = self._elements(carry, entries)
         inner.whole |= {row: new_loop.read(array, row.name) for array, row in loop.reads}
@@ -177,7 +205,7 @@ class _Trial:
         nexts = [
             inner.joined(x.next)
             if isinstance(x, Carry)
-            else inner.in_every_lane(self.nexts[x], x[0].entry)
+            else inner.for_every_member(self.nexts[x], x[0].entry)
             for x in self.carried
         ]
         rows: Sequence[Value] = [inner.joined(row) for _, row in self.loop.writes]
@@ -188,13 +216,3 @@ class _Trial:
             for c in self.loop.carries
         ]
         return split, [*results, *stacked]
-
-
-def _run(region: Region, context: Context) -> Region | None:
-    split = each_loop(region, partial(_scalarised, context))
-    return None if split is None else without_dead_state(split, context)
-
-
-SCALARISATION = Pass(
-    "scalars", "Does scalar replacement of a loop's small arrays.", _run, (SCALARS,)
-)
