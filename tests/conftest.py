@@ -8,8 +8,6 @@ import pytest
 from workbench.compiler.passes import order
 from workbench.diagnostics import timing
 
-# Most of the tests' time is LLVM's. XLA's own passes, which can change a result, still run.
-jax.config.update("jax_disable_most_optimizations", True)
 # The workers have the cores, so splitting a module to compile it in parallel only costs time.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # The workers share a GPU, if there is one.

@@ -34,6 +34,7 @@ def scripts():
     return [pytest.param(script, id=name) for script, name in found.items()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("script", scripts())
 def test_examples_run(script, tmp_path):
     (path := tmp_path / "examples.py").write_text(script, "utf-8")

@@ -58,7 +58,7 @@ def cells_to_run(name, cells):
     yield WORKBENCHES
 
 
-@pytest.mark.notebook
+@pytest.mark.long
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs(path, tmp_path):
     stored = nbformat.read(path, as_version=4)

@@ -21,7 +21,7 @@ from workbench.gallery import EXAMPLES
 FIRST = FIXTURES / "1"
 NAMES = json.loads((FIRST / "names.json").read_bytes())
 #: The changelog gives the upgrade step for each.
-RETIRED = {"keep_sines", "one_kernel", "sines"}
+RETIRED = {"keep_sines", "neighbours", "one_kernel", "share_neighbours", "sines"}
 #: What the release decided on some gallery programs. Its sites depended on JAX's jaxprs.
 SITES = json.loads((FIRST / "sites.json").read_bytes()).get(jax.__version__, {})
 
@@ -47,8 +47,8 @@ def test_decisions_and_passes_keep_their_names():
 
 def test_a_pass_can_follow_each_that_it_could():
     ran = []
-    # The changelog gives the upgrade step for these two.
-    places = sorted(set(NAMES["after"]) - {"kernels", "sines"})
+    # The changelog gives the upgrade step for these.
+    places = sorted(set(NAMES["after"]) - {"kernels", *RETIRED})
     for after in places:
         added = wb.extend.Pass(f"after {after}", "", lambda *_, name=after: ran.append(name))
         wb.extend.register(added, after=after)

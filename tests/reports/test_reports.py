@@ -262,7 +262,7 @@ def test_a_script_says_what_the_log_has_no_code_for():
     assert "_f = sin  # The log has no code for this, so define it first" in code
 
 
-@pytest.mark.browser
+@pytest.mark.long
 def test_a_report_in_a_browser_with_no_network(browser, log):
     def f(x):
         return jax.lax.fori_loop(0, 900, lambda _, y: y * x + 1, 0.0)  # </pre><b id="in-source">

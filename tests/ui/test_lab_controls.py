@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 
-pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("controls")]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("controls")]
 
 CELL = """
 import jax, jax.numpy as jnp, workbench as wb

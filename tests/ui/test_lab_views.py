@@ -18,7 +18,7 @@ import workbench as wb
 from workbench.diagnostics.explanation import MIME_TYPE
 from workbench.diagnostics.trace.details import xla_of
 
-pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("views")]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("views")]
 
 STORED = FIXTURES / "1" / "bgd.phitrace"
 TRACE = json.loads(STORED.read_text("utf-8"))

@@ -7,13 +7,15 @@ from workbench.compiler.rewrite.decisions import UNATTACHED
 from workbench.compiler.rewrite.driver import USE_PASS
 from workbench.formats import CONFIG_VERSION
 
-#: What a stored config may set, though it no longer exists. Each only steered XLA's code for loops.
+#: What a stored config may set, though it no longer exists. Each only steered XLA's code.
 _RETIRED = frozenset(
-    """block halo in_order in_place keep_sines one_kernel rows_after spell_powers
-    store_shared""".split()
+    """block halo in_order in_place keep_sines lay_out_weights one_kernel rows_after
+    share_neighbours spell_powers store_shared""".split()
 )
 _RETIRED_PASSES = frozenset(
-    "blocks,halos,in order,in place,late rows,shared values,sines,spelt powers".split(",")
+    name.replace("_", " ")
+    for name in """blocks halos in_order in_place late_rows neighbours shared_values sines
+    spelt_powers weights""".split()
 )
 #: Versions 1 and 2 wrote this whether or not the user had set it.
 _DEFAULT_SEGMENT_LIMIT = 1000

@@ -21,7 +21,6 @@ CASES = {
     "factor_sum": lambda p, x: jnp.sum(jnp.sin(jnp.sum(p[0] - p[1] * x / 50, axis=1))),
     "sum_as_dot": lambda p, x: jnp.sum(jnp.sin(p[0] * jnp.sum(x, axis=0))),
     "dot_as_sum": lambda p, x: jnp.sum(jnp.sin(x[:, :2] @ p)),
-    "share_neighbours": lambda p, x: jnp.sum(jnp.exp(p[0] * x[1:]) * jnp.exp(p[0] * x[:-1])),
     "sum_in_lanes": lambda p, x: (
         jnp.sum((p[0] - x[:199, :11]) ** 2) * jnp.sum(x * x) * jnp.sum(jnp.exp(p[1] * x))
     ),

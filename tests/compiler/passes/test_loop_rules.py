@@ -209,10 +209,8 @@ def test_indexed_reads_are_vectorised(name):
         lambda x: lax.fori_loop(0, 399, lambda i, s: s + INDEXED[name](x, i), 0.0),
         noise(0, 400),
         vectorise=True,
-        share_neighbours=True,
     )
     assert closed(trace)
-    assert ("neighbours" in rules(trace)) == (name == "neighbours")
 
 
 @pytest.mark.parametrize(

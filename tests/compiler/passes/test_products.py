@@ -74,15 +74,11 @@ def forced(weights, inputs):
 )
 def test_products_move_out_of_a_loop_and_merge(f, rtol):
     args = jax.tree.map(jnp.asarray, (list(noise(0, 3, 12, 6) / 3), noise(1, 9, 64, 6)))
-    moved = {
-        "products_before": True,
-        "lay_out_weights": True,
-        "write_out_algebra": False,
-    }
+    moved = {"products_before": True, "write_out_algebra": False}
     how = {"argnums": (0, 1), "rtol": rtol, "mode": "tape", "store": "all", **moved}
     assert "early-product" in rules(check(f, *args, **how))
     trace = check(f, *args, **how, kernel=False)
-    assert rules(trace) >= {"early-product", *["fixed-weights"] * (f is not forced)}
+    assert "early-product" in rules(trace)
     derived = jax.value_and_grad(f, (0, 1))
     assert_close(
         wb.jit(derived, config=config(merge_products=True, **moved))(*args), derived(*args), rtol

@@ -71,7 +71,7 @@ PAIRS = {
     **{mode: (settling, 0.7, {"mode": mode, "postpone": False}) for mode in MODES},
     "postponed": (settling, 0.7, {"postpone": True}),
     "rerolled": (first_apart, np.arange(40.0), {"reroll": True}),
-    "neighbours": (shifted, np.arange(40.0), {"share_neighbours": True}),
+    "neighbours": (shifted, np.arange(40.0), {}),
 }
 
 

@@ -10,8 +10,9 @@ from workbench.compiler.ir.builder import Builder, Env
 from workbench.compiler.ir.constants import uniform
 from workbench.compiler.ir.dataflow import dependents, inputs_of, operands
 from workbench.compiler.ir.emit import as_function
-from workbench.compiler.ir.nodes import Loop, Op, Value
-from workbench.compiler.ir.table import definition, linear_operands, positions
+from workbench.compiler.ir.nodes import Carry, Loop, Op, Value
+from workbench.compiler.ir.ops.kept import library_function
+from workbench.compiler.ir.table import definition, is_elementwise, linear_operands, positions
 
 
 def linear_in(op: Op, dependent: Collection[Value]) -> list[Value] | None:
@@ -90,6 +91,45 @@ class Linearity:
                 if coefficients is None or not result.type.is_float:
                     found.blame[result] = culprit or op
         return found
+
+
+def _is_log_sum(op: Op) -> bool:
+    return library_function(op) == "logaddexp"
+
+
+def _degree(op: Op, degrees: dict[Value, int | None]) -> int | None:
+    """The k for which adding c to the state adds k·c to the result, if there is one."""
+    own = [degrees.get(x, 0) for x in op.args]
+    if op.regions or None in own:
+        return None
+    if len(signs := definition(op).signs) > 1:
+        return sum(sign * (k or 0) for sign, k in zip(signs, own, strict=True))
+    if not any(own) or op.kind == "is_finite":
+        return 0
+    entry = definition(op)
+    picks = entry.moves or entry.is_transparent or op.kind in ("select", "max", "amax")
+    return max(x or 0 for x in own) if picks or _is_log_sum(op) else None
+
+
+def semiring_of(ops: Sequence[Op], carries: Sequence[Carry]) -> str | None:
+    """Whether their step is "affine", or linear in the semiring of "log" sums or of "max"."""
+    linearity = Linearity.of(ops, [carry.entry for carry in carries])
+    if linearity.curved.isdisjoint(carry.next for carry in carries):
+        return "affine"
+    degrees: dict[Value, int | None] = {carry.entry: 1 for carry in carries}
+    chain = [op for op in ops if op.results[0] in linearity.dependent]
+    for op in chain:
+        degrees |= dict.fromkeys(op.results, _degree(op, degrees))
+    if any(degrees.get(carry.next) != 1 for carry in carries):
+        return None
+    others = {
+        op.kind
+        for op in chain
+        if is_elementwise(op) and not degrees[op.result] and not definition(op).is_transparent
+    }
+    if not others <= {"sub", "add", "exp", "log", "abs", "is_finite"}:
+        return None
+    return "log" if "log" in others or any(map(_is_log_sum, chain)) else "max"
 
 
 @dataclass

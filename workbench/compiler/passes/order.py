@@ -7,7 +7,6 @@ from workbench.compiler.passes.autodiff.segments import SEGMENTS
 from workbench.compiler.passes.canonicalize.branches import BRANCHES
 from workbench.compiler.passes.canonicalize.calls import OPENING
 from workbench.compiler.passes.canonicalize.detach import DETACHING
-from workbench.compiler.passes.canonicalize.neighbours import NEIGHBOURS
 from workbench.compiler.passes.canonicalize.products import FORMS
 from workbench.compiler.passes.canonicalize.shield import SHIELD_PRODUCTS, SHIELD_SINGULARITIES
 from workbench.compiler.passes.canonicalize.stable import STABLE_FORMS
@@ -21,12 +20,12 @@ from workbench.compiler.passes.loops.choose import GENERAL_LOOPS, replacing
 from workbench.compiler.passes.loops.code_motion import INVARIANTS
 from workbench.compiler.passes.loops.guards import GUARDS
 from workbench.compiler.passes.loops.indexing import INDEXING
-from workbench.compiler.passes.loops.keys import KEYS
 from workbench.compiler.passes.loops.reroll import REROLLING
 from workbench.compiler.passes.loops.sink import SINKING
 from workbench.compiler.passes.loops.strategies.by_rows import TABLES
 from workbench.compiler.passes.loops.strategies.closed import CLOSING
 from workbench.compiler.passes.loops.strategies.hoisted import HOISTING
+from workbench.compiler.passes.loops.strategies.keys_first import KEYS
 from workbench.compiler.passes.loops.strategies.parallel import PARALLEL_SCANS
 from workbench.compiler.passes.loops.strategies.scalarised import SCALARISATION
 from workbench.compiler.passes.loops.strategies.scaled import SCALING
@@ -40,7 +39,6 @@ from workbench.compiler.passes.lowering.kernels import KERNELS
 from workbench.compiler.passes.lowering.products import PRODUCTS_AFTER, PRODUCTS_BEFORE
 from workbench.compiler.passes.lowering.small_algebra import SMALL_ALGEBRA
 from workbench.compiler.passes.lowering.sparse import SPARSE_UPDATES
-from workbench.compiler.passes.lowering.weights import WEIGHTS
 from workbench.compiler.passes.schedule.convolutions import CONVOLUTIONS
 from workbench.compiler.passes.schedule.fusion import FUSION
 from workbench.compiler.passes.schedule.layout import LAYOUT
@@ -93,7 +91,7 @@ BUILT_IN = Pipeline(
             INVARIANTS,
             COUNTING,
             replacing(UNROLLING),
-            KEYS,
+            replacing(KEYS),
             replacing(TABLES),
             INDEXING,
             replacing(VECTORISING),
@@ -106,7 +104,7 @@ BUILT_IN = Pipeline(
             repeats=True,
         ),
         ON_DATA,
-        _phase(SUMS, GUARDS, NEIGHBOURS, FORMS),
+        _phase(SUMS, GUARDS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),
     schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
@@ -115,9 +113,8 @@ BUILT_IN = Pipeline(
             ERRORS,
             replacing(PRODUCTS_AFTER),
             replacing(PRODUCTS_BEFORE),
-            SPARSE_UPDATES,
+            replacing(SPARSE_UPDATES),
             KERNELS,
-            WEIGHTS,
             SMALL_ALGEBRA,
         ),
     ),

@@ -102,6 +102,11 @@ class Context:
         is_kernel = self.has_kernels(loop.site) and may_be_kernel(loop)
         return self.target.in_kernels if is_kernel else self.target
 
+    @property
+    def is_one_kernel(self) -> bool:
+        """Whether the gradient is expected to be one kernel, in place of loops that it had."""
+        return self.is_whole and any(self.target_for(x).is_kernel for x in self.replaced)
+
     def fork(self, settings: Settings) -> "Context":
         """A copy, to go on with under other settings."""
         return replace(

@@ -86,7 +86,7 @@ def _groups(region: Region, excluded: Collection[Value], context: Context) -> li
             continue
         site, terms = fingerprint("sum", [op]), _terms(op)
         estimates = _estimates(op, terms, context.target)
-        if context.is_whole and any(context.target_for(x).is_kernel for x in context.replaced):
+        if context.is_one_kernel:
             estimates[True] = estimates[True]._replace(doubt="a kernel of ours adds in lanes")
         if not context.choose(SUM_IN_LANES, site, estimates, op):
             continue

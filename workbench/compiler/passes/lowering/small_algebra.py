@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.builder import Builder, if_rewritten, rewritten
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value
@@ -70,12 +71,20 @@ def _record(context: Context, loop: Loop, calls: int) -> None:
         context.rewrote(WRITTEN_OUT, loop, f"{before} in each iteration", "arithmetic")
 
 
+def _pays(context: Context, loop: Loop, body: Region, calls: int) -> bool:
+    """The arithmetic is the same either way, and each call of a library costs more on top."""
+    on, iterations = context.target, estimate.trip_count(loop)
+    work = iterations * estimate.work(body.ops, on)
+    old = Estimate(work + iterations * calls * on.library_call)
+    return context.weigh(WRITE_OUT, loop, old, Estimate(work), is_plainer=True)
+
+
 def allows_kernel(context: Context, loop: Loop, body: Region) -> bool:
     """A kernel calls no library, so it is ruled out if a factorisation or a solve is to."""
     calls = sum(
         x.cost is Cost.LIBRARY and bool(x.decomposition) for x in map(definition, body.walk())
     )
-    if calls and not context.approve(WRITE_OUT, loop, None):
+    if calls and not _pays(context, loop, body, calls):
         return False
     _record(context, loop, calls)
     return True
@@ -93,7 +102,7 @@ def _outermost(context: Context, b: Builder, op: Op) -> Sequence[Value] | None:
         regions = [new or old for new, old in zip(arms, op.regions, strict=True)]
         return b.append(replace(op, regions=regions)) if any(arms) else None
     wanted = list(filter(_is_wanted, op.body.walk())) if is_open(op) else []
-    if not wanted or not context.approve(WRITE_OUT, op, None):
+    if not wanted or not _pays(context, op, op.body, len(wanted)):
         return None
     _record(context, op, sum(definition(x).cost >= Cost.MULTIPLY_ADD for x in wanted))
     return b.append(replace(op, regions=[rewritten(op.body, _decomposed)]))

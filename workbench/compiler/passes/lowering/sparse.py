@@ -6,16 +6,19 @@ is an update in place.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from workbench.compiler.calculus.rules import rule
+from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, rewritten
 from workbench.compiler.ir.constants import constant, uniform
-from workbench.compiler.ir.nodes import INDEX, Loop, Op, Opaque, Value
-from workbench.compiler.passes.loops.transforms.building import each_loop
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.ir.nodes import INDEX, Op, Opaque, Region, Value
+from workbench.compiler.ir.prune import pruned
+from workbench.compiler.passes.loops.strategies.base import Replacement, Step
+from workbench.compiler.rewrite import switch
 
-SPARSE = switch("sparse_updates", "loop", "Add a few entries to an array, not a whole array.")
+SPARSE_UPDATES = Step("sparse updates", "Adds only the entries that an iteration touches.")
 ADDED_IN_PLACE = rule("sparse-update", "sparse update", "x + (zeros with u at k) adds u to x[k]")
 
 #: An array is large if it has this many elements, and this many times those that are touched.
@@ -75,20 +78,40 @@ class _Sparse:
         return None
 
 
-def _sparse(context: Context, b: Builder, loop: Loop) -> list[Value] | None:
-    sums = (op for op in loop.body.ops if op.kind == "add" and op.args[0].shape == op.args[1].shape)
-    found = [x for op in sums for x in op.args if _Sparse().of(x)]
-    if not found or not context.approve(SPARSE, loop, None):
-        return None
-    context.did(loop, "the backward pass updates only the entries that an iteration touches")
-    before = f"a sum of arrays of {max(x.size for x in found):,} elements in each iteration"
-    context.rewrote(ADDED_IN_PLACE, loop, before, "updates of a few")
-    return b.append(replace(loop, regions=[rewritten(loop.body, _Sparse().added, deep=False)]))
+class SparseUpdates(Replacement):
+    switch = switch("sparse_updates", "loop", "Add a few entries to an array, not a whole array.")
+    step, keeps_loop = SPARSE_UPDATES, True
 
+    @cached_property
+    def _terms(self) -> list[Value]:
+        sums = (op for op in self.loop.body.ops if op.kind == "add")
+        whole = (op for op in sums if op.args[0].shape == op.args[1].shape)
+        return [x for op in whole for x in op.args if _Sparse().of(x)]
 
-SPARSE_UPDATES = Pass(
-    "sparse updates",
-    "Adds only the entries that an iteration touches.",
-    lambda region, context: each_loop(region, partial(_sparse, context)),
-    (SPARSE,),
-)
+    @cached_property
+    def _body(self) -> Region:
+        return pruned(rewritten(self.loop.body, _Sparse().added, deep=False))
+
+    def _seconds(self, body: Region) -> Estimate:
+        return Estimate(estimate.trip_count(self.loop) * estimate.work(body.ops, self.on))
+
+    @property
+    def is_plainer(self) -> bool:
+        return True
+
+    def concerns(self) -> bool:
+        return bool(self._terms)
+
+    def baseline(self) -> Estimate:
+        return self._seconds(self.loop.body)
+
+    def estimate(self) -> Estimate:
+        return self._seconds(self._body)
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        loop, size = self.loop, max(x.size for x in self._terms)
+        step = "the backward pass updates only the entries that an iteration touches"
+        self.context.did(loop, step)
+        before = f"a sum of arrays of {size:,} elements in each iteration"
+        self.context.rewrote(ADDED_IN_PLACE, loop, before, "updates of a few")
+        return b.append(replace(loop, regions=[self._body]))

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.compiler.analysis.linear_axes import BatchAxes, find_batch_axes
-from workbench.compiler.analysis.linearity import Linearity
+from workbench.compiler.analysis.linearity import semiring_of
 from workbench.compiler.analysis.loop_variables import Role, State
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
@@ -20,8 +20,6 @@ from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import cone, inputs_of
 from workbench.compiler.ir.emit import as_function
 from workbench.compiler.ir.nodes import Carry, Op, Value
-from workbench.compiler.ir.ops.kept import library_function
-from workbench.compiler.ir.table import definition, is_elementwise
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder
 from workbench.compiler.passes.loops.transforms.fission import batched_over_iterations
@@ -45,44 +43,6 @@ class _Found(NamedTuple):
     batch: BatchAxes
 
 
-def _is_log_sum(op: Op) -> bool:
-    return library_function(op) == "logaddexp"
-
-
-def _degree(op: Op, degrees: dict[Value, int | None]) -> int | None:
-    """The k for which adding c to the state adds k·c to the result, if there is one."""
-    own = [degrees.get(x, 0) for x in op.args]
-    if op.regions or None in own:
-        return None
-    if op.kind in ("add", "sub"):
-        return (own[0] or 0) + (own[1] or 0) * (1 if op.kind == "add" else -1)
-    if not any(own) or op.kind == "is_finite":
-        return 0
-    entry = definition(op)
-    picks = entry.moves or entry.is_transparent or op.kind in ("select", "max", "amax")
-    return max(x or 0 for x in own) if picks or _is_log_sum(op) else None
-
-
-def _semiring(ops: Sequence[Op], carries: Sequence[Carry]) -> str | None:
-    linearity = Linearity.of(ops, [carry.entry for carry in carries])
-    if linearity.curved.isdisjoint(carry.next for carry in carries):
-        return "affine"
-    degrees: dict[Value, int | None] = {carry.entry: 1 for carry in carries}
-    chain = [op for op in ops if op.results[0] in linearity.dependent]
-    for op in chain:
-        degrees |= dict.fromkeys(op.results, _degree(op, degrees))
-    if any(degrees.get(carry.next) != 1 for carry in carries):
-        return None
-    others = {
-        op.kind
-        for op in chain
-        if is_elementwise(op) and not degrees[op.result] and not definition(op).is_transparent
-    }
-    if not others <= {"sub", "add", "exp", "log", "abs", "is_finite"}:
-        return None
-    return "log" if "log" in others or any(map(_is_log_sum, chain)) else "max"
-
-
 class Parallel(Replacement):
     switch = switch("parallel", "loop", "Run a linear recurrence as an associative scan.")
     step = PARALLEL_SCANS
@@ -103,7 +63,7 @@ class Parallel(Replacement):
         ):
             return None
         ops = cone(self.loop.body.ops, nexts)
-        if any(op.regions for op in ops) or (semiring := _semiring(ops, carries)) is None:
+        if any(op.regions for op in ops) or (semiring := semiring_of(ops, carries)) is None:
             return None
         return _Found(carries, ops, semiring, find_batch_axes(ops, entries, nexts))
 

@@ -78,11 +78,24 @@ class _Batched(Replacement):
         (fission, ops), on = self.split, self.on
         if not fission.core:
             return super().baseline()
+        # An inner loop that also feeds the recurrence stays, and would run twice.
+        ops = [op for op in ops if not op.regions or op not in self._core]
         launches = estimate.launches(ops, on)
         each = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
         each = max(each - self._idle_seconds(), 0) if on.is_kernel else each
         taped = sum(x.type.nbytes for x in estimate.residuals(ops))
-        return Estimate(estimate.trip_count(self.loop) * (each + taped * on.byte))
+        return Estimate(estimate.trip_count(self.loop) * (each + taped * on.byte) + self._left)
+
+    @cached_property
+    def _core(self) -> list[Op]:
+        """The work of the recurrence itself."""
+        return cone(self.loop.body.ops, [carry.next for carry in self.split[0].core])
+
+    @cached_property
+    def _left(self) -> float:
+        """In a kernel, the recurrence overlaps the rest, so a gain must be clear beside it too."""
+        own = estimate.gradient(self._core, self.on) if self.on.is_kernel else 0
+        return estimate.trip_count(self.loop) * own
 
     def _idle_seconds(self) -> float:
         """While an iteration waits for its recurrence, the processor does other work for free."""
@@ -90,7 +103,7 @@ class _Batched(Replacement):
         waiting = estimate.latency(loop, on, core) + estimate.latency(
             loop, on, core, up_to=Cost.CHEAP
         )
-        return max(waiting - estimate.gradient(cone(loop.body.ops, [c.next for c in core]), on), 0)
+        return max(waiting - estimate.gradient(self._core, on), 0)
 
     def estimate(self) -> Estimate:
         (fission, ops), on, iterations = self.split, self.on, estimate.trip_count(self.loop)
@@ -111,6 +124,7 @@ class _Batched(Replacement):
         ]
         untaken = sum(seconds for own in arms for seconds in own[:-1])
         seconds = estimate.gradient(ops, on, iterations) + untaken + iterations * passing
+        seconds += self._left
         held = estimate.at_once(ops, self.loop)
         doubt = "it holds a while loop or a check, for which every iteration would wait"
         return held._replace(
@@ -188,7 +202,7 @@ class Postponed(_Batched):
         self.split[0].build(trial, self._quiet())
         loops = (op for op in trial.ops if isinstance(op, Loop))
         left = sum(looped(op, self.context, self.earlier).seconds for op in loops)
-        return after._replace(seconds=after.seconds + left)
+        return after._replace(seconds=after.seconds - self._left + left)
 
     def concerns(self) -> bool:
         return super().concerns() and bool(self.split[0].core) and any(map(is_slow, self.split[1]))
