@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # An install copies these, so it is done again when one changes.
 COPIED := pyproject.toml extensions/package-lock.json extensions/build.mjs $(shell find extensions/src -type f)
 
-.PHONY: lab test lint bench wheel clean
+.PHONY: lab test test-long lint bench wheel clean
 
 lab: $(VENV)/.examples
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto -m 'not long' $(ARGS)
+
+test-long: $(VENV)/.test
+	$(BIN)/pytest -n auto -m long $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -85,6 +85,11 @@ def _declared_in(name: str) -> Iterator[Rule]:
         yield from _declared_in(f"{name}.{inner.name}")
 
 
+def _escaped(text: str) -> str:
+    """Markdown would read `φ[c](a, b)` as a link."""
+    return text.replace("](", r"]\(")
+
+
 def _rules() -> Iterator[str]:
     seen = set[Rule]()
     examples = {rule: f"`{name}`" for name, rules in EXAMPLES.items() for rule in rules.split()}
@@ -93,7 +98,9 @@ def _rules() -> Iterator[str]:
             x for x in dict.fromkeys(_declared_in(f"workbench.compiler.{part}")) if x not in seen
         ]
         seen.update(own)
-        rows = ((f"`{x.name}`", x.title, x.statement, examples.get(x.name, "")) for x in own)
+        rows = (
+            (f"`{x.name}`", x.title, _escaped(x.statement), examples.get(x.name, "")) for x in own
+        )
         yield f"\n## {title}\n\n{_table('Rule, Name, Statement, Example', rows)}"
 
 

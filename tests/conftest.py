@@ -1,6 +1,8 @@
 import gc
 import os
 import signal
+from collections import Counter
+from pathlib import Path
 
 import jax
 import pytest
@@ -20,6 +22,17 @@ timing.interleaved.__kwdefaults__["sample_s"] = 0.001
 gc.set_threshold(100_000, 20, 20)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sweep's cases, every fourth is in `make test`, and the others are long."""
+    counts = Counter()
+    for item in sorted(items, key=lambda item: item.nodeid):
+        if item.get_closest_marker("sweep"):
+            if counts[item.function] % 4:
+                item.add_marker("long")
+            counts[item.function] += 1
+
+
 @pytest.fixture(autouse=True)
 def float64():
     """Tests run in float64, unless they ask for float32 with `jax.enable_x64(False)`."""
@@ -35,9 +48,11 @@ def built_in_passes():
 
 @pytest.fixture(autouse=True, scope="module")
 def fresh_caches():
-    """Each executable keeps memory mapped, and a process may have only so many maps."""
+    """Modules share executables, but each keeps memory mapped, and Linux allows 65,530 maps."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])

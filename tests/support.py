@@ -1,10 +1,13 @@
 """Checking the coarsened gradient against an independent one."""
 
+import importlib
+import os
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import workbench as wb
@@ -13,11 +16,28 @@ from workbench.diagnostics.trace.document import trace_of
 
 #: A file of each stored format, in a folder for each version.
 FIXTURES = Path(__file__).parent / "fixtures"
+#: A reference runs once, so it is not worth LLVM's optimisations.
+_QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 def config(**decisions):
     """A strict config with these decisions made at every site."""
     return wb.Config(strict=True, decisions=decisions)
+
+
+def seeds(start, stop):
+    """For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000."""
+    return range(*map(int, os.environ.get("WORKBENCH_SEEDS", f"{start}:{stop}").split(":")))
+
+
+class _PytreeTypes:
+    __contains__ = staticmethod(lambda kind: jax.tree_util.is_tree_node(kind))
+
+
+def flax_nnx():
+    """Flax 0.12.12 looks for pytrees' types in a private table, which newer JAX has dropped."""
+    vars(importlib.import_module("jax._src.tree_util")).setdefault("_registry", _PytreeTypes())
+    return pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
 
 
 def noise(seed, *shape):
@@ -54,8 +74,15 @@ def check(f, *args, argnums=0, settings=None, reference=jax.value_and_grad, rtol
     args = jax.tree.map(jnp.asarray, args)
     with observed(every_site=False) as compilations:
         got = wb.value_and_grad(f, argnums, config=settings)(*args)
-    assert_close(got, jax.jit(reference(f, argnums))(*args), rtol)
+    assert_close(got, jax.jit(reference(f, argnums), compiler_options=_QUICKLY)(*args), rtol)
     return trace_of(compilations[-1])
+
+
+def operations(f, *args, **decisions):
+    """Those of the program at any depth, once the passes on its value have run."""
+    with observed(every_site=False) as compilations:
+        wb.grad(f, config=config(**decisions)).lower(*args)
+    return list(compilations[-1].simplified.body.walk())
 
 
 def rules(trace):

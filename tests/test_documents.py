@@ -132,6 +132,7 @@ def test_the_generated_pages_are_up_to_date():
 
 
 @pytest.mark.parametrize(("name", "shown"), GENERATOR["EXAMPLES"].items())
+@pytest.mark.sweep
 def test_each_rule_fires_where_the_manual_says(name, shown):
     f, args = EXAMPLES[name].at("large")
     assert set(shown.split()) <= rules(wb.explain(f, *args).trace)

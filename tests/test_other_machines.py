@@ -17,6 +17,7 @@ from workbench.gallery import EXAMPLES
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sweep
 def test_the_gallery_lowers_for_cuda_and_tpu(name, monkeypatch):
     monkeypatch.setattr(devices, "backend", lambda: "gpu")
     with jax.enable_x64(False), target.assuming(target.accelerator("gpu")):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
-from support import assert_close, config, noise, rules
+from support import assert_close, config, noise, operations, rules
 
 import workbench as wb
 
@@ -71,7 +71,8 @@ def test_float32_can_be_transformed_under_strict_promotion(name):
             p = jnp.array([0.25, -0.5])
             assert_close(every(wb.coarsen(f, config=config()), p), every(f, p), 1e-4)
             explained = wb.explain(f, p, config=config())
-        assert ("by_rows" in explained.code) == (name == "deviance")
+            is_checked = any(getattr(op, "is_guard", False) for op in operations(f, p))
+            assert is_checked == (name == "deviance")
         exec(explained.to_module(), module := {})
         assert_close(module["value_and_grad"](p), jax.value_and_grad(f)(p), 1e-4)
 

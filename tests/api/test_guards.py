@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax import lax
-from support import assert_close
+from support import assert_close, flax_nnx
 
 import workbench as wb
 from workbench.compiler.pipeline.compilation import observed
@@ -304,7 +304,7 @@ def test_the_users_objects_never_hold_a_tracer(cell, monkeypatch):
 
 
 def test_a_module_that_is_trained_in_place_is_followed():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = flax_nnx()
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     f = lambda x: jnp.sum(layer(x) ** 2)  # noqa: E731
     gradient = wb.grad(f)
@@ -315,7 +315,7 @@ def test_a_module_that_is_trained_in_place_is_followed():
 
 @pytest.mark.parametrize("options", [{}, {"static_argnums": -1}, {"static_argnames": "power"}])
 def test_our_jit_keeps_the_state_of_modules(options):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = flax_nnx()
     optax = pytest.importorskip("optax")
 
     def losses(jit, grad):

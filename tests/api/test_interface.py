@@ -72,6 +72,7 @@ COMPOSITIONS = {
 
 @pytest.mark.parametrize("composition", COMPOSITIONS)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep
 def test_composes_with_jax(case, composition):
     (f, settings), compose = CASES[case], COMPOSITIONS[composition]
     args = jnp.array([1.3, 0.4]), jnp.asarray(noise(0, 7))

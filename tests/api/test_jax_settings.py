@@ -86,6 +86,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", os.environ.get("NAMES", "oscillator regimes alignment").split())
+@pytest.mark.sweep
 def test_strict_promotion_is_only_for_the_users_code(name, setting):
     f, args = EXAMPLES[name].at("large")
     closed = jax.make_jaxpr(EXAMPLES[name].baseline("large"))(*args)
@@ -103,6 +104,7 @@ def test_strict_promotion_is_only_for_the_users_code(name, setting):
 
 
 @pytest.mark.parametrize("option", ["custom_jvp3", "scan3", "custom_vjp3", "remat3"])
+@pytest.mark.sweep
 def test_new_forms_of_jaxs_primitives_lose_no_rewrite(option):
     if (switch := private(f"jax._src.config.{option}")) is None:
         pytest.skip("this release has no such option")

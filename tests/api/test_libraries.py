@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, check, config, noise
+from support import assert_close, check, config, flax_nnx, noise
 
 import workbench as wb
 from workbench.diagnostics.agreement import as_numbers, excess_error
@@ -45,7 +45,7 @@ def test_a_flax_linen_module():
 
 
 def test_a_flax_nnx_module():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = flax_nnx()
 
     class Model(nnx.Module):
         def __init__(self, rngs):
@@ -78,7 +78,7 @@ def perceptron():
 
 def network():
     """It has batch statistics and a random stream."""
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = flax_nnx()
     own = {"param_dtype": float, "rngs": nnx.Rngs(0)}
     first, last = nnx.Linear(3, 4, use_bias=False, **own), nnx.Linear(4, 1, **own)
     norm = nnx.BatchNorm(4, **own)
@@ -98,7 +98,7 @@ def test_an_equinox_module_gets_the_gradient_of_its_arrays():
 
 
 def test_the_state_of_an_nnx_module_moves_on_as_under_its_own_grad():
-    ours, theirs, nnx = network(), network(), pytest.importorskip("flax.nnx")
+    ours, theirs, nnx = network(), network(), flax_nnx()
     step, plain = wb.value_and_grad(squares, config=config()), nnx.jit(nnx.value_and_grad(squares))
     for _ in range(2):
         (value, gradient), (wanted, own) = step(ours, X, Y), plain(theirs, X, Y)
@@ -117,6 +117,7 @@ def test_the_state_of_an_nnx_module_moves_on_as_under_its_own_grad():
 
 @pytest.mark.filterwarnings("error:a worker cannot run")
 @pytest.mark.parametrize(("make", "loss"), [(perceptron, by_rows), (network, squares)])
+@pytest.mark.sweep
 def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss):
     model = make()
     before = as_numbers([x for x in jax.tree.leaves(model) if hasattr(x, "dtype")])

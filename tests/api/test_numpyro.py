@@ -61,6 +61,7 @@ def reads_rows(function, *args):
 @pytest.mark.parametrize(
     ("tool", "model"), [(tool, model) for tool in examples.TOOLS for model in PAIRS[tool].split()]
 )
+@pytest.mark.sweep
 def test_each_tool_gives_the_same(tool, model):
     if tool == "TraceEnum_ELBO":
         pytest.importorskip("funsor")
@@ -72,6 +73,7 @@ def test_each_tool_gives_the_same(tool, model):
     [(handler, "gaps") for handler in examples.HANDLERS]
     + [(handler, "latent_walk") for handler in ("moved data", "do", "a user's")],
 )
+@pytest.mark.sweep
 def test_under_the_handlers_of_a_caller(handler, model):
     assert_same(lambda model: examples.density(examples.HANDLERS[handler](model)), MODELS[model])
 
@@ -110,6 +112,7 @@ def test_a_step_of_svi_reads_no_rows(loss):
 
 
 @pytest.mark.parametrize("option", ["custom_jvp3", "check_tracer_leaks"])
+@pytest.mark.long
 def test_the_summary_is_kept_under_an_option_of_jax(option):
     if (switch := private(f"jax._src.config.{option}")) is None:
         pytest.skip("This release has no such option.")

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_no_worse, config, fold, noise, repeat, rules
+from support import assert_no_worse, config, fold, noise, operations, repeat, rules
 
 import workbench as wb
+from workbench.compiler.ir.nodes import Loop
 
 
 def no_worse(f, *args, needs, **decisions):
@@ -45,6 +46,7 @@ T = np.linspace(1, 10, 400)
     ],
 )
 @pytest.mark.parametrize("hoists", [False, True])
+@pytest.mark.sweep
 def test_a_gram_matrix_does_not_square_the_condition_number(f, x, y, hoists):
     rate = len(y) / np.linalg.norm(x, 2) ** 2
     start = np.linalg.lstsq(x, y)[0]
@@ -80,8 +82,8 @@ def test_the_check_of_a_gram_matrix_passes_ordinary_data_in_any_units():
 
 def test_a_hoisted_and_closed_loop_has_one_fallback():
     args = 0.1, noise(0, 400, 3), np.sin(T), np.zeros(3)
-    code = wb.explain(descent, *args, config=config(hoist_sums=True, close=True)).code
-    assert code.count("rt.checkpointed") == 1
+    ops = operations(descent, *args, hoist_sums=True, close=True)
+    assert sum(isinstance(op, Loop) and op.is_fallback for op in ops) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,15 @@
 """Random sums over bound data agree with JAX's sums over the rows."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from random_densities import generate
-from support import assert_no_worse, config
+from support import assert_no_worse, config, seeds
 
 import workbench as wb
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:25").split(":")))
+SEEDS = seeds(0, 25)
 EAGER = config(summarise=True, distinct_rows=True)
 COLUMNS = ("y", "t", "w", "close")
 
@@ -29,6 +26,7 @@ def nudged(data, seed):
     return data | {x: data[x] * (1 + r.integers(-1, 2, len(data[x])) / 2**52) for x in COLUMNS}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_jax(seed):
     f, data, p = generate(seed)

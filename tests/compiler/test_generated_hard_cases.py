@@ -1,17 +1,16 @@
 """Random programs under random decisions, at hard values, are no further off than JAX is."""
 
-import os
-
 import jax
 import pytest
+from support import seeds
 from wild import assert_as_good_as_jax, generate
 
 import workbench as wb
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 0:5000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:24").split(":")))
+SEEDS = seeds(0, 24)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_is_as_good_as_jax(seed):
     wild, source, program, arrays, objects, config = generate(seed)

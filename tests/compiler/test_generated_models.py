@@ -1,20 +1,19 @@
 """Random chains, tables, stencils and filters agree with JAX, under the rules that are for them."""
 
-import os
 import random
 
 import jax
 import jax.numpy as jnp
 import pytest
 from random_models import MAKERS
-from support import assert_close, assert_no_worse, config, rules
+from support import assert_close, assert_no_worse, config, rules, seeds
 
 import workbench as wb
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:2").split(":")))
+SEEDS = seeds(0, 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("make", MAKERS, ids=lambda make: make.__name__)
 def test_agrees_with_jax(make, seed):

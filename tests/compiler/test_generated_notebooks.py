@@ -1,17 +1,14 @@
 """Random notebooks agree with JAX at every call, and need little more memory than it does."""
 
-import os
-
 import jax
 import numpy as np
 import pytest
 from notebook_programs import Notebook
-from support import assert_no_worse, config
+from support import assert_no_worse, config, seeds
 
 import workbench as wb
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 0:5000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:12").split(":")))
+SEEDS = seeds(0, 12)
 
 
 def furthest(exact, *tries):
@@ -35,6 +32,7 @@ def assert_agrees(got, twin, notebook):
         assert_no_worse(got, jax.tree.map(furthest, exact, *tries), exact)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_jax_at_every_call(seed):
     notebook = Notebook(seed)

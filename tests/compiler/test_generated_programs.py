@@ -1,18 +1,16 @@
 """Random programs under random decisions agree with JAX in value and gradient."""
 
-import os
-
 import jax
 import pytest
 from generator import generate
-from support import assert_close, forward_value_and_grad
+from support import assert_close, forward_value_and_grad, seeds
 
 import workbench as wb
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "20:34").split(":")))
+SEEDS = seeds(20, 34)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_jax(seed):
     generator, source, program, args, config = generate(seed)

@@ -129,6 +129,7 @@ UNEXCITED = {
 
 @pytest.mark.parametrize("name", UNEXCITED)
 @pytest.mark.parametrize("iterations", [60, 3000])
+@pytest.mark.sweep
 def test_a_growing_mode_that_is_not_excited(name, iterations, rtol):
     assert closed(check(lambda p: UNEXCITED[name](p, iterations), 1.0, rtol=4 * rtol, close=True))
 

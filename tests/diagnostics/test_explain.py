@@ -60,6 +60,7 @@ def test_the_trace_is_versioned_json(bgd):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sweep
 def test_the_gallery_and_its_generated_code_agree_with_jax(name):
     example = EXAMPLES[name]
     size = next(iter(example.sizes))

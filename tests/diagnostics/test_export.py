@@ -122,6 +122,7 @@ def loaded(explanation):
 
 
 @pytest.mark.parametrize("name", "bgd_python oscillator regimes factors mastery garch".split())
+@pytest.mark.sweep
 def test_a_module_gives_the_compiled_gradient_on_other_data(name):
     size = next(iter(EXAMPLES[name].sizes))
     (f, args), (_, other) = EXAMPLES[name].at(size), EXAMPLES[name].at(size, seed=1)

@@ -144,6 +144,7 @@ EAGER = config(
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sweep
 def test_the_gallery(name):
     f, args = shortened(name)
     trace = check_formulas(f, *args, settings=EAGER)
@@ -171,6 +172,7 @@ def test_each_closed_form_and_its_derivative(kind):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_generated_programs(seed):
     _, _, program, args, settings = generate(seed)
     check_formulas(program, *args, settings=settings, argnums=(0, 1))

@@ -136,6 +136,7 @@ def test_a_trace_has_the_same_numbers_for_other_data(make):
 
 
 @pytest.mark.parametrize("make", PROGRAMS)
+@pytest.mark.sweep
 def test_no_row_report_or_export_has_a_planted_number(make):
     f, args = make(planted(2000))
     rows = wb.compare(f, *args)

@@ -46,6 +46,7 @@ def bump(x):
 
 
 @pytest.mark.parametrize("name", ["repeated_sum", "regimes", "mastery"])
+@pytest.mark.sweep
 def test_the_answer_is_right_without_any_one_pass(name):
     size = next(iter(EXAMPLES[name].sizes))
     (f, args), twin = EXAMPLES[name].at(size), EXAMPLES[name].baseline(size)

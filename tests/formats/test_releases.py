@@ -57,6 +57,7 @@ def test_a_pass_can_follow_each_that_it_could():
 
 
 @pytest.mark.parametrize("name", SITES)
+@pytest.mark.sweep
 def test_a_stored_config_finds_its_program_and_its_sites(name):
     stored = SITES[name]
     f, args = EXAMPLES[name].at(stored["size"])

@@ -227,6 +227,7 @@ def damped(x):
     return jnp.exp(-x) * jnp.exp(x * x) * SCALE + TABLE[3]
 
 
+@pytest.mark.long
 def test_a_reports_script_measures_the_same_in_a_fresh_process(tmp_path):
     def model(rates, x, iterations=3):
         for _ in range(iterations + extra):

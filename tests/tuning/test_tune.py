@@ -294,6 +294,7 @@ def test_kernels_are_timed_by_their_names():
     assert profile_of(built) == {("elementwise", 600 * 600): 1}
 
 
+@pytest.mark.long
 def test_a_cluster_gets_the_data_once_and_may_lose_a_worker():
     options = {
         "n_workers": 2,

@@ -12,7 +12,6 @@ from workbench import compat
 from workbench.compiler.cost import target
 from workbench.compiler.passes.codegen.options import FLAGS, Options, compiler_options
 from workbench.compiler.passes.codegen.partitions import PARTITIONS, with_partitions
-from workbench.compiler.passes.schedule.convolutions import CONV_FORM
 from workbench.compiler.passes.schedule.fusion import FUSE
 from workbench.compiler.passes.schedule.layout import DOT_FORM
 from workbench.compiler.rewrite import Context
@@ -22,7 +21,7 @@ from workbench.warning import warn
 Function = Callable[..., Any]
 
 #: These put barriers in, which some releases of XLA keep only when an option asks them to.
-_WITH_BARRIERS = (FUSE.name, DOT_FORM.name, CONV_FORM.name)
+_WITH_BARRIERS = (FUSE.name, DOT_FORM.name)
 
 #: The configs of the executables that are being traced.
 _enclosing: ContextVar[tuple[Config, ...]] = ContextVar("enclosing", default=())

@@ -9,13 +9,13 @@ from workbench.formats import CONFIG_VERSION
 
 #: What a stored config may set, though it no longer exists. Each only steered XLA's code.
 _RETIRED = frozenset(
-    """block halo in_order in_place keep_sines lay_out_weights one_kernel rows_after
-    share_neighbours spell_powers store_shared""".split()
+    """block conv_form halo in_order in_place keep_sines lay_out_weights merge_products one_kernel
+    rows_after share_neighbours spell_powers store_shared""".split()
 )
 _RETIRED_PASSES = frozenset(
     name.replace("_", " ")
-    for name in """blocks halos in_order in_place late_rows neighbours shared_values sines
-    spelt_powers weights""".split()
+    for name in """blocks convolutions halos in_order in_place late_rows merged_products neighbours
+    shared_values sines spelt_powers weights""".split()
 )
 #: Versions 1 and 2 wrote this whether or not the user had set it.
 _DEFAULT_SEGMENT_LIMIT = 1000

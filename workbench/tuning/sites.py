@@ -20,12 +20,7 @@ SETTINGS = {"segment_limit": (8, 40, 200, 1000, 5000)}
 _SELDOM = 0.02
 
 #: The kind of kernel that a decision acts on, if it acts on one.
-_KERNELS = {
-    "conv_form": "convolution",
-    "dot_form": "dot",
-    "merge_products": "dot",
-    "sum_form": "sum",
-}
+_KERNELS = {"dot_form": "dot", "sum_form": "sum"}
 
 
 def key_of(decision: str, site: str) -> str:

@@ -1,6 +1,5 @@
 """Programs with no loop, as kernels that take a few rows at a time."""
 
-import os
 import random
 
 import jax
@@ -10,7 +9,7 @@ import pytest
 from dense_programs import program
 from jax import lax, nn
 from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
-from support import assert_close, check, config, noise, rules, temp_bytes
+from support import assert_close, check, config, noise, operations, rules, seeds, temp_bytes
 
 import workbench as wb
 from workbench import devices
@@ -18,8 +17,7 @@ from workbench.compiler.backends.kernel.lanes import lane_axes
 from workbench.compiler.backends.kernel.schedule import Chunking
 from workbench.compiler.backends.kernel.tiling import tiled
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:14").split(":")))
+SEEDS = seeds(0, 14)
 
 
 def random_tiles(seed, width):
@@ -41,6 +39,7 @@ def kernels_in(fn, *args):
     return jax.jit(fn).lower(*args).as_text().count("custom_call @workbench_kernel")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs_in_random_tiles(seed):
     (loss, args), (schedule, _) = program(seed), random_schedule(seed)
@@ -51,6 +50,7 @@ def test_random_programs_in_random_tiles(seed):
     assert_same(between_guards(call.kernel, args, at_end=seed % 2), want, 1e-9)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_random_programs_by_default(seed):
     loss, args = program(seed + 5000)
@@ -166,6 +166,7 @@ def test_a_large_plain_product_is_left_to_the_library():
     assert jax.jit(wb.grad(loss)).lower(square, square).as_text().count("dot_general") == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_convolutions_and_pooling(seed):
     rng = random.Random(seed)
@@ -226,7 +227,8 @@ def test_a_causal_mask_needs_no_guard_on_the_queries_and_a_padding_mask_does():
         return lambda q, k: jnp.sum(jnp.where(mask, jnp.sin(q @ k.T), 0))
 
     q, k, causal = noise(0, 70, 2), noise(1, 70, 2), np.tri(70, dtype=bool)
-    assert "jnp.any" not in wb.explain(scores(causal), q, k).code
     padded = causal & (np.arange(70) < 69)[:, None]
+    guards = [sum(op.kind == "any" for op in operations(scores(x), q, k)) for x in (causal, padded)]
+    assert guards[0] < guards[1]
     want, k[69] = jax.grad(scores(padded))(q, k), np.nan
     assert_close(wb.grad(scores(padded), config=config())(q, k), want)

@@ -12,14 +12,14 @@ import pytest
 from array_programs import program
 from jax import lax
 from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
-from support import noise
+from support import noise, seeds
 
 from workbench.compiler.backends.kernel.schedule import Chunking
 
-#: For a longer search, set WORKBENCH_SEEDS to a range such as 100:2000.
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:30").split(":")))
+SEEDS = seeds(0, 30)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_xla(seed):
     (f, args), (schedule, cut) = program(seed), random_schedule(seed)

@@ -71,6 +71,7 @@ def script(code, **settings):
 
 
 @pytest.mark.parametrize("members", [1, 3, 16, 37])
+@pytest.mark.sweep
 def test_a_batch_of_any_size_is_one_kernel(members, rtol):
     args = batch(members)
     trace = check(reservoirs, *args, argnums=(0, 1), rtol=rtol)

@@ -65,6 +65,7 @@ def test_a_short_loop_is_closed_only_where_each_iteration_is_launched():
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("name", ["hmc", "option", "garch", "epidemic"])
+@pytest.mark.sweep
 def test_the_defaults_of_an_accelerator_give_the_right_gradient(platform, name):
     f, args = EXAMPLES[name].at(next(iter(EXAMPLES[name].sizes)))
     with target.assuming(target.accelerator(platform)):

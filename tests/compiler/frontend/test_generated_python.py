@@ -1,6 +1,5 @@
 """Random Python programs with nested control flow agree with un-jitted `jax.grad`."""
 
-import os
 import random
 import runpy
 from itertools import count
@@ -9,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, config
+from support import assert_close, config, seeds
 
 import workbench as wb
 
-SEEDS = range(*map(int, os.environ.get("WORKBENCH_SEEDS", "0:12").split(":")))
+SEEDS = seeds(0, 12)
 FLOATS = ["a", "b", "c", "s['u']", "v[0]"]
 
 
@@ -97,6 +96,7 @@ def program(p, data):
     s, v = {'u': p[1]}, [p[2], 1]"""
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_agrees_with_unjitted_jax(seed, tmp_path):
     source = Generator(seed).program()

@@ -17,6 +17,7 @@ POINTS = (-1.3, 0.0, 0.4, 0.9, 2.7)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_agrees_with_unjitted_jax(name):
     f = PROGRAMS[name]
     ours = jax.jit(wb.value_and_grad(f, config=config()))

@@ -149,6 +149,7 @@ EXPANDED_LATE = {
 
 
 @pytest.mark.parametrize("name", EXPANDED_LATE)
+@pytest.mark.sweep
 def test_what_jax_expands_late_leaves_a_loop_its_rules(name):
     def f(p):
         def step(s, _):

@@ -27,6 +27,7 @@ def unrolled(w, x, count):
 
 @pytest.mark.parametrize("stores_forward", [False, True])
 @pytest.mark.parametrize(("levels", "radix"), [(1, 27), (2, 9), (2, 6), (3, 3), (5, 2), (4, 9)])
+@pytest.mark.sweep
 def test_every_trip_count_alone_and_in_a_batch(levels, radix, stores_forward):
     def step(shared, state, _):
         (w, count), (_, k, x, total) = shared, state

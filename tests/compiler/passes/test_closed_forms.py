@@ -95,6 +95,7 @@ AFFINE = {
 
 @pytest.mark.parametrize("name", AFFINE)
 @pytest.mark.parametrize("seed", SEEDS[1:])
+@pytest.mark.sweep
 def test_c6_closes_affine_loops(name, seed):
     trace = check(
         lambda p: total(AFFINE[name](p, iterations_for(seed))), 0.7 * noise(seed, 3), close=True

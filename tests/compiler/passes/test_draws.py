@@ -65,6 +65,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("make_key", [random.key, random.PRNGKey])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_a_carried_key_is_split_first(name, make_key):
     assert "keys" in rules(check(PROGRAMS[name], P, make_key(3)))
 

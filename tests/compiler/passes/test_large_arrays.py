@@ -81,6 +81,7 @@ def programs(n):
     [(name, "tape") for name in programs(36) if name != "while"]
     + [(name, "tangents") for name in ("reversed", "ring", "while")],
 )
+@pytest.mark.sweep
 def test_the_gradient_is_jaxs(name, mode, rtol):
     f, *args = programs(5000)[name]
     how = {"mode": mode, "reference": forward_value_and_grad, "rtol": 20 * rtol}

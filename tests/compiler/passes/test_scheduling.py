@@ -96,6 +96,7 @@ def test_a_decision_changes_the_code_and_keeps_the_result(name, decision, choice
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep
 def test_random_schedules_keep_the_result(name, seed):
     problem, want = problem_of(name)
     choose, built = random.Random(seed), problem.build({})
@@ -121,17 +122,10 @@ def test_partitions_change_a_kernel_and_keep_its_large_constants():
     assert "outer_dimension_partitions" in default.hlo
 
 
-@pytest.fixture
-def optimising():
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
-
-
 @pytest.mark.parametrize(
     "flag", [x for x in FLAGS if x.backend == "cpu"], ids=lambda x: x.decision.name
 )
-def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path, optimising):
+def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path):
     def f(w, x):
         def step(k, state):
             rows, h = state
@@ -164,7 +158,7 @@ def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path,
 
 
 @pytest.mark.parametrize("decisions", [{"tile": 64}, {"fuse": "duplicate"}], ids=str)
-def test_a_maximum_is_found_again_in_the_values_that_it_was_taken_of(decisions, optimising):
+def test_a_maximum_is_found_again_in_the_values_that_it_was_taken_of(decisions):
     def f(x, w):
         return jnp.sum(jnp.sin(jnp.max(x[:, :1] * w[0] + x[:, 1:2] * w[1], 0)))
 

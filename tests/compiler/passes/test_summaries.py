@@ -42,6 +42,7 @@ def by_jax(f, p, **data):
 
 
 @pytest.mark.parametrize("name", DENSITIES)
+@pytest.mark.sweep
 def test_a_density_needs_none_of_its_rows(name):
     f, p = DENSITIES[name], noise(2, SIZE) / 3
     data = data_for(f, ROWS)

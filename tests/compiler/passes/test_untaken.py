@@ -58,6 +58,7 @@ def at_once(term, w, rows, kept):
     [(name, in_turn) for name in OF_A_ROW]
     + [(x, at_once) for x in OF_A_ROW if x not in WHOLE_ONLY],
 )
+@pytest.mark.sweep
 def test_a_missing_row_adds_nothing(name, over):
     f, w, rows = partial(over, OF_A_ROW[name]), noise(0, 3, 3), noise(1, 5, 3)
     got = wb.value_and_grad(f, config=config())(w, np.where(KEPT[:, None], rows, np.nan), KEPT)

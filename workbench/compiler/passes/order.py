@@ -39,10 +39,8 @@ from workbench.compiler.passes.lowering.kernels import KERNELS
 from workbench.compiler.passes.lowering.products import PRODUCTS_AFTER, PRODUCTS_BEFORE
 from workbench.compiler.passes.lowering.small_algebra import SMALL_ALGEBRA
 from workbench.compiler.passes.lowering.sparse import SPARSE_UPDATES
-from workbench.compiler.passes.schedule.convolutions import CONVOLUTIONS
 from workbench.compiler.passes.schedule.fusion import FUSION
 from workbench.compiler.passes.schedule.layout import LAYOUT
-from workbench.compiler.passes.schedule.merging import MERGING
 from workbench.compiler.passes.schedule.tiling import TILING
 from workbench.compiler.rewrite import Pass, Phase, switch
 from workbench.compiler.rewrite.decisions import UNATTACHED
@@ -107,7 +105,7 @@ BUILT_IN = Pipeline(
         _phase(SUMS, GUARDS, FORMS),
     ),
     derivative=(_phase(SHIELD_PRODUCTS, FENCES, GENERAL_LOOPS, SEGMENTS, BLOCKED_SUMS),),
-    schedule=(_phase(CONVOLUTIONS, MERGING, LAYOUT, FUSION, TILING),),
+    schedule=(_phase(LAYOUT, FUSION, TILING),),
     lowering=(
         _phase(
             ERRORS,
