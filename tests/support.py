@@ -79,10 +79,11 @@ def check(f, *args, argnums=0, settings=None, reference=jax.value_and_grad, rtol
 
 
 def operations(f, *args, **decisions):
-    """Those of the program at any depth, once the passes on its value have run."""
+    """Those of the program at any depth, just before it is differentiated."""
     with observed(every_site=False) as compilations:
         wb.grad(f, config=config(**decisions)).lower(*args)
-    return list(compilations[-1].simplified.body.walk())
+    stages = dict(compilations[-1].record.stages)
+    return list(stages["shield products"].walk())
 
 
 def rules(trace):

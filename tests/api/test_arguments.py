@@ -67,6 +67,7 @@ def ranged(x, end, dt):
 
 
 @pytest.mark.parametrize("f", [clock, clock_with_an_event, dose, ranged])
+@pytest.mark.sweep
 def test_a_clock_takes_the_steps_that_python_takes(f):
     as_jax(f, (1.0, 1.0, 0.1), (1.0, 0.3, 0.1), (1.0, 1.0, 0.25), (1.0, 0.9, 0.03))
 

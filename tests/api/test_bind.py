@@ -56,6 +56,7 @@ IN_FLOAT32 = {
 
 
 @pytest.mark.parametrize("name", IN_FLOAT32)
+@pytest.mark.sweep
 def test_float32_can_be_transformed_under_strict_promotion(name):
     def every(f, p):
         many = jnp.stack([p, 2 * p])

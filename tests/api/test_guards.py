@@ -158,6 +158,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("name", LIFTED | OTHERS)
+@pytest.mark.sweep
 def test_a_change_is_followed(name, cell):
     program, change = (LIFTED | OTHERS)[name]
     f = cell(program)["f"]

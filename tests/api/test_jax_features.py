@@ -125,6 +125,7 @@ def test_every_form_of_custom_vjp_is_kept(setting, is_batched):
 
 
 @pytest.mark.parametrize("precision", ["highest", "high", "F32_F32_F32", "context"])
+@pytest.mark.sweep
 def test_a_precision_is_kept_and_leaves_the_matrix_rules_on(precision):
     is_context = precision == "context"
 

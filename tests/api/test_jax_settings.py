@@ -45,6 +45,7 @@ def walk(a, table, picks):
     ("a", "entry", "pick", "found"),
     [(1.0, -1, 0, None), (1.0, 1, 9, "out-of-bounds"), (-1.0, 1, 0, "sqrt"), (1.0, 3, 0, "zero")],
 )
+@pytest.mark.sweep
 def test_checkify_finds_what_it_finds_in_jax(grad, a, entry, pick, found):
     args = a, jnp.array([entry, -2.0, -3.0]), jnp.arange(60).at[0].set(0) % 3 + pick
     gradient = jax.jit(grad(walk))
@@ -139,6 +140,7 @@ BATCHED = {
 
 @pytest.mark.parametrize("way", BATCHED)
 @pytest.mark.parametrize("width", [4, 64])
+@pytest.mark.sweep
 def test_a_branch_under_vmap_neither_copies_its_weights_nor_spoils_them(way, width):
     w, rows, gradient = noise(0, width, width) / 8, noise(1, 40, width), BATCHED[way]()
     for given in (rows, -abs(rows)):
@@ -289,6 +291,7 @@ with jax.set_mesh(mesh):
     [NO_HOME + PROGRAM, NOTHING_PRIVATE + PROGRAM, PROGRAM + EXPLICIT_MESH],
     ids=["no home", "no private name", "explicit mesh"],
 )
+@pytest.mark.sweep
 def test_in_a_process_of_its_own(script, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     (path := tmp_path / "script.py").write_text(script)

@@ -85,6 +85,7 @@ def test_a_handler_does_not_cost_the_summary(handler):
 
 
 @pytest.mark.parametrize("model", ["regression", "weighted_counts", "has_a_bound_part"])
+@pytest.mark.sweep
 def test_a_samplers_potential_reads_no_rows(model):
     start, theirs, *_ = infer.util.initialize_model(KEY, partial(MODELS[model], **DATA))
     ours = infer.util.initialize_model(KEY, wb.bind(MODELS[model], **DATA))[1]

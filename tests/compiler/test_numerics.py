@@ -231,6 +231,7 @@ UNARY = """exp expm1 log log1p sqrt rsqrt cbrt sin cos tan sinh cosh tanh atan a
 
 
 @pytest.mark.parametrize("name", UNARY.split())
+@pytest.mark.sweep
 def test_each_function_has_jaxs_slope(name, rtol):
     check(lambda x: jnp.sum(getattr(lax, name)(x) * x), jnp.array([0.1, 0.9, 2.3]), rtol=rtol)
 

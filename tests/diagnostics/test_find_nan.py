@@ -145,6 +145,7 @@ def own_rule(x):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_it_names_the_line_the_phase_and_the_iteration(name):
     f, args, phase, iteration = CASES[name]
     # JAX remembers a NumPy array's type from one precision in the other.

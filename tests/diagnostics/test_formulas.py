@@ -166,6 +166,7 @@ CLOSED = {
 
 
 @pytest.mark.parametrize("kind", [kind for kind, entry in TABLE.items() if entry.tangent])
+@pytest.mark.sweep
 def test_each_closed_form_and_its_derivative(kind):
     trace = check_formulas(CLOSED[kind], jnp.array([0.8, -0.3, 1.2]), settings=EAGER)
     assert f"rt.{kind}(" in trace["code"]
@@ -207,6 +208,7 @@ def test_nothing_is_said_to_be_detached_that_was_not():
 @pytest.mark.parametrize(
     "name", ["varying_slopes", "gamma_by_group", "matches", "count_regression"]
 )
+@pytest.mark.sweep
 def test_both_sides_of_a_summary_are_true(name):
     f = DENSITIES[name]
     bound = wb.bind(f, **data_for(f, 4000))

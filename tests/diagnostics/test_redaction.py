@@ -275,6 +275,7 @@ def test_a_report_says_when_there_are_no_data_to_include(monkeypatch):
 
 
 @pytest.mark.parametrize("include_data", [False, True])
+@pytest.mark.sweep
 def test_a_search_an_ablation_and_the_widget(include_data):
     f, args = closed_form(planted(2))
     options = {"include_data": include_data}

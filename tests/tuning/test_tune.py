@@ -381,6 +381,7 @@ def test_a_file_that_the_command_loads_reaches_the_worker(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("passes", ["coarsening", "layout"])
+@pytest.mark.sweep
 def test_a_default_that_is_slower_than_jax_has_jaxs_code_tried_first(passes, monkeypatch):
     monkeypatch.setattr(confirm.Start, "is_behind", lambda _: True)
     tuned = wb.tune(pairs, POINTS, argnums=0, passes=passes, max_trials=1, **QUIET)

@@ -43,6 +43,7 @@ def test_no_access_is_outside_a_buffer():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_arrays_that_branches_pass_through_swap_and_update(seed):
     rng = np.random.default_rng(seed)
     changes = [

@@ -47,6 +47,7 @@ def test_long_float32_sums_keep_their_digits():
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (8, 8), (5, 6, 6), (21, 21)])
+@pytest.mark.sweep
 def test_solves_and_factorisations_with_their_derivatives(shape):
     def loss(a, b):
         root = jnp.linalg.cholesky(a @ a.mT + jnp.eye(a.shape[-1]))
@@ -85,6 +86,7 @@ def test_the_code_for_a_solve_does_not_grow_with_its_order():
 
 
 @pytest.mark.parametrize("partitionable", [True, False])
+@pytest.mark.sweep
 def test_random_numbers_are_jaxs_bit_for_bit(partitionable):
     def draws(key, seed):
         def step(key, k):
@@ -109,6 +111,7 @@ def test_normal_draws_agree_to_rounding():
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.sweep
 def test_complex_numbers_with_their_derivatives(dtype):
     def loss(z, x):
         def step(z, x):

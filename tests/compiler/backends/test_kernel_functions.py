@@ -94,6 +94,7 @@ def assert_same_edges(function, *args):
 
 
 @pytest.mark.parametrize("name", UNARY)
+@pytest.mark.sweep
 def test_a_function_is_within_two_ulp_of_xlas_accuracy(name, dtype):
     exact, low, high = UNARY[name]
     x = samples(np.random.default_rng(0), low, high, dtype)

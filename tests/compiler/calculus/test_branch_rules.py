@@ -25,6 +25,7 @@ CASES = [
 
 @pytest.mark.parametrize(("rule", "f"), CASES, ids=[rule for rule, _ in CASES])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep
 def test_rule(rule, f, seed):
     x, k = noise(seed, 6), (0.7, -0.4, 1.9)[seed]
     assert rule in rules(check(lambda x, k: jnp.sum(jnp.tanh(f(x, k))), x, k, argnums=(0, 1)))

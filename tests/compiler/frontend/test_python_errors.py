@@ -232,6 +232,7 @@ def drained(rate):
         drained,
     ],
 )
+@pytest.mark.sweep
 def test_a_pole_in_an_unused_value_does_no_harm(f):
     expected = jax.value_and_grad(f)(1.7)
     assert np.isfinite(expected).all()

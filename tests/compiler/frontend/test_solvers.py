@@ -55,6 +55,7 @@ def test_a_solve_keeps_its_steps_and_statistics_and_is_one_kernel():
 
 
 @pytest.mark.parametrize("decisions", [{}, {"kernel": False, "unroll_rows": False}], ids=str)
+@pytest.mark.sweep
 def test_saved_times(decisions):
     trace = check(saved, RATES, **decisions)
     closed = {loop["steps"][0]: loop["closed"] for loop in trace["loops"] if loop["steps"]}

@@ -227,6 +227,7 @@ def test_an_elementwise_operation_is_read_folded_and_typed_as_it_runs(kind, para
 
 
 @pytest.mark.parametrize(("kind", "params"), DIFFERENTIABLE)
+@pytest.mark.sweep
 def test_the_partials_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
     op, arrays = on_a_grid(kind, params, np.array(HARD, jnp.zeros(()).dtype))
     inside = in_domain(op, arrays)
@@ -242,6 +243,7 @@ def test_the_partials_are_finite_in_the_domain_and_are_jaxs(kind, params, rtol):
     ("kind", "params"),
     [x for x in DIFFERENTIABLE if TABLE[x.values[0]].partials is not Derivative.BY_JAX],
 )
+@pytest.mark.sweep
 def test_the_partials_keep_their_range_where_jaxs_do(kind, params):
     def partials(dtype, is_coarsened):
         points = np.float32([-1e30, -1e-30, 1e-30, 1e-15, 0.7, 1e15, 1e30]).astype(dtype)
@@ -265,6 +267,7 @@ def test_what_has_no_derivative_has_none_in_jax(kind, params):
 
 
 @pytest.mark.parametrize(("kind", "params"), DIFFERENTIABLE)
+@pytest.mark.sweep
 def test_an_untaken_elementwise_operation_adds_nothing(kind, params):
     op, arrays = on_a_grid(kind, params, [*HARD, np.nan, np.inf, -np.inf])
     own, varied = function_of(op), floats(arrays)[kind == "polygamma" :]
@@ -382,6 +385,7 @@ def test_slices_along_an_axis_that_it_follows_stay_apart(kind):
 
 
 @pytest.mark.parametrize("kind", [kind for kind, entry in TABLE.items() if entry.batch])
+@pytest.mark.sweep
 def test_its_batching_is_vmaps(kind):
     op, arrays = any_operation(kind)
     count = len(arrays)

@@ -153,6 +153,7 @@ EXITS = {
 
 @pytest.mark.parametrize("name", EXITS)
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.sweep
 def test_early_exits_are_counted_and_closed(name, batched):
     def run(rate, target):
         def step(x):

@@ -80,6 +80,7 @@ def problem_of(name):
         ("recurrent", "unroll", 4),
     ],
 )
+@pytest.mark.sweep
 def test_a_decision_changes_the_code_and_keeps_the_result(name, decision, choice):
     problem, want = problem_of(name)
     default = problem.build({})
@@ -125,6 +126,7 @@ def test_partitions_change_a_kernel_and_keep_its_large_constants():
 @pytest.mark.parametrize(
     "flag", [x for x in FLAGS if x.backend == "cpu"], ids=lambda x: x.decision.name
 )
+@pytest.mark.sweep
 def test_a_compiler_option_changes_the_code_and_keeps_the_result(flag, tmp_path):
     def f(w, x):
         def step(k, state):

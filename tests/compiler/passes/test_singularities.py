@@ -124,6 +124,7 @@ STABLE = {
 
 
 @pytest.mark.parametrize("name", STABLE)
+@pytest.mark.sweep
 def test_stable_forms_give_the_right_number(name, rtol):
     f, points, values, slopes = STABLE[name]
     got = jax.vmap(wb.value_and_grad(f, config=config()))(jnp.array(points))

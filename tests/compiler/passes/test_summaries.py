@@ -153,6 +153,7 @@ def in_long_doubles(terms, p, y):
     ("dtype", "spread", "floor"), [("float32", 2.0**-10, 1e-6), ("float64", 2.0**-20, 1e-11)]
 )
 @pytest.mark.parametrize("name", CANCELLING)
+@pytest.mark.sweep
 def test_addends_that_cancel_within_a_row_keep_their_digits(name, dtype, spread, floor):
     terms, data, points = CANCELLING[name]
     y, points = data(spread).astype(dtype), np.array(points(spread), dtype)
@@ -183,6 +184,7 @@ OUT_OF_RANGE = {
 
 @pytest.mark.parametrize(("dtype", "big"), [("float32", 1e15), ("float64", 1e90)])
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
+@pytest.mark.sweep
 def test_no_factor_is_out_of_range_where_the_rows_are_not(name, dtype, big):
     def f(p):
         return OUT_OF_RANGE[name](p, float(big)).sum()

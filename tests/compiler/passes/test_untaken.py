@@ -119,6 +119,7 @@ SUMS_OF_LOGS = {
 
 
 @pytest.mark.parametrize("name", SUMS_OF_LOGS)
+@pytest.mark.sweep
 def test_a_state_that_cannot_be_reached_adds_nothing(name, rtol):
     def likelihood(never, total, emit):
         move = jnp.where(jnp.eye(4) + jnp.eye(4, k=1) > 0, jnp.log(0.5), never)
