@@ -85,6 +85,7 @@ def test_a_search_end_to_end(tmp_path):
     assert workers() == []
 
 
+@pytest.mark.long
 def test_a_crash_a_hang_and_a_wrong_result_are_failed_trials():
     faults = {1: "crash", 2: "timeout", 3: "wrong", 4: "memory", 5: "error", 6: "same code"}
 
