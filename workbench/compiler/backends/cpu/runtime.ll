@@ -2,7 +2,7 @@
 ;
 ; The caller of @team_fork does any task that no helper has claimed, and waits only for those that are
 ; running. So a pool that is full, or absent, cannot deadlock it. A helper stays for a while after a
-; job, in case that another follows. It may start after the call is over, so the team is on the heap
+; job, in case another follows. It may start after the call is over, so the team is on the heap
 ; and counts its owners.
 ;
 ; The byte offsets into XLA's structures are those of xla/ffi/api/c_api.h, version 0.3.

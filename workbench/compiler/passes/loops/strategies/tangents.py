@@ -142,10 +142,13 @@ class Tangents(Mode):
         is_spilled = (1 + count) * sum(x.entry.active for x in self.loop.carries) > _REGISTERS
         # XLA runs the copies side by side, as it does the elements of a vector.
         copies = count * one if is_spilled or on.is_kernel else min(every, count * one)
-        found = {False: self._estimate(one / 2 + 1.5 * copies, count)}
+        # In a kernel they need no addresses, and fill the time that the value's own chain waits.
+        each = 1 if on.is_kernel else 1.5
+        found = {False: self._estimate(one / 2 + each * copies, count)}
         is_narrow = all(x.size < 2 * on.vector_length for op in ops for x in op.results if x.active)
         if on.is_kernel and count >= _FEWEST_IN_LANES and is_narrow:
-            found[True] = self._estimate(one + 2 * estimate.linear_work(ops, on, _lanes(count)), 1)
+            vectors = estimate.linear_work(ops, on, _lanes(count))
+            found[True] = self._estimate(one + 1.3 * vectors, 1)
         return found
 
     def _estimate(self, work: float, copies: int) -> Estimate:
