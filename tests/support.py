@@ -34,9 +34,11 @@ class _PytreeTypes:
     __contains__ = staticmethod(lambda kind: jax.tree_util.is_tree_node(kind))
 
 
-def flax_nnx():
+def flax_nnx(*, in_a_worker=False):
     """Flax 0.12.12 looks for pytrees' types in a private table, which newer JAX has dropped."""
-    vars(importlib.import_module("jax._src.tree_util")).setdefault("_registry", _PytreeTypes())
+    private = vars(importlib.import_module("jax._src.tree_util"))
+    if isinstance(private.setdefault("_registry", _PytreeTypes()), _PytreeTypes) and in_a_worker:
+        pytest.skip("Flax does not import on this JAX, so another process cannot load its modules")
     return pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
 
 

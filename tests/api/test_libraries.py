@@ -119,6 +119,8 @@ def test_the_state_of_an_nnx_module_moves_on_as_under_its_own_grad():
 @pytest.mark.parametrize(("make", "loss"), [(perceptron, by_rows), (network, squares)])
 @pytest.mark.sweep
 def test_a_module_is_explained_compared_and_tuned_and_stays_as_it_is(make, loss):
+    if make is network:
+        flax_nnx(in_a_worker=True)
     model = make()
     before = as_numbers([x for x in jax.tree.leaves(model) if hasattr(x, "dtype")])
     assert "model_layers_0" in wb.explain(loss, model, X, Y, config=config()).ir

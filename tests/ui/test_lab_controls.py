@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.long, pytest.mark.xdist_group("controls")]
 
 CELL = """
 import jax, jax.numpy as jnp, workbench as wb
+jax.config.update("jax_disable_most_optimizations", True)
 wb.diagnostics.profile.profiling._TIMING_SECONDS = 0
 
 @wb.extend.rewrite("exp(a)·exp(b) = exp(a + b)")
