@@ -332,6 +332,16 @@ def test_the_facts_of_draws_and_callbacks_are_found_inside_a_call():
     assert [(draws(op), calls_host(op)) for op in (first, second)] == [(False, False), (True, True)]
 
 
+@pytest.mark.filterwarnings("ignore::workbench.CoarseningWarning")
+@pytest.mark.parametrize("grad", [jax.grad, wb.grad])
+def test_a_callback_has_no_derivative_and_that_is_not_zero(grad):
+    def f(x):
+        return x * jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), 2 * x)
+
+    with pytest.raises(ValueError, match="do not support JVP"):
+        grad(f)(jnp.asarray(0.3))
+
+
 def any_operation(kind):
     if not TABLE[kind].elementwise:
         return sample(kind)

@@ -1,8 +1,8 @@
-"""Primitives with no derivative that stay as JAX wrote them: bits, random keys and callbacks."""
+"""Primitives with no derivative that stay as JAX wrote them: those on bits and random keys."""
 
 from typing import Any
 
-from workbench.compiler.ir.table import Cost, Derivative, define, everywhere, nowhere_known
+from workbench.compiler.ir.table import Cost, Derivative, define, everywhere
 
 #: A hash takes about as long as this many steps of a binary search.
 _HASH = 10
@@ -31,4 +31,3 @@ _kept(
 )
 # It draws other numbers each time that it runs, though JAX gives it no effect.
 _kept("rng_uniform", cost=Cost.LIBRARY, is_pinned=True)
-_kept("buffer_callback pure_callback", domain=nowhere_known, cost=Cost.LIBRARY, calls_host=True)

@@ -42,6 +42,9 @@ _kept("nextafter", partials=Derivative.ZERO, fold=np.nextafter, is_pointwise=Tru
 _kept("log2", domain=lambda x, **_: x > 0, cost=Cost.TRANSCENDENTAL, is_pointwise=True)
 _kept("in_double", partials=Derivative.ZERO)
 _kept("optimization_barrier", is_arithmetic=True)
+# A callback's derivative is not zero: JAX raises if it is asked for one.
+for _primitive in ("buffer_callback", "pure_callback"):
+    _kept(_primitive, domain=nowhere_known, cost=Cost.LIBRARY, calls_host=True)
 _kept("tile", linear=(0,))
 _kept("reduce_window_sum", linear=(0,))
 _kept(
