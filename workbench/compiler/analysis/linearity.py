@@ -93,7 +93,7 @@ class Linearity:
         return found
 
 
-def _is_log_sum(op: Op) -> bool:
+def _is_logaddexp(op: Op) -> bool:
     return library_function(op) == "logaddexp"
 
 
@@ -108,7 +108,7 @@ def _degree(op: Op, degrees: dict[Value, int | None]) -> int | None:
         return 0
     entry = definition(op)
     picks = entry.moves or entry.is_transparent or op.kind in ("select", "max", "amax")
-    return max(x or 0 for x in own) if picks or _is_log_sum(op) else None
+    return max(x or 0 for x in own) if picks or _is_logaddexp(op) else None
 
 
 def semiring_of(ops: Sequence[Op], carries: Sequence[Carry]) -> str | None:
@@ -129,7 +129,7 @@ def semiring_of(ops: Sequence[Op], carries: Sequence[Carry]) -> str | None:
     }
     if not others <= {"sub", "add", "exp", "log", "abs", "is_finite"}:
         return None
-    return "log" if "log" in others or any(map(_is_log_sum, chain)) else "max"
+    return "log" if "log" in others or any(map(_is_logaddexp, chain)) else "max"
 
 
 @dataclass

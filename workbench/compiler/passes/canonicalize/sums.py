@@ -62,8 +62,10 @@ def _unscaled(x: Value, depth: int = 4) -> tuple[float, Build]:
 @REWRITES.on("sum(x)", FACTORED, FACTOR)
 def _constant_outside(match: Match, x: Value) -> Proposal | None:
     """XLA would write c·x to memory before it sums (c·x)·y."""
+    if x.active:
+        return None
     op, on, (factor, rest) = match.op, match.context.target, _unscaled(x)
-    if x.active or abs(factor) == 1:
+    if abs(factor) == 1:
         return None
     summing = estimate.work([op], on)
     return Proposal(

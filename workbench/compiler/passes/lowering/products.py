@@ -39,10 +39,6 @@ class _Moved(Replacement):
 
     keeps_loop = True
 
-    @cached_property
-    def state(self) -> State:
-        return State(self.loop)
-
     @property
     @abstractmethod
     def estimates(self) -> tuple[Estimate, Estimate]:

@@ -118,10 +118,10 @@ class Equality:
         for key in keys:
             reduced = key.transpose(order).reshape(math.prod(shape := outer(key.shape)), -1)
             if len(reduced) > 1:
-                found.append(self._of_lanes(reduced, shape))
+                found.append(self._of_terms(reduced, shape))
         return found
 
-    def _of_lanes(self, reduced: Array, shape: Shape) -> Array:
+    def _of_terms(self, reduced: Array, shape: Shape) -> Array:
         count, width = reduced.shape
         if width == 1:
             return reduced.reshape(shape)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import Target
@@ -33,6 +34,10 @@ class Strategy(ABC):
     def on(self) -> Target:
         """The rates at which what it builds will run."""
         return self.context.target_for(self.loop)
+
+    @cached_property
+    def state(self) -> State:
+        return State(self.loop)
 
     @property
     def is_outermost(self) -> bool:

@@ -16,7 +16,7 @@ from workbench.compiler.cost.estimate import LITTLE_MEMORY, Estimate
 from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import cone, inputs_of
-from workbench.compiler.ir.nodes import Carry, Loop, Op, Opaque, Region, Value
+from workbench.compiler.ir.nodes import Carry, Op, Opaque, Region, Value
 from workbench.compiler.passes.loops.strategies.base import Replacement, Step
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder
 from workbench.compiler.rewrite import switch
@@ -30,8 +30,8 @@ def _splits(ops: list[Op]) -> bool:
     return any(op.primitive in ("random_split", "random_fold_in") for op in inside)
 
 
-def _keys(loop: Loop) -> list[Carry]:
-    state = State(loop)
+def _keys(state: State) -> list[Carry]:
+    loop = state.loop
     own = (c for c in loop.carries if not c.entry.active and state.sources(c.next) == [c])
     return [carry for carry in own if _splits(cone(loop.body.ops, [carry.next]))]
 
@@ -55,7 +55,7 @@ class KeysFirst(Replacement):
 
     @cached_property
     def _keys(self) -> list[Carry]:
-        return _keys(self.loop)
+        return _keys(self.state)
 
     @cached_property
     def _wanted(self) -> list[Value]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from workbench.compiler.analysis.linear_axes import BatchAxes, find_batch_axes
 from workbench.compiler.analysis.linearity import semiring_of
-from workbench.compiler.analysis.loop_variables import Role, State
+from workbench.compiler.analysis.loop_variables import Role
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
@@ -48,12 +48,8 @@ class Parallel(Replacement):
     step = PARALLEL_SCANS
 
     @cached_property
-    def _state(self) -> State:
-        return State(self.loop)
-
-    @cached_property
     def _found(self) -> _Found | None:
-        carries = [c for c, role in self._state.roles.items() if role is Role.SEQUENTIAL]
+        carries = [c for c, role in self.state.roles.items() if role is Role.SEQUENTIAL]
         entries, nexts = [c.entry for c in carries], [c.next for c in carries]
         is_plain = all(x.type.is_float and x.size for x in entries)
         if (
@@ -90,7 +86,7 @@ class Parallel(Replacement):
         entries, iterations = [carry.entry for carry in carries], loop.length or 0
         others = [x for x in inputs_of(ops, [c.next for c in carries]) if x not in entries]
         rows, shared = (
-            [x for x in others if self._state.varies(x) == flag] for flag in (True, False)
+            [x for x in others if self.state.varies(x) == flag] for flag in (True, False)
         )
         init, inner = packed(b, [carry.init for carry in carries], batch), Builder()
         state = Value(init.type)
@@ -107,7 +103,7 @@ class Parallel(Replacement):
         def in_order(x: Value) -> Value:
             return b.emit("reverse", x, axes=(0,)) if loop.reverse else x
 
-        batcher = batched_over_iterations(b, self._state)
+        batcher = batched_over_iterations(b, self.state)
         (after,) = trace_into(b, run, [init, *(in_order(batcher.rows(x)) for x in rows), *shared])
         before = b.emit("concat", b.stack([init]), b.rows(after, 0, iterations - 1), axis=0)
         # What is left of the loop reads the states, and no longer recurs.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from workbench.compiler.analysis.loop_variables import REDUCTIONS, Role, State
+from workbench.compiler.analysis.loop_variables import REDUCTIONS, Role
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import Target
@@ -28,10 +28,6 @@ VECTORISING = Step(
 
 class _Batched(Replacement):
     step = VECTORISING
-
-    @cached_property
-    def state(self) -> State:
-        return State(self.loop)
 
     @cached_property
     def on(self) -> Target:
