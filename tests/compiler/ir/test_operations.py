@@ -334,12 +334,18 @@ def test_the_facts_of_draws_and_callbacks_are_found_inside_a_call():
 
 @pytest.mark.filterwarnings("ignore::workbench.CoarseningWarning")
 @pytest.mark.parametrize("grad", [jax.grad, wb.grad])
-def test_a_callback_has_no_derivative_and_that_is_not_zero(grad):
-    def f(x):
-        return x * jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), 2 * x)
-
-    with pytest.raises(ValueError, match="do not support JVP"):
-        grad(f)(jnp.asarray(0.3))
+@pytest.mark.parametrize(
+    ("own", "error", "message"),
+    [
+        (lambda x: jax.pure_callback(np.sin, x, x), ValueError, "do not support JVP"),
+        (lambda x: lax.nextafter(x, 9.0), NotImplementedError, "rule for 'nextafter'"),
+        (lambda x: lax.rng_uniform(x, x + 1, ()), NotImplementedError, "rule for 'rng_uniform'"),
+    ],
+    ids=["callback", "nextafter", "rng_uniform"],
+)
+def test_a_derivative_that_jax_refuses_is_not_zero(own, error, message, grad):
+    with pytest.raises(error, match=message):
+        grad(lambda x: x * own(2 * x))(jnp.asarray(0.3))
 
 
 def any_operation(kind):

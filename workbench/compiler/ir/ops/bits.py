@@ -30,4 +30,4 @@ _kept(
     rounds=_HASH,
 )
 # It draws other numbers each time that it runs, though JAX gives it no effect.
-_kept("rng_uniform", cost=Cost.LIBRARY, is_pinned=True)
+_kept("rng_uniform", partials=Derivative.BY_JAX, cost=Cost.LIBRARY, is_pinned=True)
