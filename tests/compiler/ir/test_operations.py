@@ -333,19 +333,23 @@ def test_the_facts_of_draws_and_callbacks_are_found_inside_a_call():
 
 
 @pytest.mark.filterwarnings("ignore::workbench.CoarseningWarning")
-@pytest.mark.parametrize("grad", [jax.grad, wb.grad])
 @pytest.mark.parametrize(
-    ("own", "error", "message"),
+    "own",
     [
-        (lambda x: jax.pure_callback(np.sin, x, x), ValueError, "do not support JVP"),
-        (lambda x: lax.nextafter(x, 9.0), NotImplementedError, "rule for 'nextafter'"),
-        (lambda x: lax.rng_uniform(x, x + 1, ()), NotImplementedError, "rule for 'rng_uniform'"),
+        lambda x: jax.pure_callback(np.sin, x, x),
+        lambda x: lax.nextafter(x, 9.0),
+        lambda x: lax.rng_uniform(x, x + 1, ()),
     ],
     ids=["callback", "nextafter", "rng_uniform"],
 )
-def test_a_derivative_that_jax_refuses_is_not_zero(own, error, message, grad):
-    with pytest.raises(error, match=message):
-        grad(lambda x: x * own(2 * x))(jnp.asarray(0.3))
+def test_a_derivative_that_some_releases_refuse_is_refused_or_given_as_by_jax(own):
+    def outcome(grad):
+        try:
+            return float(grad(lambda x: x * own(2 * x))(jnp.asarray(0.3)))
+        except (ValueError, NotImplementedError) as error:
+            return type(error), str(error)
+
+    assert outcome(wb.grad) == outcome(jax.grad)
 
 
 def any_operation(kind):
