@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from support import repeat
 import workbench as wb
 from workbench import devices
 from workbench.api.subject import Subject
+from workbench.diagnostics import timing
 from workbench.diagnostics.agreement import relative_error
 from workbench.diagnostics.timing import interleaved, paired_ratio
 from workbench.experiments import compare as comparing
@@ -221,7 +224,23 @@ def test_variants_take_turns_and_are_waited_for():
 
     calls = {name: lambda name=name: events.append(name) or Result() for name in "ab"}
     interleaved(calls, rounds=2, sample_s=0)
-    assert events[8:] == "a wait b wait b wait a wait".split()
+    assert events[9::2] == ["wait"] * 4
+    assert sorted(events[8:12:2]) == sorted(events[12::2]) == ["a", "b"]
+
+
+@pytest.mark.parametrize("sample_s", [0, 5])
+def test_no_variant_pays_for_the_caches_that_the_baseline_evicts(monkeypatch, sample_s):
+    clock = SimpleNamespace(now=0, last=None)
+
+    def call(name):
+        clock.now += 30 if name == "baseline" else 9 if clock.last == "baseline" else 1
+        clock.last = name
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    calls = {name: partial(call, name) for name in ("baseline", "default", "tuned")}
+    times = interleaved(calls, rounds=301, sample_s=sample_s, budget_s=1e9)
+    assert paired_ratio(times["default"], times["tuned"]) == (1, 1, 1)
+    assert sample_s == 0 or max(times["default"]) == 1
 
 
 def test_the_interval_is_that_of_the_sign_test():

@@ -1,6 +1,7 @@
 """Paired timing: the variants take turns, so that a machine's drift touches them all alike."""
 
 import math
+import random
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -39,15 +40,22 @@ def interleaved(
     sample_s: float = _SAMPLE_SECONDS,
     budget_s: float = _BUDGET_SECONDS,
 ) -> dict[str, np.ndarray]:
-    """For each variant, its seconds per call in each round. The order flips between rounds."""
+    """For each variant, its seconds per call in each round.
+
+    A variant is slowed by what the one before it evicted from the caches. So the order is random,
+    lest one always pay for that, and the first of a sample's several calls is not timed.
+    """
     once = {name: min(seconds(call), seconds(call)) for name, call in calls.items()}
     repeats = {name: max(1, int(sample_s / took)) for name, took in once.items()}
     round_s = sum(once[name] * repeats[name] for name in calls)
     rounds = min(rounds, max(_FEWEST_ROUNDS, int(budget_s / round_s)))
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(rounds):
-        for name in list(calls)[:: -1 if turn % 2 else 1]:
-            samples[name].append(seconds(calls[name], repeats[name]))
+    shuffled = random.Random().sample
+    for _ in range(rounds):
+        for name in shuffled(list(calls), len(calls)):
+            if repeats[name] > 1:
+                seconds(calls[name])
+            samples[name].append(seconds(calls[name], max(1, repeats[name] - 1)))
     return {name: np.array(times) for name, times in samples.items()}
 
 
