@@ -1,6 +1,7 @@
 """A bound NumPyro model has the density, the sites and the results of the model itself."""
 
 import importlib
+import re
 from functools import partial
 
 import jax
@@ -55,7 +56,10 @@ def assert_same(use, model):
 
 def reads_rows(function, *args):
     jitted = function if hasattr(function, "lower") else jax.jit(function)
-    return f"{ROWS}]" in jitted.lower(*args).compile().as_text()
+    text = jitted.lower(*args).compile().as_text()
+    # JAX may pass a constant that nothing reads, and a reduction of so few flags is not folded.
+    working = re.sub(r"(?m)^(HloModule|ENTRY|.* parameter\().*", "", text)
+    return re.search(rf"[fsu]\d+\[[\d,]*{ROWS}]", working)
 
 
 @pytest.mark.parametrize(

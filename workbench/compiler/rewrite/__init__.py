@@ -3,6 +3,7 @@
 from workbench.compiler.rewrite.context import Context, Settings
 from workbench.compiler.rewrite.decisions import GROUPS, Choice, Decision, switch
 from workbench.compiler.rewrite.driver import Pass, Phase, drive
+from workbench.compiler.rewrite.transformation import Transformation
 
 __all__ = [
     "GROUPS",
@@ -12,6 +13,7 @@ __all__ = [
     "Pass",
     "Phase",
     "Settings",
+    "Transformation",
     "drive",
     "switch",
 ]

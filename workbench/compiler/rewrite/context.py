@@ -165,23 +165,19 @@ class Context:
             estimates={x: own.seconds for x, own in estimates.items()},
         )
 
-    def pays(self, decision: Decision[bool], site: str, old: float, new: float, at: Op) -> bool:
-        """Decide on a rewrite, from the seconds without it and with it."""
-        return self.choose(decision, site, {False: Estimate(old), True: Estimate(new)}, at)
-
     def weigh(
         self,
         decision: Decision[bool],
-        loop: Loop,
+        op: Op,
         old: Estimate,
         new: Estimate,
-        *,
+        site: str = "",
         is_plainer: bool = False,
     ) -> bool:
-        """Decide on a rewrite of a loop by its estimates, and say why if it is not made."""
+        """Decide on a rewrite by the estimates without it and with it, and say why if it loses."""
         estimates = {True: new, False: old} if is_plainer else {False: old, True: new}
-        if approved := self.choose(decision, loop.site, estimates, loop):
-            self.applied.add((decision.name, loop.site))
+        if approved := self.choose(decision, site or op.site, estimates, op):
+            self.applied.add((decision.name, site or op.site))
             reason = None
         elif self.quickest(estimates):
             reason = _SWITCHED_OFF
@@ -190,7 +186,7 @@ class Context:
         else:
             times = f"{_micro(new)}, against {_micro(old)} as it is"
             reason = new.doubt or f"the estimate is that it would take about {times}"
-        self.decline(decision, loop, reason)
+        self.decline(decision, op, reason)
         return approved
 
     def approve(self, decision: Decision[bool], loop: Loop, objection: str | None) -> bool:
@@ -199,9 +195,15 @@ class Context:
         self.decline(decision, loop, None if approved else objection or _SWITCHED_OFF)
         return approved
 
-    def decline(self, decision: Decision[Any], loop: Loop, reason: str | None) -> None:
-        """Say why a rewrite of a loop is not made. With no reason, it is no longer declined."""
-        self.listener.declined(loop, decision.name, reason)
+    def decline(self, decision: Decision[Any], op: Op, reason: str | None) -> None:
+        """Say why a rewrite is not made, or with None that it now is. The trace lists a loop's."""
+        if isinstance(op, Loop):
+            self.listener.declined(op, decision.name, reason)
+
+    def note(self, what: str, op: Op, outcome: str) -> None:
+        """Say what became of something that is not a loop, and where it is."""
+        place = f" in line {op.source.line}" if op.source else ""
+        self.listener.noted(f"the {what}{place} {outcome}")
 
     def did(self, loop: Loop, step: str, *, closed: bool | None = None) -> None:
         """Say what became of a loop, and whether it now has no sequential part."""

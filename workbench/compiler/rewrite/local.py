@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from workbench.compiler.calculus.rules import Rule
 from workbench.compiler.calculus.sides import side_of
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.nodes import Op, Region, Value
 from workbench.compiler.ir.sites import fingerprint
@@ -49,11 +50,17 @@ class LocalRewrite(NamedTuple):
 def replacing_by(pattern: Pattern) -> Propose:
     """Proposes this formula wherever a float is matched."""
 
-    def propose(match: Match, /, **bound: Value) -> Proposal | None:
-        type = match.op.result.type
-        return Proposal(lambda b: built(b, pattern, bound, type.dtype)) if type.is_float else None
+    def propose(match: Match, /, **bound: Value) -> Proposal:
+        return Proposal(lambda b: built(b, pattern, bound, match.op.result.dtype))
 
-    return propose
+    return _of_floats(propose)
+
+
+def _of_floats(propose: Propose) -> Propose:
+    def checked(match: Match, /, **bound: Value) -> Proposal | None:
+        return propose(match, **bound) if match.op.result.type.is_float else None
+
+    return checked
 
 
 class LocalRewrites(list[LocalRewrite]):
@@ -65,10 +72,7 @@ class LocalRewrites(list[LocalRewrite]):
         """A decorator that adds a rewrite of floats."""
 
         def add(propose: Propose) -> Propose:
-            def of_floats(match: Match, /, **bound: Value) -> Proposal | None:
-                return propose(match, **bound) if match.op.result.type.is_float else None
-
-            self.append(LocalRewrite(parsed(pattern), of_floats, rule, switch, prefix))
+            self.append(LocalRewrite(parsed(pattern), _of_floats(propose), rule, switch, prefix))
             return propose
 
         return add
@@ -91,10 +95,11 @@ def _if_chosen(
     if proposal.seconds is None:
         is_chosen = context.decide(rewrite.switch, site, rewrite.default, at=op)
     else:
-        is_chosen = context.pays(rewrite.switch, site, *proposal.seconds, op)
+        old, new = map(Estimate, proposal.seconds)
+        is_chosen = context.weigh(rewrite.switch, op, old, new, site)
     if not is_chosen:
         return None
-    new = proposal.build(b)
-    new = new if new.shape == op.result.shape else b.broadcast(new, op.result.shape)
-    context.rewrote(rewrite.rule, op, side_of(op.result), side_of(new), site=site)
-    return [new]
+    x = proposal.build(b)
+    x = x if x.shape == op.result.shape else b.broadcast(x, op.result.shape)
+    context.rewrote(rewrite.rule, op, side_of(op.result), side_of(x), site=site)
+    return [x]

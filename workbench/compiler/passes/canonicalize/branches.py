@@ -1,20 +1,20 @@
 """Turning small branches into phi nodes, so that segments and loop rules can see through them."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.calculus.sides import Values
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, Env, each_region, if_rewritten
 from workbench.compiler.ir.dataflow import operands, plain_flag
 from workbench.compiler.ir.flatten import can_flatten, flattened
 from workbench.compiler.ir.nodes import Branch, Op, Region, Shape, Value
 from workbench.compiler.ir.table import following_axis, is_elementwise, is_native
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite import Context, Pass, Transformation, switch
 
-FLATTEN = switch(
-    "flatten", "branch", "Compute both arms and select, so the branch joins a segment."
-)
 FLATTENED = rule("flatten", "branch as a phi", "if c then a else b = φ[c](a, b)")
 
 
@@ -73,22 +73,39 @@ def _with_gates(region: Region, _: str) -> Region | None:
     return b.finish(region.params, region.results, env)
 
 
-def _run(region: Region, context: Context) -> Region | None:
-    def flatten(b: Builder, op: Op) -> list[Value] | None:
-        if not isinstance(op, Branch) or not can_flatten(op):
-            return None
-        arms = [estimate.work(arm.ops, context.target) for arm in op.regions]
-        if not context.pays(FLATTEN, op.site, max(arms) + context.target.launch, sum(arms), op):
-            return None
-        results = flattened(b, op)
-        if results:
-            before = f"a branch with {len(arms)} arms, of which one runs"
-            context.rewrote(FLATTENED, op, before, Values(results, op.results))
+class Flattened(Transformation):
+    switch = switch(
+        "flatten", "branch", "Compute both arms and select, so the branch joins a segment."
+    )
+    op: Branch
+
+    @cached_property
+    def _arms(self) -> list[float]:
+        return [estimate.work(arm.ops, self.context.target) for arm in self.op.regions]
+
+    def concerns(self) -> bool:
+        return isinstance(self.op, Branch) and can_flatten(self.op)
+
+    def baseline(self) -> Estimate:
+        return Estimate(max(self._arms) + self.context.target.launch)
+
+    def estimate(self) -> Estimate:
+        return Estimate(sum(self._arms))
+
+    def build(self, b: Builder) -> list[Value]:
+        if results := flattened(b, self.op):
+            before = f"a branch with {len(self._arms)} arms, of which one runs"
+            self.context.rewrote(FLATTENED, self.op, before, Values(results, self.op.results))
         return results
+
+
+def _run(region: Region, context: Context) -> Region | None:
+    def flatten(b: Builder, op: Op) -> Sequence[Value] | None:
+        return Flattened(op, context).if_chosen(b)
 
     gated = each_region(region, _with_gates) if any(map(_detaching_arm, region.walk())) else None
     has_branches = any(isinstance(op, Branch) for op in region.walk())
     return (if_rewritten(gated or region, flatten) if has_branches else None) or gated
 
 
-BRANCHES = Pass("branches", "Turns small branches into phi nodes.", _run, (FLATTEN,))
+BRANCHES = Pass("branches", "Turns small branches into phi nodes.", _run, (Flattened.switch,))

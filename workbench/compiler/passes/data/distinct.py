@@ -7,6 +7,7 @@ import numpy as np
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.dataflow import users
 from workbench.compiler.ir.nodes import Op, Region, Value
@@ -43,8 +44,7 @@ def _own_work(x: Value) -> list[Op]:
 
 
 def _note(op: Op, why: Declined, context: Context) -> None:
-    place = f" in line {op.source.line}" if op.source else ""
-    context.listener.noted(f"the {op.result.type}{place} is computed for every row, since {why}")
+    context.note(str(op.result.type), op, f"is computed for every row, since {why}")
 
 
 def _sites(region: Region, known: Known, context: Context) -> set[str]:
@@ -75,7 +75,7 @@ def _sites(region: Region, known: Known, context: Context) -> set[str]:
         x = op.result
         if not used_by[x] or any(user not in few for user in used_by[x]):
             old, new = estimate.gradient(_own_work(x), on), looking_up(x)
-            if new < 2 * old and context.pays(DISTINCT, fingerprint("rows", [op]), old, new, op):
+            if context.weigh(DISTINCT, op, Estimate(old), Estimate(new), fingerprint("rows", [op])):
                 found.add(op.site)
     return found
 

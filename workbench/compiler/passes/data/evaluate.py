@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, Env
 from workbench.compiler.ir.constants import constant
 from workbench.compiler.ir.names import is_users
@@ -49,7 +50,7 @@ def _chosen(region: Region, known: Known, context: Context) -> list[Value]:
         is_worthwhile = not is_view and old >= new + _LEAST_GAIN and x.type.is_plain
         if not is_worthwhile or not _is_affordable(x, op, known, context):
             due += op.args
-        elif context.pays(EVALUATE, _site(x, op), old, new, op):
+        elif context.weigh(EVALUATE, op, Estimate(old), Estimate(new, x.type.nbytes), _site(x, op)):
             known.budget.hold(_COPIES * x.type.nbytes)
             chosen.append(x)
     return chosen
@@ -59,8 +60,7 @@ def _is_affordable(x: Value, op: Op, known: Known, context: Context) -> bool:
     try:
         known.budget.afford(_COPIES * x.type.nbytes)
     except Declined as error:
-        place = f" in line {op.source.line}" if op.source else ""
-        context.listener.noted(f"the {x.type}{place} is computed in every call, since {error}")
+        context.note(str(x.type), op, f"is computed in every call, since {error}")
         return False
     return True
 

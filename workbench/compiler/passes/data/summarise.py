@@ -1,11 +1,13 @@
 """Replacing a sum over rows of constant data by a summary of them."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 from workbench.compiler.calculus.rules import Rule, rule
 from workbench.compiler.calculus.sides import side_of
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Op, Region, Value
@@ -18,9 +20,8 @@ from workbench.compiler.passes.data.summaries.equal import Equality
 from workbench.compiler.passes.data.summaries.known import Known, ancestors, has_data
 from workbench.compiler.passes.data.summaries.parts import Counted, Paired, Part, parts_of
 from workbench.compiler.passes.data.summaries.totals import summary_of
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite import Context, Pass, Transformation, switch
 
-SUMMARISE = switch("summarise", "value", "Replace a sum over rows of data by a summary.", prior=2)
 STATISTICS = rule("statistics", "sufficient statistics", "Σ d[i]·g(θ) = (Σ d[i])·g(θ)")
 COUNTS = rule("counts", "equal rows", "Σ d[i]·g(θ, k[i]) = Σ[k] (Σ[i: k[i] = k] d[i])·g(θ, k)")
 TRIANGULAR = rule("triangular", "triangular factor", "‖X·v(θ)‖² = ‖R·v(θ)‖², where X = Q·R")
@@ -53,29 +54,57 @@ def _has_rows_of_arguments(total: Value, terms: int) -> bool:
     return any(x.op is None and not x.is_const and x.size >= terms for x in given)
 
 
-def _summarised(
-    b: Builder, op: Op, known: Known, context: Context, prepared: Callable[[Region], Region]
-) -> Sequence[Value] | None:
-    if (terms := _terms(op, known)) is None:
-        return None
-    on, site, ops = context.target, fingerprint("summary", [op]), ancestors([op.result])
-    known.budget.start(sum(max(x.size for x in (*own.args, *own.results)) for own in ops))
-    analysis = Analysis(Equality(Elements(b, known)), terms)
+@dataclass(eq=False)
+class Summarised(Transformation):
+    switch = switch("summarise", "value", "Replace a sum over rows of data by a summary.", prior=2)
+    #: What a summary costs is known only once it is made, so it is made here before it is chosen.
+    b: Builder
+    known: Known
+    prepared: Callable[[Region], Region]
 
-    try:
-        parts = parts_of(analysis, op.result)
-        total, formula = summary_of(analysis, parts, op.result, prepared)
-    except (Declined, RecursionError) as error:
-        why = error if isinstance(error, Declined) else "its terms are too deeply nested"
-        place = f" in line {op.source.line}" if op.source else ""
-        if not _has_rows_of_arguments(op.result, terms):
-            context.listener.noted(f"the sum{place} keeps its {terms:,} terms, since {why}")
+    @property
+    def site(self) -> str:
+        return fingerprint("summary", [self.op])
+
+    @cached_property
+    def _terms(self) -> int:
+        return _terms(self.op, self.known) or 0
+
+    @cached_property
+    def _summary(self) -> tuple[Rule, Value, Value]:
+        """Its rule, its total, and that total as the trace shows it."""
+        ops = ancestors([self.op.result])
+        self.known.budget.start(sum(max(x.size for x in (*op.args, *op.results)) for op in ops))
+        analysis = Analysis(Equality(Elements(self.b, self.known)), self._terms)
+        parts = parts_of(analysis, self.op.result)
+        return _rule_of(parts), *summary_of(analysis, parts, self.op.result, self.prepared)
+
+    def concerns(self) -> bool:
+        return bool(self._terms)
+
+    def obstacle(self) -> str | None:
+        try:
+            _ = self._summary
+        except Declined as error:
+            return str(error)
+        except RecursionError:
+            return "its terms are too deeply nested"
         return None
-    old, new = (estimate.gradient(ancestors([x]), on) for x in (op.result, total))
-    if not context.pays(SUMMARISE, site, old, new, op):
-        return None
-    context.rewrote(_rule_of(parts), op, side_of(op.result), side_of(formula), site=site)
-    return [total]
+
+    def report(self, obstacle: str) -> None:
+        if not _has_rows_of_arguments(self.op.result, self._terms):
+            self.context.note("sum", self.op, f"keeps its {self._terms:,} terms, since {obstacle}")
+
+    def baseline(self) -> Estimate:
+        return Estimate(estimate.gradient(ancestors([self.op.result]), self.context.target))
+
+    def estimate(self) -> Estimate:
+        return Estimate(estimate.gradient(ancestors([self._summary[1]]), self.context.target))
+
+    def build(self, b: Builder) -> list[Value]:
+        rule, total, shown = self._summary
+        self.context.rewrote(rule, self.op, side_of(self.op.result), side_of(shown), site=self.site)
+        return [total]
 
 
 def summaries(*inside: Pass) -> Pass:
@@ -88,10 +117,12 @@ def summaries(*inside: Pass) -> Pass:
         if not has_data(region):
             return None
         known = Known(region, context)
-        return if_rewritten(region, lambda b, op: _summarised(b, op, known, context, prepared))
+        return if_rewritten(
+            region, lambda b, op: Summarised(op, context, b, known, prepared).if_chosen(b)
+        )
 
     about = "Replaces sums over constant data by their statistics."
-    return Pass("summaries", about, run, (SUMMARISE,), is_phi_calculus=False)
+    return Pass("summaries", about, run, (Summarised.switch,), is_phi_calculus=False)
 
 
 SUMMARIES = summaries()

@@ -5,8 +5,8 @@ The loop rules can then vectorise or close it, and XLA has far less to compile.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,15 +22,17 @@ from workbench.compiler.ir.reach import Reach, reach_of
 from workbench.compiler.ir.sites import Site
 from workbench.compiler.passes.loops.repeats import Run, runs
 from workbench.compiler.passes.loops.strategies.base import looped
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite import Context, Pass, Transformation, switch
 
-REROLL = switch("reroll", "loop", "Roll repeated code back into a loop.")
 REROLLED = rule("reroll", "repeated code", "n copies of the same code are a loop of n iterations")
 
 _FEWEST_REPEATS = 8
 _LONGEST_LAG = 4
 #: XLA's time to compile straight-line code grows faster than its length.
 _MOST_UNROLLED = 1024
+
+#: For each value that later code uses: a result of the loop, and its row if that is stacked.
+Outputs = dict[Value, tuple[Value, int | None]]
 
 
 def _token(op: Op) -> Any:
@@ -49,13 +51,50 @@ class _Irregular(Exception):
     """The operations repeat, but the data flow between them does not."""
 
 
-class _Rolled(NamedTuple):
-    """A loop with what goes before it, and how to get each value that later code uses."""
+@dataclass(eq=False)
+class Rerolled(Transformation):
+    """A `run` of operations as the loop `op`, which is in the program only if it is chosen."""
 
+    switch = switch("reroll", "loop", "Roll repeated code back into a loop.")
+    op: Loop
+    run: Run
     prologue: list[Op]
-    loop: Loop
-    #: A result of the loop, and the row to take from it, if it is stacked.
-    outputs: dict[Value, tuple[Value, int | None]]
+    outputs: Outputs
+    #: The loop that the run is in.
+    within: Loop | None
+    #: The copies of the region's earlier values.
+    env: Env
+
+    def _with_code(self, seconds: float, copies: int) -> float:
+        code = self.context.target.compiling * estimate.operations(self.op.body.ops)
+        return (estimate.trip_count(self.within) if self.within else 1) * seconds + copies * code
+
+    def baseline(self) -> Estimate:
+        """XLA fuses across the copies and stacks nothing, but has much more to compile."""
+        on, copies, ops = self.context.target, self.run.repeats, self.op.body.ops
+        each = estimate.gradient(ops, on) - estimate.launches(ops, on) * bool(self.within)
+        doubt = "XLA would take long to compile it" if copies * len(ops) > _MOST_UNROLLED else None
+        return Estimate(self._with_code(copies * each, copies), doubt=doubt)
+
+    def estimate(self) -> Estimate:
+        loop, on = self.op, self.context.target
+        if Role.SEQUENTIAL in State(loop).roles.values():
+            return Estimate(self._with_code(looped(loop, self.context).seconds, 1))
+        stacked = sum(array.type.nbytes for array, _ in (*loop.reads, *loop.writes))
+        seconds = estimate.gradient(loop.body.ops, on, self.run.repeats) + stacked * on.byte
+        return Estimate(self._with_code(seconds, 1))
+
+    def is_chosen(self) -> bool:
+        if not (is_chosen := super().is_chosen()):
+            self.context.listener.forgot(self.site)
+        return is_chosen
+
+    def build(self, b: Builder) -> list[Value]:
+        env, repeats = b.copy([*self.prologue, self.op], self.env), self.run.repeats
+        before = f"{repeats} copies of {self.run.period} operations"
+        self.context.rewrote(REROLLED, self.op, before, f"a loop of {repeats} iterations")
+        self.context.did(self.op, f"it is rolled up from {before}")
+        return [env[x] if row is None else b.row(env[x], row) for x, row in self.outputs.values()]
 
 
 class _Roller:
@@ -114,7 +153,7 @@ class _Roller:
         starts = [self.operand([constant(k, INDEX) for k in column]) for column in columns]
         return [self.body.emit("window", *args, *starts, sizes=op.result.shape)]
 
-    def rolled(self, uses: Counter[Value], reach: Reach) -> _Rolled:
+    def rolled(self, uses: Counter[Value], reach: Reach) -> tuple[Loop, Outputs]:
         for offset, copies in enumerate(zip(*self.iterations, strict=True)):
             if len({reach[x] for copy in copies for x in copy.results if x.active}) > 1:
                 raise _Irregular
@@ -134,7 +173,7 @@ class _Roller:
 
         inside = Counter(arg for copy in self.iterations for op in copy for arg in op.args)
         stacked: dict[tuple[int, int], Value] = {}
-        outputs: dict[Value, tuple[Value, int | None]] = {}
+        outputs: Outputs = {}
         for value, (iteration, slot) in self.place.items():
             if uses[value] == inside[value]:
                 continue
@@ -160,7 +199,7 @@ class _Roller:
         )
         mark_activity(Region([], [loop], []))
         loop.site = Site.unnamed(loop)
-        return _Rolled(self.outer.ops, loop, outputs)
+        return loop, outputs
 
 
 def _attempts(run: Run) -> Iterator[Run]:
@@ -170,59 +209,33 @@ def _attempts(run: Run) -> Iterator[Run]:
             yield Run(run.start + first * run.period, run.period, run.repeats - first - last)
 
 
-def _estimates(loop: Loop, within: Loop | None, context: Context) -> dict[bool, Estimate]:
-    """Unrolled, XLA fuses across the copies and stacks nothing, but has much more to compile."""
-    on, iterations, ops = context.target, estimate.trip_count(loop), loop.body.ops
-    calls = estimate.trip_count(within) if within else 1
-    code = on.compiling * estimate.operations(ops)
-    unrolled = iterations * (estimate.gradient(ops, on) - estimate.launches(ops, on) * bool(within))
-    if Role.SEQUENTIAL in State(loop).roles.values():
-        rolled = looped(loop, context).seconds
-    else:
-        stacked = sum(array.type.nbytes for array, _ in (*loop.reads, *loop.writes))
-        rolled = estimate.gradient(ops, on, iterations) + stacked * on.byte
-    is_long = iterations * len(ops) > _MOST_UNROLLED
-    doubt = "XLA would take long to compile it" if is_long else None
-    return {
-        False: Estimate(calls * unrolled + iterations * code, doubt=doubt),
-        True: Estimate(calls * rolled + code),
-    }
-
-
 def _rerolled(region: Region, context: Context, within: Loop | None) -> Region | None:
     ops = region.ops
     uses = Counter([*region.results, *(value for op in ops for value in operands(op))])
     reach = reach_of(region)
     taken = np.zeros(len(ops), bool)
-    chosen: dict[int, tuple[Run, _Rolled]] = {}
+    chosen, env = list[Rerolled](), Env()
     for found in runs([_token(op) for op in ops], _FEWEST_REPEATS):
         for run in _attempts(found):
             if taken[run.start : run.stop].any():
                 continue
             try:
-                rolled = _Roller(ops, run).rolled(uses, reach)
+                loop, outputs = (roller := _Roller(ops, run)).rolled(uses, reach)
             except _Irregular:
                 continue
             taken[run.start : run.stop] = True
-            context.namer.name(loop := rolled.loop)
-            if context.choose(REROLL, loop.site, _estimates(loop, within, context), loop):
-                chosen[run.start] = run, rolled
+            context.namer.name(loop)
+            rolled = Rerolled(loop, context, run, roller.outer.ops, outputs, within, env)
+            chosen += [rolled] * rolled.is_chosen()
             break
 
     if not chosen and not any(op.regions for op in ops):
         return None
-    b = Builder(verbatim=True)
-    env: Env = {}
-    position = 0
-    for start in sorted(chosen):
-        run, (prologue, loop, outputs) = chosen[start]
-        b.copy([*ops[position:start], *prologue, loop], env)
-        for value, (result, row) in outputs.items():
-            env[value] = env[result] if row is None else b.row(env[result], row)
-        position = run.stop
-        before = f"{run.repeats} copies of {run.period} operations"
-        context.rewrote(REROLLED, loop, before, f"a loop of {run.repeats} iterations")
-        context.did(loop, f"it is rolled up from {before}")
+    b, position = Builder(verbatim=True), 0
+    for rolled in sorted(chosen, key=lambda x: x.run.start):
+        b.copy(ops[position : rolled.run.start], env)
+        env.update(zip(rolled.outputs, rolled.build(b), strict=True))
+        position = rolled.run.stop
     b.copy(ops[position:], env)
     is_changed = bool(chosen)
     for op in b.ops:
@@ -236,4 +249,4 @@ def _run(region: Region, context: Context) -> Region | None:
     return _rerolled(region, context, None)
 
 
-REROLLING = Pass("reroll", "Rolls repeated code back into loops.", _run, (REROLL,))
+REROLLING = Pass("reroll", "Rolls repeated code back into loops.", _run, (Rerolled.switch,))

@@ -6,20 +6,21 @@ from itertools import compress
 
 import numpy as np
 
+from workbench.compiler.analysis.axes import arrival
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.calculus.sides import Recurrence, side_of
 from workbench.compiler.cost import estimate
+from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, Env, each_region, spans_of
 from workbench.compiler.ir.dataflow import cone, dependents, operands
 from workbench.compiler.ir.names import is_users
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value
 from workbench.compiler.ir.prune import pruned
-from workbench.compiler.ir.table import following_axis, is_elementwise
+from workbench.compiler.ir.table import is_elementwise
 from workbench.compiler.passes.loops.strategies.base import looped
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder, is_open
-from workbench.compiler.rewrite import Context, Pass, switch
+from workbench.compiler.rewrite import Context, Pass, Transformation, switch
 
-SINK = switch("sum_in_loop", "loop", "Accumulate a sum over the loop's outputs inside the loop.")
 SUNK = rule(
     "sum-in-loop", "sum moved into its loop", "Σ f(y[i]) over stacked y is s = φL(0, s) + f(y)"
 )
@@ -39,15 +40,14 @@ def _by_rows(
     """
     axes, sums = {array: 0 for array, _ in loop.writes}, []
     for op in later:
-        own = [k for k, arg in enumerate(op.args) if arg in dependent]
+        own = [x for x in op.args if x in dependent]
         plain = is_elementwise(op) or op.kind in ("reshape", "transpose", "slice", "sum")
-        if not own or not plain or any(op.args[k] not in axes for k in own):
+        if not own or not plain or any(x not in axes for x in own):
             continue
-        arrivals = {following_axis(op, k, axes[op.args[k]]) for k in own}
-        if op.kind == "sum" and op.result.active and arrivals == {None}:
-            sums.append(op)
-        elif len(arrivals) == 1 and (axis := arrivals.pop()) is not None:
+        if (axis := arrival(op, axes)) is not None:
             axes[op.result] = axis
+        elif op.kind == "sum" and op.result.active:
+            sums.append(op)
     return axes, sums
 
 
@@ -78,82 +78,83 @@ def _one_row(new_loop: LoopBuilder, op: Op, axes: dict[Value, int], rows: Env, e
     return b.emit(op.kind, *args, **params)
 
 
-def _sunk(region: Region, loop: Loop, context: Context) -> Region | None:
-    position = region.ops.index(loop)
-    later = region.ops[position + 1 :]
-    dependent = dependents(later, loop.results)
-    axes, sums = _by_rows(loop, later, dependent)
-    chain = [op for op in cone(later, [op.result for op in sums]) if op.results[0] in dependent]
-    rest = [op for op in later if op not in chain]
-    still_used = {*region.results, *(value for op in rest for value in operands(op))}
-    stored = any(value in still_used for op in chain for value in op.args if value in axes)
-    if not sums or stored or any(op.has_effects for op in later):
-        return None
-    earlier = region.ops[:position]
-    apart = looped(loop, context, earlier)
-    apart = apart._replace(seconds=apart.seconds + _outside(chain, loop, context))
-    trial = _with_sums(Builder(), loop, loop, chain, sums, axes, {})[0].built()
-    inside = looped(_without_outputs(trial, loop, still_used), context, earlier)
-    if (loop.length or 0) > _LONGEST_FLOAT32_SUM and any(
-        x.result.dtype == np.float32 for x in chain
-    ):
-        inside = inside._replace(doubt="a running sum of so many float32 terms would lose digits")
-    # Inside, the sum may be closed along with the recurrence.
-    if not context.weigh(SINK, loop, apart, inside, is_plainer=True):
-        return None
+class Sunk(Transformation):
+    """It rebuilds the whole of `region`, and gives that region's results."""
 
-    b = Builder()
-    env = b.copy([*earlier, *(op for op in rest if dependent.isdisjoint(op.results))], {})
-    renamed = b.copy([loop], env)[loop.results[0]].op
-    assert isinstance(renamed, Loop)
-    new_loop, results = _with_sums(b, renamed, loop, chain, sums, axes, env)
-    totals, carried = [op.result for op in sums], loop.carried
-    env |= zip([*loop.results[:carried], *totals, *loop.results[carried:]], results, strict=True)
-    summing = new_loop.built()
-    for total, carry in zip(totals, summing.carries[carried:], strict=True):
-        context.rewrote(SUNK, loop, side_of(total), Recurrence(summing, [carry]))
-    context.did(loop, "its outputs are summed as it goes")
-    b.copy([op for op in rest if not dependent.isdisjoint(op.results)], env)
-    return pruned(b.finish(region.params, region.results, env))
+    switch = switch(
+        "sum_in_loop", "loop", "Accumulate a sum over the loop's outputs inside the loop."
+    )
+    op: Loop
 
+    def __init__(self, loop: Loop, context: Context, region: Region) -> None:
+        super().__init__(loop, context)
+        position, self._results = region.ops.index(loop), region.results
+        self._earlier, later = region.ops[:position], region.ops[position + 1 :]
+        self._dependent = dependent = dependents(later, loop.results)
+        self._axes, self._sums = _by_rows(loop, later, dependent)
+        terms = cone(later, [op.result for op in self._sums])
+        self._chain = [op for op in terms if op.results[0] in dependent]
+        self._rest = [op for op in later if op not in self._chain]
+        self._still_used = {*region.results, *(x for op in self._rest for x in operands(op))}
 
-def _outside(chain: Sequence[Op], loop: Loop, context: Context) -> float:
-    """The work on the outputs, which reads them and writes their cotangents."""
-    stacked = sum(array.type.nbytes for array, _ in loop.writes if array.active)
-    on = context.target_for(loop)
-    return estimate.gradient(chain, on) + stacked * on.byte
+    @property
+    def is_plainer(self) -> bool:
+        """Inside, the sum may be closed along with the recurrence."""
+        return True
 
+    def concerns(self) -> bool:
+        rows = (x for op in self._chain for x in op.args if x in self._axes)
+        is_pure = not any(op.has_effects for op in self._rest)
+        return bool(self._sums) and self._still_used.isdisjoint(rows) and is_pure
 
-def _without_outputs(new: Loop, old: Loop, used: set[Value]) -> Loop:
-    """`new`, stacking only those of the old loop's outputs that are still used."""
-    kept = [True] * new.carried + [array in used for array, _ in old.writes]
-    body = Region(new.body.params, new.body.ops, list(compress(new.body.results, kept)))
-    return replace(new, regions=[body], results=list(compress(new.results, kept)))
+    def baseline(self) -> Estimate:
+        """The work on the outputs reads them, and writes their cotangents."""
+        apart, on = looped(self.op, self.context, self._earlier), self.context.target_for(self.op)
+        stacked = sum(array.type.nbytes for array, _ in self.op.writes if array.active)
+        outside = estimate.gradient(self._chain, on) + stacked * on.byte
+        return apart._replace(seconds=apart.seconds + outside)
 
+    def estimate(self) -> Estimate:
+        new = self._with_sums(Builder(), self.op, {})[0].built()
+        kept = [True] * new.carried + [array in self._still_used for array, _ in self.op.writes]
+        body = Region(new.body.params, new.body.ops, list(compress(new.body.results, kept)))
+        trial = replace(new, regions=[body], results=list(compress(new.results, kept)))
+        inside = looped(trial, self.context, self._earlier)
+        is_single = any(op.result.dtype == np.float32 for op in self._chain)
+        if is_single and (self.op.length or 0) > _LONGEST_FLOAT32_SUM:
+            return inside._replace(doubt="a running sum of so many float32 terms would lose digits")
+        return inside
 
-def _with_sums(
-    b: Builder,
-    model: Loop,
-    loop: Loop,
-    chain: Sequence[Op],
-    sums: Sequence[Op],
-    axes: dict[Value, int],
-    env: Env,
-) -> tuple[LoopBuilder, list[Value]]:
-    """Append `model`, a copy of `loop`, with a running total for each sum after its own carries."""
-    new_loop = LoopBuilder(b, model)
-    new_loop.keep(model.carries)
-    results = new_loop.compute(model.body.results)
-    rows = dict(zip(loop.results[loop.carried :], results[loop.carried :], strict=True))
-    for op in chain:
-        new_loop.body.source = op.source
-        rows[op.result] = _one_row(new_loop, op, axes, rows, env)
-    starts = [new_loop.carry(b.full(op.result.type, 0), _name(op.result)) for op in sums]
-    totals = [
-        new_loop.body.emit("add", x, rows[op.result]) for x, op in zip(starts, sums, strict=True)
-    ]
-    exits, arrays = new_loop.finish([*results[: loop.carried], *totals], results[loop.carried :])
-    return new_loop, [*exits, *arrays]
+    def build(self, b: Builder) -> list[Value]:
+        loop, carried, totals = self.op, self.op.carried, [op.result for op in self._sums]
+        after = [op for op in self._rest if not self._dependent.isdisjoint(op.results)]
+        env = b.copy([*self._earlier, *(op for op in self._rest if op not in after)], {})
+        renamed = b.copy([loop], env)[loop.results[0]].op
+        assert isinstance(renamed, Loop)
+        new_loop, results = self._with_sums(b, renamed, env)
+        old = [*loop.results[:carried], *totals, *loop.results[carried:]]
+        env |= zip(old, results, strict=True)
+        summing = new_loop.built()
+        for total, carry in zip(totals, summing.carries[carried:], strict=True):
+            self.context.rewrote(SUNK, loop, side_of(total), Recurrence(summing, [carry]))
+        self.context.did(loop, "its outputs are summed as it goes")
+        b.copy(after, env)
+        return [env.get(x, x) for x in self._results]
+
+    def _with_sums(self, b: Builder, copy: Loop, env: Env) -> tuple[LoopBuilder, list[Value]]:
+        """Append a `copy` of the loop, with a running total for each sum after its own carries."""
+        new_loop, carried = LoopBuilder(b, copy), copy.carried
+        new_loop.keep(copy.carries)
+        results = new_loop.compute(copy.body.results)
+        rows = dict(zip(self.op.results[carried:], results[carried:], strict=True))
+        for op in self._chain:
+            new_loop.body.source = op.source
+            rows[op.result] = _one_row(new_loop, op, self._axes, rows, env)
+        sums = [op.result for op in self._sums]
+        starts = [new_loop.carry(b.full(x.type, 0), _name(x)) for x in sums]
+        totals = [new_loop.body.emit("add", x, rows[y]) for x, y in zip(starts, sums, strict=True)]
+        exits, arrays = new_loop.finish([*results[:carried], *totals], results[carried:])
+        return new_loop, [*exits, *arrays]
 
 
 def _name(total: Value) -> str | None:
@@ -171,10 +172,13 @@ def _run(region: Region, context: Context) -> Region | None:
         for site in sites[:_MOST_LOOPS]:
             loop = next((op for op in (changed or inner).ops if op.site == site), None)
             if isinstance(loop, Loop) and stacks(loop):
-                changed = _sunk(changed or inner, loop, context) or changed
+                results = Sunk(loop, context, changed or inner).if_chosen(b := Builder())
+                changed = pruned(b.finish(inner.params, results)) if results else changed
         return changed
 
     return each_region(region, sink_all) if any(map(stacks, region.walk())) else None
 
 
-SINKING = Pass("sum in loop", "Moves a sum over stacked outputs into its loop.", _run, (SINK,))
+SINKING = Pass(
+    "sum in loop", "Moves a sum over stacked outputs into its loop.", _run, (Sunk.switch,)
+)

@@ -10,9 +10,8 @@ from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.builder import Builder
-from workbench.compiler.ir.dataflow import cone, mark_activity
 from workbench.compiler.ir.nodes import Loop, Op, Region, Value
-from workbench.compiler.rewrite import Context, Decision
+from workbench.compiler.rewrite import Context, Decision, Transformation
 
 
 class Step(NamedTuple):
@@ -71,11 +70,10 @@ class Mode(Strategy):
             Mode.found.append(cls)
 
 
-class Replacement(Strategy):
+class Replacement(Strategy, Transformation):
     """A way to run a loop, in whole or part, as something else. Its `switch` turns it on or off."""
 
     found: ClassVar[list[type["Replacement"]]] = []
-    switch: ClassVar[Decision[bool]]
     #: The pass that tries it. Strategies that share one are tried in the order of their classes.
     step: ClassVar[Step]
     is_outermost_first: ClassVar[bool] = False
@@ -86,40 +84,17 @@ class Replacement(Strategy):
         if "switch" in vars(cls):
             Replacement.found.append(cls)
 
-    @property
-    def is_plainer(self) -> bool:
-        """Whether it is the default where it is about as quick as the loop."""
-        return False
-
-    @abstractmethod
-    def concerns(self) -> bool:
-        """Whether the loop has anything of the kind that it works on. If not, nothing is said."""
+    def __init__(self, loop: Loop, context: Context, earlier: Sequence[Op]) -> None:
+        super().__init__(loop, context, earlier)
+        self.op = loop
 
     def baseline(self) -> Estimate:
-        """The time and memory, as things are, of the work that `estimate` is for."""
         return looped(self.loop, self.context, self.earlier)
 
-    def tried(self, build: Callable[[Builder], Sequence[Value]]) -> Estimate:
-        """The time and memory of what `build` makes, with each loop in its default mode."""
-        ops = cone((b := Builder()).ops, build(b))
-        mark_activity(Region([], ops, []))
-        earlier, rest = [*self.earlier, *ops], [op for op in ops if not isinstance(op, Loop)]
-        loops = [looped(op, self.context, earlier) for op in ops if isinstance(op, Loop)]
-        seconds = sum(x.seconds for x in loops) + estimate.gradient(rest, self.on)
-        return Estimate(seconds, sum(x.nbytes for x in loops))
-
-    def if_chosen(self, b: Builder) -> Sequence[Value] | None:
-        """`build`, if it is legal, and if it pays or the config asks for it."""
-        if not self.concerns():
-            return None
-        if (obstacle := self.obstacle()) is not None:
-            self.context.decline(self.switch, self.loop, obstacle)
-            return None
-        old, new = self.baseline(), self.estimate()
-        if not self.context.weigh(self.switch, self.loop, old, new, is_plainer=self.is_plainer):
-            return None
-        self.context.replaced += () if self.keeps_loop else (self.loop,)
-        return self.build(b)
+    def is_chosen(self) -> bool:
+        if (is_chosen := super().is_chosen()) and not self.keeps_loop:
+            self.context.replaced += (self.loop,)
+        return is_chosen
 
 
 def legal_modes(loop: Loop, context: Context, earlier: Sequence[Op]) -> dict[str, Mode]:

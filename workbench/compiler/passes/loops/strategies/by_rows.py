@@ -13,12 +13,13 @@ from jax import lax
 from workbench.compiler.analysis.known_indices import Tables, known_integers
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import rule
+from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import foldable
-from workbench.compiler.ir.dataflow import users
-from workbench.compiler.ir.nodes import Carry, Loop, Op, Opaque, Value
-from workbench.compiler.passes.loops.strategies.base import Replacement, Step
+from workbench.compiler.ir.dataflow import cone, mark_activity, users
+from workbench.compiler.ir.nodes import Carry, Loop, Op, Opaque, Region, Value
+from workbench.compiler.passes.loops.strategies.base import Replacement, Step, looped
 from workbench.compiler.passes.loops.transforms.building import LoopBuilder, is_open
 from workbench.compiler.rewrite import switch
 
@@ -216,7 +217,12 @@ class ByRows(Replacement):
         return self._found is not None
 
     def estimate(self) -> Estimate:
-        return self.tried(self._built)
+        ops = cone((b := Builder()).ops, self._built(b))
+        mark_activity(Region([], ops, []))
+        earlier, rest = [*self.earlier, *ops], [op for op in ops if not isinstance(op, Loop)]
+        loops = [looped(op, self.context, earlier) for op in ops if isinstance(op, Loop)]
+        seconds = sum(x.seconds for x in loops) + estimate.gradient(rest, self.on)
+        return Estimate(seconds, sum(x.nbytes for x in loops))
 
     def build(self, b: Builder) -> Sequence[Value]:
         loop, context = self.loop, self.context
