@@ -7,7 +7,8 @@ COPIED := pyproject.toml extensions/package-lock.json extensions/build.mjs $(she
 .PHONY: lab test test-long lint bench wheel clean
 
 lab: $(VENV)/.examples
-	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb \
+		--HTMLExporter.filters=clean_html=workbench.ui.exporting.clean_html $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto -m 'not long' $(ARGS)

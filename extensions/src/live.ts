@@ -17,16 +17,27 @@ export interface Questions {
   rows: [{ whole: boolean }, { rows: LogRow[]; total: number; plots: string[]; problem: string }];
   plot: [{ name: string; ids: string[] }, string];
   texts: [{ id: string }, { config: string; code: string }];
+  saved: [object, Record<string, string>];
 }
 
-/** The time of a line or a loop. `forward` is a share of that. */
+/** The time of a line or a loop. One with no `time` is an estimate of the work. */
 export interface Spent {
   share: number;
-  forward: number;
-  isEstimate: boolean;
+  /** It shares a kernel, so its own time is not known. These are the most that it can have. */
+  isBound?: boolean;
   time?: string;
-  detail?: string;
+  detail?: string | null;
   tape?: string | null;
+}
+
+/** A gradient's time, and the least that each of its three needs would take. */
+export interface Roof {
+  name: string;
+  time: string;
+  seconds: number;
+  arithmetic: number;
+  traffic: number;
+  chain: number;
 }
 
 export interface Both {
@@ -40,7 +51,10 @@ export interface Placed {
   text: string;
 }
 
-export type Findings =
+export type Findings = {
+  /** That the result is not finite, until it is known why. */
+  warning?: string;
+} & (
   | { state: "waiting" | "none" }
   | { state: "held"; why: string }
   | {
@@ -49,8 +63,10 @@ export type Findings =
       advice: string | null;
       lines: (Placed & Both)[];
       loops: Both[];
-      nan: (Placed & { heading: string; what: string }) | null;
-    };
+      nan: (Placed & { heading: string; what: string; whose: string }) | null;
+      roofline: Roof[];
+    }
+);
 
 export interface Control {
   key: string;
@@ -100,6 +116,9 @@ const SHARED = {
   status: "",
   failure: {} as { heading?: string; details?: string },
   measurements: 0,
+  results: [] as LogRow[],
+  saves: 0,
+  prompt: {} as { text?: string; label?: string; command?: string },
 };
 
 export type State = typeof SHARED & {
@@ -124,6 +143,8 @@ export class Live {
   state: State;
   /** What the host does to interrupt the kernel, if it can. */
   interrupt?: () => void;
+  /** What the host does once the kernel has been given work. */
+  afterSending?: () => void;
   private readonly listeners = new Set<() => void>();
   private readonly waiting = new Map<string, (reply: Reply) => void>();
 
@@ -137,6 +158,14 @@ export class Live {
     model.on("msg:custom", (reply: Reply) => this.waiting.get(reply.token ?? "")?.(reply));
   }
 
+  /** What a notebook kept of one. */
+  static saved(state: Record<string, unknown>): Live {
+    const known: Record<string, unknown> = { ...SHARED, is_stale: false, ...state };
+    const live = new Live({ get: (key: string) => known[key], on() {} } as unknown as AnyModel);
+    live.update({ hasEnded: true });
+    return live;
+  }
+
   readonly subscribe = (listener: () => void) => {
     this.listeners.add(listener);
     return () => void this.listeners.delete(listener);
@@ -147,8 +176,13 @@ export class Live {
     this.listeners.forEach((listener) => listener());
   }
 
+  private send(message: object): void {
+    this.model.send(message);
+    this.afterSending?.();
+  }
+
   command(command: string): void {
-    this.model.send({ command });
+    this.send({ command });
     if (command === "stop") {
       const isUnread = () => this.state.is_waiting && !this.state.status.startsWith("Stop");
       setTimeout(() => isUnread() && this.state.running && this.interruptOrAsk(), PATIENCE_MS);
@@ -170,11 +204,11 @@ export class Live {
 
   /** Null makes a decision automatic. */
   decide(changes: Record<string, Choice | null>): void {
-    this.model.send({ decide: changes });
+    this.send({ decide: changes });
   }
 
   load(id: string): void {
-    this.model.send({ load: id });
+    this.send({ load: id });
   }
 
   ask<K extends keyof Questions>(about: K, question: Questions[K][0]): Promise<Questions[K][1]> {
@@ -185,7 +219,7 @@ export class Live {
         this.waiting.delete(token);
         return answer === undefined ? reject(new Error(error)) : resolve(answer);
       });
-      this.model.send({ token, question: { about, ...question } });
+      this.send({ token, question: { about, ...question } });
     });
   }
 }

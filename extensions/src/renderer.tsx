@@ -4,6 +4,7 @@ import { IRenderMime } from "@jupyterlab/rendermime";
 import { ReactWidget } from "@jupyterlab/ui-components";
 import { ICON } from "./icon";
 import "./lab/bundled";
+import { WORKBENCH_TYPE, WorkbenchOutput } from "./lab/output";
 import { MIME_TYPE, parseTrace, Trace } from "./trace";
 import { Viewer } from "./views/Viewer";
 
@@ -51,4 +52,16 @@ const extension: IRenderMime.IExtension = {
   },
 };
 
-export default extension;
+const workbench: IRenderMime.IExtension = {
+  id: "phi-workbench:output",
+  description: "Shows a workbench, or what a saved notebook has of one.",
+  rendererFactory: {
+    safe: true,
+    mimeTypes: [WORKBENCH_TYPE],
+    createRenderer: () => new WorkbenchOutput(),
+  },
+  rank: -1,
+  dataType: "string",
+};
+
+export default [extension, workbench];

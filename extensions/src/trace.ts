@@ -37,6 +37,7 @@ const ownLoop = v.object({
   lines: v.array(count),
   trips: place,
   closed: v.boolean(),
+  iterates: v.optional(v.boolean()),
   done: v.array(text),
   why: v.nullable(text),
   advice: v.array(text),
@@ -62,6 +63,61 @@ const segment = v.object({
   }),
 });
 
+const equation = v.object({
+  text,
+  latex: text,
+  words: text,
+  size: v.object({ shown: count, tree: count, dag: count }),
+});
+
+const derivation = v.object({
+  why_none: v.nullable(text),
+  steps: v.array(equation),
+  gradients: v.array(v.object({ by: text, steps: v.array(equation) })),
+  runs: v.array(text),
+});
+
+export type KernelPart = { inside: KernelPart[] } & (
+  | { kind: "loop"; iterations: number | null; is_reversed: boolean; stored_bytes: number }
+  | { kind: "chunks"; size: number; members: number; lanes: number; is_threaded: boolean }
+);
+
+const inside: v.GenericSchema<KernelPart[]> = v.lazy(() =>
+  v.array(
+    v.variant("kind", [
+      v.object({
+        kind: v.literal("loop"),
+        inside,
+        iterations: place,
+        is_reversed: v.boolean(),
+        stored_bytes: count,
+      }),
+      v.object({
+        kind: v.literal("chunks"),
+        inside,
+        size: count,
+        members: count,
+        lanes: count,
+        is_threaded: v.boolean(),
+      }),
+    ]),
+  ),
+);
+
+const code = v.object({ text, sources: v.array(place), length: count });
+
+const kernel = v.object({
+  sources: v.array(count),
+  decisions: v.array(text),
+  processor: text,
+  width: count,
+  scratch_bytes: count,
+  parts: inside,
+  nest: code,
+  llvm: code,
+  assembly: code,
+});
+
 const trace = v.object({
   name: text,
   config: v.object({ segment_limit: count }),
@@ -71,7 +127,15 @@ const trace = v.object({
   stages: v.array(v.object({ pass: text, help: text, lines: v.nullable(v.array(line)) })),
   rules: v.record(text, v.object({ title: text, statement: text })),
   rewrites: v.array(
-    v.object({ pass: text, rule: text, site: text, source: place, before: side, after: side }),
+    v.object({
+      pass: text,
+      rule: text,
+      site: text,
+      source: place,
+      is_for_machine: v.optional(v.boolean()),
+      before: side,
+      after: side,
+    }),
   ),
   loops: v.array(
     v.object({
@@ -95,6 +159,8 @@ const trace = v.object({
       fusions: v.array(v.object({ name: text, type: text, kind: text, calls: text })),
     }),
   ),
+  derivation: v.nullish(derivation),
+  kernels: v.nullish(v.array(kernel)),
   limits: v.nullable(
     v.array(
       v.object({
@@ -114,6 +180,9 @@ export type Line = v.InferOutput<typeof line>;
 export type Segment = v.InferOutput<typeof segment>;
 export type Side = v.InferOutput<typeof side>;
 export type OwnLoop = v.InferOutput<typeof ownLoop>;
+export type Derivation = v.InferOutput<typeof derivation>;
+export type Equation = v.InferOutput<typeof equation>;
+export type Kernel = v.InferOutput<typeof kernel>;
 export type Choice = v.InferOutput<typeof choice>;
 export type Changes = v.InferOutput<typeof changes>;
 
@@ -144,6 +213,13 @@ export function parseTrace(json: string): Trace | Error {
 
 export function counted(count: number, noun: string): string {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** A line by its number, with its cell; or with its file, if the trace has several. */
+export function placeOf({ sources }: Trace, source: number | null): string {
+  const found = sources[source ?? -1];
+  const isNamed = /^cell \[/.test(found?.file) || sources[0]?.file !== sources.at(-1)?.file;
+  return found ? `line ${found.line}${isNamed ? ` of ${found.file}` : ""}` : "";
 }
 
 /** The program's loops. A trace of the first release does not tell them from those made of them. */

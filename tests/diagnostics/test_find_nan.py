@@ -2,6 +2,8 @@
 
 import copy
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -154,6 +156,44 @@ def test_it_names_the_line_the_phase_and_the_iteration(name):
     assert found.file == __file__ and found.text.endswith("# here"), found
     assert (found.phase, found.iteration) == (phase, iteration)
     assert not np.isfinite(found.result)
+
+
+def test_it_gives_the_iteration_of_every_loop_around_it():
+    first = short_python_loop.__code__.co_firstlineno
+    found = wb.find_nan(short_python_loop, 2.5)
+    assert found.iterations == ((__file__, first + 3, 0), (__file__, first + 4, 2))
+    assert f"iteration 0 of the loop on line {first + 3} and iteration 2 of" in str(found)
+    assert [x.number for x in wb.find_nan(nested, *CASES["nested"][1]).iterations] == [1, 2]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_it_gives_the_members_that_fail_in_any_iteration(axis):
+    def f(outflow, levels):
+        return lax.scan(lambda x, _: (x - outflow, jnp.log(x)), levels, length=20)[1].sum()
+
+    levels = np.stack([[5, 1.55, 7, 1.05, 9, 8], np.full(6, 9.0)], 1 - axis)
+    found = wb.find_nan(f, 0.1, levels)
+    assert (found.iteration, found.axis, found.members) == (11, axis, (1, 3))
+    assert found.index == ((3, 0), (0, 3))[axis] and "for 1, 3." in str(found)
+
+
+def test_an_unrolled_loop_compiles_each_kind_of_operation_once():
+    def path(speed, count):
+        place, total = jnp.zeros(2), 0.0
+        for _ in range(count):
+            place = place + speed
+            total = total + jnp.sqrt((place - 3.0) ** 2).sum()
+        return total
+
+    def compilations(count):
+        with mock.patch.object(
+            ThreadPoolExecutor, "submit", autospec=True, side_effect=submit
+        ) as own:
+            assert wb.find_nan(path, 0.5, count).iteration == 5
+        return own.call_count
+
+    submit = ThreadPoolExecutor.submit
+    assert 0 < compilations(30) == compilations(10)
 
 
 def test_it_gives_the_operands_that_reach_the_result():

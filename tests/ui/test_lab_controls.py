@@ -32,6 +32,14 @@ def f(x):
 (bench := wb.Workbench(f, jnp.linspace(0, 1, 200)))
 """
 
+#: As some hosts do.
+DROPS_THREADS = """
+import threading
+def from_main(*args, send=bench._page.comm.send, **options):
+    return None if threading.current_thread().name == "workbench" else send(*args, **options)
+bench._page.comm.send = from_main
+"""
+
 
 @pytest.fixture(scope="module")
 def started(lab):
@@ -81,10 +89,12 @@ def run_cell(lab, code):
 
 def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
     view = show(bench, "Overview")
-    expect(view.locator(".phi-verdict")).to_contain_text(re.compile(r"f takes .* JAX's .* line \d"))
+    expect(view.locator(".phi-verdict")).to_contain_text(re.compile(r"f takes .* JAX's \d"))
     expect(view.locator(".phi-ours", has_text="%").first).to_be_visible()
     loop = view.locator(".phi-loop")
-    expect(loop).to_contain_text(re.compile(r"line 13, 900 iterations: .*% of the time"))
+    expect(loop).to_contain_text(
+        re.compile(r"line 13 of cell \[1\], 900 iterations: .*% of the time")
+    )
     expect(loop.locator(".phi-done")).to_contain_text("A closed form gives y")
     press(bench, "Controls")
     press(loop, "Its controls")
@@ -95,9 +105,44 @@ def test_the_overview_leads_to_a_loops_derivation_ir_and_controls(lab, bench):
     press(loop, "IR")
     lab.page.mouse.move(0, 0)  # A line under the pointer would be marked instead.
     expect(bench.locator(".phi-listing .phi-marked:visible")).to_contain_text("900 iterations")
-    press(show(bench, "Overview"), "Derivation")
+    press(show(bench, "Overview"), "Rewrites")
     lab.page.keyboard.press("End")
     expect(bench.locator(".phi-after:visible")).to_contain_text("Its derivative")
+
+
+def test_the_derivation_ends_in_one_formula_that_fits_and_swell_has_its_steps(lab, bench):
+    view = show(bench, "Derivation")
+    expect(view.locator(".phi-result .katex")).to_be_in_viewport()
+    expect(view).to_contain_text("geometric series")
+    expect(view).to_contain_text("runs uses a closed form for the loop on line 13 of cell [1]")
+    steps = view.locator(".phi-formula")
+    assert steps.count() == view.locator(".katex").count()
+    assert steps.evaluate_all("(xs) => xs.every((x) => x.scrollWidth <= x.clientWidth + 1)")
+    press(view, "Copy the result as LaTeX")
+    assert lab.clipboard().startswith(r"\frac{\partial f}{\partial x_{k}} = ")
+    bars = show(bench, "Swell").locator(".phi-figure").first.locator(".point")
+    expect(bars).to_have_count(3 * steps.count())
+
+
+def test_a_kernel_has_a_picture_with_controls_linked_code_and_a_roofline(lab, bench):
+    decide(bench, "close@", "off")
+    view = show(bench, "Kernels")
+    expect(view.locator(".phi-sweep").first).to_contain_text("900 iterations")
+    view.locator('.phi-row[data-key^="kernel_lanes@"] select').select_option(label="whole")
+    expect(view.locator(".phi-chunks")).to_have_count(0)
+    for name, word in {"Loop nest": "operation", "LLVM IR": "double", "Assembly": "mul"}.items():
+        press(view, name)
+        view.locator(".phi-covered .phi-line", has_text="a = jnp.sin").click()
+        expect(view.locator(".phi-machine .phi-marked", has_text=word).first).to_be_attached()
+    press(view, "Roofline")
+    expect(view.locator(".textpoint")).to_contain_text(["ours: ", "JAX: "])
+    press(view, "Schedule")
+
+
+def test_save_works_after_a_click_in_the_widget(lab, bench):
+    show(bench, "Overview")
+    with lab.page.expect_request(lambda x: x.method == "PUT" and "own.ipynb" in x.url):
+        lab.page.keyboard.press("Control+s")
 
 
 def test_segments_are_split_merged_and_limited(lab, bench):
@@ -131,6 +176,12 @@ def test_a_decision_is_measured_saved_copied_and_loaded(lab, bench):
     press(bench, "Save")
     expect(status).to_contain_text("Saved")
     saved = wb.Config.load(lab.folder / "config.json")
+    wb.Config(segment_limit=7).save(lab.folder / "config.json")
+    press(bench, "Save")
+    expect(bench.locator(".phi-prompt")).to_contain_text("this workbench did not write")
+    assert wb.Config.load(lab.folder / "config.json").segment_limit == 7
+    press(bench, "Replace it")
+    expect(bench.locator(".phi-prompt")).to_have_count(0)
     press(bench, "Copy Python")
     assert saved.decides("close") and "(f, jnp.linspace(0, 1, 200)," in lab.clipboard()
     assert lab.run(lab.clipboard().strip() + ".close(); print(config)") == repr(saved)
@@ -223,7 +274,7 @@ def test_panels_follow_the_workbench_in_use_and_say_when_they_are_stale(lab, ben
     run_cell(lab, "g = lambda x: jnp.sqrt(x - 1) * x\n(other := wb.Workbench(g, 1.0))")
     lab.palette("Show the Overview Panel")
     lab.command("docmanager:open", path="own.ipynb")
-    expect(panel.get_by_role("alert")).to_contain_text("starts in the derivative on line 1")
+    expect(panel.get_by_role("alert")).to_contain_text("starts in the derivative on line 1 of cell")
     expect(panel.locator(".phi-bad")).to_contain_text("g = lambda")
     lab.run("bench.config = wb.Config(segment_limit=9); bench.wait()")
     expect(panel.locator(".phi-summary")).not_to_contain_text("loop")
@@ -256,9 +307,30 @@ def test_the_launcher_a_reload_and_a_restart(lab, browser):
     own.settle()
     expect(panel.get_by_role("button", name="Split").first).to_be_visible()
     own.command("docmanager:open", path="Untitled.ipynb")
+    press(own.notebook, "Measure")
+    stored = (
+        "() => JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON()).includes('Measured')"
+    )
+    page.wait_for_function(stored)
+    own.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
     own.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(panel.get_by_role("alert")).to_contain_text("The kernel was restarted")
     expect(panel.get_by_role("button", name="Split")).to_have_count(0)
+
+    page.reload()
+    own.settle()
+    own.command("docmanager:open", path="Untitled.ipynb")
+    expect(own.notebook.locator(".phi-verdict")).to_contain_text("The gradient of bgd takes")
+    expect(own.notebook).not_to_contain_text("model not found")
+    expect(show(own.notebook, "Derivation").locator(".phi-result .katex")).to_be_visible()
+    expect(show(own.notebook, "Experiments").locator("tbody tr")).to_have_count(2)
+    address, token = own.server
+    exported = page.request.get(
+        f"{address}nbconvert/html/Untitled.ipynb?sanitize_html=true&token={token}"
+    )
+    text = exported.text()
+    assert all(x in text for x in ("The gradient of bgd takes", "geometric series", "Measured"))
+    assert not re.search(r"&lt;/?(p|div|style|details|th|b)\b", text)
     own.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.context.close()
     assert not own.faults
@@ -272,6 +344,7 @@ def test_it_works_in_a_host_without_the_extension(lab, bench, browser):
         own = Lab(browser, lab.folder, *lab.server)
     finally:
         settings.unlink()
+    lab.run(DROPS_THREADS)
     assert not own.page.evaluate("jupyterapp.commands.hasCommand('phi-workbench:panel')")
     own.command("docmanager:open", path="own.ipynb")
     widget = own.notebook.locator(".phi-workbench").first
@@ -281,7 +354,11 @@ def test_it_works_in_a_host_without_the_extension(lab, bench, browser):
         expect(show(widget, name).locator(mark).first).to_be_attached()
     decide(widget, "close@", "off")
     expect(widget.locator(".phi-summary")).to_contain_text("0 of 1 loop closed")
+    expect(own.notebook.locator(".phi-explanation")).to_be_hidden()
+    press(widget, "Measure")
+    expect(show(widget, "Experiments").locator("tbody tr").first).to_be_visible()
     own.page.context.close()
+    lab.run("del bench._page.comm.send")
     assert not own.faults
 
 

@@ -62,7 +62,7 @@ def test_the_overview_opens_first_and_says_why_a_loop_is_not_closed(opened):
         return jax.lax.fori_loop(0, 9, lambda _, y: y * y, jax.lax.scan(step, 0.0, rows)[0])
 
     viewer = opened("own.phitrace", json.dumps(wb.explain(f, 0.5, jnp.ones(70)).trace))
-    expect(viewer.locator(".phi-verdict")).to_contain_text("2 loops, of which 2 must still")
+    expect(viewer.locator(".phi-verdict")).to_contain_text("2 loops, of which 2 are still")
     expect(viewer.locator(".phi-heat tr", has_text="jnp.tanh").first).to_contain_text(
         re.compile(r"≈\d\d%")
     )

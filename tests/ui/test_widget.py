@@ -1,6 +1,7 @@
 """The widget's state, with no browser."""
 
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -13,10 +14,12 @@ from workbench.api.subject import Subject
 from workbench.compiler.rewrite import GROUPS
 from workbench.diagnostics import explanation
 from workbench.diagnostics.preview import Previewer
+from workbench.experiments.runs import labelled
 from workbench.gallery import EXAMPLES
 from workbench.tuning.arguments import searched_by
 from workbench.ui.choices import Choices
 from workbench.ui.controls import controls
+from workbench.ui.exporting import clean_html
 from workbench.ui.gains import Gains
 
 
@@ -49,6 +52,7 @@ def test_any_workbench_stops_a_search_and_what_was_tuned_before_is_kept():
     for each in (old, new):
         each.wait()
     assert old.config.segment_limit == 6 and not new._page.running
+    assert new._page.status == "" and new._page.measurements
 
 
 def test_its_own_rows_are_listed_beside_a_corrupt_log():
@@ -96,6 +100,57 @@ def test_its_python_makes_the_same_workbench():
     assert scope["value_and_grad"](2.0) == (8, 12)
     for each in (bench, again):
         each.wait()
+
+
+def test_its_python_keeps_the_function_the_log_and_the_tags_when_names_are_bound_anew():
+    cell = "bench = wb.Workbench(models['a'], x, log='own.sqlite', tags=['trial'])"
+    Path("cell.py").write_text(cell)
+    scope = {"wb": wb, "models": {"a": jnp.sin}, "x": 0.0}
+    exec(compile(cell, str(Path("cell.py").absolute()), "exec"), scope)
+    bench = scope["bench"]
+    assert (
+        "(models['a'], x, argnums=0, config=config, log='own.sqlite', tags=['trial'])"
+        in bench.python
+    )
+    scope["models"]["a"], scope["x"] = jnp.cos, 1.0
+    *setup, last = bench.python.splitlines()
+    exec("\n".join(setup), scope)
+    again = eval(last, scope)
+    assert scope["value_and_grad"](0.0) == (0, 1) and again.args == (0.0,)
+    for each in (bench, again):
+        each.wait()
+
+
+def test_a_config_that_was_tuned_earlier_is_offered_and_named_as_in_the_controls():
+    def f(x):
+        return jax.lax.fori_loop(0, 900, lambda _, y: 0.5 * y + x, x)
+
+    config = wb.Config(decisions={f"close@{wb.explain(f, 1.0).trace['loops'][0]['site']}": False})
+    with labelled(origin="confirmation"):
+        wb.compare(f, 1.0, config={"tuned": config})
+    bench = wb.Workbench(f, 1.0)
+    bench.wait()
+    assert bench.config == wb.Config() and "found a config" in bench._page.prompt["text"]
+    bench._received({"command": "restore"})
+    bench.wait()
+    assert bench.config == config and not bench._page.prompt
+    shown = bench._experiments.answer({"about": "rows", "whole": False})["rows"][-1]["cells"]
+    assert shown["settings"][0] == f"close (loop on line {f.__code__.co_firstlineno + 1}): off"
+
+
+def test_it_says_that_the_result_is_not_finite_before_it_knows_why():
+    bench, seen = wb.Workbench(lambda x: jnp.sqrt(x - 1) * x, 1.0), []
+    bench._page.observe(lambda change: seen.append(change.new), "findings")
+    bench.wait()
+    first = next(x for x in seen if "warning" in x)
+    assert first["state"] == "waiting" and seen[-1]["nan"] and "warning" not in seen[-1]
+
+
+def test_the_sanitised_export_keeps_paragraphs_and_tables_and_no_script():
+    given = '<h2 onclick="a()">A</h2><p class="was-script">b<script>c()</script></p>'
+    cleaned = clean_html(given + "<table><thead><tr><th>d</th></tr></thead></table>")
+    assert re.findall(r"<(\w+)", cleaned) == ["h2", "p", "table", "tr", "td"]
+    assert "onclick" not in cleaned
 
 
 def test_with_no_log_it_keeps_its_own_rows_and_a_file_that_is_no_config_is_safe():

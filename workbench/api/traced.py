@@ -21,6 +21,7 @@ from workbench.api.guards.reads import code_in
 from workbench.api.numbers import Arithmetic
 from workbench.api.statics import Static
 from workbench.compiler.frontend.data_names import name_data
+from workbench.compiler.frontend.iterations import python_loops
 from workbench.compiler.frontend.jaxprs import capture, capture_identity
 from workbench.compiler.frontend.primitives import strong
 from workbench.compiler.frontend.python import as_argument, with_control_flow
@@ -69,6 +70,8 @@ class Traced:
                 take_subjects(captured, capture("", self.outline, self.names, active).body)
             if self.function is not None and compilation.context.listener.is_recording:
                 name_data(captured, self.function)
+            if compilation.context.listener.is_recording:
+                compilation.record.python_loops = python_loops(self.jaxpr)
 
         compilation.capture(self.jaxpr, self.names, active, alone=alone, annotate=annotate)
         compilation.simplify(compilation.pipeline.value)

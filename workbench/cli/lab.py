@@ -12,6 +12,7 @@ from pathlib import Path
 from workbench.cli import output
 from workbench.cli.targets import UsageError
 
+_EXPORT_FILTER = "--HTMLExporter.filters=clean_html=workbench.ui.exporting.clean_html"
 _TOUR = "notebooks/tour.ipynb"
 
 
@@ -32,7 +33,7 @@ def lab(options: Namespace) -> bool:
     if options.copy_only:
         return True
     start = f"--LabApp.default_url=/lab/tree/{_TOUR}", f"--ServerApp.root_dir={folder.absolute()}"
-    command = [sys.executable, "-m", "jupyterlab", *start, *options.jupyter]
+    command = [sys.executable, "-m", "jupyterlab", *start, _EXPORT_FILTER, *options.jupyter]
     if os.name == "posix":
         # In place of this process, so that signals reach the server itself.
         os.execv(sys.executable, command)

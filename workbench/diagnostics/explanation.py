@@ -26,8 +26,12 @@ from workbench.compiler.passes.codegen.partitions import PARTITIONS, with_partit
 from workbench.compiler.pipeline.compilation import Compilation, observed
 from workbench.config import Config, checked
 from workbench.diagnostics.derivations.derivatives import Derivative, derivatives_in
+from workbench.diagnostics.formulas.terms import NoFormula
+from workbench.diagnostics.formulas.written import Written
 from workbench.diagnostics.trace import details, views
-from workbench.diagnostics.trace.document import Trace, ir_text, stages_of, trace_of
+from workbench.diagnostics.trace.derivation import derivation_of
+from workbench.diagnostics.trace.document import Trace, ir_text, sources_of, stages_of, trace_of
+from workbench.diagnostics.trace.kernels import kernels_of
 from workbench.diagnostics.trace.redaction import without_data
 
 #: It has no "+json", so that a notebook stores the trace on one line and not on thousands.
@@ -50,17 +54,18 @@ class Explanation:
         subject: Subject | None = None,
         *,
         include_data: bool = False,
+        written: Written | None = None,
     ) -> None:
         self._compilation, self._subject, self._staged = compilation, subject, staged
         self._is_gradient = subject is None or subject.argnums is not None
         self._x64, self._device = jax.enable_x64.value, devices.current()
         self._trace = trace_of(compilation, is_gradient=self._is_gradient)
-        self._include_data = include_data
+        self._include_data, self._written = include_data, written
 
     @cached_property
     def trace(self) -> Trace:
         """What is shown, as JSON data, less the parts that only `full_trace` has."""
-        return self._trace if self._include_data else without_data(self._trace)
+        return self._shown(self._trace)
 
     @property
     def code(self) -> str | None:
@@ -85,6 +90,31 @@ class Explanation:
         with jax.enable_x64(self._x64):
             return [] if self._compilation.failure else derivatives_in(self._compilation.record)
 
+    def formula(self, by: str | int | None = None) -> Any:
+        """The whole derivative as one SymPy expression, in the function's own parameter names.
+
+        `by` is a parameter's name or position, and by default the first that is differentiated.
+        For an array of up to six elements the result is an `Array`, and for a larger one a `Lambda`
+        of the indices. It raises ValueError, with the reason, if there is no formula of up to
+        20,000 nodes.
+        """
+        try:
+            if self._written is None:
+                raise NoFormula("only what `explain` returns has one")
+            return self._written.formula(by)
+        except NoFormula as error:
+            raise ValueError(f"{self._trace['name']} gets no formula, since {error}") from error
+
+    @cached_property
+    def _derived(self) -> Trace:
+        if self._written is None or not self._is_gradient:
+            return self._trace
+        record, sources = self._compilation.record, sources_of(self._compilation)
+        return self._trace | {"derivation": derivation_of(self._written, record, sources)}
+
+    def _shown(self, trace: Trace) -> Trace:
+        return trace if self._include_data else without_data(trace)
+
     def to_module(self) -> str:
         """The source of a module that defines `value_and_grad`, and needs only JAX and NumPy.
 
@@ -107,8 +137,8 @@ class Explanation:
 
     @cached_property
     def full_trace(self) -> Trace:
-        """`trace`, with XLA's code and the swell at other segment limits. This compiles it."""
-        return self._full_trace if self._include_data else without_data(self._full_trace)
+        """`trace`, with the derivation, the machine's code and the swell at other limits."""
+        return self._shown(self._full_trace)
 
     @cached_property
     def _full_trace(self) -> Trace:
@@ -121,7 +151,7 @@ class Explanation:
                 f"the program has {size:,} operations; past {_MOST_DETAILED:,}, the trace leaves "
                 "out XLA's code and the swell at other limits"
             )
-            return self._trace | {"notes": [*self._trace["notes"], note]}
+            return self._derived | {"notes": [*self._trace["notes"], note]}
         with jax.enable_x64(self._x64), devices.using(self._device):
             lowered, context = self._staged.lower(), compilation.context
             options = launch.options_for(config, context)
@@ -131,6 +161,8 @@ class Explanation:
             return trace_of(compilation, is_gradient=self._is_gradient) | {
                 "xla": details.xla_of(lowered.as_text(), hlo),
                 "limits": details.limit_curve(compilation),
+                "derivation": self._derived["derivation"],
+                "kernels": kernels_of(compilation, sources_of(compilation)),
             }
 
     def to_json(self, *, include_data: bool | None = None) -> str:
@@ -146,13 +178,13 @@ class Explanation:
         Path(path).write_text(self.to_json(include_data=include_data) + "\n", "utf-8")
 
     def __str__(self) -> str:
-        return views.as_text(self._trace)
+        return views.as_text(self._derived)
 
     def __repr__(self) -> str:
-        return views.as_text(self.trace)
+        return views.as_text(self._shown(self._derived))
 
     def _repr_html_(self) -> str:
-        return views.as_html(self.trace)
+        return views.as_html(self._shown(self._derived))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {MIME_TYPE: self.to_json()}
@@ -194,12 +226,14 @@ def explain(
     A NumPyro model takes its own arguments and `keywords`, and its potential energy is explained.
     """
     subject = subject_of(f, args, keywords, argnums, has_aux)
-    return explained(subject, checked(config_for(f, config)), include_data=include_data)
+    chosen = checked(config_for(f, config))
+    return explained(subject, chosen, include_data=include_data, written=Written(subject.pure))
 
 
 def explained(
-    subject: Subject, config: Config, *, every_site: bool = False, include_data: bool = False
+    subject: Subject, config: Config, *, every_site: bool = False, **options: Any
 ) -> Explanation:
+    """The `options` are `Explanation`'s."""
     subject = subject.pure
     plain, argnums = subject.by_jax(subject.f), subject.argnums
     if argnums is None and subject.is_traceable:
@@ -208,7 +242,7 @@ def explained(
             traced = jax.jit(lambda args: wrapped(function(*unwrapped(args)))).trace(
                 subject.staged[0]
             )
-        return Explanation(found[0], traced, subject, include_data=include_data)
+        return Explanation(found[0], traced, subject, **options)
     checks, argnums = [], () if argnums is None else argnums
 
     def staged(args: Any) -> Any:
@@ -226,8 +260,8 @@ def explained(
         if checks[-1].arithmetic.is_exact(traced_numbers(args)):
             if every_site:
                 launch.options_for(config, found[0].context, offers=True)
-            return Explanation(found[0], traced, subject, include_data=include_data)
+            return Explanation(found[0], traced, subject, **options)
     without_tracing(lambda: plain(*subject.args), failure)
     compilation = Compilation.start(subject.name, config, is_recorded=True)
     fall_back(compilation, failure)
-    return Explanation(compilation, None, subject, include_data=include_data)
+    return Explanation(compilation, None, subject, **options)

@@ -75,7 +75,11 @@ class Analysis:
         subject = wanted.version.subject
         with devices.using(wanted.device):
             explanation = explained(
-                subject, wanted.choices.config, every_site=True, include_data=True
+                subject,
+                wanted.choices.config,
+                every_site=True,
+                include_data=True,
+                written=wanted.version.written,
             )
         if not is_previewed:
             self._show(wanted, explanation.trace, is_partial=True)
@@ -92,11 +96,17 @@ class Analysis:
 
     def _profile(self, wanted: _Wanted, most_equations: int | None) -> None:
         (profiler, gains), subject = wanted.version.on(wanted.device), wanted.version.subject
+        warning: dict[str, str] = {}
+
+        def warn(whose: str) -> None:
+            warning["warning"] = f"{whose} is not finite. Looking for the cause…"
+            self._found(wanted, {"state": "waiting"} | warning)
+
         with TURNS.quiet, devices.using(wanted.device):
             if wanted is not self._wanted:
                 return
-            profile = profiler(wanted.choices.config, most_equations)
-            self._found(wanted, findings(subject.name, profile, (None, None)))
+            profile = profiler(wanted.choices.config, most_equations, warn)
+            self._found(wanted, findings(subject.name, profile, (None, None)) | warning)
             # A later change will have been analysed beside the timing.
             if profile.speedup and wanted is self._wanted:
                 gains.add(wanted.choices.settings, profile.speedup.median)
@@ -135,6 +145,8 @@ class Analysis:
         self._page.fail(error)
         if self._page.findings["state"] == "waiting":
             self._page.findings = {"state": "held", "why": "the last attempt failed"}
+        elif warning := self._page.findings.get("warning"):
+            self._page.findings = self._page.findings | {"warning": warning.partition(" Look")[0]}
 
 
 def _with_late_sites(trace: Trace, earlier: Trace) -> Trace:

@@ -8,6 +8,11 @@ import jax
 from workbench import devices
 
 Job = Callable[[], None]
+_THREAD = "workbench"
+
+
+def is_background() -> bool:
+    return threading.current_thread().name == _THREAD
 
 
 class JobQueue:
@@ -18,6 +23,8 @@ class JobQueue:
         # JAX keeps these for each thread, so a job would not otherwise see those of its caller.
         self._x64, self._device = jax.enable_x64.value, devices.current()
         self._lock, self._waiting = threading.Lock(), list[Job]()
+        #: It runs after each job.
+        self.after: Job = lambda: None
         self.idle = threading.Event()
         self.idle.set()
 
@@ -27,7 +34,7 @@ class JobQueue:
             if self.idle.is_set():
                 self.idle.clear()
                 # Not a daemon: XLA can abort a process that ends in the middle of a compilation.
-                threading.Thread(target=self._work, name="workbench").start()
+                threading.Thread(target=self._work, name=_THREAD).start()
 
     def _next(self) -> Job | None:
         with self._lock:
@@ -39,10 +46,11 @@ class JobQueue:
     def _work(self) -> None:
         with jax.enable_x64(self._x64), devices.using(self._device):
             while job := self._next():
-                try:
-                    job()
-                except Exception as error:
-                    self._on_error(error)
+                for part in (job, self.after):
+                    try:
+                        part()
+                    except Exception as error:
+                        self._on_error(error)
 
 
 def wait_for(queues: Collection[JobQueue]) -> None:

@@ -9,6 +9,7 @@ from workbench.compiler.rewrite.driver import USE_PASS
 from workbench.config import Config
 from workbench.diagnostics.tables import times
 from workbench.diagnostics.trace.document import Trace, fired
+from workbench.diagnostics.trace.sources import place_in
 from workbench.diagnostics.trace.views import counted
 from workbench.tuning.space import decision_of
 from workbench.ui.choices import Choices
@@ -114,6 +115,17 @@ def controls(trace: Trace, made: Choices, gains: Gains) -> dict[str, Any]:
     }
 
 
+def labels(shown: Mapping[str, Any]) -> dict[str, str]:
+    """For each key that has one of these controls, its name there and its place."""
+
+    def label(group: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+        title = group["title"].partition(", ")[0] * (group["source"] is not None)
+        place = ", ".join(filter(None, [title[:1].lower() + title[1:], row["detail"]]))
+        return str(row["name"]).replace("_", " ") + f" ({place})" * bool(place)
+
+    return {row["key"]: label(x, row) for x in shown.get("groups", ()) for row in x["rows"]}
+
+
 def _sites(trace: Trace) -> list[dict[str, Any]]:
     """An option that this device does not have is left with one choice."""
     sites = (x for x in trace["decisions"] if x["name"] != USE_PASS.name)
@@ -159,11 +171,11 @@ def _by_place(trace: Trace, made: Choices) -> list[Group]:
 def _title(trace: Trace, source: int | None, loop: int | None) -> str:
     if source is None:
         return "Generated code"
-    line = trace["sources"][source]["line"]
+    place = place_in(trace, source)
     if loop is None:
-        return f"Line {line}"
+        return place[0].upper() + place[1:]
     iterations = trace["own_loops"][loop]["trips"]
-    return f"Loop on line {line}" + (f", {counted(iterations, 'iteration')}" if iterations else "")
+    return f"Loop on {place}" + (f", {counted(iterations, 'iteration')}" if iterations else "")
 
 
 def _for_the_whole(trace: Trace, made: Choices) -> Iterator[Group]:

@@ -1,9 +1,8 @@
 """Answering the Experiments view: the log's rows, their plots, and their code."""
 
-import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,18 @@ from workbench.config import Config
 from workbench.diagnostics.explanation import explained
 from workbench.diagnostics.tables import Row, duration, memory, records, times
 from workbench.experiments.columns import frame, settings_of
-from workbench.experiments.labels import settings_text
 from workbench.experiments.log import LogError, load_log
 from workbench.experiments.tables import interval
 from workbench.formats.database import FilePath
 from workbench.formats.trace import unpacked
+from workbench.tuning.confirm import TUNED
+from workbench.ui.controls import labels
 from workbench.ui.page import Page
 from workbench.ui.program import Program
+from workbench.ui.saved import Saved
+from workbench.ui.turns import TURNS
 
-_MOST_ROWS = 3000
+_MOST_ROWS, _MOST_SAVED = 3000, 30
 _PLOTS = {plot.__name__: plot for plot in plots.ALL}
 
 
@@ -32,13 +34,40 @@ class Experiments:
 
     def __init__(self, program: Program, log: FilePath | None, page: Page) -> None:
         self._program, self.log = program, None if log is None else Path(log).absolute()
-        self._page, self._lock = page, threading.Lock()
+        self._page, self._lock, self.saved = page, threading.Lock(), Saved(page)
         self._rows, self._stamp, self._problem = frame([]), (0, 0), ""
 
     def add(self, rows: pd.DataFrame) -> None:
         """Rows that this workbench measured."""
         self._merge(rows)
-        self._page.measurements += 1
+        self.list_results()
+        TURNS.add_rows()
+
+    def list_results(self) -> None:
+        rows = self.rows()
+        self._page.results = self._listed(rows[self._is_own(rows) & (rows.kind != "trial")])[
+            -_MOST_SAVED:
+        ]
+
+    def last_tuned(self) -> Row | None:
+        """The log's latest config for this program that a search has confirmed."""
+        rows = self.rows()
+        is_tuned = (rows.origin == "confirmation") & (rows.variant == TUNED)
+        is_here = rows.device == self._page.options["device"]
+        found = rows[self._is_own(rows) & is_tuned & is_here].sort_values("measured_at")
+        return next(iter(records(found.tail(1))), None)
+
+    def _settings(self, config: str | None) -> list[str]:
+        """Each as the controls name it, if they have it."""
+        names = labels(self._page.controls)
+        shown = {True: "on", False: "off"}
+        return [
+            f"{names.get(key, key)}: {shown[x] if isinstance(x, bool) else x}"
+            for key, x in settings_of(config or "{}").items()
+        ]
+
+    def _listed(self, rows: pd.DataFrame) -> list[dict[str, Any]]:
+        return _listed(rows, lambda config: "; ".join(self._settings(config)))
 
     def _merge(self, rows: pd.DataFrame) -> None:
         with self._lock:
@@ -72,7 +101,7 @@ class Experiments:
                 rows = self.rows()
                 rows = rows if whole else rows[self._is_own(rows)]
                 return {
-                    "rows": _listed(rows),
+                    "rows": self._listed(rows),
                     "total": len(rows),
                     "plots": list(_PLOTS),
                     "problem": self._problem,
@@ -80,9 +109,14 @@ class Experiments:
             case {"about": "plot", "name": name, "ids": ids}:
                 rows = self.rows()
                 return _PLOTS[name](rows[rows.id.isin(ids)]).to_json()
+            case {"about": "saved"}:
+                return self.saved.bundle()
             case {"about": "texts", "id": identifier}:
                 row = self.row(identifier)
-                return {"config": _config_text(row), "code": self._code(row)}
+                return {
+                    "config": "".join(f"{x}\n" for x in self._settings(row["config"])),
+                    "code": self._code(row),
+                }
         raise ValueError("the extension is from another release: reload the page")
 
     def _is_own(self, rows: pd.DataFrame) -> pd.Series:
@@ -106,12 +140,7 @@ class Experiments:
         return str(trace["scheduled_code"] or trace["code"] or "# It is left to JAX as it is.")
 
 
-def _config_text(row: Row) -> str:
-    settings = settings_of(row["config"]) if row["config"] else {}
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
-
-
-def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
+def _listed(rows: pd.DataFrame, settings: Callable[[str | None], str]) -> list[dict[str, Any]]:
     """Each cell is its text, and what it is sorted by. Runs are numbered as they began."""
     rows = rows.sort_values("measured_at")
     runs = {run: k for k, run in enumerate(rows.run.unique(), 1)}
@@ -128,7 +157,7 @@ def _listed(rows: pd.DataFrame) -> list[dict[str, Any]]:
                 "time": [duration(row["time_s"]), row["time_s"]],
                 "speedup": [times(row["speedup"]), row["speedup"]],
                 "over": _text(row["baseline"]),
-                "settings": _text(settings_text(row["config"] or "{}")),
+                "settings": _text(settings(row["config"])),
                 "interval": [interval(row), row["speedup_low"]],
                 "status": _text(
                     "unconfirmed"

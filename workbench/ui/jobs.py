@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.compiler.rewrite import GROUPS
 from workbench.config import Config
-from workbench.diagnostics.tables import Row, duration, records, times
+from workbench.diagnostics.tables import Row, records, times
 from workbench.experiments import tables
 from workbench.experiments.columns import frame
 from workbench.experiments.compare import compare
@@ -47,7 +47,7 @@ class Jobs:
     def stop(self) -> None:
         if TURNS.running == "tune":
             TURNS.stop.set()
-            self._page.say("Stopping. The best so far is confirmed, and kept.")
+            TURNS.say_stopping()
 
     def _start(self, name: str, job: Callable[[dict[str, Any]], pd.DataFrame]) -> None:
         def run(options: dict[str, Any]) -> None:
@@ -83,13 +83,14 @@ class Jobs:
         f, args = version.subject.f, version.subject.args
         with labelled(origin="manual"):
             rows = compare(f, *args, config=choices.config, progress=say, **self._shared(options))
-        theirs, ours = records(rows)
+        _, ours = records(rows)
         version.on(options["device"])[1].add(choices.settings, ours["speedup"])
         result = (
-            f"Measured {times(ours['speedup'])} over {ours['baseline']} "
-            f"({tables.interval(ours)}): {duration(ours['time_s'])} against "
-            f"{duration(theirs['time_s'])}. {' '.join(tables.comparison(rows).notes)}"
+            f"Measured {times(ours['speedup'])} over {ours['baseline']}, with a 95% interval of "
+            f"{tables.interval(ours)}."
         )
+        result += f" Note: {ours['message']}" * bool(ours["message"])
+        result += " It is too brief to say much: try a larger size." * bool(ours["at_call_cost"])
         say(result if is_current() else "The config before your change is now in Experiments.")
         return rows
 

@@ -3,17 +3,21 @@
 import json
 import traceback
 import uuid
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import anywidget
-from traitlets import Bool, Dict, Int, Unicode
+from traitlets import Bool, Dict, Int, List, Unicode
 
 from workbench.diagnostics.trace.document import Trace
 from workbench.diagnostics.trace.redaction import without_data
+from workbench.ui.background import is_background
 
 _HERE = Path(__file__).parent
 _ASSETS = ("app.js", "app.css", "plotly.js", "viz.js")
+_SAVED = "trace findings controls offers options python status failure results outdated".split()
+_MOST_UNHEARD = 8
 
 
 class Page(anywidget.AnyWidget):
@@ -47,13 +51,41 @@ class Page(anywidget.AnyWidget):
     failure = Dict().tag(sync=True)
     #: It goes up when the log has new rows.
     measurements = Int().tag(sync=True)
+    #: The latest confirmed rows, for when there is no kernel to ask; and how often it was saved.
+    results = List[Any]().tag(sync=True)
+    saves = Int().tag(sync=True)
+    #: A question, with the label and the command of the button that says yes.
+    prompt = Dict().tag(sync=True)
 
     #: A notebook may store all of the above, so by default it has none of the user's data.
     include_data = False
 
     def __init__(self, **state: Any) -> None:
         uid = uuid.uuid4().hex
+        self._unseen, self._unheard = set[str](), deque[Any](maxlen=_MOST_UNHEARD)
         super().__init__(model_id=uid, uid=uid, **state)
+
+    def send_state(self, key: Any = None) -> None:
+        if is_background():
+            self._unseen.update([key] if isinstance(key, str) else key)
+        super().send_state(key)
+
+    def send(self, content: Any, buffers: Any = None) -> None:
+        self._unheard.extend([content] * is_background())
+        super().send(content, buffers)
+
+    def send_again(self) -> bool:
+        """Repeat what threads have sent, since some hosts drop that. False if there was nothing."""
+        keys = [self._unseen.pop() for _ in range(len(self._unseen))]
+        if keys:
+            self.send_state(keys)
+        while self._unheard:
+            self.send(self._unheard.popleft())
+        return bool(keys)
+
+    def shown(self) -> dict[str, Any]:
+        """What a page with no kernel needs."""
+        return {name: getattr(self, name) for name in _SAVED}
 
     def show(self, trace: Trace) -> None:
         shown = trace if self.include_data else without_data(trace)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.api.subject import Subject
 from workbench.api.traced import contents_of
+from workbench.diagnostics.formulas.written import Written
 from workbench.diagnostics.preview import Previewer
 from workbench.diagnostics.profile.profiling import Profiler
 from workbench.ui.gains import Gains
@@ -19,6 +20,7 @@ class Version:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.previewer = subject, Previewer(subject)
+        self.written = Written(subject.pure)
         #: The log's earlier rows with its fingerprint are of other data.
         self.since = pd.Timestamp(0, tz="UTC")
         self._by_device: dict[str, tuple[Profiler, Gains]] = {}

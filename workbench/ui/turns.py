@@ -9,6 +9,9 @@ import weakref
 
 from workbench.ui.page import Page
 
+_ELSEWHERE = "Another workbench is tuning. Stop ends that search."
+_STOPPING = "Stopping. The best so far is confirmed, and kept."
+
 
 class Turns:
     def __init__(self) -> None:
@@ -21,9 +24,16 @@ class Turns:
     def join(self, page: Page) -> None:
         with self._lock:
             self._pages.add(page)
-            page.running = self.running
-            if self.running == "tune":
-                page.say("Another workbench is tuning. Stop ends that search.")
+            self._tell(page)
+
+    def say_stopping(self) -> None:
+        for page in list(self._pages):
+            page.say(_STOPPING)
+
+    def add_rows(self) -> None:
+        """They may share a log."""
+        for page in list(self._pages):
+            page.measurements += 1
 
     def take(self, job: str, page: Page) -> bool:
         """False if that page is running that very job already, as after a double click."""
@@ -42,8 +52,15 @@ class Turns:
 
     def _show(self, job: str, owner: Page | None) -> None:
         self.running, self._owner = job, owner
-        for page in self._pages:
-            page.running = job
+        for page in list(self._pages):
+            self._tell(page)
+
+    def _tell(self, page: Page) -> None:
+        page.running = self.running
+        if self.running == "tune" and page is not self._owner:
+            page.say(_ELSEWHERE)
+        elif page.status in (_ELSEWHERE, _STOPPING):
+            page.say("")
 
 
 TURNS = Turns()

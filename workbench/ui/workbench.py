@@ -2,11 +2,11 @@
 
 import inspect
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ipywidgets
@@ -17,8 +17,9 @@ from workbench.api.carrying import fits
 from workbench.api.data import config_for
 from workbench.api.models import posterior_of, subject_of
 from workbench.config import Config, checked
+from workbench.diagnostics.tables import times
 from workbench.experiments.log import DEFAULT_LOG
-from workbench.experiments.runs import Tags
+from workbench.experiments.runs import Tags, tags_of
 from workbench.formats.database import FilePath
 from workbench.tuning.schedules import SCHEDULES
 from workbench.tuning.strategies import DEFAULT_STRATEGY, STRATEGIES
@@ -27,12 +28,14 @@ from workbench.ui.analysis import Analysis
 from workbench.ui.background import JobQueue, wait_for
 from workbench.ui.choices import Choices
 from workbench.ui.experiments import Experiments
+from workbench.ui.files import ConfigFiles
 from workbench.ui.jobs import Jobs
 from workbench.ui.page import Page
 from workbench.ui.program import Program
 from workbench.ui.turns import TURNS
 
 _COMMANDS = ("measure", "tune", "stop", "undo", "reset")
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 _numbers, _made = itertools.count(1), weakref.WeakValueDictionary[int, "Workbench"]()
 
 
@@ -61,7 +64,8 @@ class Workbench(ipywidgets.VBox):
         if argnums is None:
             raise TypeError("argnums must name the arguments to differentiate")
         subject, self.keywords = subject_of(f, args, keywords, argnums, has_aux), keywords
-        self.f, self.args, self._typed = f, args, notebook.call_in(inspect.stack(0)[1].frame)
+        self.f, self.args, self._call = f, args, notebook.Call(f, args, inspect.stack(0)[1].frame)
+        self._logging = _logging_as_source(log, tags)
         self._history, self._lock = [Choices.of(checked(config_for(f, config)))], threading.RLock()
         self._program = Program(subject, self._renewed)
         self._page = page = _new_page()
@@ -69,11 +73,20 @@ class Workbench(ipywidgets.VBox):
         self._analysis, self._experiments = Analysis(page), Experiments(self._program, log, page)
         self._jobs = Jobs(self._program, page, self._analysis, self._experiments, tags)
         self._answers = JobQueue(page.fail, queues=True)
+        self._offered, self._has_news = Choices(), False
+        self._files, self._saved = ConfigFiles(page), self._experiments.saved
+        for queue in self._queues:
+            queue.after = self._saved.update
         self._changes = notebook.Changes(f, self._noticed)
         page.on_msg(lambda _, message, buffers: self._received(message))
         page.observe(self._options_changed, "options")
         self.children, _made[page.number] = [page], self
         self._refresh()
+        self._answers.run(self._offer_tuned)
+
+    @property
+    def _queues(self) -> list[JobQueue]:
+        return [*self._analysis.queues, self._analysis.profiling, self._jobs.queue, self._answers]
 
     @staticmethod
     def numbered(number: int) -> "Workbench":
@@ -96,9 +109,9 @@ class Workbench(ipywidgets.VBox):
     def python(self) -> str:
         """Code that makes a workbench in this state, in this notebook."""
         subject, own = self._program.now.subject, f"wb.Workbench.numbered({self._page.number})"
-        f, *args = notebook.call_as_source(self.f, self.args, self._typed, own)
+        f, *args = self._call.as_source(own)
         options = f"argnums={subject.argnums!r}" + ", has_aux=True" * subject.has_aux
-        data = ", include_data=True" * self._page.include_data
+        data = self._logging + ", include_data=True" * self._page.include_data
         use = f"value_and_grad = wb.value_and_grad({f}, {options}, config=config)"
         if posterior_of(subject.f):
             use, options = f"bound_model = wb.bind({f}, config=config)", ""
@@ -140,8 +153,7 @@ class Workbench(ipywidgets.VBox):
 
     def wait(self) -> None:
         """Return when all that has been started is done. An interrupt stops a search."""
-        queues = [*self._analysis.queues, self._analysis.profiling, self._jobs.queue, self._answers]
-        self._page.is_waiting = True
+        queues, self._page.is_waiting = self._queues, True
         try:
             wait_for(queues)
         except KeyboardInterrupt:
@@ -162,6 +174,24 @@ class Workbench(ipywidgets.VBox):
     def __repr__(self) -> str:
         return f"Workbench({self._program.now.subject.name}, config={self.config!r})"
 
+    def _ipython_display_(self, **_: Any) -> None:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        self._saved.display({_WIDGET: view, "text/plain": repr(self)})
+
+    def _offer_tuned(self) -> None:
+        self._experiments.list_results()
+        row = self._experiments.last_tuned()
+        if (
+            row
+            and (found := Choices.of(Config.from_row(row))).settings != self._history[-1].settings
+        ):
+            self._offered = Choices(tuned=found.settings)
+            text = (
+                f"A search on {row['measured_at']:%Y-%m-%d} found a config that is "
+                f"{times(row['speedup'])} as fast as {row['baseline']}."
+            )
+            self._page.prompt = {"text": text, "label": "Use it", "command": "restore"}
+
     def _change(self, changes: Mapping[str, Any]) -> None:
         with self._lock:
             self._push(self._history[-1].changed(changes))
@@ -181,14 +211,29 @@ class Workbench(ipywidgets.VBox):
             self._analysis.request(self._program.now, self._history[-1], page.options["device"])
 
     def _options_changed(self, change: Any) -> None:
+        if change.old["path"] != change.new["path"]:
+            self._page.prompt = {}
         if change.old["device"] != change.new["device"]:
             self._refresh()
 
-    def _noticed(self, name: str, is_redefined: bool) -> None:
-        if is_redefined:
-            self._page.outdated = f"{name} has been set anew, and this is the earlier one."
-        else:
+    def _noticed(self, redefined: str | None, has_changed: bool) -> None:
+        page = self._page
+        page.python = self.python
+        page.outdated = f"{redefined} has been set anew, and this is the earlier one." * bool(
+            redefined
+        )
+        if has_changed:
             self._answers.run(self._program.renew)
+            page.send({"is_busy": True})
+
+    def _polled(self) -> None:
+        """A host may drop what threads send, so a page without the extension asks for it."""
+        is_busy = bool(TURNS.running) or not all(queue.idle.is_set() for queue in self._queues)
+        self._has_news |= self._page.send_again()
+        if self._has_news and not is_busy:
+            self._has_news = False
+            self._saved.update(is_forced=True)
+        self._page.send({"is_busy": is_busy})
 
     def _renewed(self) -> None:
         self._refresh()
@@ -200,6 +245,8 @@ class Workbench(ipywidgets.VBox):
             match message:
                 case {"asset": name}:
                     self._page.send_asset(name)
+                case {"poll": _}:
+                    self._polled()
                 case {"decide": changes}:
                     self._change(changes)
                 case {"load": identifier}:
@@ -213,22 +260,26 @@ class Workbench(ipywidgets.VBox):
             self._page.fail(error)
 
     def _obey(self, command: str) -> None:
-        path = Path(self._page.options["path"]).expanduser()
+        self._page.prompt = {} if command != "stop" else self._page.prompt
         if command in _COMMANDS:
             getattr(self, command)()
         elif command == "profile":
             self._analysis.profile()
-        elif command == "save":
-            if path.exists() and not _is_config(path):
-                raise FileExistsError(
-                    f"{path} exists and is not a config, so it is not overwritten"
-                )
-            self.config.save(path)
-            self._page.say(f"Saved the config as {path}.")
+        elif command == "restore":
+            self._push(self._offered.changed(self._history[-1].manual))
+        elif command in ("save", "replace"):
+            self._files.save(self.config, is_confirmed=command == "replace")
         elif command == "load":
             self._page.say("")
-            self.config = Config.load(path)
-            self._page.say(f"Loaded the config from {path}. {self._page.status}".strip())
+            self.config = self._files.load()
+            self._page.say(
+                f"Loaded the config from {self._files.path}. {self._page.status}".strip()
+            )
+
+
+def _logging_as_source(log: FilePath | None, tags: Tags) -> str:
+    own = f", log={log and os.fspath(log)!r}" * (log is not DEFAULT_LOG)
+    return own + f", tags={list(tags_of(tags))!r}" * bool(tags)
 
 
 def _new_page() -> Page:
@@ -244,10 +295,3 @@ def _new_page() -> Page:
         offers={name: list(own) for name, own in offers.items()},
         options=options | {"device": devices.name_of(devices.current()), "path": "config.json"},
     )
-
-
-def _is_config(path: Path) -> bool:
-    try:
-        return Config.load(path) is not None
-    except (TypeError, ValueError):
-        return False

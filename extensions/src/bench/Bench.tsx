@@ -3,6 +3,7 @@
 import { useState } from "react";
 import { createRoot } from "react-dom/client";
 import { Live, useLive } from "../live";
+import { OWN_KEYS } from "../parts/shortcuts";
 import { Split, useWidth } from "../parts/Split";
 import { Viewer } from "../views/Viewer";
 import { Controls } from "./Controls";
@@ -18,7 +19,7 @@ function Bench({ live }: { live: Live }) {
   const hasControls = !hidden || hidden.after !== state.revealed;
   const toggle = () => hide(hasControls ? { after: state.revealed } : null);
   return (
-    <div ref={frame} className="phi-workbench" data-lm-suppress-shortcuts="true">
+    <div ref={frame} className="phi-workbench" {...OWN_KEYS}>
       <Toolbar live={live} state={state} hasControls={hasControls} onControls={toggle} />
       <Split isStacked={width < NARROW} sizes={[71, 29]}>
         <Viewer trace={state.trace} live={live} state={state} />

@@ -93,7 +93,7 @@ function Group({ group, live, state, isOpen, size }: GroupProps) {
   );
 }
 
-function Row({ row, live, isOff }: { row: Control; live: Live; isOff: boolean }) {
+export function Row({ row, live, isOff }: { row: Control; live: Live; isOff: boolean }) {
   const { key, name, help, detail, choices, manual, tuned, compared, estimated, measured } = row;
   const usual = row.default === null ? "default" : `default: ${shown(row.default)}`;
   const [own, plain] = compared.map(shown);

@@ -12,7 +12,7 @@ interface Props {
 }
 
 export function Toolbar({ live, state, hasControls, onControls }: Props) {
-  const { running, hasEnded, failure, options, offers } = state;
+  const { running, hasEnded, failure, options, offers, prompt } = state;
   const [hasMore, showMore] = useState(false);
   const button = (name: string, title: string, isOff = false, className = "") => (
     <button
@@ -91,6 +91,13 @@ export function Toolbar({ live, state, hasControls, onControls }: Props) {
           <span className="phi-status" role="status">
             {state.status}
           </span>
+        </div>
+      )}
+      {prompt.text && !hasEnded && (
+        <div className="phi-bar phi-prompt">
+          <span>{prompt.text}</span>
+          <button onClick={() => live.command(prompt.command ?? "")}>{prompt.label}</button>
+          <button onClick={() => live.command("dismiss")}>No</button>
         </div>
       )}
       {failure.heading && (

@@ -36,6 +36,10 @@ class Workbenches {
     return own.toSorted((a, b) => age(a) - age(b) || a.rank - b.rank);
   }
 
+  get(id: string): Entry | undefined {
+    return this.all.get(id);
+  }
+
   follow(entry: Entry): void {
     const latest = this.of(entry.kernel).at(-1);
     if (latest && latest !== entry && !entry.live.state.hasEnded) {
@@ -61,7 +65,10 @@ class Workbenches {
   }
 
   render(model: AnyModel, element: HTMLElement): () => void {
-    const entry = this.all.get(model.get("uid")) as Entry;
+    return this.draw(this.all.get(model.get("uid")) as Entry, element);
+  }
+
+  draw(entry: Entry, element: HTMLElement): () => void {
     const count = (change: number) => {
       Object.assign(entry, { outputs: entry.outputs + change, wasShown: true });
       this.changed.emit();

@@ -14,6 +14,9 @@ const CONFIG = { displaylogo: false, showSendToCloud: false };
 const SHORTEST = 220;
 const loadPlotly = () => libraries.plotly();
 
+/** plotly reads a label as HTML, and as LaTeX between dollar signs. */
+export const asText = (label: string) => label.replace(/[&<>$]/g, (c) => `&#${c.charCodeAt(0)};`);
+
 /** `json` is a figure as plotly writes it. If it `fills` its pane, it is as tall as that. */
 export function Figure({ json, fills }: { json: string; fills?: boolean }) {
   const { value: plotly, error } = useAsync(loadPlotly);

@@ -25,15 +25,39 @@ export function Inline({ latex, text = latex }: { latex: string; text?: string }
   return <span ref={frame} />;
 }
 
+const SMALLEST_SCALE = 0.6;
+
+/** A formula on a line of its own. A term that is too wide is made smaller before it scrolls. */
+export function Fitted(props: { latex: string; text?: string; className?: string }) {
+  const frame = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    const element = frame.current as HTMLElement;
+    let width = 0;
+    const observer = new ResizeObserver(() => {
+      if (width !== element.clientWidth) {
+        width = element.clientWidth;
+        element.style.setProperty("--phi-scale", "1");
+        const scale = Math.max(SMALLEST_SCALE, (width - 8) / element.scrollWidth);
+        element.style.setProperty("--phi-scale", `${element.scrollWidth > width ? scale : 1}`);
+      }
+    });
+    observer.observe(element);
+    return () => observer.disconnect();
+  }, [props.latex]);
+  return (
+    <div ref={frame} className={classes("phi-formula", props.className)}>
+      <Inline latex={props.latex} text={props.text} />
+    </div>
+  );
+}
+
 export function Formula({ side: { latex, marked, rows, text, where } }: { side: Side }) {
   return latex === null ? (
     <div className="phi-formula">{text}</div>
   ) : (
     <>
       {(rows ?? [marked ?? latex]).map((row, k) => (
-        <div key={k} className={classes("phi-formula", !!marked && "phi-changed")}>
-          <Inline latex={row} text={text} />
-        </div>
+        <Fitted key={k} latex={row} text={text} className={marked ? "phi-changed" : undefined} />
       ))}
       {where.length > 0 && (
         <div className="phi-where">

@@ -4,3 +4,4 @@ import "./program.css";
 import "./views.css";
 import "./overview.css";
 import "./bench.css";
+import "./kernels.css";

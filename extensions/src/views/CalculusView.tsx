@@ -1,11 +1,11 @@
-/** The derivation, a step at a time; and the rewrites that were declined. */
+/** The compiler's rewrites, a step at a time; and the rewrites that were declined. */
 
 import { KeyboardEvent, useEffect, useRef, useState } from "react";
 import { Coloured } from "../parts/Coloured";
 import { Copy, Message, usePages } from "../parts/common";
 import { Formula, Inline } from "../parts/Formula";
 import { Split } from "../parts/Split";
-import { OwnLoop, ownLoops, Side, Trace } from "../trace";
+import { counted, OwnLoop, ownLoops, placeOf, Side, Trace } from "../trace";
 import { NOTATION } from "./notation";
 import { Target, ViewProps } from "./props";
 
@@ -31,7 +31,7 @@ function Place({ trace, source }: { trace: Trace; source: number | null }) {
   return (
     found && (
       <div className="phi-place">
-        <span className="phi-number">{found.line}</span>
+        <span className="phi-number">{placeOf(trace, source)}</span>
         <Coloured text={found.text.trim()} />
       </div>
     )
@@ -55,7 +55,11 @@ export function CalculusView({ trace, target, isShown }: ViewProps) {
   const [hasAlgebra, showAlgebra] = useState(false);
   const loop: OwnLoop | undefined = loops[place.loop];
   const within = trace.rewrites.filter((step) => !loop || isOf(loop, step));
-  const steps = within.filter(({ rule }) => hasAlgebra || !ALGEBRA.includes(rule));
+  const [hasMachine, showMachine] = useState(false);
+  const steps = within.filter(
+    (step) => (hasAlgebra || !ALGEBRA.includes(step.rule)) && (hasMachine || !step.is_for_machine),
+  );
+  const machine = within.filter((step) => step.is_for_machine).length;
   const algebra = within.filter(({ rule }) => ALGEBRA.includes(rule)).length;
   const last = steps.length - 1;
   const at = Math.max(0, Math.min(place.at, last));
@@ -107,7 +111,7 @@ export function CalculusView({ trace, target, isShown }: ViewProps) {
             <option value={-1}>the whole program</option>
             {loops.map(({ source }, k) => (
               <option key={k} value={k}>
-                loop on line {trace.sources[source ?? -1]?.line}
+                loop on {placeOf(trace, source)}
               </option>
             ))}
           </select>
@@ -116,6 +120,12 @@ export function CalculusView({ trace, target, isShown }: ViewProps) {
           <label title="Steps that only tidy a derivative">
             <input type="checkbox" checked={hasAlgebra} onChange={() => showAlgebra(!hasAlgebra)} />
             algebra ({algebra})
+          </label>
+        )}
+        {machine > 0 && (
+          <label title="Steps that choose how the machine runs a sum or a loop">
+            <input type="checkbox" checked={hasMachine} onChange={() => showMachine(!hasMachine)} />
+            machine ({machine})
           </label>
         )}
         {step && (
@@ -129,7 +139,7 @@ export function CalculusView({ trace, target, isShown }: ViewProps) {
           {listed.map(({ rule, source }, k) => (
             <button key={k} aria-current={k === at} onClick={() => choose(k)}>
               <span>
-                {k + 1}. {rule}
+                {trace.rewrites.indexOf(listed[k]) + 1}. {rule}
               </span>
               <small>{source !== null && `line ${trace.sources[source]?.line}`}</small>
             </button>
@@ -148,6 +158,10 @@ export function CalculusView({ trace, target, isShown }: ViewProps) {
     </div>
   );
 }
+
+const nodes = ({ size }: Side) =>
+  size &&
+  `: a tree of ${counted(size.tree, "node")}, and a DAG of ${size.dag.toLocaleString("en")}`;
 
 function Step({ trace, step, earlier }: { trace: Trace; step: Rewrite; earlier: Rewrite[] }) {
   const [rule, text] = [trace.rules[step.rule], uses(trace, step)];
@@ -171,11 +185,17 @@ function Step({ trace, step, earlier }: { trace: Trace; step: Rewrite; earlier: 
       )}
       <Place trace={trace} source={step.source} />
       <div className="phi-before">
-        <small>{first}</small>
+        <small>
+          {first}
+          {nodes(step.before)}
+        </small>
         <Formula side={step.before} />
       </div>
       <div className="phi-after">
-        <small>{second}</small>
+        <small>
+          {second}
+          {nodes(step.after)}
+        </small>
         <Formula side={step.after} />
       </div>
       {step.after.marked && <small>What the other side does not have is in colour.</small>}
@@ -201,7 +221,7 @@ function Declined({ trace, loop }: { trace: Trace; loop?: OwnLoop }) {
         {shown.map(({ what, why, source }, k) => (
           <p key={k}>
             <b>{what.replaceAll("_", " ")}</b>
-            {source !== null && `, line ${trace.sources[source]?.line}`}: {why}.
+            {source !== null && `, ${placeOf(trace, source)}`}: {why}.
           </p>
         ))}
         {more}

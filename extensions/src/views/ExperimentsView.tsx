@@ -9,6 +9,9 @@ import { Split } from "../parts/Split";
 import { counted } from "../trace";
 import { ViewProps } from "./props";
 
+/** The columns that are shown where there is no kernel. */
+const SAVED = ["run", "variant", "time", "speedup", "interval", "over", "settings"];
+
 interface Order {
   column: string;
   sign: 1 | -1;
@@ -34,10 +37,33 @@ function sorted(rows: LogRow[], { column, sign }: Order): LogRow[] {
 }
 
 export function ExperimentsView({ live, state }: ViewProps) {
-  return live ? (
-    <Experiments live={live} measurements={state?.measurements ?? 0} />
-  ) : (
+  const rows = state?.results ?? [];
+  if (live) {
+    return <Experiments live={live} measurements={state?.measurements ?? 0} />;
+  }
+  return rows.length === 0 ? (
     <Message>The log is read by a running wb.Workbench, and there is none here.</Message>
+  ) : (
+    <div className="phi-pane">
+      <table className="phi-log">
+        <thead>
+          <tr>
+            {SAVED.map((name) => (
+              <th key={name}>{name}</th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {rows.map(({ id, cells }) => (
+            <tr key={id}>
+              {SAVED.map((name) => (
+                <td key={name}>{cells[name][0]}</td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </div>
   );
 }
 

@@ -4,7 +4,7 @@ import { useMemo } from "react";
 import { Both, Findings, Placed, Spent } from "../live";
 import { Coloured } from "../parts/Coloured";
 import { classes, usePages } from "../parts/common";
-import { counted, OwnLoop, ownLoops, Trace } from "../trace";
+import { counted, OwnLoop, ownLoops, placeOf, Trace } from "../trace";
 import { ViewProps } from "./props";
 
 type Measured = Extract<Findings, { state: "done" }>;
@@ -16,8 +16,8 @@ const LATE_STAGES = ["whole computation", "sweeps"];
 
 const sentence = (text: string) =>
   `${text.replace(/^(its?|an?|the|what|line|no) /, (x) => x[0].toUpperCase() + x.slice(1))}.`;
-const percent = ({ share, isEstimate }: Spent) =>
-  share < LEAST_SHARE ? "<1%" : `${isEstimate ? "≈" : ""}${Math.round(100 * share)}%`;
+const percent = ({ share, isBound, time }: Spent) =>
+  share < LEAST_SHARE ? "<1%" : `${isBound ? "≤" : time ? "" : "≈"}${Math.round(100 * share)}%`;
 
 /** The cost model's share for each line, in the program as it is differentiated. */
 function estimated({ stages }: Trace): Map<number, number> {
@@ -33,23 +33,22 @@ function estimated({ stages }: Trace): Map<number, number> {
 }
 
 const guess = (share?: number): Both => ({
-  ours: share ? { share, forward: 1, isEstimate: true } : null,
+  ours: share ? { share } : null,
   jax: null,
 });
 
 function verdictOf(trace: Trace, loops: OwnLoop[]): string {
-  const [count, closed] = [loops.length, loops.filter((loop) => loop.closed).length];
+  const count = loops.length;
+  const closed = loops.filter((loop) => !(loop.iterates ?? !loop.closed)).length;
   if (trace.failure || trace.stages.length === 0) {
     return `${trace.name} is left to JAX${trace.failure ? `: ${trace.failure}` : ""}.`;
   }
-  const left = count - closed;
-  const rest =
-    count === 1
-      ? left
-        ? "which is still"
-        : "which is no longer"
-      : `of which ${left || "none"} must still be`;
-  return `${trace.name} has ${count ? `${counted(count, "loop")}, ${rest} run one iteration at a time` : "no loop"}.`;
+  if (count < 2) {
+    const rest = `1 loop, which is ${closed ? "no longer" : "still"} run one iteration at a time`;
+    return `${trace.name} has ${count ? rest : "no loop"}.`;
+  }
+  const left = `${count - closed || "none"} ${count - closed > 1 ? "are" : "is"}`;
+  return `${trace.name} has ${count} loops, of which ${left} still run one iteration at a time.`;
 }
 
 export function OverviewView(props: ViewProps) {
@@ -77,10 +76,16 @@ export function OverviewView(props: ViewProps) {
           <button onClick={() => live.command("profile")}>Profile</button>
         </p>
       )}
-      {measured?.nan && (
+      {measured?.nan ? (
         <p className="phi-callout phi-nan" role="alert">
-          <b>{measured.nan.heading}</b> {measured.nan.what}
+          <b>{measured.nan.heading}</b> {measured.nan.what} {measured.nan.whose}
         </p>
+      ) : (
+        findings?.warning && (
+          <p className="phi-callout phi-nan" role="alert">
+            <b>{findings.warning}</b>
+          </p>
+        )
       )}
       {measured?.advice && <p className="phi-callout">{measured.advice}</p>}
       {trace.notes.map((note, k) => (
@@ -122,6 +127,7 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
     : own.filter(({ text }) => text.trim());
   const elsewhere = measured?.lines.filter((x) => x.source === null && isHot(x)) ?? [];
   const [rows, more] = usePages([...wanted, ...elsewhere], isLong ? 12 : 60, "lines");
+  const hasWork = measured?.lines.some(({ ours }) => ours?.isBound);
   const hasJax = measured?.lines.some(({ jax }) => jax);
   return (
     rows.length > 0 && (
@@ -132,6 +138,7 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
               <tr>
                 <th>{measured ? "ours" : "work"}</th>
                 {hasJax && <th>JAX</th>}
+                {hasWork && <th>work</th>}
                 <th colSpan={2}>{isLong ? "the costliest lines" : !hasFiles && sources[0].file}</th>
               </tr>
             </thead>
@@ -140,6 +147,9 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
                 <tr key={k} className={classes(isBad(row) && "phi-bad")}>
                   <Bar spent={row.ours} className="phi-ours" />
                   {hasJax && <Bar spent={row.jax} className="phi-theirs" />}
+                  {hasWork && (
+                    <Bar spent={guess(shares.get(row.source ?? -1)).ours} className="phi-work" />
+                  )}
                   <td className="phi-number">{row.place}</td>
                   <td className="phi-line">
                     <Coloured text={isLong ? row.text.trim() : row.text} />
@@ -152,8 +162,9 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
         </div>
         <small className="phi-key">
           {measured
-            ? "Each line’s share of the time: dark for the forward pass, and light for the backward. " +
-              "≈ marks an estimated part of a measured whole. A loop’s own line has the storing of its iterations."
+            ? "Each line’s measured share of the time. Lines that run in one kernel cannot be timed " +
+              "apart, so ≤ marks the share of all the kernels that a line has a part in." +
+              (hasWork ? " Work is the line’s estimated share of our arithmetic." : "")
             : `Each line’s estimated share of the arithmetic.${isLive ? "" : " wb.Workbench and wb.profile measure the time."}`}
         </small>
       </>
@@ -162,37 +173,36 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
 }
 
 function Bar({ spent, className }: { spent: Spent | null; className: string }) {
-  const [whole, forward] = [1, spent?.forward ?? 0].map((x) => `${100 * x * (spent?.share ?? 0)}%`);
   return (
     <td
-      className={`phi-share ${className}`}
-      title={spent?.time && `${spent.time}: ${spent.detail}`}
+      className={classes("phi-share", className, spent?.isBound && "phi-bound")}
+      title={spent?.time && [timeOf(spent), spent.detail].filter(Boolean).join(": ")}
     >
-      <i style={{ width: whole }} />
-      <i style={{ width: forward }} />
+      <i style={{ width: `${100 * (spent?.share ?? 0)}%` }} />
       <span>{spent && spent.share >= LEAST_SHARE && percent(spent)}</span>
     </td>
   );
 }
 
+const timeOf = ({ time, isBound }: Spent) => `${isBound ? "at most " : ""}${time}`;
+
 function LoopCard(props: ViewProps & { loop: OwnLoop; number: number; spent: Both }) {
   const { trace, live, state, go, loop, number, spent } = props;
-  const line = trace.sources[loop.source ?? -1];
+  const place = placeOf(trace, loop.source);
   const { ours, jax } = spent;
   const iterations =
-    loop.trips === null
-      ? "a trip count that is known only at run time"
-      : counted(loop.trips, "iteration");
+    loop.trips === null ? "with no fixed trip count" : counted(loop.trips, "iteration");
   const hasControls = live && state?.controls.groups?.some((group) => group.loop === number);
-  const time = ({ time, tape }: Spent) => `${time}${tape ? `, and stores ${tape}` : ""}`;
+  const time = (own: Spent) => `${timeOf(own)}${own.tape ? `, and stores ${own.tape}` : ""}`;
   return (
     <section className={classes("phi-loop", loop.closed && "phi-closed")}>
       <div className="phi-heading">
         <b>
-          Loop{line && ` on line ${line.line}`}, {iterations}
+          Loop{place && ` on ${place}`}, {iterations}
           {ours && `: ${percent(ours)} of the ${ours.time ? "time" : "work"}`}
         </b>
-        <button onClick={() => go("Phi-calculus", { loop })}>Derivation</button>
+        <button onClick={() => go("Derivation", { loop })}>Derivation</button>
+        <button onClick={() => go("Phi-calculus", { loop })}>Rewrites</button>
         <button onClick={() => go("IR", { loop })}>IR</button>
         {hasControls && (
           <button onClick={() => live.update({ revealed: { loop: number } })}>Its controls</button>

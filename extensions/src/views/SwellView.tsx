@@ -3,8 +3,9 @@
 import type { Data, Layout } from "plotly.js-dist-min";
 import { useState } from "react";
 import { Message } from "../parts/common";
-import { Figure } from "../parts/Figure";
-import { Trace } from "../trace";
+import { asText, Figure } from "../parts/Figure";
+import { Equation, Trace } from "../trace";
+import { By, stepsOf } from "./DerivationView";
 import { ViewProps, whyMissing } from "./props";
 
 const [BLUE, SKY, VERMILION, ORANGE] = ["#0072B2", "#56B4E9", "#D55E00", "#E69F00"];
@@ -14,9 +15,6 @@ const SERIES = [
   { part: "derivative", measure: "tree", name: "derivative, tree", color: VERMILION },
   { part: "derivative", measure: "dag", name: "derivative, DAG", color: ORANGE },
 ] as const;
-
-/** plotly reads a label as HTML, and as LaTeX between dollar signs. */
-const asText = (label: string) => label.replace(/[&<>$]/g, (c) => `&#${c.charCodeAt(0)};`);
 
 type Series = Data & { y: (number | null)[] };
 
@@ -63,7 +61,24 @@ function byRewrite(rewrites: (Trace["rewrites"][number] & { number: number })[])
       marker: { color },
     };
   });
-  return figure(bars, { type: "category", title: { text: "rewrite" } });
+  return figure(bars, { type: "category", title: { text: "rewrite, as Phi-calculus numbers it" } });
+}
+
+function byStep(steps: Equation[]): string {
+  const kinds = [
+    ["shown", "as it is shown", BLUE],
+    ["tree", "with earlier steps put in, tree", VERMILION],
+    ["dag", "the same, DAG", ORANGE],
+  ] as const;
+  const bars = kinds.map(([measure, name, color]): Series => ({
+    type: "bar",
+    name,
+    x: steps.map((_, k) => k + 1),
+    y: steps.map(({ size }) => size[measure]),
+    hovertext: steps.map(({ text }) => asText(text.split(" = ")[0])),
+    marker: { color },
+  }));
+  return figure(bars, { type: "category", title: { text: "step, as the Derivation numbers it" } });
 }
 
 function byLimit(limits: NonNullable<Trace["limits"]>, current: number): string {
@@ -90,6 +105,8 @@ function byLimit(limits: NonNullable<Trace["limits"]>, current: number): string 
 
 export function SwellView({ trace, state }: ViewProps) {
   const [when, setWhen] = useState<"before" | "after">("after");
+  const [by, choose] = useState(0);
+  const { derivation } = trace;
   const formulas = trace.rewrites
     .map((rewrite, k) => ({ ...rewrite, number: k + 1 }))
     .filter(({ before, after }) => before.latex && after.latex);
@@ -100,6 +117,14 @@ export function SwellView({ trace, state }: ViewProps) {
         A tree counts an expression written out in full. A DAG counts what is shared once, and is
         what is computed.
       </p>
+      {derivation && derivation.steps.length > 0 && (
+        <>
+          <h4>
+            Each step of the derivation <By {...{ derivation, by, choose }} />
+          </h4>
+          <Figure json={byStep(stepsOf(derivation, by))} />
+        </>
+      )}
       <h4>
         Each segment,{" "}
         <select

@@ -3,10 +3,13 @@
 import { ReactNode, useState } from "react";
 import { Live, State } from "../live";
 import { classes, Guard, Message, Problem } from "../parts/common";
+import { OWN_KEYS } from "../parts/shortcuts";
 import { summary, Trace } from "../trace";
 import { CalculusView } from "./CalculusView";
+import { DerivationView } from "./DerivationView";
 import { ExperimentsView } from "./ExperimentsView";
 import { IrView } from "./IrView";
+import { KernelsView } from "./KernelsView";
 import { OverviewView } from "./OverviewView";
 import { PipelineView } from "./PipelineView";
 import { Target } from "./props";
@@ -15,6 +18,8 @@ import { SwellView } from "./SwellView";
 
 export const VIEWS = {
   Overview: OverviewView,
+  Derivation: DerivationView,
+  Kernels: KernelsView,
   "Phi-calculus": CalculusView,
   IR: IrView,
   Pipeline: PipelineView,
@@ -80,9 +85,8 @@ export function Viewer({ trace, live, state, only, children }: Props) {
       </>
     );
   };
-  // JupyterLab would otherwise take the arrow keys and letters as a notebook's shortcuts.
   return (
-    <div className="phi-viewer" data-lm-suppress-shortcuts="true">
+    <div className="phi-viewer" {...OWN_KEYS}>
       {tabs.length > 1 && !(trace instanceof Error) && (
         <div className="phi-tabs" role="tablist">
           {tabs.map((name) => (

@@ -13,7 +13,7 @@ export interface ViewProps {
   state?: State;
   isShown: boolean;
   target?: Target;
-  go(view: "IR" | "Phi-calculus", target: Target): void;
+  go(view: "IR" | "Phi-calculus" | "Derivation", target: Target): void;
 }
 
 export const textOf = (lines: Line[]) => lines.map((line) => line.text).join("\n");

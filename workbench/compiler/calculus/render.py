@@ -41,13 +41,19 @@ def is_helper(name: Name) -> bool:
     return name.of is not None and not is_users(name.wanted)
 
 
-def names_in(formulas: Sequence[Formula]) -> list[dict[Any, str]]:
-    """For each formula, a distinct name for each thing in it. What they share has one name."""
+def names_in(
+    formulas: Sequence[Formula], helpers: dict[Any, int] | None = None
+) -> list[dict[Any, str]]:
+    """For each formula, a distinct name for each thing in it. What they share has one name.
+
+    `helpers` has the numbers that earlier formulas gave to what has no name, and gains more.
+    """
     names = [[x.data for x in each.walk() if x.head == "name"] for each in formulas]
     taken = {x.wanted for own in names for x in own}
     stem = next(x for x in _HELPERS if not any(y and y.partition("_")[0] == x for y in taken))
-    helpers = dict.fromkeys(x.of for own in names for x in own if is_helper(x))
-    numbered = {of: f"{stem}_{k}" for k, of in enumerate(helpers, 1)}
+    numbers = {} if helpers is None else helpers
+    nameless = (x.of for own in names for x in own if is_helper(x))
+    numbered = {of: f"{stem}_{numbers.setdefault(of, len(numbers) + 1)}" for of in nameless}
     tangents = {f"d_{x.wanted}" for own in names for x in own if x.is_tangent}
     listed = [
         {

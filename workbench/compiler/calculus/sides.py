@@ -279,7 +279,11 @@ class Pushed(Side):
         return FormulaReader(shows_stops=True)
 
     def original(self, node: Node) -> Node:
-        return dict(zip(self.push.region.params, self.push.inputs, strict=False)).get(node, node)
+        region, outputs = self.push.region, self.push.outputs
+        originals = dict(zip(region.results, outputs, strict=False))
+        return (originals | dict(zip(region.params, self.push.inputs, strict=False))).get(
+            node, node
+        )
 
     def _read(self, reader: FormulaReader) -> Formula:
         for x, seed in self.push.seeds.items():

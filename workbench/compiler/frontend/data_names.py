@@ -37,8 +37,8 @@ def _is_copy(x: Value, array: Any) -> bool:
         return np.array_equal(np.asarray(array, x.dtype), x.const, equal_nan=True)
 
 
-def name_data(region: Region, f: Callable[..., Any]) -> None:
+def name_data(region: Region, f: Callable[..., Any], fewest: int = _FEWEST_ELEMENTS) -> None:
     """They are found by their numbers, since JAX copies them. Only formulas show the names."""
     used = {x for op in region.walk() for x in op.args if x.is_const and x.type.is_plain}
-    for x in (x for x in used if x.size >= _FEWEST_ELEMENTS and uniform(x) is None):
+    for x in (x for x in used if x.size >= fewest and uniform(x) is None):
         x.name = next((name for name, array in _variables(f) if _is_copy(x, array)), None)

@@ -192,6 +192,9 @@ class Reader:
         jaxpr, _ = compat.open_jaxpr(closed)
         params = [Value(type_of(var.aval)) for var in jaxpr.invars[skipped:]]
         groups = self.parameter_names(jaxpr) if self.located and not _is_pythons(closed) else []
+        if len(groups) == 2 and not carried and jaxpr.debug_info.traced_for == "fori_loop":
+            # As a while loop, it carries its limit after its counter.
+            groups = [groups[0], [None], _spread(groups[1], len(params) - 2)]
         names = [name for group in groups for name in group]
         if len(names) == len(params) or (groups and len(names) - len(groups[-1]) == len(params)):
             _name(params, names)

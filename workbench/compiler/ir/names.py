@@ -2,13 +2,14 @@
 
 import keyword
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from workbench import compat
-from workbench.compiler.ir.nodes import Op, Opaque, Value
+from workbench.compiler.ir.nodes import Op, Opaque, Source, Value
 
 _AUTOMATIC = re.compile(r"v\d+(_\d+)*")
 _RESERVED = {"jax", "jnp", "lax", "np", "rt", "_", "value_and_grad", *keyword.kwlist}
@@ -53,6 +54,23 @@ class Names:
             wanted = "const" if value.is_const else value.name or "t"
             self._given[value] = self.fresh(wanted, is_global=value.is_const)
         return self._given[value]
+
+
+def cell_of(file: str) -> str | None:
+    """As a notebook's margin names it, if the file is a cell that this process has run."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)
+    return f"cell {label[1].removeprefix('In')}" if label else None
+
+
+def place_of(source: Source) -> str:
+    """A notebook numbers each cell's lines apart."""
+    cell = cell_of(source.file)
+    return f"line {source.line}" + f" of {cell}" * bool(cell)
+
+
+def at_line(source: Source | None) -> str:
+    return f" on {place_of(source)}" if source else ""
 
 
 def spoken(op: Op) -> str:

@@ -14,6 +14,7 @@ from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.kernels import may_be_kernel
 from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.keys import Recent
+from workbench.compiler.ir.names import at_line
 from workbench.compiler.ir.nodes import Loop, Op, Value
 from workbench.compiler.ir.sites import Namer
 from workbench.compiler.rewrite.decisions import Choice, Decision, T
@@ -184,8 +185,9 @@ class Context:
         elif new.nbytes > self.settings.memory_limit:
             reason = f"it would need about {new.nbytes / 2**20:,.0f} MiB"
         else:
-            times = f"{_micro(new)}, against {_micro(old)} as it is"
-            reason = new.doubt or f"the estimate is that it would take about {times}"
+            ratio = new.seconds / max(old.seconds, 1e-12)
+            how = f"take {ratio:,.1f} times as long" if ratio > 1.15 else "save little or nothing"
+            reason = new.doubt or f"the cost model expects that to {how}"
         self.decline(decision, op, reason)
         return approved
 
@@ -202,8 +204,7 @@ class Context:
 
     def note(self, what: str, op: Op, outcome: str) -> None:
         """Say what became of something that is not a loop, and where it is."""
-        place = f" in line {op.source.line}" if op.source else ""
-        self.listener.noted(f"the {what}{place} {outcome}")
+        self.listener.noted(f"the {what}{at_line(op.source)} {outcome}")
 
     def did(self, loop: Loop, step: str, *, closed: bool | None = None) -> None:
         """Say what became of a loop, and whether it now has no sequential part."""
@@ -225,8 +226,3 @@ class Context:
     ) -> None:
         where = site or (op.site if op.regions else "")
         self.listener.rewrote(Rewrite(self.stage, rule, where, op.source, before, after))
-
-
-def _micro(own: Estimate) -> str:
-    microseconds = own.seconds * 1e6
-    return f"{microseconds:,.0f} µs" if microseconds >= 10 else f"{microseconds:.2g} µs"

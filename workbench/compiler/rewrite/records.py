@@ -10,6 +10,7 @@ from sympy import Expr
 from workbench.compiler.calculus.rules import Rule
 from workbench.compiler.calculus.sides import Side
 from workbench.compiler.calculus.swell import Swell
+from workbench.compiler.frontend.iterations import PythonLoop
 from workbench.compiler.ir.nodes import Loop, Op, Region, Source, Value
 from workbench.compiler.rewrite.decisions import Choice, Decision
 
@@ -141,6 +142,7 @@ class Record(Listener):
     segments: list[SegmentRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     loops: dict[str, LoopRecord] = field(default_factory=dict)
+    python_loops: list[PythonLoop] = field(default_factory=list)
 
     def copy(self) -> "Record":
         copies: Any = {name: copy(x) for name, x in vars(self).items()}

@@ -52,6 +52,7 @@ def each_of(values: Iterable[Tainted]) -> Array:
     return _stamps(least(x.ranks for x in values if x.stamps is not None))
 
 
+@jax.jit
 def added(a: Tainted, b: Tainted) -> Tainted:
     return Tainted(a.value + b.value, each_of([a, b]))
 

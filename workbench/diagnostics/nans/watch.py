@@ -2,65 +2,66 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from workbench.compiler.ir.dataflow import operands
-from workbench.compiler.ir.emit import as_function
 from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Value
 from workbench.diagnostics.nans import taint
-from workbench.diagnostics.nans.taint import NONE, Tainted
+from workbench.diagnostics.nans.stamping import (
+    MOST_OPERANDS,
+    Clock,
+    Sighting,
+    Stamped,
+    Stamper,
+    signature_of,
+)
+from workbench.diagnostics.nans.taint import Tainted
 
 Env = dict[Value, Tainted]
 
-OUTSIDE, MOST_OPERANDS = -1, 3
-
-
-class Sighting(NamedTuple):
-    """Where the stamp that is looked for was given."""
-
-    site: Any
-    is_derivative: Any
-    iteration: Any
-    #: The bad number, and then one element of each operand.
-    numbers: Any
+#: The iteration of each of the IR's loops around an operation, the outermost first.
+Nest = tuple[Any, ...]
 
 
 class State(NamedTuple):
-    clock: Array
-    sighting: Sighting
+    clock: Clock
     #: For each while loop, the most iterations that it has made.
     iterations: list[Array]
+    #: For the operation that is `watched`, the elements at which it has ever made a bad number.
+    spoilt: Any
 
 
 class Watch:
-    """Unless it `is_strict`, a zero cotangent stays zero, and moving a bad number is no fault.
+    """What is `wanted` is a stamp to look for, and whether to be strict. With none, it gives none.
 
-    With no stamp that is `wanted`, it gives none.
+    What is `watched` is an elementwise operation, and whether it is its derivative.
     """
 
     def __init__(
         self,
         body: Region,
-        wanted: Array | None,
-        is_strict: bool = False,
+        stampers: Mapping[Op, Stamper],
+        wanted: tuple[Array, Array] | None,
         bounds: Sequence[int] = (),
+        watched: tuple[Op, bool] | None = None,
     ) -> None:
-        self._body, self._wanted, self._is_strict = body, wanted, is_strict
-        self._sites = {op: k for k, op in enumerate(body.walk())}
+        self._body, self._stampers, self._is_stamping = body, stampers, wanted is not None
+        self._sites = {op: np.int32(k) for k, op in enumerate(body.walk())}
         self._whiles = [op for op in self._sites if isinstance(op, Loop) and op.length is None]
-        self._bounds, self._function = bounds, cache(_function)
-        zero = jnp.zeros((), np.int32)
-        unseen = Sighting(zero, jnp.asarray(False), zero, jnp.zeros(1 + MOST_OPERANDS))
-        self.state = State(zero, unseen, [zero] * len(self._whiles))
+        self._bounds, self._watched, zero = bounds, watched, jnp.zeros((), np.int32)
+        self._zeros = (zero,) * _depth(body)
+        unseen = Sighting(zero, jnp.asarray(False), self._zeros, zero, jnp.zeros(1 + MOST_OPERANDS))
+        clock = Clock(zero, *wanted or (zero, zero), unseen)
+        spoilt = watched and jnp.zeros(watched[0].result.shape, bool)
+        self.state = State(clock, [zero] * len(self._whiles), spoilt)
 
     def value(self, args: Sequence[Any]) -> list[Tainted]:
-        return self._run(self._body, {}, list(map(Tainted.of, args)), OUTSIDE)[:1]
+        return self._run(self._body, {}, list(map(Tainted.of, args)), ())[:1]
 
     def trip_counts(self, args: Sequence[Any]) -> list[Array]:
         """For each while loop, the most iterations that it has."""
@@ -71,44 +72,17 @@ class Watch:
         """It needs the `bounds` on the iterations of while loops, which `trip_counts` finds."""
         body = self._body
         seed = Tainted.of(jnp.ones((), body.results[0].dtype))
-        found = self._pull(body, {}, list(map(Tainted.of, args)), {0: seed}, OUTSIDE)
+        found = self._pull(body, {}, list(map(Tainted.of, args)), {0: seed}, ())
         return [found[x] for x in body.params if x in found]
 
-    def _stamped(
-        self,
-        op: Op,
-        x: Any,
-        stamps: Array,
-        args: Sequence[Tainted],
-        iteration: Any,
-        is_derivative: bool,
-    ) -> Tainted:
-        """`x`, with a new stamp for each bad element that inherits none."""
-        if not jnp.issubdtype(x.dtype, jnp.inexact) or not x.size:
-            return Tainted.of(x)
-        is_bad, (clock, seen, iterations) = ~jnp.isfinite(x), self.state
-        if taint.only_moves(op) and not self._is_strict:
-            return Tainted(x, jnp.broadcast_to(stamps, x.shape))
-        is_new = is_bad & (stamps == NONE)
-        fresh = clock - 1 + jnp.cumsum(is_new.ravel(), dtype=np.int32).reshape(x.shape)
-        is_wanted = is_new & (fresh == self._wanted)
-        at = jnp.argmax(is_wanted.ravel())
-
-        def element(y: Any) -> Array:
-            if not jnp.issubdtype(y.dtype, jnp.number) or not y.size:
-                return jnp.zeros(())
-            if y is x or taint.is_pointwise(op):
-                return jnp.real(jnp.broadcast_to(y, x.shape).ravel()[at]).astype(float)
-            return jnp.real(y.ravel()[jnp.argmax(abs(y.ravel()))]).astype(float)
-
-        numbers = [element(y) for y in (x, *(arg.value for arg in args[:MOST_OPERANDS]))]
-        padded = jnp.pad(jnp.stack(numbers), (0, 1 + MOST_OPERANDS - len(numbers)))
-        own = Sighting(
-            np.int32(self._sites[op]), is_derivative, jnp.asarray(iteration, np.int32), padded
-        )
-        seen = jax.tree.map(partial(jnp.where, is_wanted.any()), own, seen)
-        self.state = State(jnp.minimum(fresh.ravel()[-1] + 1, NONE // 2), seen, iterations)
-        return Tainted(x, jnp.where(is_new, fresh, jnp.where(is_bad, stamps, NONE)))
+    def _stamped(self, op: Op, nest: Nest, *args: Any, is_derivative: bool) -> list[Tainted]:
+        stamper, (clock, iterations, spoilt) = self._stampers[op], self.state
+        step = stamper.backward if is_derivative else stamper.forward
+        found: Stamped = step(clock, self._sites[op], nest + self._zeros[len(nest) :], *args)
+        if self._watched == (op, is_derivative):
+            spoilt = reduce(jnp.logical_or, found.are_new, spoilt)
+        self.state = State(found.clock, iterations, spoilt)
+        return found.values
 
     def _threaded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For JAX's control flow: it takes and gives the state too."""
@@ -134,38 +108,34 @@ class Watch:
         return results
 
     def _run(
-        self, region: Region, outer: Env, args: Sequence[Tainted], iteration: Any
+        self, region: Region, outer: Env, args: Sequence[Tainted], nest: Nest
     ) -> list[Tainted]:
-        return _read(self._env(region, outer, args, iteration), region.results)
+        return _read(self._env(region, outer, args, nest), region.results)
 
-    def _env(self, region: Region, outer: Env, args: Sequence[Tainted], iteration: Any) -> Env:
+    def _env(self, region: Region, outer: Env, args: Sequence[Tainted], nest: Nest) -> Env:
         env = outer | dict(zip(region.params, args, strict=True))
         for op in (op for op in region.ops if op.results):
-            env.update(
-                zip(op.results, self._results(op, env, _iteration(op, iteration)), strict=True)
-            )
+            env.update(zip(op.results, self._results(op, env, nest), strict=True))
         return env
 
-    def _results(self, op: Op, env: Env, iteration: Any) -> list[Tainted]:
+    def _results(self, op: Op, env: Env, nest: Nest) -> list[Tainted]:
         args = _read(env, op.args)
         if isinstance(op, Branch):
-            arms = [partial(self._run, arm, env, [], iteration) for arm in op.regions]
+            arms = [partial(self._run, arm, env, [], nest) for arm in op.regions]
             return list(self._switch(args[0].value, arms))
         if isinstance(op, Loop) and op.length is None:
-            return self._while(op, env, args)
+            return self._while(op, env, args, nest)
         if isinstance(op, Loop):
-            last, (_, arrays) = self._sweep(op, env, args, op.length or 0)
+            last, (_, arrays) = self._sweep(op, env, args, op.length or 0, nest)
             return [*last, *arrays]
-        run = self._function(op)
-        if self._wanted is None:
-            return list(map(Tainted.of, run(*(x.value for x in args))))
-        pairs = zip(run(*(x.value for x in args)), taint.inherited(op, run, args), strict=True)
-        return [self._stamped(op, jnp.asarray(x), own, args, iteration, False) for x, own in pairs]
+        if self._is_stamping:
+            return self._stamped(op, nest, args, is_derivative=False)
+        return list(map(Tainted.of, self._stampers[op].run(*(x.value for x in args))))
 
-    def _while(self, loop: Loop, env: Env, init: list[Tainted]) -> list[Tainted]:
+    def _while(self, loop: Loop, env: Env, init: list[Tainted], nest: Nest) -> list[Tainted]:
         def step(carry: Any) -> Any:
             state, (done, values) = carry
-            run = partial(self._run, loop.body, env, values, done + _skipped(loop))
+            run = partial(self._run, loop.body, env, values, (*nest, done))
             state, following = self._threaded(run)(state)
             return state, (done + 1, following)
 
@@ -177,11 +147,11 @@ class Watch:
         )
         return list(last)
 
-    def _sweep(self, loop: Loop, env: Env, args: list[Tainted], length: int) -> Any:
+    def _sweep(self, loop: Loop, env: Env, args: list[Tainted], length: int, nest: Nest) -> Any:
         """The last state, and for each iteration its first state and the rows that it writes."""
 
         def step(values: list[Tainted], row: Any) -> Any:
-            run = partial(self._run, loop.body, env, [*values, *row[1]], row[0])
+            run = partial(self._run, loop.body, env, [*values, *row[1]], (*nest, row[0]))
             if loop.length is None:
                 return self._switch(values[0].value, [lambda: values, run]), (values, [])
             found = run()
@@ -196,10 +166,10 @@ class Watch:
         outer: Env,
         args: Sequence[Tainted],
         given: Mapping[int, Tainted],
-        iteration: Any,
+        nest: Nest,
     ) -> Env:
         """The cotangents of what a region reads, from those of its results by their positions."""
-        env, found = self._env(region, outer, args, iteration), Env()
+        env, found = self._env(region, outer, args, nest), Env()
 
         def add(x: Value, cotangent: Tainted) -> None:
             if x.active:
@@ -211,52 +181,25 @@ class Watch:
             if own := {k: found.pop(x) for k, x in enumerate(op.results) if x in found}:
                 pull = self._pull_loop if isinstance(op, Loop) else self._pull_plain
                 pull = self._pull_branch if isinstance(op, Branch) else pull
-                for x, cotangent in pull(op, env, own, _iteration(op, iteration)):
+                for x, cotangent in pull(op, env, own, nest):
                     add(x, cotangent)
         return found
 
-    def _pull_plain(self, op: Any, env: Env, given: dict[int, Tainted], iteration: Any) -> Any:
-        args, run = _read(env, op.args), self._function(op)
-        moved = [k for k, x in enumerate(op.args) if x.active]
-        values, cotangents = [x.value for x in args], list(given.values())
-        if is_pointwise := taint.is_pointwise(op) and not op.regions:
-            values = [jnp.broadcast_to(x, op.result.shape) for x in values]
-            run = self._function(op, is_widened=True)
+    def _pull_plain(self, op: Any, env: Env, given: dict[int, Tainted], nest: Nest) -> Any:
+        args, results = _read(env, op.args), _read(env, op.results)
+        found = self._stamped(op, nest, args, results, given, is_derivative=True)
+        return zip((x for x in op.args if x.active), found, strict=True)
 
-        def function(*some: Array) -> list[Array]:
-            own = dict(zip(moved, some, strict=True))
-            results = run(*(own.get(k, x) for k, x in enumerate(values)))
-            return [results[k] for k in given]
-
-        _, pull = jax.vjp(function, *(values[k] for k in moved))
-        pulled = pull([x.value for x in cotangents])
-        involved = [*cotangents, *args, *_read(env, op.results)]
-        if op.kind == "select":
-            stamps = [cotangents[0].stamps] * len(moved)
-        elif is_pointwise:
-            stamps = [taint.each_of(involved)] * len(moved)
-        elif taint.linear_positions(op):
-            stamps = taint.through_linear(pull, cotangents)
-        else:
-            stamps = [taint.first_of(involved)] * len(moved)
-        matters = cotangents[0].value != 0
-        if not is_pointwise:
-            matters = jnp.stack([jnp.any(x.value != 0) for x in cotangents]).any()
-        for k, x, own in zip(moved, pulled, stamps, strict=True):
-            kept = x if self._is_strict else jnp.where(matters, x, 0)
-            stamped = self._stamped(op, kept, own, args, iteration, True)
-            yield op.args[k], taint.summed_to(stamped, op.args[k].shape)
-
-    def _pull_branch(self, op: Any, env: Env, given: dict[int, Tainted], iteration: Any) -> Any:
+    def _pull_branch(self, op: Any, env: Env, given: dict[int, Tainted], nest: Nest) -> Any:
         moved = _active(op)
 
         def through(arm: Region) -> list[Tainted]:
-            return _or_zeros(self._pull(arm, env, [], given, iteration), moved)
+            return _or_zeros(self._pull(arm, env, [], given, nest), moved)
 
         arms = [partial(through, arm) for arm in op.regions]
         return zip(moved, self._switch(_read(env, op.args)[0].value, arms), strict=True)
 
-    def _pull_loop(self, loop: Any, env: Env, given: dict[int, Tainted], _: Any) -> Any:
+    def _pull_loop(self, loop: Any, env: Env, given: dict[int, Tainted], nest: Nest) -> Any:
         body, args, count = loop.body, _read(env, loop.args), loop.carried
         length = self._bounds[self._whiles.index(loop)] if loop.length is None else loop.length
         carried = [k for k in range(count) if body.params[k].active]
@@ -268,7 +211,7 @@ class Watch:
 
             def run() -> Any:
                 own = dict(zip(carried, cotangents, strict=True)) | written
-                found = self._pull(body, env, [*values, *rows], own, iteration)
+                found = self._pull(body, env, [*values, *rows], own, (*nest, iteration))
                 sums = list(map(taint.added, totals, _or_zeros(found, shared)))
                 entries, others = ([body.params[k] for k in x] for x in (carried, read))
                 return (_or_zeros(found, entries), sums), _or_zeros(found, others)
@@ -276,7 +219,7 @@ class Watch:
             is_while = loop.length is None
             return self._switch(values[0].value, [lambda: (carry, []), run]) if is_while else run()
 
-        _, (states, _) = self._sweep(loop, env, args, length)
+        _, (states, _) = self._sweep(loop, env, args, length, nest)
         exits = {loop.results[k]: x for k, x in given.items()}
         init = _or_zeros(exits, [loop.results[k] for k in carried]), _or_zeros({}, shared)
         written = {k: x for k, x in given.items() if k >= count}
@@ -286,11 +229,10 @@ class Watch:
         return zip(targets, [*starts, *arrays, *totals], strict=True)
 
 
-def _function(op: Op, *, is_widened: bool = False) -> Callable[..., Sequence[Array]]:
-    """`op` as a function of all its operands, constants too."""
-    args = [Value(x.type.with_shape(op.result.shape) if is_widened else x.type) for x in op.args]
-    own = replace(op, args=args, results=[x.fresh() for x in op.results])
-    return as_function([own], args, own.results)
+def stampers_for(body: Region) -> dict[Op, Stamper]:
+    plain = {op: signature_of(op) for op in body.walk() if not isinstance(op, Loop | Branch)}
+    shared = {key: Stamper(op) for key, op in {x: op for op, x in plain.items()}.items()}
+    return {op: shared[key] for op, key in plain.items()}
 
 
 def _read(env: Env, values: Sequence[Value]) -> list[Tainted]:
@@ -305,14 +247,11 @@ def _or_zeros(found: Env, values: Sequence[Value]) -> list[Tainted]:
     return [found.get(x) or Tainted.of(jnp.zeros(x.shape, x.dtype)) for x in values]
 
 
-def _iteration(op: Op, outer: Any) -> Any:
-    return outer if (own := getattr(op.source, "iteration", None)) is None else own
-
-
-def _skipped(loop: Loop) -> int:
-    return getattr(loop.source, "skipped", 0)
+def _depth(region: Region) -> int:
+    inner = (isinstance(op, Loop) + _depth(x) for op in region.ops for x in op.regions)
+    return max(inner, default=0)
 
 
 def _numbers(loop: Loop, length: int) -> Array:
     """For each row, the iteration that reads it."""
-    return jnp.arange(length, dtype=np.int32)[:: -1 if loop.reverse else 1] + _skipped(loop)
+    return jnp.arange(length, dtype=np.int32)[:: -1 if loop.reverse else 1]

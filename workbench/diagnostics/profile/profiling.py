@@ -2,6 +2,7 @@
 
 import linecache
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ from workbench.diagnostics.timing import Ratio, interleaved, paired_ratio, secon
 from workbench.diagnostics.trace.views import escaped
 
 _TIMING_SECONDS = 1.5
+#: What has this share of a kernel's estimated work is taken to have its time.
+_NEARLY_ALL = 0.98
 _COLUMNS = {
     "seconds": "float64",
     "share": "float64",
@@ -64,6 +67,15 @@ class Timed:
             "tape_bytes": tape,
         }
 
+    def bounds(self, samples: list[Sample]) -> tuple[float, float]:
+        """The least and the most of the time that these can have, with no help from estimates."""
+        whole, own = defaultdict[str, float](float), defaultdict[str, float](float)
+        for totals, xs in ((whole, self.samples), (own, samples)):
+            for x in xs:
+                totals[x.group] += x.seconds / self.seconds
+        least = sum(share for group, share in own.items() if share >= _NEARLY_ALL * whole[group])
+        return least, sum(whole[group] for group in own)
+
 
 class Lines(pd.DataFrame):
     """A profile's rows, which show with the limit. What is made from them is a plain DataFrame."""
@@ -92,6 +104,8 @@ class Profile:
     why_alone: str
     #: Whether every result that was timed is.
     is_finite: bool
+    #: JAX's gradient, in the form in which its limit can be found.
+    by_jax: Executable | None = None
     #: For a NumPyro model, the sample sites that each line is for.
     sites: dict[Source, str] | None = None
 
@@ -176,23 +190,31 @@ class Profiler:
         self._subject = subject
         self._theirs: _Labelled | None = None
 
-    def __call__(self, config: Config, most_equations: int | None = None) -> Profile:
+    def __call__(
+        self, config: Config, most_equations: int | None = None, warn: Callable[[str], Any] = str
+    ) -> Profile:
+        """`warn` is told whose result is not finite, as soon as that is known."""
         subject, labels, why_alone = self._subject, Labels(), "JAX cannot jit it"
         if not subject.is_traceable:
             subject.function(config)(*subject.args)
             raise ValueError(f"{subject.name} cannot be traced, so it has no kernels to profile")
         ours = _Labelled(replace(subject, edit=labels).compiled(config), labels)
+        if not (is_finite := self._is_finite(ours)):
+            warn("The result")
         try:
             self._theirs = self._theirs or self._by_jax(most_equations)
         except _TooLarge:
             why_alone = "JAX would take long to compile it, so only Measure compares the two"
         built = {"ours": ours} | ({"theirs": self._theirs} if self._theirs else {})
         calls = {name: x.executable.call for name, x in built.items()}
-        results = [call() for call in calls.values()]
+        if self._theirs and not self._is_finite(self._theirs) and is_finite:
+            is_finite = False
+            warn("JAX's result")
+        result = ours.executable.call()
         times = {name: np.array([seconds(call)]) for name, call in calls.items()}
         if sum(x[0] for x in times.values()) < _TIMING_SECONDS:
             times = interleaved(calls, budget_s=_TIMING_SECONDS)
-        values = len(jax.tree.leaves(results[0] if subject.argnums is None else results[0][0]))
+        values = len(jax.tree.leaves(result if subject.argnums is None else result[0]))
         timed = {
             name: _timed(x, float(np.median(times[name])), values) for name, x in built.items()
         }
@@ -202,9 +224,18 @@ class Profiler:
             timed.get("theirs"),
             paired_ratio(times["theirs"], times["ours"]) if self._theirs else None,
             why_alone,
-            subject.argnums is None or not any(bad_phase(x, subject.pure.has_aux) for x in results),
+            is_finite,
+            self._theirs and self._with_program(self._theirs, ours.executable),
             self._sites,
         )
+
+    def _is_finite(self, built: _Labelled) -> bool:
+        result, pure = built.executable.call(), self._subject.pure
+        return pure.argnums is None or not bad_phase(result, pure.has_aux)
+
+    @staticmethod
+    def _with_program(theirs: _Labelled, ours: Executable) -> Executable:
+        return ours._replace(call=theirs.executable.call, jaxpr=theirs.labels.jaxpr)
 
     @cached_property
     def _sites(self) -> dict[Source, str] | None:

@@ -35,6 +35,8 @@ class Sample(NamedTuple):
     is_forward: bool
     #: Its kernel was not timed, or is a loop, or has much work of other lines too.
     is_estimate: bool
+    #: What it was timed as a part of: a kernel, or "" for all those that are too brief to time.
+    group: str
 
 
 class _Node(NamedTuple):
@@ -106,10 +108,11 @@ class Shares:
         scale, samples = seconds / (sum(times.values()) or 1), []
         for x in kernels:
             total, is_loop = sum(parts[x.name].values()), any(map(_is_loop, x.walk()))
+            group = "" if x.name in guessed else x.name
             for (place, is_forward), part in parts[x.name].items():
                 is_estimate = x.name in guessed or is_loop or part < 0.9 * total
                 took = scale * times[x.name] * part / total
-                samples += [Sample(place, took, is_forward, is_estimate)] * (took > 0)
+                samples += [Sample(place, took, is_forward, is_estimate, group)] * (took > 0)
         return samples
 
     def _profiled(self, call: Callable[[], Any], seconds: float) -> tuple[list[_Node], Times]:

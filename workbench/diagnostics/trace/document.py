@@ -33,7 +33,8 @@ _MOST_REUSED = 12
 def sources_of(compilation: Compilation) -> Sources:
     """Where `f` is a function of JAX's own, the nearest line is the one of ours that calls it."""
     found = (op.source for _, first in compilation.record.stages[:1] for op in first.walk())
-    return Sources(x for x in found if x and not is_own_file(x.file))
+    loops = (x.source for x in compilation.record.python_loops)
+    return Sources(x for x in (*found, *loops) if x and not is_own_file(x.file))
 
 
 def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
@@ -42,7 +43,7 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
     succeeded = compilation.failure is None
     rewrites = [*record.rewrites, *record.derivatives] if succeeded else []
     segments = record.segments if succeeded else []
-    sources = sources_of(compilation)
+    sources, helpers = sources_of(compilation), dict[Any, int]()
     numbers = {op: k for k, segment in enumerate(segments) for op in segment.ops}
     segmented = [
         Program(f"the body of {loop}" if loop else compilation.name, region)
@@ -66,7 +67,7 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
             for rule in dict.fromkeys(rewrite.rule for rewrite in rewrites)
         },
         "rewrites": [
-            rewrite_of(rewrite, sources, k < _MEASURED_REWRITES)
+            rewrite_of(rewrite, sources, helpers, k < _MEASURED_REWRITES)
             for k, rewrite in enumerate(rewrites)
         ],
         "loops": [_loop(site, loop, sources) for site, loop in record.loops.items() if succeeded],
@@ -80,6 +81,8 @@ def trace_of(compilation: Compilation, *, is_gradient: bool = True) -> Trace:
         else None,
         "xla": None,
         "limits": None,
+        "derivation": None,
+        "kernels": None,
     }
 
 

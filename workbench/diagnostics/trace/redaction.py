@@ -51,6 +51,9 @@ _XLA = _language(
     r"(?<=dense<)[^>\n]+|(?<=\bconstant\()(?:[^()\n]|\([^()\n]*\)?)+|(?<=\")[^\"\s]{100,}"
     r"|(?<=\bpadding=)[-\dx_]+",
 )
+_MACHINE = re.compile(
+    r"(?P<kept>[<\[]\d+ x |align \d+|\bv\d+\.\d+[a-z]|[%@.A-Za-z_][\w.]*)|-?\d[\w.]*(?:[-+]\d+)?"
+)
 _LATEX_MARKS = r"\left[", r"{\ldots}", r"\right]"
 _WORDS = re.compile(r"(?<![\w.])\d+\.\d+(?:e[+-]?\d+)?")
 # An error's text has any layout, so an array there may be on several lines, or lack its end.
@@ -203,6 +206,13 @@ def without_data(trace: Trace) -> Trace:
     return bare | changes | {"sources": own_source(trace)[0], "notes": notes, "has_data": False}
 
 
+def _kernel(kernel: dict[str, Any]) -> dict[str, Any]:
+    """Data may have become any operand or offset, so no number is kept but in a name or a type."""
+    codes = {key: kernel[key] for key in ("llvm", "assembly")}
+    hidden = partial(_MACHINE.sub, lambda found: found["kept"] or HIDDEN)
+    return kernel | {key: x | {"text": hidden(x["text"])} for key, x in codes.items()}
+
+
 def _program(trace: Trace, known: Known) -> Trace:
     """The parts that print the program's constants. Each stage has much the same lines."""
     line = cache(partial(_line, known))
@@ -225,8 +235,14 @@ def _program(trace: Trace, known: Known) -> Trace:
         }
         return given | {key: hide(given[key]) for key, hide in parts.items() if given.get(key)}
 
+    def derivation(given: dict[str, Any]) -> dict[str, Any]:
+        gradients = [x | {"steps": list(map(side, x["steps"]))} for x in given["gradients"]]
+        return given | {"steps": list(map(side, given["steps"])), "gradients": gradients}
+
     return {
         "stages": [x | {"lines": listing(x["lines"])} for x in trace["stages"]],
+        **({"derivation": derivation(own)} if (own := trace.get("derivation")) else {}),
+        **({"kernels": list(map(_kernel, own))} if (own := trace.get("kernels")) else {}),
         "segmented": listing(trace["segmented"]),
         "rewrites": [x | {k: side(x[k]) for k in ("before", "after")} for x in trace["rewrites"]],
         **{key: trace[key] and python(trace[key]) for key in ("code", "scheduled_code")},

@@ -1,6 +1,6 @@
 """A rewrite in the trace: its two sides, and what each name in them stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -11,8 +11,12 @@ from workbench.compiler.calculus.reading import FormulaReader
 from workbench.compiler.calculus.render import Printer, Shown, is_helper, names_in
 from workbench.compiler.calculus.sides import Side
 from workbench.compiler.calculus.swell import measure_side
-from workbench.compiler.ir.names import is_users, spoken
+from workbench.compiler.ir.names import at_line, is_users, spoken
 from workbench.compiler.ir.nodes import Loop, Value
+from workbench.compiler.passes import order
+from workbench.compiler.passes.autodiff.blocked_sums import BLOCKED_SUMS
+from workbench.compiler.passes.autodiff.fences import FENCES
+from workbench.compiler.passes.canonicalize.products import FORMS
 from workbench.compiler.rewrite.records import Rewrite
 from workbench.diagnostics.trace.sources import Sources
 
@@ -20,19 +24,28 @@ from workbench.diagnostics.trace.sources import Sources
 _MOST_DEFINITIONS = 16
 
 
-def rewrite_of(rewrite: Rewrite, sources: Sources, is_detailed: bool) -> dict[str, Any]:
+def rewrite_of(
+    rewrite: Rewrite, sources: Sources, helpers: dict[Any, int], is_detailed: bool
+) -> dict[str, Any]:
+    """`helpers` numbers what has no name of the user's, so that no two rewrites differ on one."""
     sides = rewrite.before, rewrite.after
     formulas = [x.with_reader() if isinstance(x, Side) else None for x in sides]
     known = set[Any]()
     meanings = [
-        list(definitions(*own, known, _MOST_DEFINITIONS * is_detailed)) if own else []
-        for own in formulas
+        list(definitions(*own, known, _MOST_DEFINITIONS * is_detailed, x.original))
+        if own and isinstance(x, Side)
+        else []
+        for own, x in zip(formulas, sides, strict=True)
     ]
     wholes = [
         Formula("tuple", (own[0], *defined) if own else ())
         for own, defined in zip(formulas, meanings, strict=True)
     ]
-    printers = list(map(Printer, names_in(wholes)))
+    for whole, given in zip(wholes, sides, strict=True):
+        for name in _helpers(whole):
+            own = given.original(name.of) if isinstance(given, Side) else name.of
+            helpers[name.of] = helpers.setdefault(own, max(helpers.values(), default=0) + 1)
+    printers = list(map(Printer, names_in(wholes, helpers)))
     shown = [
         printer.shown(own[0]) if own else _as_given(side)
         for side, own, printer in zip(sides, formulas, printers, strict=True)
@@ -58,6 +71,7 @@ def rewrite_of(rewrite: Rewrite, sources: Sources, is_detailed: bool) -> dict[st
     return {
         "pass": rewrite.stage,
         "rule": rewrite.rule.name,
+        "is_for_machine": rewrite.stage in for_machine(),
         "site": str(rewrite.site),
         "source": sources.position(rewrite.source),
         "before": side(0),
@@ -65,8 +79,19 @@ def rewrite_of(rewrite: Rewrite, sources: Sources, is_detailed: bool) -> dict[st
     }
 
 
+def for_machine() -> set[str]:
+    """The passes that choose how sums and loops are run, and leave the mathematics as it is."""
+    pipeline = order.current()
+    late = pipeline.passes((*pipeline.schedule, *pipeline.lowering))
+    return {x.name for x in (*late, FORMS, BLOCKED_SUMS, FENCES)}
+
+
 def definitions(
-    formula: Formula, reader: FormulaReader, known: set[Any], most: int
+    formula: Formula,
+    reader: FormulaReader,
+    known: set[Any],
+    most: int,
+    original: Callable[[Any], Any] = lambda x: x,
 ) -> Iterator[Formula]:
     """For each name that is not the user's, nor `known`: an "is", or else the name alone."""
     known.update(_defined(formula))
@@ -78,9 +103,11 @@ def definitions(
         left = Formula("name", data=name._replace(is_tangent=False))
         reader.given.pop(name.of, None)
         is_node = isinstance(name.of, Value | sympy.Expr)
-        right = reader.fitted(name.of) if is_node and most > 0 else left
+        right = reader.fitted(original(name.of)) if is_node and most > 0 else left
         reader.given[name.of] = left
-        if len(reader.definitions) > count or name.of in (x.of for x in _helpers(right)):
+        if len(reader.definitions) > count or {name.of, original(name.of)} & {
+            x.of for x in _helpers(right)
+        }:
             del reader.definitions[count:]
             yield left
         else:
@@ -124,7 +151,7 @@ def _in_words(node: Any) -> str:
         return f"is constant: {kind}"
     if (op := node.op) is None:
         return f"is {node.name if is_users(node.name) else kind}, as the iteration finds it"
-    line = f" on line {op.source.line}" if op.source else ""
+    line = at_line(op.source)
     if is_users(node.name):
         return f"is {node.name}, as it is set{line}"
     what = "the loop" if isinstance(op, Loop) else "the work" if op.regions else spoken(op)

@@ -5,11 +5,12 @@ import linecache
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 from workbench.compiler.frontend import syntax
+from workbench.compiler.ir.names import cell_of
 from workbench.compiler.ir.nodes import Source
 
 #: Of a longer function, only the lines that made operations are kept.
@@ -19,7 +20,14 @@ _CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input")
 
 def short_name(file: str) -> str:
     """A folder's name would tell whoever is sent a trace nothing that they need."""
-    return "notebook cell" if _CELL.search(file) else os.path.basename(file)
+    return cell_of(file) or ("notebook cell" if _CELL.search(file) else os.path.basename(file))
+
+
+def place_in(trace: Mapping[str, Any], position: int) -> str:
+    """A line by its number, with its cell; or with its file, if the trace has several."""
+    source, files = trace["sources"][position], {x["file"] for x in trace["sources"]}
+    is_named = len(files) > 1 or source["file"].startswith("cell [")
+    return f"line {source['line']}" + f" of {source['file']}" * is_named
 
 
 class Sources:

@@ -2,10 +2,11 @@
 
 import html
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from workbench.diagnostics.trace.document import Trace, ir_text
+from workbench.diagnostics.trace.sources import place_in
 
 #: A view lists this many rewrites of one rule, and says how many more the trace holds.
 _REWRITES_PER_RULE = 12
@@ -31,7 +32,13 @@ class Step(NamedTuple):
     after: dict[str, Any]
 
 
-Block = str | Listing | Table | Item | Step
+class Equation(NamedTuple):
+    words: str
+    text: str
+    latex: str
+
+
+Block = str | Listing | Table | Item | Step | Equation
 #: From LaTeX to HTML.
 Typeset = Callable[[str], str]
 
@@ -68,6 +75,7 @@ def sections(trace: Trace) -> list[Section]:
             else [],
             False,
         ),
+        Section("Derivation", list(_derivation(trace.get("derivation")))),
         Section("Loops", [_loop(trace, loop) for loop in trace["loops"]]),
         Section("Rewrites", list(_rewrites(trace))),
         Section("Segments", [_segment(trace, segment) for segment in trace["segments"]]),
@@ -79,13 +87,27 @@ def sections(trace: Trace) -> list[Section]:
 
 
 def _place(trace: Trace, position: int | None) -> str:
-    return "" if position is None else f", line {trace['sources'][position]['line']}"
+    return "" if position is None else f", {place_in(trace, position)}"
+
+
+def _derivation(derivation: dict[str, Any] | None) -> Iterator[Block]:
+    if derivation and derivation["why_none"]:
+        yield f"There is none, since {derivation['why_none']}."
+    elif derivation:
+        changes = (step for own in derivation["gradients"] for step in own["steps"])
+        yield from (
+            Equation(x["words"], x["text"], x["latex"]) for x in (*derivation["steps"], *changes)
+        )
+        yield from derivation["runs"]
 
 
 _DECLINED = {"kernel": "no kernel"}
 
 
 def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
+    own = [x for x in trace.get("own_loops", ()) if x["sites"][:1] == [loop["site"]]]
+    if len(own) == 1:
+        loop = loop | {key: own[0][key] for key in ("source", "trips")}
     iterations = (
         "a trip count known at run time"
         if loop["trips"] is None
@@ -101,7 +123,6 @@ def _loop(trace: Trace, loop: dict[str, Any]) -> Item:
         f"{_DECLINED.get(name) or 'declined to ' + name.replace('_', ' ')}: {why}"
         for name, why in loop["declined"].items()
     ]
-    own = (x for x in trace.get("own_loops", ()) if x["sites"][:1] == [loop["site"]])
     points += [f"to try: {advice}" for x in own for advice in x["advice"]]
     return Item(f"{loop['site']}, {iterations}: {verdict}", points)
 
@@ -188,6 +209,8 @@ def _text(block: Block) -> str:
             return text.rstrip()
         case Item(heading, points):
             return "\n".join([heading, *(f"  - {point}" for point in points)])
+        case Equation(words, text, _):
+            return f"{textwrap.fill(words, 100)}\n       {text}"
         case Step(heading, before, after):
             where = [*before.get("where", ()), *after.get("where", ())]
             names = (f"       where {x['text']} {x['words'] or ''}".rstrip() for x in where)
@@ -203,21 +226,36 @@ def _text(block: Block) -> str:
     return textwrap.fill(str(block), 100)
 
 
+_SIDE = "margin: .3em 0 .3em 1.2em; padding: 2px 0; overflow: auto hidden"
 _STYLE = """<style>
 .phi-explanation summary { cursor: pointer; font-weight: 600; margin: .6em 0 .3em; }
 .phi-explanation details > :not(summary) { margin-left: 1.2em; }
 .phi-explanation pre { overflow-x: auto; white-space: pre; margin-right: 0; line-height: 1.35; }
 .phi-explanation table { margin-right: auto; table-layout: auto; }
-.phi-explanation td, .phi-explanation th { text-align: left !important; }
-.phi-explanation p, .phi-explanation ul { margin-bottom: .4em; }
-.phi-explanation .phi-side { margin: .3em 0 .3em 1.2em; padding: 2px 0; overflow: auto hidden; }
+.phi-explanation ul { margin-bottom: .4em; }
 </style>"""
 
 
-def as_html(trace: Trace) -> str:
-    """For a notebook, whose own MathJax typesets the formulas."""
-    body = html_of(sections(trace), lambda latex: rf"\({html.escape(latex)}\)")
-    return f"<p><b>{escaped(summary(trace))}</b></p>{body}"
+def as_html(trace: Trace, first: Sequence[Section] = ()) -> str:
+    """For a notebook, whose own MathJax typesets the formulas.
+
+    It has only the few tags that JupyterLab's sanitised export does not show as text.
+    """
+
+    def typeset(latex: str) -> str:
+        return rf"\({html.escape(latex)}\)"
+
+    def shown(section: Section) -> str:
+        blocks = "".join(_html(block, typeset) for block in section.blocks)
+        box = "overflow: auto; margin-left: 1.2em" + "; max-height: 9em" * (not section.is_open)
+        return f'{_paragraph(f"<b>{section.title}</b>")}<div style="{box}">{blocks}</div>'
+
+    body = "".join(map(shown, [*first, *sections(trace)]))
+    return f'<div class="phi-explanation"><b>{escaped(summary(trace))}</b>{body}</div>'
+
+
+def _paragraph(inside: str) -> str:
+    return f'<div style="margin: .4em 0">{inside}</div>'
 
 
 def html_of(parts: Sequence[Section], typeset: Typeset) -> str:
@@ -239,7 +277,7 @@ def _side(side: dict[str, Any], arrow: str, typeset: Typeset) -> str:
     where = (
         f"where {typeset(x['latex'])} {escaped(x['words'] or '')}" for x in side.get("where", ())
     )
-    return "".join(f'<div class="phi-side">{x}</div>' for x in (arrow + body, *where))
+    return "".join(f'<div style="{_SIDE}">{x}</div>' for x in (arrow + body, *where))
 
 
 def _html(block: Block, typeset: Typeset) -> str:
@@ -248,15 +286,21 @@ def _html(block: Block, typeset: Typeset) -> str:
             return f"<pre>{html.escape(text)}</pre>"
         case Item(heading, points):
             items = "".join(f"<li>{escaped(point)}</li>" for point in points)
-            return f"<p>{escaped(heading)}</p><ul>{items}</ul>"
+            return f"{_paragraph(escaped(heading))}<ul>{items}</ul>"
+        case Equation(words, _, latex):
+            shown = typeset(rf"\displaystyle {latex}")
+            return f'<div>{escaped(words)}<div style="{_SIDE}">{shown}</div></div>'
         case Step(heading, before, after):
             sides = _side(before, "", typeset) + _side(after, "⇒ ", typeset)
             return f"<div>{escaped(heading)}{sides}</div>"
         case Table(header, rows):
-            lines = [_row("th", header), *(_row("td", row) for row in rows)]
+            lines = [
+                _row(f"<b>{escaped(x)}</b>" for x in header),
+                *(_row(map(escaped, x)) for x in rows),
+            ]
             return f"<table>{''.join(lines)}</table>"
-    return f"<p>{escaped(block)}</p>"
+    return _paragraph(escaped(block))
 
 
-def _row(tag: str, cells: Sequence[Any]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+def _row(cells: Iterable[str]) -> str:
+    return "<tr>" + "".join(f'<td style="text-align: left">{x}</td>' for x in cells) + "</tr>"

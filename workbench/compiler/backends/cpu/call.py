@@ -36,9 +36,9 @@ class KernelCall:
         except Exception as error:
             self._plan = error
 
-    def generated(self, plan: Plan) -> Kernel:
+    def generated(self, plan: Plan, *, is_located: bool = False) -> Kernel:
         """The code for a plan, which is spent."""
-        return Kernel.of(*plan, self._machine, devices.cores())
+        return Kernel.of(*plan, self._machine, devices.cores(), is_located)
 
     @cached_property
     def kernel(self) -> Kernel:

@@ -9,12 +9,14 @@ import numpy as np
 
 from workbench.compiler.backends.cpu.loading import MOST_THREADS, load, with_handler
 from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.cpu.module import Module
 from workbench.compiler.backends.cpu.render import render
+from workbench.compiler.backends.kernel.ir import Block
 from workbench.compiler.backends.kernel.lower import lowered
 from workbench.compiler.backends.kernel.memory import placed, prune
 from workbench.compiler.backends.kernel.prepare import prepared
 from workbench.compiler.backends.kernel.schedule import Schedule
-from workbench.compiler.ir.nodes import Region, Type, Value
+from workbench.compiler.ir.nodes import Region, Source, Type, Value
 
 
 @dataclass(eq=False)
@@ -29,9 +31,18 @@ class Kernel:
     results: list[Type]
     scratch_bytes: int
     instructions: int
+    #: If it is for reading: its kernel IR, and the lines that the marks in its `source` number.
+    located: tuple[Block, list[Source]] | None = None
 
     @classmethod
-    def of(cls, region: Region, schedule: Schedule, machine: Machine, cores: int) -> "Kernel":
+    def of(
+        cls,
+        region: Region,
+        schedule: Schedule,
+        machine: Machine,
+        cores: int,
+        is_located: bool = False,
+    ) -> "Kernel":
         """`region` is spent. The `cores` have no bearing on the results."""
         operands, results = [x.type for x in region.params], [x.type for x in region.results]
         body, constants = lowered(prepared(region), schedule)
@@ -40,13 +51,15 @@ class Kernel:
         shared = (x.attribute[0].params[0].attribute for x in nodes if x.op == "parallel")
         threads = min(cores, MOST_THREADS, max(shared, default=1))
         count = len(operands) + len(constants) + len(results)
+        lines = list[Source]()
+        module = Module(scratch, threads, lines if is_located else None)
         source = with_handler(
-            render(body, scratch, count, threads, is_linux="linux" in machine.triple),
+            render(body, module, count, is_linux="linux" in machine.triple),
             count + 1,
             threads,
         )
-        nbytes = scratch.nbytes(threads)
-        return cls(machine, source, operands, constants, results, nbytes, len(nodes))
+        nbytes, located = scratch.nbytes(threads), (body, lines) if is_located else None
+        return cls(machine, source, operands, constants, results, nbytes, len(nodes), located)
 
     def load(self) -> str:
         """Compile it, unless that has been done, and return the name under which XLA knows it."""

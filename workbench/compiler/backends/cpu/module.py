@@ -11,6 +11,10 @@ from typing import Any
 
 from workbench.compiler.backends.kernel.ir import POINTER, Block, DType, Node
 from workbench.compiler.backends.kernel.memory import ALIGNMENT, Scratch
+from workbench.compiler.ir.nodes import Source
+
+#: A comment that is followed by the number of a line's source.
+MARK = " ; source "
 
 
 def element_type(dtype: DType) -> str:
@@ -43,13 +47,20 @@ def shuffle_mask(picks: Sequence[int | None]) -> str:
 
 
 class Module:
-    def __init__(self, scratch: Scratch, threads: int) -> None:
-        self.scratch, self.threads = scratch, threads
+    def __init__(self, scratch: Scratch, threads: int, sources: list[Source] | None) -> None:
+        self.scratch, self.threads, self._sources = scratch, threads, sources
         self.declarations: set[str] = set()
         self.functions: dict[str, str] = {}
         self.subroutines: dict[Block, str] = {}
         self._tables: dict[bytes, str] = {}
         self.numbers = count()
+
+    def mark(self, lines: list[str], first: int, source: Source | None) -> None:
+        """If it keeps a list of sources, note this one on the lines from `first` that have none."""
+        if self._sources is not None and source is not None:
+            self._sources += [source] * (source not in self._sources)
+            mark = f"{MARK}{self._sources.index(source) + 1}"
+            lines[first:] = (x if MARK in x else x + mark for x in lines[first:])
 
     def table(self, data: bytes) -> str:
         if data not in self._tables:

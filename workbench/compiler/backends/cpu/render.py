@@ -12,7 +12,7 @@ from workbench.compiler.backends.cpu.module import (
     vector_type,
 )
 from workbench.compiler.backends.kernel.ir import COMPARISONS, Block, Node, blocks_of
-from workbench.compiler.backends.kernel.memory import ALIGNMENT, Scratch
+from workbench.compiler.backends.kernel.memory import ALIGNMENT
 
 #: For floats, signed integers, and unsigned ones or flags. An `@` marks an intrinsic.
 _BINARY = {
@@ -38,9 +38,8 @@ _FRESH_BYTES, _HUGE_PAGE, _MADV_HUGEPAGE = 2**25, 2**21, 14
 _UNLIKELY = '!prof !{!"branch_weights", i32 2000, i32 1}'
 
 
-def render(body: Block, scratch: Scratch, arguments: int, threads: int, *, is_linux: bool) -> str:
+def render(body: Block, module: Module, arguments: int, *, is_linux: bool) -> str:
     """The scratch memory is the buffer after the kernel's `arguments`."""
-    module = Module(scratch, threads)
     main = _Function(module)
     main.lines += [
         f"%scratch.at = getelementptr ptr, ptr %buffers, i64 {arguments}",
@@ -48,7 +47,7 @@ def render(body: Block, scratch: Scratch, arguments: int, threads: int, *, is_li
         f"%scratch.end = getelementptr i8, ptr %scratch, i64 {ALIGNMENT - 1}",
         f"%shared = call ptr @llvm.ptrmask(ptr %scratch.end, i64 -{ALIGNMENT})",
     ]
-    if is_linux and (nbytes := scratch.nbytes(threads)) >= _FRESH_BYTES:
+    if is_linux and (nbytes := module.scratch.nbytes(module.threads)) >= _FRESH_BYTES:
         module.declarations.add("declare i32 @madvise(ptr, i64, i32)")
         inside = main.emit(f"getelementptr i8, ptr %scratch, i64 {_HUGE_PAGE}")
         start = main.emit(f"call ptr @llvm.ptrmask(ptr {inside}, i64 -{_HUGE_PAGE})")
@@ -105,9 +104,10 @@ class _Function:
 
     def block(self, block: Block) -> None:
         for node in block.nodes:
-            method = getattr(self, f"_{node.op}", self._arithmetic)
+            method, first = getattr(self, f"_{node.op}", self._arithmetic), len(self.lines)
             if (name := method(node)) is not None:
                 self.names[node] = name
+            self.module.mark(self.lines, first, node.source)
 
     def _arithmetic(self, x: Node) -> str:
         first, kind = x.args[0], "fiub".index(x.args[0].dtype.kind)

@@ -165,8 +165,11 @@ class _Decomposer:
 
     def _inlined(self, b: Builder, region: Region, args: Sequence[Value]) -> list[Value]:
         self._bind(region.params, args)
+        outer = b.source
         for op in region.ops:
+            b.source = op.source or outer
             self._bind(op.results, self._op(b, op, self._parts(op.args)))
+        b.source = outer
         return self._parts(region.results)
 
     def _op(self, b: Builder, op: Op, args: list[Value]) -> Sequence[Value]:

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench.compiler.ir.nodes import BOOL
+from workbench.compiler.ir.nodes import BOOL, Source
 
 DType: TypeAlias = np.dtype[Any]
 OFFSET = np.dtype(np.int64)
@@ -27,7 +27,17 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 class Node:
     """An instruction and its result. `attribute` holds whatever is static about it."""
 
-    __slots__ = ("args", "attribute", "block", "bounds", "builder", "dtype", "lanes", "op")
+    __slots__ = (
+        "args",
+        "attribute",
+        "block",
+        "bounds",
+        "builder",
+        "dtype",
+        "lanes",
+        "op",
+        "source",
+    )
 
     def __init__(
         self,
@@ -43,6 +53,7 @@ class Node:
         self.dtype, self.lanes, self.attribute = dtype, lanes, attribute
         #: For an index, the least and the greatest value that it can have.
         self.bounds = (0, 0)
+        self.source = builder.source
 
     @property
     def number(self) -> Any:
@@ -161,6 +172,8 @@ def blocks_of(node: Node) -> Sequence[Block]:
 class KernelBuilder:
     def __init__(self) -> None:
         self.root = Block(0)
+        #: The user's line that the next nodes are for.
+        self.source: Source | None = None
         self._stack = [self.root]
         self._constants: dict[Any, Node] = {}
         #: The depth of the parallel loop's body that is being built, if there is one.

@@ -108,13 +108,14 @@ class _Emitter:
 
     def run(self) -> list[View]:
         """Returns where each result is."""
-        arrays = self.arrays
+        arrays, outer = self.arrays, self.b.source
         for op in filter(has_elements, self.region.ops):
-            arrays[op.result] = Mapped(self.b, op.result.type, partial(element, arrays, op))
+            arrays[op.result] = Mapped(self.b, op.result.type, partial(self._element, op))
         for number, step in self._plan.steps:
             self._step = number
+            self.b.source = (step.ops[-1] if isinstance(step, Fused) else step).source or outer
             self._fused(step) if isinstance(step, Fused) else self._single(step)
-        views, claimed = [], set[object]()
+        views, claimed, self.b.source = [], set[object](), outer
         for x, target in zip(self.region.results, self._targets, strict=True):
             view, storage = arrays[x], getattr(arrays[x], "storage", None)
             if target is not None and self._homes.get(x) is not target:
@@ -124,6 +125,11 @@ class _Emitter:
             claimed.add(getattr(view, "storage", None))
             views.append(view)
         return views
+
+    def _element(self, op: Op, position: Position) -> Node:
+        outer, self.b.source = self.b.source, op.source or self.b.source
+        found, self.b.source = element(self.arrays, op, position), outer
+        return found
 
     def _spent(self, x: Value, path: Path, among: Collection[Value] | None = None) -> Buffer | None:
         """The buffer of an array that this step reads last, if it would serve for `x`."""

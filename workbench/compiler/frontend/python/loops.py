@@ -5,7 +5,9 @@ short to be worth keeping, Python runs it after all.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, reduce
 from types import FunctionType
@@ -24,7 +26,13 @@ from workbench.compiler.frontend.python.heap import Heap
 from workbench.compiler.frontend.python.holders import Place
 from workbench.compiler.frontend.python.integers import as_integer, as_static, is_traced
 from workbench.compiler.frontend.python.rows import Rows, rows_of
-from workbench.compiler.frontend.python.session import ConversionError, current, refusal, using
+from workbench.compiler.frontend.python.session import (
+    ConversionError,
+    current,
+    here,
+    refusal,
+    using,
+)
 
 _FEWEST_ITERATIONS = 8
 #: A loop with a static length is kept if it has this many iterations, or operations in all.
@@ -35,6 +43,19 @@ _MOST_FAILED_TRIALS = 4
 _MOST_GUARDED_ITERATIONS = 2000
 _MOST_ROUNDS = 64
 _MOST_UNROLLED = 40_000
+
+
+_keeps_all = ContextVar("keeps_all_loops", default=False)
+
+
+@contextmanager
+def keeping_loops() -> Iterator[None]:
+    """Within this, a loop is kept however short it is, if it can be. That is for a reader."""
+    token = _keeps_all.set(True)
+    try:
+        yield
+    finally:
+        _keeps_all.reset(token)
 
 
 def _never() -> bool:
@@ -156,21 +177,22 @@ def while_loop(test: Thunk, body: Thunk, stop: Thunk = _never) -> None:
         loop.emit(loop.settled(block), True)
         return True
 
-    again = goes_on()
-    if again is True and _tried(body, whole):
-        return
+    statement, again = here(), goes_on()
+    with from_iteration(statement, 0):
+        if again is True and _tried(body, whole):
+            return
     done = 0
     while again is True:
-        with in_iteration(done):
+        with in_iteration(statement, done):
             again, done = iterate(None), done + 1
     if is_traced(again):
-        with using(current()), from_iteration(done):
+        with using(current()), from_iteration(statement, done):
             _Loop(Heap(test, body, stop), iterate).run(again)
 
 
 def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *roots: Any) -> None:
     """`body` reaches `roots`, and its closure."""
-    rows = rows_of(iterable)
+    statement, rows = here(), rows_of(iterable)
 
     def loop(rows: Rows, first: int, *, is_trial: bool) -> _Loop:
         def iterate(done: Any) -> Any:
@@ -180,22 +202,22 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
         return _Loop(Heap(body, stop, iterable, *roots), iterate, first, rows.length, is_trial)
 
     if rows is not None and is_traced(rows.length):
-        with using(current()):
+        with using(current()), from_iteration(statement, 0):
             return loop(rows, 0, is_trial=False).run(True)
     stopped: Any = False
-    guarded, kept = 0, None
+    guarded, kept, fewest = 0, None, 2 if _keeps_all.get() else _FEWEST_ITERATIONS
     for done, item in enumerate(iterable):
         # A first iteration may set up what the others need, so a failed trial is repeated after it.
-        if rows and kept is None and done < 2 and rows.length - done >= _FEWEST_ITERATIONS:
+        if rows and kept is None and done < 2 and rows.length - done >= fewest:
             trial = loop(rows, done, is_trial=True)
-            with from_iteration(done):
+            with from_iteration(statement, done):
                 if kept := _tried(body, partial(_rolled, trial, negation(stopped))):
                     return None
         if not is_traced(stopped):
-            with in_iteration(done):
+            with in_iteration(statement, done):
                 body(item)
         elif rows and rows.length - done > _MOST_GUARDED_ITERATIONS:
-            with using(current()), from_iteration(done):
+            with using(current()), from_iteration(statement, done):
                 return loop(rows, done, is_trial=False).run(negation(stopped))
         elif (guarded := guarded + 1) > _MOST_GUARDED_ITERATIONS:
             raise refusal(
@@ -203,7 +225,7 @@ def for_loop(iterable: Any, body: Callable[[Any], None], stop: Thunk = _never, *
                 "or an array, or use while"
             )
         else:
-            with in_iteration(done):
+            with in_iteration(statement, done):
                 choose(stopped, lambda: None, partial(body, item), stop, *roots)
         if (stopped := stop()) is True:
             break
@@ -216,11 +238,12 @@ def _rolled(loop: _Loop, again: Any) -> bool:
     block = loop.traced()
     jaxpr, consts = compat.open_jaxpr(block.jaxpr)
     is_long = iterations >= _MANY_ITERATIONS or iterations * _size(jaxpr) >= _MANY_OPERATIONS
+    is_long |= _keeps_all.get()
     if block.result is False or not (is_long or current().levels or is_traced(block.result)):
         return False
     block = loop.settled(block)
     can_unroll = block.result is True and iterations * _size(jaxpr) <= _MOST_UNROLLED
-    if can_unroll and current().roundings > roundings:
+    if can_unroll and current().roundings > roundings and not _keeps_all.get():
         # Python is more exact, and the repeated code is rolled up again with its numbers as data.
         return False
     inputs = [*compat.open_jaxpr(block.jaxpr)[1], *consts, again]

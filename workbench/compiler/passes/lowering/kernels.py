@@ -10,6 +10,7 @@ from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.dataflow import inputs_of
+from workbench.compiler.ir.names import place_of
 from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region
 from workbench.compiler.passes.lowering import dense
 from workbench.compiler.passes.lowering.options import SCHEDULE_DECISIONS, scheduled
@@ -30,7 +31,7 @@ def _loops(ops: Sequence[Op]) -> list[Loop]:
 def _why_not(op: Op) -> str | None:
     if found := obstacle(op):
         inner, why = found
-        return f"{f'line {inner.source.line}' if inner.source else 'it'} {why}"
+        return f"{place_of(inner.source) if inner.source else 'it'} {why}"
     if (size := regions.size_of([op])) > _MOST_OPERATIONS:
         return f"it has {size:,} operations, over {_MOST_OPERATIONS:,}"
     if isinstance(op, Loop) and fourier.has_many_rows(op, decomposed):

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.compiler.ir.builder import Builder, Env, if_rewritten
 from workbench.compiler.ir.dataflow import cone, mark_activity
-from workbench.compiler.ir.names import spoken
+from workbench.compiler.ir.names import place_of, spoken
 from workbench.compiler.ir.nodes import Carry, Loop, Op, Region, Value
 from workbench.compiler.rewrite.records import Reason
 
@@ -103,7 +103,7 @@ def why_shut(loop: Loop) -> str | None:
     pinned = (op for op in loop.body.walk() if not op.regions and op.is_pinned)
     if (op := next(pinned, None)) is None:
         return None
-    where = f"line {op.source.line}" if op.source else "each iteration"
+    where = place_of(op.source) if op.source else "each iteration"
     if op.has_effects:
         advice = "Return what is printed or sent as an output of the loop, and use it afterwards."
         return Reason(f"{where} has effects ({spoken(op)}), so it runs as written").advising(advice)

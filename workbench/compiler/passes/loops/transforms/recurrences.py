@@ -8,7 +8,7 @@ from workbench.compiler.analysis.linear_axes import BatchAxes, find_batch_axes
 from workbench.compiler.analysis.linearity import Linearity
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.ir.dataflow import cone, may_fail, operands
-from workbench.compiler.ir.names import is_users, spoken
+from workbench.compiler.ir.names import is_users, place_of, spoken
 from workbench.compiler.ir.nodes import Carry, Op, Value
 from workbench.compiler.rewrite.records import Reason
 
@@ -93,7 +93,7 @@ def _curved(state: State, op: Op) -> Reason:
     """Why a step that goes through `op` is not affine."""
     sources = [c for c in state.sources(*operands(op)) if c.entry.type.is_float]
     names = " and ".join(dict.fromkeys(map(_named, sources[:3])))
-    line, name = f"line {op.source.line}" if op.source else "an iteration", spoken(op)
+    line, name = place_of(op.source) if op.source else "an iteration", spoken(op)
     is_written = op.source and name.isalnum() and f"{name}(" in linecache.getline(*op.source)
     doing = f"{line} {_DOINGS.get(op.kind, 'takes a nonlinear function of')}"
     doing = f"{line} takes the {name} of" if is_written else doing
