@@ -21,6 +21,7 @@ FUNCTIONS = {
     "count": itertools.count,
     "erf": special.erf,
     "pi": math.pi,
+    "sign": np.sign,
     "stop_gradient": lambda x: x,
     "oo": math.inf,
     "matrix_power": lambda rows, n: np.linalg.matrix_power(np.array(rows, float), n),

@@ -114,6 +114,12 @@ def triangle(x, n, m):
     return total
 
 
+@case(noise(0, 8), np.array([7, 0, -2, 3, 3, 5, 1]), noise(1, 7))
+def indexed(table, picks, amounts):
+    moved = table.at[picks].add(amounts * table[picks]).at[picks[1]].set(table[2] ** 2)
+    return jnp.sum(jnp.cumsum(moved) * jnp.pad(jnp.cbrt(table[1:6] - 1), (2, 1), constant_values=3))
+
+
 @case(1.5)
 def kinks(x):
     held = lax.stop_gradient(x**2)

@@ -16,8 +16,13 @@ const LATE_STAGES = ["whole computation", "sweeps"];
 
 const sentence = (text: string) =>
   `${text.replace(/^(its?|an?|the|what|line|no) /, (x) => x[0].toUpperCase() + x.slice(1))}.`;
-const percent = ({ share, isBound, time }: Spent) =>
-  share < LEAST_SHARE ? "<1%" : `${isBound ? "≤" : time ? "" : "≈"}${Math.round(100 * share)}%`;
+const isUnknown = ({ share, isBound }: Spent) => isBound && share > 0.99;
+
+function percent(spent: Spent): string {
+  const sign = spent.isBound ? "≤" : spent.time ? "" : "≈";
+  const shown = spent.share < LEAST_SHARE ? "<1%" : `${sign}${Math.round(100 * spent.share)}%`;
+  return isUnknown(spent) ? "?" : shown;
+}
 
 /** The cost model's share for each line, in the program as it is differentiated. */
 function estimated({ stages }: Trace): Map<number, number> {
@@ -163,7 +168,7 @@ function Heat({ trace: { sources }, measured, shares, isLive }: HeatProps) {
         <small className="phi-key">
           {measured
             ? "Each line’s measured share of the time. Lines that run in one kernel cannot be timed " +
-              "apart, so ≤ marks the share of all the kernels that a line has a part in." +
+              "apart, so theirs is not known (?), or is at most that of their kernels (≤)." +
               (hasWork ? " Work is the line’s estimated share of our arithmetic." : "")
             : `Each line’s estimated share of the arithmetic.${isLive ? "" : " wb.Workbench and wb.profile measure the time."}`}
         </small>
@@ -199,7 +204,7 @@ function LoopCard(props: ViewProps & { loop: OwnLoop; number: number; spent: Bot
       <div className="phi-heading">
         <b>
           Loop{place && ` on ${place}`}, {iterations}
-          {ours && `: ${percent(ours)} of the ${ours.time ? "time" : "work"}`}
+          {ours && !isUnknown(ours) && `: ${percent(ours)} of the ${ours.time ? "time" : "work"}`}
         </b>
         <button onClick={() => go("Derivation", { loop })}>Derivation</button>
         <button onClick={() => go("Phi-calculus", { loop })}>Rewrites</button>
@@ -213,7 +218,7 @@ function LoopCard(props: ViewProps & { loop: OwnLoop; number: number; spent: Bot
           <>
             <dt>Takes</dt>
             <dd>
-              {time(ours)}. {jax && `In JAX it takes ${time(jax)}.`}
+              {time(ours).replace(/^at/, "At")}. {jax && `In JAX it takes ${time(jax)}.`}
             </dd>
           </>
         )}

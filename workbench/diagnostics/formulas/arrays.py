@@ -15,6 +15,7 @@ from workbench.compiler.ir.nodes import BOOL, Op, Shape, kind_of
 from workbench.compiler.ir.ops.kept import library_function
 from workbench.compiler.ir.ops.reductions import subscripts_of
 from workbench.compiler.ir.table import TABLE, definition, is_native
+from workbench.diagnostics.formulas.indexing import PRIMITIVES, Elements, clamped
 from workbench.diagnostics.formulas.terms import (
     Factors,
     Held,
@@ -31,9 +32,6 @@ from workbench.diagnostics.formulas.terms import (
 
 #: An array of up to this many elements is written an element at a time.
 SMALL = 6
-
-#: From an index for each axis, to that element. A flag is one of SymPy's Booleans.
-Elements = Callable[..., Any]
 
 
 def places(shape: Shape, taken: Collection[str] = ()) -> list[tuple[Any, ...]]:
@@ -68,10 +66,6 @@ def as_number(x: Any) -> Expr:
     return x if isinstance(x, Expr) else Where(x, 1, 0)
 
 
-def _clamped(x: Expr, last: int) -> Expr:
-    return Where(x < 0, 0, Where(x > last, last, x))
-
-
 def _truncated(x: Expr) -> Expr:
     return x if x.is_integer else Where(x < 0, sympy.ceiling(x), sympy.floor(x))
 
@@ -90,6 +84,7 @@ _SCALARS: dict[str, Callable[..., Any]] = MEANINGS | {
     "clamp": lambda low, x, high: Where(x <= low, low, Where(x >= high, high, x)),
     "quotient": lambda a, b: _truncated(a / b),
     "rem": lambda a, b: a - b * _truncated(a / b),
+    "cbrt": lambda x: sympy.sign(x) * abs(x) ** sympy.Rational(1, 3),
     "relu": lambda x: Where(x > 0, x, 0),
     "logaddexp": lambda a, b: sympy.log(sympy.exp(a) + sympy.exp(b)),
 }
@@ -166,7 +161,7 @@ def _product(op: Op, args: Sequence[Elements], index: Sequence[Any]) -> Any:
 def _updated(op: Op, args: Sequence[Elements], index: Sequence[Any]) -> Any:
     (whole, part, *starts), sizes = args, op.args[1].shape
     spans = zip(index, starts, op.result.shape, sizes, strict=True)
-    inner = [k - _clamped(start(), n - own) for k, start, n, own in spans]
+    inner = [k - clamped(start(), n - own) for k, start, n, own in spans]
     pairs = list(zip(inner, sizes, strict=True))
     is_inside = And(*(sympy.Eq(k, 0) if n == 1 else (k >= 0) & (k < n) for k, n in pairs))
     if is_inside is S.false:
@@ -206,10 +201,10 @@ def element_of(op: Op, args: Sequence[Elements], index: Sequence[Any]) -> Any:
             return x(*(start + stride * k for k, start, stride in spans))
         case "window":
             spans = zip(index, args[1:], np.subtract(shape, op.result.shape), strict=True)
-            return x(*(k + _clamped(start(), int(last)) for k, start, last in spans))
+            return x(*(k + clamped(start(), int(last)) for k, start, last in spans))
         case "take":
             first, last = params["axis"], params["axis"] + len(op.args[1].shape)
-            picked = _clamped(args[1](*index[first:last]), shape[first] - 1)
+            picked = clamped(args[1](*index[first:last]), shape[first] - 1)
             return x(*index[:first], picked, *index[last:])
         case "concat":
             return _concatenated(op, args, list(index))
@@ -217,4 +212,8 @@ def element_of(op: Op, args: Sequence[Elements], index: Sequence[Any]) -> Any:
             return _updated(op, args, index)
         case "dot":
             return _product(op, args, index)
+    if kind in PRIMITIVES and op.result.dtype != BOOL:
+        found = PRIMITIVES[kind](op, args, index, partial(_reduced, "sum"))
+        if found is not None:
+            return found
     raise NoFormula(f"there is no notation here for {spoken(op)}{at_line(op.source)}")

@@ -88,6 +88,8 @@ class Gradient:
         }
         #: The derivatives that are written out where they are used, so that a sum picks their term.
         self._inline: set[Symbol] = set()
+        #: Those of arrays in which each element depends only on that element of the argument.
+        self._diagonal: set[Symbol] = set()
         for step in _in_order(used):
             if step.symbol in self.changes:
                 self._differentiate(step)
@@ -102,7 +104,11 @@ class Gradient:
             return Mul(*map(KroneckerDelta, indices, place))
         if symbol not in self.changes:
             return S.Zero
-        change = element(self.changes[symbol], (*indices, *self._extra))
+        if (own := self.changes[symbol]) in self._diagonal:
+            outer = indices[: -len(self._extra)]
+            deltas = map(KroneckerDelta, indices[len(outer) :], self._extra)
+            return Mul(*deltas, element(own, (*outer, *self._extra * 2)))
+        change = element(own, (*indices, *self._extra))
         return self.all.expanded(change, self._inline) if self._inline else change
 
     def _differentiate(self, step: Step) -> None:
@@ -118,9 +124,25 @@ class Gradient:
             parts = affine_in(right, entry := at(left, {i: i - 1}))
             right = parts[0] * entry + parts[1] if parts and size(parts[0]) < size(right) else right
         role = "definition" if step.role == "closed" else step.role
+        if role == "definition" and (factor := self._on_diagonal(step, right)) is not None:
+            same = dict(zip(step.indices[::-1], self._extra[::-1], strict=False))
+            left, right = at(left, same), at(factor, same)
+            words += f" Its other elements do not depend on {self.by}."
+            self._diagonal.add(self.changes[step.symbol])
         self.all.add(role, left, right, words, step.source)
         if role == "definition" and (right == 0 or right.has(KroneckerDelta)):
             self._inline.add(self.changes[step.symbol])
+
+    def _on_diagonal(self, step: Step, x: Expr) -> Expr | None:
+        """What `x` is where the step's last indices are those of `by`, if it is 0 elsewhere."""
+        own = step.indices[len(step.indices) - len(self._extra) :]
+        if not 0 < len(self._extra) <= len(step.indices) or not all(k.is_Symbol for k in own):
+            return None
+        for delta in map(KroneckerDelta, own, self._extra):
+            if (parts := affine_in(x, delta)) is None or parts[1] != 0:
+                return None
+            x = parts[0]
+        return None if x == 0 or x.has(KroneckerDelta) else x
 
     def _gather(self) -> None:
         value = self._equations.all

@@ -1,13 +1,12 @@
 """A formula with no symbol of the derivation's own left in it, as plain SymPy."""
 
 from collections.abc import Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import sympy
-from sympy import Add, Basic, Expr, Mul, S, Symbol
+from sympy import Add, Expr, Mul, S, Symbol
 from sympy.core.relational import Relational
-from sympy.functions.elementary.piecewise import ExprCondPair
 
 from workbench.diagnostics.derivations import closed
 from workbench.diagnostics.formulas import terms
@@ -83,27 +82,20 @@ def _counters(x: Expr, nexts: Mapping[Symbol, Step]) -> list[Expr]:
     return [indices[_position(nexts[symbol])] for symbol, indices in read if symbol in nexts]
 
 
-def finished(x: Any, memo: dict[Any, Any] | None = None) -> Any:
+@lru_cache(2**12)
+def finished(x: Any, is_inside: bool = False) -> Any:
     """Its symbols have no assumptions, so that they equal those that a user makes.
 
-    SymPy's constructors of sums and cases are not called, since they multiply out nested cases.
+    SymPy multiplies out a `Piecewise` that `is_inside` a sum or a test, so there a `Where` stays.
     """
-    memo = {} if memo is None else memo
-    if x not in memo:
-        args = [finished(own, memo) for own in x.args]
-        if isinstance(x, Symbol):
-            memo[x] = Symbol(x.name)
-        elif isinstance(x, terms.Total | terms.Factors):
-            kind = sympy.Sum if isinstance(x, terms.Total) else closed.Product
-            memo[x] = Expr.__new__(kind, args[0], sympy.Tuple(args[1], args[2], args[3] - 1))
-            memo[x].is_commutative = True
-        elif isinstance(x, terms.Where):
-            pairs = (Basic.__new__(ExprCondPair, *own) for own in (args[1::-1], (args[2], S.true)))
-            memo[x] = Basic.__new__(sympy.Piecewise, *pairs)
-        elif isinstance(x, Relational):
-            memo[x] = x.func(*args, evaluate=False)
-        elif isinstance(x, terms.Larger):
-            memo[x] = x.picks(*args, evaluate=False)
-        else:
-            memo[x] = args[0] if isinstance(x, terms.Held) else x.func(*args) if args else x
-    return memo[x]
+    if isinstance(x, Symbol):
+        return Symbol(x.name)
+    args = [finished(own, is_inside or isinstance(x, Binder | Relational)) for own in x.args]
+    if isinstance(x, terms.Total | terms.Factors):
+        kind = sympy.Sum if isinstance(x, terms.Total) else closed.Product
+        return kind(args[0], (args[1], args[2], args[3] - 1))
+    if isinstance(x, terms.Where) and not is_inside:
+        return sympy.Piecewise((args[1], args[0]), (args[2], True), evaluate=False)
+    if isinstance(x, terms.Held):
+        return args[0]
+    return x.func(*args) if args else x

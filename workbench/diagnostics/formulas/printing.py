@@ -142,6 +142,14 @@ class Latex(LatexPrinter):
         text = rf"\left\{{\begin{{array}}{{ll}} {cases} \end{{array}}\right\}}"
         return text if exp is None else f"{text}^{{{exp}}}"
 
+    def _print_ExpBase(self, x: Expr, exp: str | None = None) -> str:
+        """A variable may have the name e."""
+        text = rf"\exp\left({self._print(x.args[0])}\right)"
+        return text if exp is None else f"{text}^{{{exp}}}"
+
+    def _print_Exp1(self, x: Expr) -> str:
+        return r"\exp(1)"
+
     def _print_Iterated(self, x: Any) -> str:
         matrix, vector = (self._print(sympy.Matrix(own)) for own in x.args[::2])
         return rf"\left({matrix}^{{{self._print(x.args[1])}}} {vector}\right)_{{{x.args[3]}}}"

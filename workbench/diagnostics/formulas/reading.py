@@ -16,8 +16,9 @@ from workbench.compiler.ir.nodes import BOOL, Branch, Carry, Loop, Op, Opaque, R
 from workbench.compiler.ir.ops.kept import library_function
 from workbench.diagnostics.derivations.symbols import number
 from workbench.diagnostics.formulas import arrays, stopping
-from workbench.diagnostics.formulas.arrays import Elements, as_number, chosen, places, tabulated
+from workbench.diagnostics.formulas.arrays import as_number, chosen, places, tabulated
 from workbench.diagnostics.formulas.closing import close, close_together
+from workbench.diagnostics.formulas.indexing import Elements
 from workbench.diagnostics.formulas.steps import Step, Steps
 from workbench.diagnostics.formulas.stopping import Exit, assuming
 from workbench.diagnostics.formulas.terms import (

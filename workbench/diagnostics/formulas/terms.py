@@ -165,13 +165,18 @@ class Larger(sympy.Function):
     def _eval_is_integer(self) -> bool | None:
         return all(x.is_integer for x in self.args) or None
 
+    def _pythoncode(self, printer: Any) -> str:
+        return f"builtins.{self.picks.__name__.lower()}({printer.stringify(self.args, ', ')})"
+
+    _numpycode = _jaxcode = _mpmathcode = _pythoncode
+
 
 class Smaller(Larger):
     picks = sympy.Min
 
 
 class Where(sympy.Function):
-    """SymPy's `Piecewise` rewrites its conditions, which could then not be found again."""
+    """A test and two cases. SymPy's `Piecewise` rewrites its tests, which are then not found."""
 
     is_commutative, is_number = True, False
 
@@ -186,6 +191,14 @@ class Where(sympy.Function):
 
     def _eval_is_extended_real(self) -> bool:
         return True
+
+    def _eval_derivative(self, by: Symbol) -> Expr:
+        return Where(self.args[0], *(x.diff(by) for x in self.args[1:]))
+
+    def _pythoncode(self, printer: Any) -> str:
+        return "({1} if {0} else {2})".format(*map(printer._print, self.args))
+
+    _numpycode = _jaxcode = _mpmathcode = _pythoncode
 
 
 def _decided(test: Any) -> Any:
