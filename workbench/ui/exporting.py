@@ -21,6 +21,6 @@ def clean_html(text: str | bytes) -> str:
         tag.decompose()
     page = BeautifulSoup(strictly(str(page)), "html.parser")
     for name in _HARMLESS:
-        for tag in page.find_all("div", _MARK + name):
+        for tag in page.find_all("div", class_=_MARK + name):
             tag.name = name
     return str(page)
