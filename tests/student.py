@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 FUNCTIONS = {
-    **{name: getattr(np, name) for name in "exp log sqrt sin cos tan sinh cosh tanh".split()},
+    **{name: getattr(np, name) for name in "exp log sqrt sin cos tan atan sinh cosh tanh asinh".split()},
     "sum": sum,
     "prod": math.prod,
     "max": max,

@@ -120,6 +120,14 @@ def indexed(table, picks, amounts):
     return jnp.sum(jnp.cumsum(moved) * jnp.pad(jnp.cbrt(table[1:6] - 1), (2, 1), constant_values=3))
 
 
+@case(0.7, noise(0, 5))
+def overwritten(x, ys):
+    """Only the last iteration decides each, and the last is unlike the others."""
+    (once, _), _ = lax.scan(lambda s, y: ((jnp.sin(x * y), s[1]), None), (x, x), ys[:1])
+    last = lax.fori_loop(0, 5, lambda i, s: jnp.where(i < 4, x, x * x * i), x)
+    return once + last
+
+
 @case(1.5)
 def kinks(x):
     held = lax.stop_gradient(x**2)

@@ -1,6 +1,7 @@
 """The textbook's closed forms of recurrences of the first order."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -26,6 +27,7 @@ _MOST_COUPLED = 4
 
 def close(steps: Steps, start: Step, step: Step, i: Index, inside: set[Symbol]) -> None:
     """Add a formula for the sequence, if it has one. The loop's body defines those `inside`."""
+    i, (step,) = _with_the_exit(i, [step])
     entry = at(step.left, {i: i - 1})
     moving = {x for x in inside if step.symbol in steps.behind([x], is_closed=True)}
     with suppress(TooLarge):
@@ -44,6 +46,8 @@ def close_together(
     steps: Steps, pairs: list[tuple[Step, Step]], i: Index, inside: set[Symbol]
 ) -> None:
     """The same for a few numbers that depend on one another, from their starts and their steps."""
+    i, widened = _with_the_exit(i, [step for _, step in pairs])
+    pairs = [(start, step) for (start, _), step in zip(pairs, widened, strict=True)]
     entries, rows = [at(step.left, {i: i - 1}) for _, step in pairs], []
     if not 1 < len(pairs) <= _MOST_COUPLED or any(x.indices[-1] != i for x in entries):
         return
@@ -72,6 +76,12 @@ def close_together(
             closer.closed(
                 entry, iterated(rows, i, firsts, k), f"{words} Its elements count from 0."
             )
+
+
+def _with_the_exit(i: Index, steps: list[Step]) -> tuple[Index, list[Step]]:
+    """A closed form also holds after the last iteration, so its index takes one value more."""
+    own = Index(i.name, i.extent and i.extent + 1)
+    return own, [replace(x, left=at(x.left, {i: own}), right=at(x.right, {i: own})) for x in steps]
 
 
 def _power_of(x: Expr, entry: Expr) -> tuple[Expr, Expr] | None:
