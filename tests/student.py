@@ -8,7 +8,10 @@ import numpy as np
 from scipy import special
 
 FUNCTIONS = {
-    **{name: getattr(np, name) for name in "exp log sqrt sin cos tan atan sinh cosh tanh asinh".split()},
+    **{
+        name: getattr(np, name)
+        for name in "exp log sqrt sin cos tan atan sinh cosh tanh asinh".split()
+    },
     "sum": sum,
     "prod": math.prod,
     "max": max,

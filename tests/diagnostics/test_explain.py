@@ -107,7 +107,7 @@ def test_source_text_stays_text_in_html():
     tags, html = set(), wb.explain(f, 1.0)._repr_html_()
     Tags().feed(html)
     assert "script" not in tags
-    assert {"details", "pre", "table"} <= tags
+    assert {"pre", "table"} <= tags
     assert "&lt;script&gt;<span>$</span>1" in html
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 from workbench.cli.targets import UsageError
 from workbench.diagnostics.tables import FORMATS, Table
+from workbench.experiments.compare import OUT_OF_REACH
 from workbench.experiments.export import as_json
 
 
@@ -31,7 +32,7 @@ def show(options: Namespace, rows: pd.DataFrame, *tables: Table) -> None:
 
 
 def all_agree(rows: pd.DataFrame) -> bool:
-    return bool((rows.status == "ok").all())
+    return bool(rows.status.isin(["ok", *OUT_OF_REACH]).all())
 
 
 def check_writable(path: Path | None) -> None:

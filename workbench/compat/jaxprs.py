@@ -132,6 +132,13 @@ def library_function(params: dict[str, Any]) -> str | None:
     )
 
 
+def has_jax_own_rule(params: dict[str, Any]) -> bool:
+    """Of a `custom_jvp` call. `defjvps` hides anyone's rules in a function of JAX's."""
+    name, file, _ = defined_at(rule := params["jvp_jaxpr_fun"])
+    is_hidden = name == "jvp" and os.path.basename(file) in ("custom_derivatives.py", "hijax.py")
+    return library_function(params) is not None if is_hidden else is_jax_own(rule)
+
+
 def user_frame(eqn: core.JaxprEqn) -> Any:
     """The innermost frame outside JAX that made `eqn`, with its columns, or None."""
     return private(f"{_SOURCE_INFO}.user_frame", lambda _: None)(eqn.source_info.traceback)

@@ -32,6 +32,10 @@ def as_numbers(results: Any) -> list[np.ndarray]:
     return list(map(numbers, jax.tree.leaves(results)))
 
 
+def shapes_of(results: Any) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in as_numbers(results)]
+
+
 @cache
 def product_error(device: Any, precision: Any) -> float:
     """The relative error of a float32 matrix product there. A GPU or TPU keeps 10 or 7 bits."""

@@ -26,7 +26,19 @@ class Ratio(NamedTuple):
     high: float
 
 
+class Elsewhere(NamedTuple):
+    """A call that another process makes and times, so that no time goes on reaching it."""
+
+    results: Any
+    seconds: Callable[[int], float]
+
+    def __call__(self) -> Any:
+        return self.results
+
+
 def seconds(call: Call, repeats: int = 1) -> float:
+    if isinstance(call, Elsewhere):
+        return call.seconds(repeats)
     start = time.perf_counter()
     for _ in range(repeats):
         jax.block_until_ready(call())

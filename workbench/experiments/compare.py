@@ -1,6 +1,7 @@
 """`compare`: the coarsened gradient beside JAX's and beside rivals, timed and checked."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,17 +10,20 @@ import numpy as np
 import pandas as pd
 
 from workbench import devices
-from workbench.api.calls import Argnums, Function, name_of, unbound, wrapped
+from workbench.api.calls import Argnums, Function, name_of, unbound
 from workbench.api.data import config_for
 from workbench.api.models import is_model, posterior_of, subject_of
-from workbench.api.subject import Executable, Subject
+from workbench.api.subject import Subject
 from workbench.config import Config, checked
 from workbench.devices import DeviceLike
-from workbench.diagnostics.agreement import as_numbers, bad_phase, excess_error, mended
+from workbench.diagnostics.agreement import as_numbers, bad_phase, excess_error, mended, shapes_of
 from workbench.diagnostics.tables import Row
 from workbench.diagnostics.timing import interleaved
+from workbench.experiments import rivals as others
+from workbench.experiments.baseline import by_jax, unjitted
 from workbench.experiments.columns import frame
 from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.processes import Failed
 from workbench.experiments.redaction import with_data
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
@@ -30,6 +34,10 @@ BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coar
 
 Configs = Config | Sequence[Config] | Mapping[str, Config] | None
 Progress = Callable[[str], None]
+
+RIVAL_TIMEOUT_S = 120.0
+#: The statuses that say what a rival cannot do. They are findings, and no fault of the comparison.
+OUT_OF_REACH = "unsupported", "timeout", "memory"
 
 _EMPTY_CALL = "an empty call"
 #: A time under this many empty calls says more of the call than of the program.
@@ -43,7 +51,8 @@ def compare(
     has_aux: bool = False,
     config: Configs = None,
     sizes: Mapping[Any, Sequence[Any]] | None = None,
-    rivals: Mapping[str, Function] | None = None,
+    rivals: others.Rivals = None,
+    rival_timeout_s: float = RIVAL_TIMEOUT_S,
     baseline: Function | None = None,
     device: DeviceLike = None,
     log: FilePath | None = DEFAULT_LOG,
@@ -61,8 +70,10 @@ def compare(
         argnums: None compares `f` itself, and not its gradient.
         config: A `Config`, several, or a mapping from a variant's name to its `Config`.
         sizes: From a size's name to the arguments at that size, in place of `args`.
-        rivals: Your own implementations, by name. One that returns what `f` does is differentiated
-            by JAX; any other must return the value and the gradient.
+        rivals: Other implementations, in a list or by name. "jax-forward", "pytorch",
+            "torch-compile" and "casadi" are made from `f`. A function of your own that returns
+            what `f` does is differentiated by JAX; any other must return the value and gradient.
+        rival_timeout_s: The time in which a built-in rival must compile and finish a call.
         baseline: A function for JAX to differentiate in place of `f`.
         device: "cpu", "gpu" or "tpu". By default, JAX's.
         log: The log that the rows are added to, or None.
@@ -72,31 +83,41 @@ def compare(
         keywords: Those of a NumPyro model, whose potential energy is then compared. A rival or a
             baseline is another model with the same latent sites, or a function of their values.
     """
-    configs, rivals, writer = _named(config_for(f, config)), dict(rivals or {}), Writer(log)
-    _check_variants(f, configs, rivals)
+    configs, rivals, writer = _named(config_for(f, config)), others.named(rivals), Writer(log)
+    _check_variants(f, configs, rivals, rival_timeout_s)
     rows, labels = [], tags_of(tags)
-    named = ", ".join(f"{name!r}: {name_of(rival)}" for name, rival in rivals.items())
-    options = ", ".join(
-        [f"rivals={{{named}}}"] * bool(rivals) + [f"baseline={name_of(baseline)}"] * bool(baseline)
-    )
+    options = _options(rivals, baseline, rival_timeout_s)
     with devices.using(device):
         for size, own in _sized(args, sizes).items():
             subject = subject_of(f, own, keywords, argnums, has_aux)
             alike = partial(_like, subject, own, keywords)
-            theirs = {name: alike(rival) for name, rival in rivals.items()}
+            theirs = {name: x if isinstance(x, str) else alike(x) for name, x in rivals.items()}
             say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
-            variants, failed = _variants(
-                subject, configs, theirs, baseline and alike(baseline), say
-            )
-            say("timing")
-            others = {"rivals": rivals, "baseline": baseline}
+            parts = {"baseline": baseline} | {f"rival {name}": x for name, x in rivals.items()}
+            parts |= {"rival_timeout_s": rival_timeout_s} if "rival_timeout_s" in options else {}
             shared = {"size": size, "tags": labels, "options": options}
-            run = Run(subject, writer, others, include_data=include_data, **shared)
-            run.add(*_measured(run, subject, variants), *failed)
+            with ExitStack() as stack:
+                built = partial(others.variant_of, timeout_s=rival_timeout_s, stack=stack)
+                twin = baseline and alike(baseline)
+                variants, failed = _variants(subject, configs, theirs, built, twin, say)
+                say("timing")
+                run = Run(subject, writer, parts, include_data=include_data, **shared)
+                run.add(*_measured(run, subject, variants), *failed)
             rows += run.rows
-    for row in (with_data(row) for row in rows if row["status"] != "ok"):
+    for row in (with_data(row) for row in rows if row["status"] not in ("ok", *OUT_OF_REACH)):
         warn(f"{row['variant']}: {row['message']}", RuntimeWarning)
     return Comparison(frame(rows))
+
+
+def _options(
+    rivals: Mapping[str, others.Rival], baseline: Function | None, timeout_s: float
+) -> str:
+    named = (
+        f"{key!r}: {repr(x) if isinstance(x, str) else name_of(x)}" for key, x in rivals.items()
+    )
+    options = [f"rivals={{{', '.join(named)}}}"] * bool(rivals)
+    options += [f"rival_timeout_s={timeout_s!r}"] * (timeout_s != RIVAL_TIMEOUT_S)
+    return ", ".join(options + [f"baseline={name_of(baseline)}"] * bool(baseline))
 
 
 def _like(subject: Subject, args: Any, keywords: Mapping[str, Any], f: Function) -> Function:
@@ -120,10 +141,13 @@ def _named(config: Configs) -> dict[str, Config]:
     return {COARSENED: checked(config)}
 
 
-def _check_variants(f: Any, configs: Mapping[str, Config], rivals: Mapping[str, Any]) -> None:
-    for name, function in {"f": f, **rivals}.items():
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+def _check_variants(
+    f: Any, configs: Mapping[str, Config], rivals: Mapping[str, Any], timeout_s: Any
+) -> None:
+    if not callable(f):
+        raise TypeError(f"f must be a function, not {type(f).__name__}")
+    if not (isinstance(timeout_s, int | float) and timeout_s > 0):
+        raise ValueError(f"rival_timeout_s must be a positive number of seconds, not {timeout_s!r}")
     names = [BASELINE, AS_IS, UNJITTED, _EMPTY_CALL, *configs, *rivals]
     for name in (name for name in names if names.count(name) > 1):
         raise ValueError(f"the name {name!r} is taken by another variant")
@@ -142,7 +166,8 @@ def _sized(args: tuple[Any, ...], sizes: Any) -> dict[str | None, tuple[Any, ...
 def _variants(
     subject: Subject,
     configs: Mapping[str, Config],
-    rivals: Mapping[str, Function],
+    rivals: Mapping[str, others.Rival],
+    built: Callable[..., Variant],
     twin: Function | None,
     say: Progress,
 ) -> tuple[dict[str, Variant], list[Row]]:
@@ -152,7 +177,7 @@ def _variants(
         say(f"compiling {name}")
         own[name] = _ours(subject, config)
     say("compiling JAX's own")
-    first = _by_jax(subject, subject.on_pure_args(twin) if twin else subject.pure.f)
+    first = by_jax(subject, f := subject.on_pure_args(twin) if twin else subject.pure.f)
     if twin is not None and unbound(twin) is not unbound(subject.f):
         first = first._replace(message=f"JAX is given {name_of(twin)}. {first.message}".strip())
     jitted = AS_IS if subject.argnums is None else BASELINE
@@ -161,10 +186,11 @@ def _variants(
     for name, rival in rivals.items():
         say(f"compiling {name}")
         try:
-            own[name] = _rival(subject, subject.on_pure_args(rival), expected)
+            own[name] = built(rival, subject, f, expected)
         except Exception as error:
-            message = f"{type(error).__name__}: {error}".partition("\n")[0]
-            row = {"variant": name, "baseline": baseline, "status": "error", "message": message}
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            status, message = error.args if isinstance(error, Failed) else ("error", cause)
+            row = {"variant": name, "baseline": baseline, "status": status, "message": message}
             failed.append({"kind": "comparison", **row})
     checks = {name: _checked(variant, expected, baseline) for name, variant in own.items()}
     variants = {baseline: first._replace(error=0.0), **checks}
@@ -187,10 +213,6 @@ def _not_finite(variant: Variant) -> Variant:
     return variant._replace(status="not finite", message=message) if is_ok else variant
 
 
-def _unjitted(subject: Subject, function: Function) -> Executable:
-    return Executable(lambda: wrapped(function(*subject.pure.args)))
-
-
 def _ours(subject: Subject, config: Config) -> Variant:
     if subject.is_traceable:
         executable = subject.compiled(config)
@@ -199,42 +221,16 @@ def _ours(subject: Subject, config: Config) -> Variant:
             executable, config, message=f"it is left to JAX: {failure}" if failure else ""
         )
     # If the fault is in the function itself, this raises it as the user would meet it.
-    (executable := _unjitted(subject, subject.pure.function(config))).call()
+    (executable := unjitted(subject, subject.pure.function(config))).call()
     return Variant(executable, config, message="it cannot be traced, so it is left to JAX")
-
-
-def _by_jax(subject: Subject, f: Function) -> Variant:
-    function = subject.by_jax(f)
-    if executable := subject.jitted(function):
-        return Variant(executable)
-    message = "JAX cannot jit it, so it runs an operation at a time."
-    try:
-        (executable := _unjitted(subject, function)).call()
-    except (TypeError, ValueError):
-        # Only then are the function's own jits and loops undone, which is far slower still.
-        executable = _unjitted(subject, jax.disable_jit()(function))
-    return Variant(executable, message=message)
-
-
-def _shapes(result: Any) -> list[tuple[int, ...]]:
-    return [leaf.shape for leaf in as_numbers(result)]
-
-
-def _rival(subject: Subject, rival: Function, expected: Any) -> Variant:
-    executable = subject.jitted(rival) or _unjitted(subject, rival)
-    if (shapes := _shapes(executable.call())) == _shapes(expected):
-        message = "" if executable.compiled else "JAX cannot jit it, so it runs as it is."
-        return Variant(executable, message=message)
-    if subject.argnums is not None and shapes == _shapes(expected[0]):
-        (variant := _by_jax(subject, rival)).executable.call()
-        return variant
-    raise ValueError(f"its results have the shapes {shapes}, and JAX's have {_shapes(expected)}")
 
 
 def _checked(variant: Variant, expected: Any, baseline: str) -> Variant:
     got = variant.executable.call()
-    if _shapes(got) != _shapes(expected):
-        raise ValueError(f"the baseline gives the shapes {_shapes(expected)}, and f {_shapes(got)}")
+    if shapes_of(got) != shapes_of(expected):
+        raise ValueError(
+            f"the baseline gives the shapes {shapes_of(expected)}, and f {shapes_of(got)}"
+        )
     want = as_numbers(expected)
     error, excess = excess_error(got, mended(want, got))
     if excess <= 1:
@@ -242,11 +238,14 @@ def _checked(variant: Variant, expected: Any, baseline: str) -> Variant:
         note = f" {count} of its numbers are not checked, since those of {baseline} are not finite."
         return variant._replace(error=error, message=(variant.message + note * (count > 0)).strip())
     message = f"it differs from {baseline} by {error:.1e}, which is over half the digits."
-    return variant._replace(error=error, status="differs", message=message)
+    message += f" {variant.message[:1].upper()}{variant.message[1:]}"
+    return variant._replace(error=error, status="differs", message=message.strip())
 
 
 def _measured(run: Run, subject: Subject, variants: Mapping[str, Variant]) -> list[Row]:
-    calls = {name: variant.executable.call for name, variant in variants.items()}
+    calls = {
+        name: variant.executable.call for name, variant in variants.items() if not variant.samples
+    }
     count = len(jax.tree.leaves(next(iter(calls.values()))()))
     empty = subject.jitted(lambda *_: [np.float32(k) for k in range(count)])
     assert empty is not None

@@ -1,6 +1,5 @@
 """What a measurement was made on."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -21,9 +20,8 @@ def host() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text("utf-8")):
             processor = found[1].strip()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = psutil.virtual_memory().total / 2**30
-    return f"{processor}, {cores} cores, {memory:.0f} GiB, {platform.system()}"
+    return f"{processor}, {devices.cores()} cores, {memory:.0f} GiB, {platform.system()}"
 
 
 @cache

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -32,6 +32,9 @@ from workbench.gallery import EXAMPLES
 
 #: A tag, several, or a mapping, each of whose items becomes "key=value".
 Tags = str | Iterable[str] | Mapping[str, Any] | None
+
+#: A rival whose call takes more seconds than this is timed alone, and has no interval.
+SLOWEST_IN_TURNS = 2.0
 
 _labels: ContextVar[Row | None] = ContextVar("labels", default=None)
 
@@ -79,6 +82,10 @@ class Variant(NamedTuple):
     error: float | None = None
     status: str = "ok"
     message: str = ""
+    #: If XLA does not run it, how far a call makes its process grow.
+    peak_bytes: int | None = None
+    #: If it is too slow to take turns with the others, the seconds of the calls that were made.
+    samples: Sequence[float] = ()
 
 
 class Run:
@@ -121,19 +128,23 @@ class Run:
     def comparison(self, name: str, variant: Variant, times: Mapping[str, np.ndarray]) -> Row:
         """The row of a variant. The first of `times` is the baseline's."""
         baseline, executable = next(iter(times)), variant.executable
-        speedup, low, high = paired_ratio(times[baseline], times[name])
-        took = float(np.median(times[name]))
+        if variant.samples:
+            samples, took = np.array(variant.samples), min(variant.samples)
+            speedup, low, high = float(np.median(times[baseline])) / took, None, None
+        else:
+            samples, took = times[name], float(np.median(times[name]))
+            speedup, low, high = paired_ratio(times[baseline], samples)
         row = {
             "kind": "comparison",
             "variant": name,
             "baseline": baseline,
             "time_s": took,
-            "samples": times[name],
+            "samples": samples,
             "speedup": speedup,
             "speedup_low": low,
             "speedup_high": high,
             "compile_s": executable.compile_s,
-            "temp_bytes": executable.temp_bytes,
+            "temp_bytes": executable.temp_bytes if executable.compiled else variant.peak_bytes,
             "error": variant.error,
             "status": variant.status,
             "message": variant.message,

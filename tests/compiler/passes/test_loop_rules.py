@@ -262,7 +262,7 @@ def test_the_cost_model_leaves_a_short_loop_alone_and_says_why():
     trace = check(
         lambda k: jnp.sum(repeat(5, lambda u: u + k * jnp.roll(u, 1), jnp.arange(200.0))), 0.1
     )
-    assert "would take about" in reasons(trace)
+    assert "expects that to take" in reasons(trace)
 
 
 def test_a_decision_applies_at_its_own_site_alone():

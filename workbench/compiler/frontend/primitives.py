@@ -171,7 +171,7 @@ def _is_large(eqn: core.JaxprEqn) -> bool:
 def _body(eqn: core.JaxprEqn) -> Any:
     """JAX's own rules change how a derivative is rounded, and not what it depends on."""
     name, params = eqn.primitive.name, eqn.params
-    if name == "custom_jvp_call" and compat.is_jax_own(params["jvp_jaxpr_fun"]):
+    if name == "custom_jvp_call" and compat.has_jax_own_rule(params):
         return params["call_jaxpr"]
     return params["jaxpr"] if name in (*CHECKPOINTS, "jit") else None
 

@@ -178,7 +178,8 @@ class Context:
         """Decide on a rewrite by the estimates without it and with it, and say why if it loses."""
         estimates = {True: new, False: old} if is_plainer else {False: old, True: new}
         if approved := self.choose(decision, site or op.site, estimates, op):
-            self.applied.add((decision.name, site or op.site))
+            # A `Site` would keep the program alive, and with it any data that are constants.
+            self.applied.add((decision.name, str(site or op.site)))
             reason = None
         elif self.quickest(estimates):
             reason = _SWITCHED_OFF
