@@ -1,4 +1,4 @@
-"""The gallery's small-state loops, written again in CasADi, beside the workbench and JAX.
+"""The gallery's small-state loops, written again in CasADi, beside the workbench's translation.
 
 It needs `pip install casadi` and a C compiler. Each step is a symbolic SX function, which a fold
 runs over the rows. CasADi gets its quickest of forward and reverse mode, and of its virtual machine
@@ -9,7 +9,6 @@ import argparse
 import itertools
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ import jax
 import numpy as np
 
 import workbench as wb
+from workbench.diagnostics.timing import paired_ratio
 from workbench.gallery import EXAMPLES
 
 #: The steps that are written out as one expression.
@@ -179,14 +179,12 @@ def by_pointer(function: Any, params: Any) -> Callable[..., Any]:
     return call
 
 
-def ways_of(fold: Fold, params: Any, folder: str) -> Iterator[tuple[str, Any, float]]:
-    """Each with its call, and the seconds that it took to build."""
+def ways_of(fold: Fold, params: Any, folder: str) -> Iterator[tuple[str, Any]]:
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
     modes = [("reverse", fan) for fan in FANS] + [("forward", FANS[0])] * (count <= MOST_FORWARD)
     for (mode, fan), (kind, where) in itertools.product(modes, {"VM": None, "C": folder}.items()):
-        began = time.perf_counter()
         call = by_pointer(differentiated(fold, count, mode, fan, where), params)
-        yield f"{mode}, {kind}, fan {fan}", call, time.perf_counter() - began
+        yield f"{mode}, {kind}, fan {fan}", call
 
 
 def main() -> None:
@@ -199,18 +197,18 @@ def main() -> None:
         fold = FOLDS[name](*map(np.asarray, args[1:]), **f.keywords)
         with tempfile.TemporaryDirectory() as folder:
             ways = list(ways_of(fold, args[0], folder))
-            rows = wb.compare(f, *args, rivals={way: call for way, call, _ in ways}, log=None)
+            rivals = dict(ways) | {"translated": "casadi"}
+            rows = wb.compare(f, *args, rivals=rivals, log=None)
         assert (rows.status == "ok").all(), rows
-        theirs, ours, *others = rows.itertuples()
-        casadi, (way, _, built) = max(zip(others, ways, strict=True), key=lambda x: x[0].speedup)
-        ratios.append(ours.speedup / casadi.speedup)
+        _, _, *others, translated = rows.itertuples()
+        by_hand = min(others, key=lambda row: row.time_s)
+        ratios.append(paired_ratio(translated.samples, by_hand.samples).median)
         print(
-            f"{name:11} {theirs.time_s * 1e3:6.2f} ms; ours {ours.speedup:6.2f}x, built in "
-            f"{ours.compile_s:.1f} s; CasADi {casadi.speedup:6.2f}x ({way}), in {built:.1f} s",
+            f"{name:11} by hand {by_hand.time_s * 1e3:6.2f} ms ({by_hand.variant}); translated "
+            f"{ratios[-1]:.2f} times that: {translated.message}",
             flush=True,
         )
-    mean = statistics.geometric_mean(ratios)
-    print(f"JAX {jax.__version__}, CasADi {ca.__version__}: ours over CasADi's, {mean:.2f}x")
+    print(f"the median is {statistics.median(ratios):.2f}, and the worst {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -140,6 +140,8 @@ def test_each_rule_fires_where_the_manual_says(name, shown):
 
 def test_a_bare_host_needs_all_but_the_packages_for_pages():
     whole = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    pages = tuple("anywidget beautifulsoup4 ipywidgets jinja2 jupyterlab latex2mathml plotly".split())
+    pages = tuple(
+        "anywidget beautifulsoup4 ipywidgets jinja2 jupyterlab latex2mathml plotly".split()
+    )
     bare = (ROOT / "requirements-bare.txt").read_text("utf-8").splitlines()[1:]
     assert bare == [x for x in whole if not x.startswith(pages)]

@@ -22,7 +22,7 @@ from workbench.tuning import Tuned, tune
 
 if TYPE_CHECKING:
     from workbench import plots
-    from workbench.reports import report
+    from workbench.reports import history, report
     from workbench.ui import Workbench
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "extend",
     "find_nan",
     "grad",
+    "history",
     "jit",
     "load_log",
     "merge_logs",
@@ -56,7 +57,7 @@ __all__ = [
 ]
 
 #: These import plotly or ipywidgets, which a bare host need not have, so they load on first use.
-_LAZY = {"Workbench": "ui", "plots": "plots", "report": "reports"}
+_LAZY = {"Workbench": "ui", "history": "reports", "plots": "plots", "report": "reports"}
 
 
 def __getattr__(name: str) -> Any:

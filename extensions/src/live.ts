@@ -97,6 +97,7 @@ export interface Options {
   device: string;
   budget: number;
   path: string;
+  rivals: string[];
 }
 
 const SHARED = {
@@ -106,7 +107,7 @@ const SHARED = {
   outdated: "",
   findings: { state: "waiting" } as Findings,
   controls: {} as { groups?: ControlGroup[] },
-  offers: {} as Record<"passes" | "strategy" | "schedule" | "device", string[]>,
+  offers: {} as Record<"passes" | "strategy" | "schedule" | "device" | "rivals", string[]>,
   options: {} as Options,
   python: "",
   can_undo: false,

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from generator import generate
 from jax import lax
 from support import noise
 
@@ -55,28 +54,42 @@ def untaken_nan(x, k):
 #: Of a matrix, and of integers that are not known in advance.
 BOTH = {
     "functions": lambda x, k: jnp.cbrt(x) + jax.nn.gelu(x) + jax.nn.softplus(x) + jax.nn.sigmoid(x),
-    "pieces": lambda x, k: jnp.clip(x, -0.3, 0.4) * jnp.floor(3 * x) + jax.nn.relu(x) % 0.3 + abs(x),
+    "pieces": lambda x, k: (
+        jnp.clip(x, -0.3, 0.4) * jnp.floor(3 * x) + jax.nn.relu(x) % 0.3 + abs(x)
+    ),
     "integers": lambda x, k: x * (k[:4] // 2 - k[3] % 3 + (k[0] > 2)) + (3 * x).astype(int),
-    "broadcasts": lambda x, k: x[:, None, :2] * x[None, 1:, 2:] + x[0, :2] + jnp.outer(x[0], x[1])[0, 1],
+    "broadcasts": lambda x, k: (
+        x[:, None, :2] * x[None, 1:, 2:] + x[0, :2] + jnp.outer(x[0], x[1])[0, 1]
+    ),
     "reductions": lambda x, k: x.max(0) * x[:3].prod(0) + x.min() + jnp.any(x > 1, 1) + x.var(1),
-    "products": lambda x, k: jnp.einsum("bij,bkj->bki", x.reshape(2, 2, 4), x.reshape(2, 2, 4) ** 2),
+    "products": lambda x, k: jnp.einsum(
+        "bij,bkj->bki", x.reshape(2, 2, 4), x.reshape(2, 2, 4) ** 2
+    ),
     "transposed": lambda x, k: jnp.einsum("ji,kj->ik", x[:, :3], x[:2]) + (x[0] @ x) @ x[1],
     "tensors": lambda x, k: jnp.einsum("ijk,lj->ikl", x.reshape(2, 4, 2), x[:3]),
     "moves": lambda x, k: jnp.roll(x, 1, 1)[::-1, ::2].T @ jnp.tile(x[:2, :1], (2, 3)),
     "pad": lambda x, k: lax.pad(x, x[0, 0], [(1, -1, 1), (0, 2, 0)]),
     "cumulative": lambda x, k: x.cumsum(0) + lax.cumprod(x, 1, True) + lax.cumlogsumexp(x, 0),
-    "rows": lambda x, k: x.at[k].get(mode="clip") + x[k[0]] + x.at[k].get(mode="fill", fill_value=2.0),
+    "rows": lambda x, k: (
+        x.at[k].get(mode="clip") + x[k[0]] + x.at[k].get(mode="fill", fill_value=2.0)
+    ),
     "columns": lambda x, k: x[:, k[:4]] * x[k[:4], k[:4]] + x[:, PICKS[:4]].sum(),
     "along an axis": lambda x, k: jnp.take_along_axis(x, k[:4, None] % 4, 1),
-    "windows": lambda x, k: lax.dynamic_slice(x, (k[4], k[1]), (2, 3)) * lax.dynamic_slice(x, (k[0], 0), (2, 4))[:, 1:],
+    "windows": lambda x, k: (
+        lax.dynamic_slice(x, (k[4], k[1]), (2, 3)) * lax.dynamic_slice(x, (k[0], 0), (2, 4))[:, 1:]
+    ),
     "updates": lambda x, k: lax.dynamic_update_slice(x, x[:2, :2] ** 2, (k[1], k[0])),
     "add": lambda x, k: x.at[k].add(x[0] ** 2).at[k[0], 1].subtract(x[1, 1]).at[PICKS].add(x[2]),
-    "set": lambda x, k: x.at[k[np.array([0, 1, 4])]].set(x[:3] ** 2).at[k[4], 1].set(5.0).at[:, k[0]].set(x[0]),
+    "set": lambda x, k: (
+        x.at[k[np.array([0, 1, 4])]].set(x[:3] ** 2).at[k[4], 1].set(5.0).at[:, k[0]].set(x[0])
+    ),
     "segments": lambda x, k: jax.ops.segment_sum(x, k[:4], 4),
     "softmax": lambda x, k: jax.nn.softmax(x, 0) + jax.nn.log_softmax(x) + jax.nn.logsumexp(x, 0),
     "mapped softmax": lambda x, k: jax.vmap(jax.nn.log_softmax, 1)(x) + jnp.logaddexp(x, x[0]),
     "norms": lambda x, k: jnp.linalg.norm(x, axis=0, keepdims=True) + jnp.linalg.norm(x[0], 1),
-    "solve": lambda x, k: jnp.linalg.solve(spd(x), x[:, :2]).sum(1) + jnp.linalg.solve(spd(x), x[0]),
+    "solve": lambda x, k: (
+        jnp.linalg.solve(spd(x), x[:, :2]).sum(1) + jnp.linalg.solve(spd(x), x[0])
+    ),
     "mapped solve": lambda x, k: jax.vmap(lambda b: jnp.linalg.solve(spd(x) + x, b))(x),
     "determinants": lambda x, k: jnp.linalg.det(x) * jnp.linalg.slogdet(x)[1] + jnp.linalg.inv(x),
     "cholesky": lambda x, k: jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(spd(x)), x),
@@ -94,7 +107,9 @@ ONLY_TORCH = {
         x.reshape(1, 4, 2, 2), x.reshape(2, 2, 2, 2) ** 2, (2, 1), "SAME", **IMAGES
     ),
     "pooling": lambda x, k: (
-        lax.reduce_window(x.reshape(1, 4, 4, 1), -np.inf, lax.max, (1, 2, 3, 1), (1, 2, 1, 1), "SAME")
+        lax.reduce_window(
+            x.reshape(1, 4, 4, 1), -np.inf, lax.max, (1, 2, 3, 1), (1, 2, 1, 1), "SAME"
+        )
         + lax.reduce_window(x, 0.0, lax.add, (2, 1), (2, 1), "VALID")[..., None]
     ),
 }
@@ -140,7 +155,9 @@ def test_each_operation(name, case):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", SYSTEMS)
-@pytest.mark.parametrize("example", "cartpole hmc springs factors alignment dosing arm learner".split())
+@pytest.mark.parametrize(
+    "example", "cartpole hmc springs factors alignment dosing arm learner".split()
+)
 def test_the_gallery(name, example):
     check(name, *EXAMPLES[example].at(next(iter(EXAMPLES[example].sizes))))
 
@@ -160,7 +177,10 @@ def test_float32_and_a_tree_of_arguments(name):
         (lambda x: jnp.linalg.eigvalsh(spd(x)).sum(), "no spelling for eigh"),
         (lambda x: abs(jnp.fft.fft(x)).sum(), "values of the type complex"),
         (lambda x: jnp.sum(x * jax.random.normal(jax.random.key(0), 4)), "random numbers"),
-        (lambda x: (g := jax.custom_jvp(jnp.sin), g.defjvps(lambda t, *_: t), g(x).sum())[2], "rule"),
+        (
+            lambda x: (g := jax.custom_jvp(jnp.sin), g.defjvps(lambda t, *_: t), g(x).sum())[2],
+            "rule",
+        ),
     ],
 )
 @pytest.mark.parametrize("name", ["pytorch", "casadi"])

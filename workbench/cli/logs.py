@@ -7,10 +7,11 @@ import pandas as pd
 from workbench.cli import output
 from workbench.cli.programs import compared
 from workbench.cli.targets import UsageError
-from workbench.diagnostics.tables import Table, duration, records, times
+from workbench.diagnostics.tables import FORMATS, Table, duration, records, times
 from workbench.experiments import rerun as reruns
 from workbench.experiments import tables
 from workbench.experiments.export import export_log
+from workbench.experiments.history import regressions, table_of
 from workbench.experiments.log import DEFAULT_LOG, load_log, merge_logs
 from workbench.experiments.programs import program_named
 from workbench.experiments.redaction import for_sharing
@@ -58,6 +59,16 @@ def log(options: Namespace) -> bool:
     if options.json and not options.include_data:
         rows = for_sharing(rows, include_data=False)
     output.show(options, rows, _listing(rows))
+    return True
+
+
+def history(options: Namespace) -> bool:
+    """List the regressions in logs that span edits of a function, or releases of JAX."""
+    found = regressions(_selected(load_log(options.logs or [DEFAULT_LOG]), options), options.noise)
+    if options.json:
+        print(found.to_json(orient="records", date_format="iso", indent=1))
+    else:
+        print(FORMATS[options.format](table_of(found, options.noise)))
     return True
 
 

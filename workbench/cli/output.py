@@ -12,8 +12,8 @@ import pandas as pd
 
 from workbench.cli.targets import UsageError
 from workbench.diagnostics.tables import FORMATS, Table
-from workbench.experiments.compare import OUT_OF_REACH
 from workbench.experiments.export import as_json
+from workbench.experiments.variants import OUT_OF_REACH
 
 
 def say(progress: str) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from workbench.cli import doctor, instruments, lab, logs, programs, sweeps
 from workbench.compiler.rewrite import GROUPS
 from workbench.diagnostics.tables import FORMATS
+from workbench.experiments import rivals
+from workbench.experiments.history import NOISE
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.gallery import EXAMPLES
 from workbench.tuning.schedules import SCHEDULES
@@ -23,7 +25,8 @@ _PROGRAM = (
 )
 _SIZE = "a size of the gallery program (default: large), or a number for NAME_args to take"
 _STATUS = (
-    "The exit status is 1 if a program fails, differs or gives a NaN, and 2 for a wrong request."
+    "The exit status is 1 if a program fails, differs, gives a NaN or is slower than --against "
+    "allows, and 2 for a wrong request."
 )
 
 
@@ -57,15 +60,16 @@ def parser() -> argparse.ArgumentParser:
         "--module", type=Path, metavar="FILE", help="write the derivative for JAX alone, as NAME.py"
     )
 
-    add = command(programs.compare, _compared, _device, _logged, _table)
+    add = command(programs.compare, _compared, _device, _logged, _table, _noise)
     add("program", metavar="PROGRAM", help=_PROGRAM)
+    add("--against", type=Path, metavar="LOG", help="exit with 1 if it is slower than in this log")
 
     command(instruments.profile, _one_program, _device, _table)
     command(instruments.find_nan, _one_program, _device)
 
     command(programs.tune, _one_program, _search, _device, _logged)
 
-    add = command(sweeps.bench, _device, _logged, _table, _rules)
+    add = command(sweeps.bench, _device, _logged, _table, _rules, _rivals)
     add(
         "programs",
         nargs="*",
@@ -75,6 +79,12 @@ def parser() -> argparse.ArgumentParser:
     add("--size", help="only this size, such as large")
     add("--paper", action="store_true", help="the paper's 18 configurations, beside its figures")
     add("--config", type=Path, metavar="FILE", help="a Config, as JSON")
+    add(
+        "--gradbench",
+        type=Path,
+        metavar="FOLDER",
+        help="run the JAX programs of this checkout of GradBench, or those named",
+    )
     add("--no-eager", action="store_true", help="skip the slow un-jitted baseline")
     add("--report", type=Path, metavar="FILE", help="write a report: .html, .md or .tex")
 
@@ -105,6 +115,10 @@ def parser() -> argparse.ArgumentParser:
     add("--trials", action="store_true", help="list a search's trials too")
     add("--export", type=Path, metavar="FILE", help="write the rows as .csv or .parquet")
     add("--merge-into", type=Path, metavar="FILE", help="add the logs' rows to this one")
+
+    add = command(logs.history, _table, _selection, _noise)
+    add("logs", type=Path, nargs="*", metavar="FILE", help=f"default: {DEFAULT_LOG}")
+    add("--tag", action="append", default=[], help="only the rows with this tag")
 
     add = command(logs.rerun, _device, _table, _rules, _data)
     add("id", metavar="ID", help="the id of a row, or its start, as `workbench log` lists it")
@@ -145,14 +159,27 @@ def _compared(add: Add) -> None:
     add("--size", nargs="+", default=[None], help=f"{_SIZE}; or several")
     several = {"action": "append", "default": []}
     add("--config", type=Path, metavar="FILE", help="a Config, as JSON; may be repeated", **several)
-    add(
-        "--rival",
-        metavar="FILE.py:NAME",
-        help="your own implementation; may be repeated",
-        **several,
-    )
+    _rivals(add)
     _argnums(add)
     _rules(add)
+
+
+def _rivals(add: Add) -> None:
+    text = f"{', '.join(rivals.NAMES)}, or FILE.py:NAME for your own; may be repeated"
+    add("--rival", action="append", default=[], metavar="NAME", help=text)
+    text = "for a built-in rival to compile and finish a call (default: %(default)g)"
+    add(
+        "--rival-timeout",
+        type=_positive(float),
+        default=rivals.TIMEOUT_S,
+        metavar="SECONDS",
+        help=text,
+    )
+
+
+def _noise(add: Add) -> None:
+    text = "a time must grow by more than this share to be a regression (default: %(default)g)"
+    add("--noise", type=_positive(float), default=NOISE, metavar="SHARE", help=text)
 
 
 def _device(add: Add) -> None:

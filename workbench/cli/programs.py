@@ -8,13 +8,19 @@ import pandas as pd
 from workbench import tuning
 from workbench.api.calls import Argnums
 from workbench.cli import output
-from workbench.cli.targets import UsageError, config_from, target
+from workbench.cli.targets import UsageError, config_from, rivals_from, target
 from workbench.diagnostics import explanation
 from workbench.diagnostics.roofline.columns import limit_parts
+from workbench.diagnostics.tables import as_text
 from workbench.experiments import compare as comparisons
-from workbench.experiments import tables
+from workbench.experiments import history, tables
 from workbench.experiments.export import as_json
-from workbench.experiments.programs import function_in, program_named
+from workbench.experiments.log import load_log
+from workbench.experiments.programs import program_named
+from workbench.experiments.variants import COARSENED
+
+#: A time that looks like a regression may be of a busy moment, so it is measured this often.
+_MOST_RUNS = 3
 
 
 def argnums_in(options: Namespace, count: int) -> Argnums:
@@ -52,9 +58,9 @@ def explain(options: Namespace) -> bool:
 def compared(options: Namespace) -> pd.DataFrame:
     """With configs given, the default is measured beside them."""
     program, found = program_named(options.program), []
-    configs = {comparisons.COARSENED: config_from(None)}
+    configs = {COARSENED: config_from(None)}
     configs |= {str(path): config_from(path) for path in options.config}
-    rivals = {spec: function_in(spec) for spec in options.rival}
+    rivals = rivals_from(options)
     for size in options.size:
         with program.at(size) as (f, args, twin):
             rows = comparisons.compare(
@@ -63,12 +69,12 @@ def compared(options: Namespace) -> pd.DataFrame:
                 argnums=argnums_in(options, len(args)),
                 has_aux=options.has_aux,
                 config=configs,
-                rivals=rivals,
                 baseline=twin,
                 log=options.log,
                 tags=options.tag,
                 progress=output.say,
                 include_data=options.include_data,
+                **rivals,
             )
         found.append(rows)
     return pd.concat(found, ignore_index=True)
@@ -76,9 +82,27 @@ def compared(options: Namespace) -> pd.DataFrame:
 
 def compare(options: Namespace) -> bool:
     """Time the coarsened value and gradient beside JAX's."""
+    earlier = None if options.against is None else load_log(options.against)
     rows = compared(options)
-    output.show(options, rows, tables.comparison(rows))
-    return output.all_agree(rows)
+    if earlier is None or not output.all_agree(rows):
+        output.show(options, rows, tables.comparison(rows))
+        return output.all_agree(rows)
+    runs, again = [rows], Namespace(**vars(options) | {"rival": []})
+    while (found := history.against(earlier, pd.concat(runs), options.noise)) is not None:
+        if found.empty or len(runs) == _MOST_RUNS:
+            break
+        output.say("it looks slower than it was, so it is measured again")
+        runs.append(compared(again))
+    verdict = [] if found is None else [history.table_of(found, options.noise)]
+    output.show(options, rows, tables.comparison(rows), *verdict)
+    if found is None:
+        raise UsageError(
+            f"{options.against} has no measurement of {rows.program.iloc[0]} with these shapes, "
+            "types and variants on this kind of device; `workbench log` lists what it has"
+        )
+    if options.json:
+        output.say(as_text(*verdict))
+    return bool(found.empty)
 
 
 def tune(options: Namespace) -> bool:

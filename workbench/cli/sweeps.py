@@ -1,15 +1,16 @@
 """The commands that measure several programs. Each returns whether all went well."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 
 import pandas as pd
 
 from workbench.cli import output
-from workbench.cli.targets import UsageError, config_from
+from workbench.cli.targets import UsageError, config_from, rivals_from
 from workbench.config import check_optional
 from workbench.diagnostics.tables import inert
 from workbench.experiments import ablate as ablations
-from workbench.experiments import ablation, paper
+from workbench.experiments import ablation, gradbench, paper, tables
 from workbench.experiments import bench as benchmarks
 from workbench.experiments.programs import Program, program_named
 from workbench.gallery import BENCHMARKS
@@ -17,32 +18,49 @@ from workbench.gallery import BENCHMARKS
 
 def bench(options: Namespace) -> bool:
     """Time programs beside JAX, with and without the rewrites of loops and branches."""
-    programs = list(map(program_named, options.programs or BENCHMARKS))
-    config = config_from(options.config)
+    cases = _from_gradbench(options) if options.gradbench else _cases(options)
+    config, found = config_from(options.config), []
     if options.report is not None:
         output.check_report(options.report)
+    own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
+    own |= {"include_data": options.include_data, **rivals_from(options)}
+    for program, size in cases:
+        found.append(benchmarks.benchmark(program, size, config, **own))
+    if not found:
+        raise UsageError("none of these programs calls jax.grad")
+    rows = pd.concat(found, ignore_index=True)
+    beside = [paper.beside_the_paper(rows)] * options.paper
+    beside += [tables.beside_rivals(rows)] * bool(options.rival)
+    output.show(options, rows, benchmarks.summary(rows), *beside)
+    if options.report is not None:
+        title = "The phi-workbench benchmark"
+        output.write_report(rows, options.report, title, include_data=options.include_data)
+    return output.all_agree(rows)
+
+
+def _cases(options: Namespace) -> Iterator[tuple[Program, str | None]]:
     cases = [
         (program, size)
-        for program in programs
+        for program in map(program_named, options.programs or BENCHMARKS)
         for size in _sizes(program, options.size)
         if not options.paper or (program.spec, size) in paper.SPEEDUPS
     ]
     if not cases:
         wanted = "is in the paper" if options.paper else f"has the size {options.size!r}"
         raise UsageError(f"none of these programs {wanted}")
-    found = []
     for k, (program, size) in enumerate(cases, 1):
         output.say(f"{k} of {len(cases)}: {program.spec} {size or ''}".rstrip())
-        own = {"eager": not options.no_eager, "log": options.log, "tags": options.tag}
-        own["include_data"] = options.include_data
-        found.append(benchmarks.benchmark(program, size, config, **own))
-    rows = pd.concat(found, ignore_index=True)
-    beside = [paper.beside_the_paper(rows)] * options.paper
-    output.show(options, rows, benchmarks.summary(rows), *beside)
-    if options.report is not None:
-        title = "The phi-workbench benchmark"
-        output.write_report(rows, options.report, title, include_data=options.include_data)
-    return output.all_agree(rows)
+        yield program, size
+
+
+def _from_gradbench(options: Namespace) -> Iterator[tuple[Program, str | None]]:
+    names = gradbench.names_in(options.gradbench, options.programs)
+    if options.paper or (options.size and len(names) > 1):
+        raise UsageError("with --gradbench there is no --paper, and --size needs one PROGRAM")
+    for name in names:
+        for program, size in gradbench.cases(options.gradbench, name, options.size):
+            output.say(f"{name} {size}")
+            yield program, size
 
 
 def _sizes(program: Program, wanted: str | None) -> list[str | None]:

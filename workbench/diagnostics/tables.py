@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from workbench.diagnostics import latex
 from workbench.diagnostics.trace.views import escaped
 
 Row = dict[str, Any]
@@ -47,6 +48,8 @@ def memory(size: float | None) -> str:
 def times(ratio: float | None) -> str:
     if ratio is None or math.isnan(ratio):
         return "-"
+    if 0 < ratio < 0.0995:
+        return f"{ratio:.{1 - math.floor(math.log10(ratio))}f}x"
     return f"{ratio:.{2 if ratio < 9.995 else 1 if ratio < 99.95 else 0}f}x"
 
 
@@ -103,32 +106,11 @@ def as_markdown(table: Table) -> str:
     return "\n\n".join([lines, *map(escaped, table.notes)])
 
 
-_LATEX = str.maketrans(
-    {
-        **{c: f"\\{c}" for c in "&%$#_{}"},
-        # After the end of a row, either would be read as part of that command.
-        **{c: f"{{{c}}}" for c in "[]*"},
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "µ": r"\textmu{}",
-        "†": r"\dag{}",
-        "‡": r"\ddag{}",
-    }
-)
-
-
 def as_latex(table: Table) -> str:
-    def escaped(text: str) -> str:
-        return _one_line(text).translate(_LATEX)
-
-    head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows))
-    sides = "l" * table.names + "r" * (len(table.header) - table.names)
-    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-    return "\n\n".join(["\n".join([*lines, r"\end{tabular}"]), *map(escaped, table.notes)])
+    header, notes, *rows = (
+        list(map(_one_line, x)) for x in (table.header, table.notes, *table.rows)
+    )
+    return latex.table(header, rows, table.names, notes)
 
 
 def inert(table: pd.DataFrame) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -26,8 +27,9 @@ class Ratio(NamedTuple):
     high: float
 
 
-class Elsewhere(NamedTuple):
-    """A call that another process makes and times, so that no time goes on reaching it."""
+@dataclass(frozen=True)
+class Elsewhere:
+    """A call that gives results known already, and is timed apart, as by another process."""
 
     results: Any
     seconds: Callable[[int], float]

@@ -23,10 +23,11 @@ from workbench.diagnostics.trace.redaction import has_data
 from workbench.experiments import machine
 from workbench.experiments.ablation import Ablation
 from workbench.experiments.columns import frame
-from workbench.experiments.compare import COARSENED, Progress, compare
+from workbench.experiments.compare import Progress, compare
 from workbench.experiments.log import DEFAULT_LOG, LogError, load_log
 from workbench.experiments.programs import Program, at_sizes, of_function, program_named
 from workbench.experiments.runs import Tags, data_digest, described, labelled, labels, tags_of
+from workbench.experiments.variants import COARSENED
 from workbench.formats.database import FilePath
 from workbench.formats.trace import unpacked
 

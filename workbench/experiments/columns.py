@@ -11,7 +11,7 @@ from workbench.config import Config
 TEXT, REAL, WHOLE, FLAG = "string", "float64", "Int64", "boolean"
 TIME, SEQUENCE = "datetime64[us, UTC]", "object"
 
-#: The first release's logs lack these.
+#: The logs of the first two releases lack these.
 ADDED = {
     "limit_s": REAL,
     "limited_by": TEXT,
@@ -20,6 +20,7 @@ ADDED = {
     "traffic_s": REAL,
     "chain_s": REAL,
     "limit_omits": TEXT,
+    "digest": TEXT,
 }
 #: What differs from row to row.
 MEASUREMENT = {
@@ -99,9 +100,11 @@ def frame(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
 
 
 def checked_rows(table: Any) -> pd.DataFrame:
+    """`table` may be what `tune` returns, which has them as its `rows`."""
+    table = table if isinstance(table, pd.DataFrame) else getattr(table, "rows", table)
     if not isinstance(table, pd.DataFrame):
         raise TypeError(
-            f"expected a DataFrame from load_log or compare, not {type(table).__name__}"
+            f"expected a DataFrame from load_log or compare, or a Tuned, not {type(table).__name__}"
         )
     if absent := [name for name in ADDED if name not in table]:
         table = table.assign(**{x: pd.Series(index=table.index, dtype=ADDED[x]) for x in absent})

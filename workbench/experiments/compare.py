@@ -23,21 +23,18 @@ from workbench.experiments import rivals as others
 from workbench.experiments.baseline import by_jax, unjitted
 from workbench.experiments.columns import frame
 from workbench.experiments.log import DEFAULT_LOG, Writer
+from workbench.experiments.options import as_options
 from workbench.experiments.processes import Failed
 from workbench.experiments.redaction import with_data
+from workbench.experiments.rivals.systems import EAGER
 from workbench.experiments.runs import Run, Tags, Variant, tags_of
 from workbench.experiments.tables import Comparison
+from workbench.experiments.variants import AS_IS, BASELINE, COARSENED, OUT_OF_REACH, UNJITTED
 from workbench.formats.database import FilePath
 from workbench.warning import warn
 
-BASELINE, AS_IS, UNJITTED, COARSENED = "jit(grad)", "jit", "grad, no jit", "coarsened"
-
 Configs = Config | Sequence[Config] | Mapping[str, Config] | None
 Progress = Callable[[str], None]
-
-RIVAL_TIMEOUT_S = 120.0
-#: The statuses that say what a rival cannot do. They are findings, and no fault of the comparison.
-OUT_OF_REACH = "unsupported", "timeout", "memory"
 
 _EMPTY_CALL = "an empty call"
 #: A time under this many empty calls says more of the call than of the program.
@@ -52,7 +49,7 @@ def compare(
     config: Configs = None,
     sizes: Mapping[Any, Sequence[Any]] | None = None,
     rivals: others.Rivals = None,
-    rival_timeout_s: float = RIVAL_TIMEOUT_S,
+    rival_timeout_s: float = others.TIMEOUT_S,
     baseline: Function | None = None,
     device: DeviceLike = None,
     log: FilePath | None = DEFAULT_LOG,
@@ -71,8 +68,8 @@ def compare(
         config: A `Config`, several, or a mapping from a variant's name to its `Config`.
         sizes: From a size's name to the arguments at that size, in place of `args`.
         rivals: Other implementations, in a list or by name. "jax-forward", "pytorch",
-            "torch-compile" and "casadi" are made from `f`. A function of your own that returns
-            what `f` does is differentiated by JAX; any other must return the value and gradient.
+            "torch-compile", "casadi" and "jax-eager" are made from `f`. A function of your own that
+            returns what `f` does is differentiated by JAX; any other returns value and gradient.
         rival_timeout_s: The time in which a built-in rival must compile and finish a call.
         baseline: A function for JAX to differentiate in place of `f`.
         device: "cpu", "gpu" or "tpu". By default, JAX's.
@@ -86,15 +83,15 @@ def compare(
     configs, rivals, writer = _named(config_for(f, config)), others.named(rivals), Writer(log)
     _check_variants(f, configs, rivals, rival_timeout_s)
     rows, labels = [], tags_of(tags)
-    options = _options(rivals, baseline, rival_timeout_s)
+    options = as_options(rivals, baseline, rival_timeout_s)
     with devices.using(device):
         for size, own in _sized(args, sizes).items():
             subject = subject_of(f, own, keywords, argnums, has_aux)
             alike = partial(_like, subject, own, keywords)
             theirs = {name: x if isinstance(x, str) else alike(x) for name, x in rivals.items()}
             say = partial(_say, progress, subject.name + (f" {size}" if size else ""))
-            parts = {"baseline": baseline} | {f"rival {name}": x for name, x in rivals.items()}
-            parts |= {"rival_timeout_s": rival_timeout_s} if "rival_timeout_s" in options else {}
+            parts: Row = {f"rival {name}": x for name, x in rivals.items() if callable(x)}
+            parts["baseline"] = baseline
             shared = {"size": size, "tags": labels, "options": options}
             with ExitStack() as stack:
                 built = partial(others.variant_of, timeout_s=rival_timeout_s, stack=stack)
@@ -107,17 +104,6 @@ def compare(
     for row in (with_data(row) for row in rows if row["status"] not in ("ok", *OUT_OF_REACH)):
         warn(f"{row['variant']}: {row['message']}", RuntimeWarning)
     return Comparison(frame(rows))
-
-
-def _options(
-    rivals: Mapping[str, others.Rival], baseline: Function | None, timeout_s: float
-) -> str:
-    named = (
-        f"{key!r}: {repr(x) if isinstance(x, str) else name_of(x)}" for key, x in rivals.items()
-    )
-    options = [f"rivals={{{', '.join(named)}}}"] * bool(rivals)
-    options += [f"rival_timeout_s={timeout_s!r}"] * (timeout_s != RIVAL_TIMEOUT_S)
-    return ", ".join(options + [f"baseline={name_of(baseline)}"] * bool(baseline))
 
 
 def _like(subject: Subject, args: Any, keywords: Mapping[str, Any], f: Function) -> Function:
@@ -148,7 +134,8 @@ def _check_variants(
         raise TypeError(f"f must be a function, not {type(f).__name__}")
     if not (isinstance(timeout_s, int | float) and timeout_s > 0):
         raise ValueError(f"rival_timeout_s must be a positive number of seconds, not {timeout_s!r}")
-    names = [BASELINE, AS_IS, UNJITTED, _EMPTY_CALL, *configs, *rivals]
+    names = [BASELINE, AS_IS, _EMPTY_CALL, *configs, *rivals]
+    names += [UNJITTED] * (rivals.get(UNJITTED) != EAGER)
     for name in (name for name in names if names.count(name) > 1):
         raise ValueError(f"the name {name!r} is taken by another variant")
 
@@ -183,7 +170,7 @@ def _variants(
     jitted = AS_IS if subject.argnums is None else BASELINE
     baseline = jitted if first.executable.compiled else UNJITTED
     expected, failed = first.executable.call(), []
-    for name, rival in rivals.items():
+    for name, rival in (x for x in rivals.items() if x[0] != baseline):
         say(f"compiling {name}")
         try:
             own[name] = built(rival, subject, f, expected)

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from workbench.experiments.columns import checked_rows, settings_of
-from workbench.formats.trace import unpacked
 
 _LONGEST = 60
 _AUTOMATIC = r"coarsened|default|config \d+"
@@ -24,24 +23,31 @@ def in_order(table: Any) -> pd.DataFrame:
 def named(table: Any) -> pd.DataFrame:
     """The rows in the order that they were measured, with a `label` for each variant.
 
-    Where one name would stand for several things, `size` gains the shapes, `program` a checksum,
-    and `label` the settings. Where one config has several names, it keeps the first, which is
-    also its `series`.
+    Where one name would stand for several things, `size` gains the shapes, `program` a checksum or
+    a version, and `label` the settings. The function's own `name` is kept. Where one config has
+    several names, it keeps the first, which is also its `series`.
     """
     rows = in_order(table)
 
     def is_ambiguous(column: str, *by: str) -> pd.Series:
         return rows.groupby(list(by), dropna=False)[column].transform("nunique") > 1
 
+    rows["name"], rows["is_value"] = rows.program, rows.argnums == "null"
+    is_other = is_ambiguous("is_value", "program") & rows.is_value
+    rows["program"] = rows.program.mask(is_other, rows.program + " (value)")
     rows["function"] = _functions(rows)
-    is_other = is_ambiguous("function", "program") & rows.function.notna()
+    # Another JAX may trace the same function into other operations.
+    is_other = is_ambiguous("function", "program", "jax")
     rows["program"] = rows.program.mask(is_other, rows.program + " " + rows.function)
     shapes = rows.shapes.str.slice(1, -1).str.replace(" ", "").map(_shortened).astype("string")
     with_shapes = ((rows["size"] + " ").fillna("") + shapes).astype("string")
     rows["size"] = rows["size"].mask(is_ambiguous("shapes", "program", "size"), with_shapes)
-    # Another JAX may trace the same function into other operations.
-    is_other = is_ambiguous("fingerprint", "program", "size", "jax") & rows.fingerprint.notna()
-    rows["program"] = rows.program.mask(is_other, rows.program + " " + rows.fingerprint.str[-4:])
+    # What is left is a constant that was changed, or a function that it calls.
+    alike = rows.groupby(["program", "size", "jax"], dropna=False).fingerprint
+    versions = alike.transform(lambda x: pd.factorize(x)[0] + 1).astype(int)
+    rows["program"] = rows.program.mask(
+        versions > 1, rows.program + ", version " + versions.astype("string")
+    )
     rows["label"] = rows["series"] = _one_name_each(rows)
     compared = rows[(rows.kind != "trial") & rows.config.notna()]
     texts = compared.config.map(lambda x: _shortened(settings_text(x)) or "defaults").astype(
@@ -49,25 +55,14 @@ def named(table: Any) -> pd.DataFrame:
     )
     is_needy = texts.groupby([compared.program, compared.label]).transform("nunique") > 1
     rows["label"] += (" (" + texts[is_needy] + ")").reindex(rows.index).fillna("")
-    return rows.drop(columns="function")
+    return rows.drop(columns=["function", "is_value"])
 
 
 def _functions(rows: pd.DataFrame) -> pd.Series:
-    """A checksum that is the same for one function at any size, if it has more than one form."""
-    has_several = rows.groupby("program").fingerprint.transform("nunique") > 1
-    traced = rows[has_several & rows.trace.notna()].drop_duplicates("fingerprint")
-    texts = dict(zip(traced.fingerprint, map(_lines_of, traced.trace), strict=True))
-    sums = {key: zlib.crc32(repr(text).encode()) for key, text in texts.items() if any(text)}
-    source = rows.fingerprint.map(sums).groupby(rows.run).transform("first")
-    keys = zip(source, rows.x64, rows.argnums, strict=True)
-    found = (None if pd.isna(x[0]) else f"{zlib.crc32(repr(x).encode()) % 2**16:04x}" for x in keys)
-    return pd.Series(list(found), rows.index, dtype="string")
-
-
-def _lines_of(packed: str) -> list[str]:
-    trace = unpacked(packed)
-    used = {line.get("source") for stage in trace["stages"][:1] for line in stage["lines"]}
-    return sorted({trace["sources"][k]["text"].strip() for k in used - {None}})
+    """A checksum that is the same for one function at any size."""
+    keys = zip(rows.digest.fillna(""), rows.x64, rows.argnums, strict=True)
+    sums = [f"{zlib.crc32(repr(key).encode()) % 2**16:04x}" for key in keys]
+    return pd.Series(sums, rows.index, dtype="string")
 
 
 def _one_name_each(rows: pd.DataFrame) -> pd.Series:

@@ -7,9 +7,9 @@ Differentiable Programming", OOPSLA 2021, doi:10.1145/3485507.
 import pandas as pd
 
 from workbench.diagnostics.tables import Table, times
-from workbench.experiments.bench import WITHOUT_PHI, cases
-from workbench.experiments.compare import COARSENED, UNJITTED
-from workbench.experiments.tables import interval
+from workbench.experiments.bench import cases
+from workbench.experiments.tables import interval, over, rivals_of
+from workbench.experiments.variants import COARSENED, WITHOUT_PHI
 
 #: For each program and size, on the paper's server and on its laptop.
 SPEEDUPS = {
@@ -36,22 +36,25 @@ SPEEDUPS = {
 _NOTES = (
     "The paper's figures are from Table 3 of Shen et al., OOPSLA 2021, doi:10.1145/3485507.",
     "The baselines differ. The paper's is a Kotlin tool that overloads operators and pays for "
-    "each one at run time. Ours is jax.jit(jax.value_and_grad(f)), which has already removed that "
-    "cost. The last column is over JAX with no jit, which is nearer to the paper's baseline; "
-    "most of that gain is jit's own.",
+    "each one at run time, as eager PyTorch does. So a figure over pytorch is in the paper's own "
+    "terms, and one over JAX with no jit is near them. Most of such a gain is any compiler's: "
+    "jax.jit(jax.value_and_grad(f)), called jit(grad), has already removed that cost.",
     "The programs are written from the paper's descriptions, and walker stands in for QWOP.",
 )
 
 
 def beside_the_paper(rows: pd.DataFrame) -> Table:
     """A line for each of the paper's configurations that the benchmark's `rows` have."""
-    cells = []
-    for case in cases(rows):
+    found = [x for x in cases(rows) if (x[COARSENED]["program"], x[COARSENED]["size"]) in SPEEDUPS]
+    rivals = dict.fromkeys(name for case in found for name in rivals_of(list(case.values())))
+    names, cells = sorted(rivals, key=lambda name: name != "pytorch"), []
+    for case in found:
         ours = case[COARSENED]
-        if (key := (ours["program"], ours["size"])) in SPEEDUPS:
-            eager = case[UNJITTED]["time_s"] / ours["time_s"] if UNJITTED in case else None
-            own = times(ours["speedup"]), interval(ours), times(case[WITHOUT_PHI]["speedup"])
-            cells.append([*key, *map(times, SPEEDUPS[key]), *own, times(eager)])
+        key = ours["program"], ours["size"]
+        own = times(ours["speedup"]), interval(ours), times(case[WITHOUT_PHI]["speedup"])
+        others = (over(ours, case.get(name)) for name in names)
+        cells.append([*key, *map(times, SPEEDUPS[key]), *own, *others])
     header = ["program", "size", "paper, server", "paper, laptop"]
-    header += ["ours, over jit(grad)", "95% interval", "without phi", "ours, over no jit"]
+    header += ["ours, over jit(grad)", "95% interval", "without phi"]
+    header += [f"ours, over {name.removeprefix('grad, ')}" for name in names]
     return Table(header, cells, 2, _NOTES)

@@ -68,10 +68,11 @@ class Process:
         raise Failed("timeout", f"it took more than {timeout:.0f} s")
 
     def _family(self) -> list[psutil.Process]:
-        """It may start a compiler. On Windows, a virtual environment's Python starts the real one."""
+        """It may start a compiler, and on Windows a virtual environment's Python starts another."""
         with suppress(psutil.Error):
             if self.popen.poll() is None:
-                return [own := psutil.Process(self.popen.pid), *own.children(recursive=True)]
+                own = psutil.Process(self.popen.pid)
+                return [own, *own.children(recursive=True)]
         return []
 
     def _resident(self) -> int:

@@ -1,6 +1,8 @@
 """A run: the rows that one comparison or one search adds to the log."""
 
+import ast
 import hashlib
+import inspect
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,8 +15,10 @@ import jax
 import numpy as np
 import pandas as pd
 
+from workbench.api.calls import unbound
 from workbench.api.models import posterior_of
 from workbench.api.subject import Executable, Subject
+from workbench.compiler.frontend.python.source import definition_of
 from workbench.compiler.rewrite import GROUPS
 from workbench.config import Config, decision_named
 from workbench.diagnostics.agreement import as_numbers
@@ -35,6 +39,7 @@ Tags = str | Iterable[str] | Mapping[str, Any] | None
 
 #: A rival whose call takes more seconds than this is timed alone, and has no interval.
 SLOWEST_IN_TURNS = 2.0
+_ALONE = "It is too slow to take turns with the others, so its speedup has no interval."
 
 _labels: ContextVar[Row | None] = ContextVar("labels", default=None)
 
@@ -147,7 +152,7 @@ class Run:
             "temp_bytes": executable.temp_bytes if executable.compiled else variant.peak_bytes,
             "error": variant.error,
             "status": variant.status,
-            "message": variant.message,
+            "message": f"{variant.message} {_ALONE * bool(variant.samples)}".strip(),
             **limit_columns(executable, took),
         }
         if compilation := executable.compilation:
@@ -172,11 +177,21 @@ def config_columns(config: Config) -> Row:
     }
 
 
+def _digest(subject: Subject) -> str:
+    """Of the function's own source and its kinds of arithmetic, so it is the same at any size."""
+    f = posterior.model if (posterior := posterior_of(subject.f)) else subject.f
+    code = getattr(inspect.unwrap(unbound(f)), "__code__", None)
+    node = code and definition_of(code)
+    texts = [node and ast.unparse(node), subject.is_traceable and subject.traced.outline_digest]
+    return hashlib.blake2b(repr(texts).encode(), digest_size=8).hexdigest()
+
+
 def described(subject: Subject) -> Row:
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(subject.choices[0])]
     return {
         "program": subject.name,
         "fingerprint": subject.fingerprint() if subject.is_traceable else None,
+        "digest": _digest(subject),
         "shapes": json.dumps([each.shape for each in types]),
         "dtypes": json.dumps([str(each.dtype) for each in types]),
         "argnums": json.dumps(np.asarray(subject.argnums).tolist()),

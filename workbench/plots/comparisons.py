@@ -1,5 +1,8 @@
 """Plots of variants beside each other."""
 
+import json
+import math
+
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -7,22 +10,33 @@ from plotly.subplots import make_subplots
 from workbench.compiler.rewrite import GROUPS
 from workbench.diagnostics.tables import duration, memory
 from workbench.experiments.ablation import cases_in, passes_in, worths
-from workbench.experiments.compare import BASELINE
-from workbench.experiments.labels import named
-from workbench.plots.style import PALETTE, cases, colours, count, finished, logarithmic, ratio, text
+from workbench.experiments.labels import in_order, named
+from workbench.experiments.variants import BASELINE
+from workbench.plots.style import (
+    PALETTE,
+    cases,
+    colours,
+    count,
+    finished,
+    logarithmic,
+    ratio,
+    text,
+    what_was_timed,
+)
 from workbench.tuning.search import ALONE
 
 
 def _compared(rows: pd.DataFrame) -> pd.DataFrame:
     rows = named(rows)
-    return rows[(rows.kind == "comparison") & rows.speedup_low.notna()]
+    return rows[(rows.kind == "comparison") & rows.speedup.notna() & (rows.status != "not finite")]
 
 
 def speedups(rows: pd.DataFrame) -> go.Figure:
     """Each variant's speedup, with its 95% interval. A cross marks one whose result differs."""
     rows = _compared(rows)
     rows = rows[rows.variant != rows.baseline]
-    other = (" (over " + rows.baseline + ")").where(rows.baseline != BASELINE, "")
+    usual = rows.baseline.iloc[0] if rows.baseline.nunique() == 1 else BASELINE
+    other = (" (over " + rows.baseline + ")").where(rows.baseline != usual, "")
     rows = rows.assign(case=cases(rows) + (": " + rows.label + other).map(text).astype("string"))
     figure = go.Figure()
     for variant, own in rows.groupby("series", sort=False):
@@ -33,8 +47,8 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
             mode="markers",
             marker={"size": 9, "symbol": ["circle" if x == "ok" else "x" for x in own.status]},
             error_x={
-                "array": (own.speedup_high - own.speedup).tolist(),
-                "arrayminus": (own.speedup - own.speedup_low).tolist(),
+                "array": (own.speedup_high - own.speedup).fillna(0).tolist(),
+                "arrayminus": (own.speedup - own.speedup_low).fillna(0).tolist(),
             },
             hovertemplate="%{y}: %{x:.3r}x",
         )
@@ -43,9 +57,9 @@ def speedups(rows: pd.DataFrame) -> go.Figure:
     order = {"categoryorder": "array", "categoryarray": list(rows.case.unique())}
     return finished(
         figure,
-        "Speedups, with 95% intervals",
+        f"Speedups of {what_was_timed(rows)}, with 95% intervals",
         "a comparison",
-        xaxis=logarithmic(f"speedup over {BASELINE}", [1, *rows.speedup], ratio),
+        xaxis=logarithmic(f"speedup over {text(usual)}", [1, *rows.speedup], ratio),
         yaxis={"type": "category", "autorange": "reversed", **order},
         showlegend=False,
         height=max(200, 110 + 22 * rows.case.nunique()),
@@ -79,7 +93,7 @@ def ablation(rows: pd.DataFrame) -> go.Figure:
     order = {"categoryorder": "array", "categoryarray": list(map(text, names))}
     return finished(
         figure,
-        "What each pass is worth, with 95% intervals",
+        f"What each pass is worth to {what_was_timed(in_order(rows))}, with 95% intervals",
         "an ablation",
         xaxis=logarithmic("time without the pass, over the time with it", [1, *found.worth], ratio),
         yaxis={"type": "category", "autorange": "reversed", "tickson": "boundaries", **order},
@@ -91,9 +105,14 @@ def ablation(rows: pd.DataFrame) -> go.Figure:
 
 def scaling(rows: pd.DataFrame) -> go.Figure:
     """Time against the problem's size, for each variant that was measured at several sizes."""
-    rows = _compared(rows).dropna(subset="size")
-    rows = rows[rows.groupby("program")["size"].transform("nunique") > 1]
-    numbers = pd.to_numeric(rows["size"], errors="coerce")
+    has_no_name = in_order(rows)["size"].isna()
+    rows = _compared(rows)
+    extents = rows["size"].fillna("") + rows.shapes
+    rows = rows[extents.groupby(rows.name).transform("nunique") > 1]
+    title, numbers = "size", pd.to_numeric(rows["size"], errors="coerce")
+    if has_no_name[rows.index].any():
+        title = "numbers in the arguments"
+        numbers = rows.shapes.map(lambda x: max(sum(map(math.prod, json.loads(x))), 1))
     is_numeric = bool(numbers.notna().all() and (numbers > 0).all())
     rows = rows.assign(case=cases(rows, has_size=False), x=numbers if is_numeric else rows["size"])
     figure, colour, dashes = go.Figure(), colours(), ("dot", "solid", "dash", "dashdot")
@@ -114,10 +133,10 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
         figure,
         "Time against size",
         "a program at several sizes",
-        xaxis=logarithmic("size", numbers, count)
+        xaxis=logarithmic(title, numbers, count)
         if is_numeric
         else {"title_text": "size", "type": "category"},
-        yaxis=logarithmic("time of a call", rows.time_s, duration),
+        yaxis=logarithmic(f"time of {what_was_timed(rows)}", rows.time_s, duration),
     )
 
 
@@ -149,7 +168,7 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
         "a measurement",
         xaxis={"title_text": "compile time", "ticksuffix": " s", "rangemode": "tozero"},
         xaxis2=logarithmic("temporary memory", rows.temp_bytes.clip(1), memory),
-        yaxis=logarithmic("time of a call", rows.time_s, duration),
+        yaxis=logarithmic(f"time of {what_was_timed(rows)}", rows.time_s, duration),
         yaxis2=logarithmic("", rows.time_s, duration),
     )
 
@@ -189,7 +208,7 @@ def segment_limit(rows: pd.DataFrame) -> go.Figure:
             "nodes of the derivatives", [*rows.derivative_tree, *rows.derivative_dag], count
         ),
         yaxis2={
-            "title_text": "time of a call",
+            "title_text": f"time of {what_was_timed(rows)}",
             "tickformat": "~s",
             "ticksuffix": "s",
             "rangemode": "tozero",

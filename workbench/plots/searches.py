@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from workbench.diagnostics.tables import records
 from workbench.experiments.columns import settings_of
 from workbench.experiments.labels import named
-from workbench.plots.style import cases, colours, finished, logarithmic, ratio, text
+from workbench.plots.style import cases, colours, finished, logarithmic, ratio, text, what_was_timed
 from workbench.tuning.confirm import DEFAULT
 
 _MOST_DECISIONS = 7
@@ -43,7 +43,7 @@ def best_so_far(rows: pd.DataFrame) -> go.Figure:
         )
     return finished(
         figure,
-        "Best so far",
+        f"Best so far, for {what_was_timed(rows)}",
         "a search",
         xaxis={"title_text": "time into the search", "ticksuffix": " s", "rangemode": "tozero"},
         yaxis={"title_text": "speedup over the default", "ticksuffix": "x", "rangemode": "tozero"},
@@ -103,7 +103,7 @@ def contributions(rows: pd.DataFrame) -> go.Figure:
     order = {"categoryorder": "array", "categoryarray": table.label.tolist()}
     return finished(
         figure,
-        "Each pass's contribution",
+        f"Each pass's contribution to {what_was_timed(rows)}",
         "a search, or a comparison with and without phi-calculus",
         xaxis=axis | {"range": [ends.min() - room, ends.max() + room]},
         yaxis={"type": "category", "autorange": "reversed", **order},

@@ -39,6 +39,18 @@ def cases(rows: pd.DataFrame, *, has_size: bool = True) -> pd.Series:
     return label.str.replace("  ", " ").str.strip().map(text).astype("string")
 
 
+def what_was_timed(rows: pd.DataFrame) -> str:
+    """Where there are both, the names of the programs tell them apart."""
+    is_value = rows.argnums == "null"
+    return (
+        "a call"
+        if is_value.nunique() > 1
+        else "the value"
+        if is_value.any()
+        else "the value and gradient"
+    )
+
+
 def finished(figure: go.Figure, title: str, needs: str, **layout: Any) -> go.Figure:
     """It has no background and grey text, so that it suits a light page and a dark one."""
     keep_plots()

@@ -24,18 +24,25 @@ from workbench.diagnostics.tables import (
 )
 from workbench.diagnostics.trace import views
 from workbench.experiments import ablation, bench, tables
-from workbench.experiments.compare import COARSENED
+from workbench.experiments import history as histories
 from workbench.experiments.labels import in_order, named
 from workbench.experiments.paper import beside_the_paper
 from workbench.experiments.redaction import for_sharing
+from workbench.experiments.variants import COARSENED
 from workbench.formats.database import FilePath
 from workbench.formats.trace import unpacked
+from workbench.reports import setting
+from workbench.reports.histories import history
 from workbench.reports.mathml import typeset
 from workbench.reports.script import script_of
+from workbench.reports.setting import case_of
 from workbench.tuning import Tuned
 from workbench.tuning.confirm import REJECTED
 
-_TABLE_FORMATS = {".md": as_markdown, ".tex": as_latex}
+__all__ = ["history", "report"]
+
+#: How a table is written, and its heading.
+_TABLE_FORMATS = {".md": (as_markdown, "## {}"), ".tex": (as_latex, r"\subsubsection*{{{}}}")}
 #: Past this many programs and sizes, the table says it better than a sentence for each.
 _MOST_HEADLINES = 4
 
@@ -52,13 +59,14 @@ def report(
     A `path` that ends in `.html` gets the whole report. `.md` and `.tex` get its tables, and
     `.py` the script that measures it all again. It holds your data only with `include_data`.
     """
-    rows, path = in_order(rows.rows if isinstance(rows, Tuned) else rows), Path(path)
+    rows, path = in_order(rows), Path(path)
     check_name(path)
     if rows.empty:
         raise ValueError("there are no measurements to report")
     rows = for_sharing(rows, include_data=include_data)
-    if write := _TABLE_FORMATS.get(path.suffix.lower()):
-        text = "\n\n".join(map(write, _tables(rows).values())) + "\n"
+    if path.suffix.lower() in _TABLE_FORMATS:
+        write, heading = _TABLE_FORMATS[path.suffix.lower()]
+        text = "\n".join(f"{heading.format(x)}\n\n{write(y)}\n" for x, y in _tables(rows).items())
     elif path.suffix.lower() == ".py":
         text = script_of(rows)
     else:
@@ -98,7 +106,7 @@ def _page(rows: pd.DataFrame, title: str) -> str:
         tables=_tables(rows),
         figures=[json.loads(figure.to_json()) for figure in figures if figure.data],
         programs=list(_programs(labelled)),
-        machines=_machines(rows),
+        has_rivals=bool(tables.beside_rivals(rows).rows),
         has_search=bool((rows.kind == "trial").any()),
         script=script_of(rows),
         plotly=Markup(get_plotlyjs()),
@@ -126,17 +134,13 @@ def _merit(row: Row) -> tuple[bool, float]:
     return row["status"] == "ok", row["speedup"]
 
 
-def _case(row: Row) -> str:
-    return f"{row['program']} {row['size'] or ''}".strip()
-
-
 def _headlines(rows: pd.DataFrame) -> Iterator[str]:
     by = ["program", "size", "device", "device_kind", "machine", "jax", "baseline"]
     # An ablation's program is the one with every pass.
     is_ablated = (rows.origin == "ablate") & (rows.variant != COARSENED)
     found = _ours(rows[(rows.variant != rows.baseline) & ~is_ablated], by)
     for row in found if len(found) <= _MOST_HEADLINES else ():
-        start = f"{_case(row)} on {row['device']}, with JAX {row['jax']}: {row['label']}"
+        start = f"{case_of(row)} on {row['device']}, with JAX {row['jax']}: {row['label']}"
         start += f", the quickest of {row['variants']} configs," * (row["variants"] > 1)
         figures = f"{times(row['speedup'])}, 95% interval {tables.interval(row)}"
         if len(runs := row["speedups"]) > 1:
@@ -157,9 +161,15 @@ def _tables(rows: pd.DataFrame) -> dict[str, Table]:
     found = {
         "Beside the paper": beside_the_paper(rows),
         "The benchmark": bench.summary(rows),
+        "Beside other systems": tables.beside_rivals(rows),
         "What each pass is worth": ablation.table_of(rows),
         "Measurements": tables.comparison(rows[rows.kind == "comparison"]),
         "Searches": _searches(named(rows[rows.kind == "trial"])),
+        "When compiling pays off": setting.paying_off(rows),
+        "Regressions": histories.table_of(histories.regressions(rows)),
+        "What was measured": setting.subjects(rows),
+        "The variants": setting.variants(rows),
+        "The machine": setting.machines(rows),
     }
     return {name: table for name, table in found.items() if table.rows}
 
@@ -175,7 +185,7 @@ def _searches(trials: pd.DataFrame) -> Table:
         )
         cells.append(
             [
-                *(_case(last), last["strategy"], last["schedule"]),
+                *(case_of(last), last["strategy"], last["schedule"]),
                 *map(str, counts),
                 duration(last["elapsed_s"]),
                 times(last["best_speedup"]),
@@ -193,19 +203,9 @@ def _programs(rows: pd.DataFrame) -> Iterator[dict[str, Any]]:
         trace = unpacked(row["trace"])
         sections = [x for x in views.sections(trace) if x.title != "Generated code"]
         yield {
-            "heading": f"{_case(row)}: {row['label']}",
+            "heading": f"{case_of(row)}: {row['label']}",
             "summary": views.summary(trace),
             "source": "\n".join(f"{x['line']:>4}  {x['text']}" for x in trace["sources"]),
             "code": trace["code"] or trace["scheduled_code"] or "It is left to JAX as it is.",
             "derivation": Markup(views.html_of(sections, typeset)),
         }
-
-
-def _machines(rows: pd.DataFrame) -> Table:
-    names = ["machine", "device", "device_kind", "jax", "jaxlib", "python", "workbench"]
-    days = rows.measured_at.dt.strftime("%Y-%m-%d")
-    cells = [
-        [*own, " to ".join(dict.fromkeys([dates.min(), dates.max()]))]
-        for own, dates in days.groupby([rows[name] for name in names], sort=False)
-    ]
-    return Table([*(x.replace("_", " ") for x in names), "measured"], cells, len(names) + 1)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from workbench.compiler.frontend import syntax
 from workbench.diagnostics.tables import Row, records
+from workbench.experiments.options import rivals_in, timeout_in
 from workbench.experiments.recipe import PRELUDE
 from workbench.formats.trace import unpacked
 from workbench.gallery import EXAMPLES
@@ -18,14 +19,14 @@ _START = """\
 # The functions here come from a log, so read them first if that is not your own.
 # It runs on stand-in data wherever it calls `stand_in`, so its times may differ from the report's.
 """
-_END = 'print(pd.concat(measured)[["program", "size", "variant", "time_s", "speedup"]].to_string())'
+_STAND_INS = "stand-in data"
+_WARNING = "These ran on made-up numbers, and not on the data that the report was measured on."
 
 
 def script_of(rows: pd.DataFrame) -> str:
-    """Each run is a paragraph. One that was made twice is there once."""
+    """Each run is a paragraph, which prints its table. One that was made twice is there once."""
     runs = ("\n".join(_lines(records(own))) for _, own in rows.groupby("run", sort=False))
-    head = _START + PRELUDE.replace("import sympy", "import pandas as pd\nimport sympy")
-    return "\n\n".join([head, "measured = []", *dict.fromkeys(runs), _END]) + "\n"
+    return "\n\n".join([_START + PRELUDE, *dict.fromkeys(runs)]) + "\n"
 
 
 def _lines(run: list[Row]) -> Iterator[str]:
@@ -39,7 +40,13 @@ def _lines(run: list[Row]) -> Iterator[str]:
         *call["setup"],
         *(text or f"# Add the pass {name!r} here, as it was." for name, text in passes),
         *_subject(first, call["parts"]),
-        *_measuring(run, call["parts"]),
+    ]
+    title = f"\n{first['program']} {first['size'] or ''}".rstrip()
+    is_made_up = any("stand_in(" in text for text in body)
+    tags = (*first["tags"], *[_STAND_INS] * is_made_up)
+    body += [
+        f"print({title + f', on {_STAND_INS}. {_WARNING}' * is_made_up!r})",
+        *_measuring(run, call["parts"], tuple(dict.fromkeys(tags))),
         *(f"wb.extend.unregister({name!r})" for name, text in passes if text),
     ]
     yield from (f"    {line}".rstrip() for text in body for line in text.split("\n"))
@@ -85,26 +92,54 @@ def _literal_keywords(text: str) -> str | None:
         return None
 
 
-def _measuring(run: list[Row], parts: dict[str, Any]) -> Iterator[str]:
+def _measuring(run: list[Row], parts: dict[str, Any], tags: tuple[str, ...]) -> Iterator[str]:
     first = run[0]
     shared = f"argnums={json.loads(first['argnums'])!r}" + ", has_aux=True" * bool(first["has_aux"])
-    shared += f", device={first['device']!r}" + f", tags={first['tags']!r}" * bool(first["tags"])
+    shared += f", device={first['device']!r}" + f", tags={tags!r}" * bool(tags)
     if first["strategy"]:
         search = ", ".join(f"{name}={first[name]!r}" for name in ("strategy", "schedule", "seed"))
         if (options := _literal_keywords(first["options"] or "")) is None:
             yield f"# It may also need: {_remark(first['options'])}"
         arguments = ", ".join(filter(None, ["_f, *_args", shared, search, options]))
         yield f"wb.tune({arguments})"
-    others = [f"{key}={parts[key]}" for key in ("rivals", "baseline") if parts.get(key)]
-    if first["target"] in EXAMPLES and "baseline" not in parts and not first["strategy"]:
-        others.append(f"baseline=EXAMPLES[{first['target']!r}].baseline({first['size']!r})")
-    if first["options"] and not first["strategy"] and (not parts or None in parts.values()):
-        yield f"# It may also need: {_remark(first['options'])}"
     configs = [row for row in run if row["config"] and row["kind"] == "comparison"]
-    if configs:
+    if configs and first["origin"] == "ablate":
+        yield f"print(wb.ablate({_ablated(configs)}, {shared}, resume=False))"
+    elif configs:
+        others = [f"{key}={parts[key]}" for key in ("rivals", "baseline") if parts.get(key)]
+        if first["target"] in EXAMPLES and "baseline" not in parts and not first["strategy"]:
+            others.append(f"baseline=EXAMPLES[{first['target']!r}].baseline({first['size']!r})")
+        elif parts.get("baseline", "") is None:
+            yield f"print({_left_out('The function for the baseline')!r})"
+        if (rivals := rivals_in(first["options"])) and not parts.get("rivals"):
+            yield from _rivals(rivals, parts)
+            others.append("rivals=_rivals")
+        others += [f"rival_timeout_s={x!r}" for x in [timeout_in(first["options"])] if x]
         yield "_configs = {"
         yield from (f"    {x['variant']!r}: wb.Config.from_json({x['config']!r})," for x in configs)
         yield "}"
         given = f"sizes={{{first['size']!r}: _args}}" if first["size"] else "*_args"
-        arguments = ", ".join(["_f", given, shared, "config=_configs", *others])
-        yield f"measured.append(wb.compare({arguments}))"
+        yield f"print(wb.compare({', '.join(['_f', given, shared, 'config=_configs', *others])}))"
+
+
+def _left_out(what: str) -> str:
+    return f"{what} is left out, since the log has no code for it. Add it to this script."
+
+
+def _rivals(rivals: dict[str, str | None], parts: dict[str, Any]) -> Iterator[str]:
+    yield "_rivals = {}"
+    for name, built_in in rivals.items():
+        if code := repr(built_in) if built_in else parts.get(f"rival {name}"):
+            yield f"_rivals[{name!r}] = {code}"
+        else:
+            yield f"print({_left_out(f'The rival {name}')!r})"
+
+
+def _ablated(configs: list[Row]) -> str:
+    """The arguments of `ablate` that say what is measured."""
+    first, passes = configs[0], [x["variant"].removeprefix("without ") for x in configs[1:]]
+    program = f"{{{first['program']!r}: (_f, lambda *_: _args)}}"
+    program = f"[{first['target']!r}]" if first["target"] in EXAMPLES else program
+    sizes = f", sizes=[{first['size']!r}]" * bool(first["size"])
+    config = f"config=wb.Config.from_json({first['config']!r})"
+    return f"{program}{sizes}, seeds=[{first['seed'] or 0}], passes={passes!r}, {config}"

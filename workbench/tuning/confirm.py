@@ -10,8 +10,8 @@ from workbench.api.calls import Function, wrapped
 from workbench.api.subject import Executable
 from workbench.diagnostics.agreement import as_numbers, excess_error
 from workbench.diagnostics.timing import Ratio, interleaved, paired_ratio, seconds
-from workbench.experiments.compare import AS_IS, BASELINE
 from workbench.experiments.runs import Variant
+from workbench.experiments.variants import AS_IS, BASELINE
 from workbench.tuning.evaluate import Evaluator
 from workbench.tuning.problem import Problem, canonical
 from workbench.tuning.space import Settings, Trial

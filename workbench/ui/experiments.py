@@ -108,7 +108,11 @@ class Experiments:
                 }
             case {"about": "plot", "name": name, "ids": ids}:
                 rows = self.rows()
-                return _PLOTS[name](rows[rows.id.isin(ids)]).to_json()
+                chosen = rows[rows.id.isin(ids)]
+                # These two are of the same function at other sizes, or before it was edited.
+                if keys := {"scaling": ["program", "digest"], "history": ["program"]}.get(name):
+                    chosen = rows.merge(chosen[[*keys, "variant"]].drop_duplicates())
+                return _PLOTS[name](chosen).to_json()
             case {"about": "saved"}:
                 return self.saved.bundle()
             case {"about": "texts", "id": identifier}:

@@ -82,13 +82,18 @@ class Jobs:
         version, say = self._program.now, self._page.say
         f, args = version.subject.f, version.subject.args
         with labelled(origin="manual"):
-            rows = compare(f, *args, config=choices.config, progress=say, **self._shared(options))
-        _, ours = records(rows)
+            own = {"config": choices.config, "progress": say, "rivals": options["rivals"]}
+            rows = compare(f, *args, **own, **self._shared(options))
+        _, ours, *rivals = records(rows)
         version.on(options["device"])[1].add(choices.settings, ours["speedup"])
         result = (
             f"Measured {times(ours['speedup'])} over {ours['baseline']}, with a 95% interval of "
             f"{tables.interval(ours)}."
         )
+        for rival in rivals:
+            said = f"Over {rival['variant']} it is {tables.over(ours, rival)}."
+            is_timed = rival["status"] == ours["status"] == "ok"
+            result += f" {said}" if is_timed else f" As for {rival['variant']}, {rival['message']}"
         result += f" Note: {ours['message']}" * bool(ours["message"])
         result += " It is too brief to say much: try a larger size." * bool(ours["at_call_cost"])
         say(result if is_current() else "The config before your change is now in Experiments.")

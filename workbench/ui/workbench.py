@@ -18,6 +18,7 @@ from workbench.api.data import config_for
 from workbench.api.models import posterior_of, subject_of
 from workbench.config import Config, checked
 from workbench.diagnostics.tables import times
+from workbench.experiments import rivals
 from workbench.experiments.log import DEFAULT_LOG
 from workbench.experiments.runs import Tags, tags_of
 from workbench.formats.database import FilePath
@@ -288,8 +289,10 @@ def _new_page() -> Page:
         "schedule": SCHEDULES,
         "device": devices.present(),
         "passes": (),
+        "rivals": rivals.NAMES,
     }
     options = {"strategy": DEFAULT_STRATEGY, "schedule": "joint", "passes": "", "budget": 30}
+    options["rivals"] = []
     return Page(
         number=next(_numbers),
         offers={name: list(own) for name, own in offers.items()},

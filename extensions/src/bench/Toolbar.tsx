@@ -24,7 +24,7 @@ export function Toolbar({ live, state, hasControls, onControls }: Props) {
       {name}
     </button>
   );
-  const list = (name: keyof typeof offers, label: string, all?: string) => (
+  const list = (name: Exclude<keyof typeof offers, "rivals">, label: string, all?: string) => (
     <label>
       {label}
       <select
@@ -83,6 +83,27 @@ export function Toolbar({ live, state, hasControls, onControls }: Props) {
           />
           {button("Save", "Write the config to this file")}
           {button("Load", "Read the config from this file")}
+        </div>
+      )}
+      {hasMore && offers.rivals && (
+        <div className="phi-bar" role="group" aria-label="Rivals">
+          <span>Measure also</span>
+          {offers.rivals.map((name) => (
+            <label key={name}>
+              <input
+                type="checkbox"
+                checked={options.rivals.includes(name)}
+                onChange={({ target }) =>
+                  live.choose({
+                    rivals: offers.rivals.filter((each) =>
+                      each === name ? target.checked : options.rivals.includes(each),
+                    ),
+                  })
+                }
+              />
+              {name}
+            </label>
+          ))}
         </div>
       )}
       {(state.status || state.progress.budget) && (

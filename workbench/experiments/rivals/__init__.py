@@ -6,11 +6,13 @@ from typing import Any
 
 from workbench.api.calls import Function, name_of
 from workbench.api.subject import Subject
-from workbench.experiments.rivals import forward, given, remote
-from workbench.experiments.rivals.systems import FORWARD, NAMES, check_name
+from workbench.experiments.rivals import eager, forward, given, remote
+from workbench.experiments.rivals.systems import EAGER, FORWARD, NAMES, check_name
 from workbench.experiments.runs import Variant
 
-__all__ = ["NAMES", "Rivals", "named", "variant_of"]
+__all__ = ["NAMES", "TIMEOUT_S", "Rival", "Rivals", "named", "variant_of"]
+
+TIMEOUT_S = 120.0
 
 #: A built-in one by its name, or a function.
 Rival = str | Function
@@ -45,6 +47,6 @@ def variant_of(
     """
     if not isinstance(rival, str):
         return given.variant_of(subject, subject.on_pure_args(rival), expected)
-    if rival == FORWARD:
-        return forward.variant_of(subject, f, timeout_s)
+    if by_jax := {EAGER: eager.variant_of, FORWARD: forward.variant_of}.get(rival):
+        return by_jax(subject, f, timeout_s)
     return remote.variant_of(rival, subject, expected, timeout_s, stack)

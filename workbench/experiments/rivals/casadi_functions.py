@@ -48,9 +48,9 @@ def build(program: Portable, **options: Any) -> Built:
     args = [np.ravel(x).astype(float) for x in program.inputs]
     outputs, (buffer, run) = [np.zeros(x.numel()) for x in results], function.buffer()
     for k, x in enumerate(args):
-        buffer.set_arg(k, memoryview(x))
+        buffer.set_arg(k, x.data)
     for k, x in enumerate(outputs):
-        buffer.set_res(k, memoryview(x))
+        buffer.set_res(k, x.data)
 
     def as_numpy(_: Any, alive: Any = (args, buffer, function)) -> list[np.ndarray]:
         """The arrays are passed by pointer, so they must last as long as this does."""

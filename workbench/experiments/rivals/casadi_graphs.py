@@ -39,10 +39,10 @@ def directions(loop: Loop) -> float:
 
 
 class _Steps(NamedTuple):
-    """`count` iterations: from states, rows and what is shared, to states and written rows."""
+    """`length` iterations: from states, rows and what is shared, to states and written rows."""
 
     function: Any
-    count: int
+    length: int
     states: int
     rows: int
 
@@ -94,7 +94,8 @@ class Graph:
         ]
         for k in range(count)[::step]:
             results = self.run(loop.body, [*state, *(x[k] for x in arrays)], env)
-            state, _ = results[: loop.carried], written.append(results[loop.carried :])
+            state = results[: loop.carried]
+            written.append(results[loop.carried :])
         stacks = ([column(x[k]) for x in written[::step]] for k in range(len(loop.writes)))
         return [*state, *(ca.vertcat(*x) for x in stacks)]
 
@@ -128,8 +129,7 @@ class Graph:
         is_few = 0 < directions(loop) <= MOST_FORWARD and not any(x.active for x, _ in loop.reads)
         if self.is_forward and is_few:
             varied = [k for k, x in enumerate([*loop.args, *shared]) if x.active]
-            results = self._with_slopes(step, count, list(map(ca.MX, args)), varied, loop.reverse)
-            return results
+            return self._with_slopes(step, count, list(map(ca.MX, args)), varied, loop.reverse)
         results = self._repeated(step, count).function.call(list(map(ca.MX, args)))
         rows = (x[:, order] if loop.reverse else x for x in results[loop.carried :])
         return [*results[: loop.carried], *map(ca.vec, rows)]
@@ -182,7 +182,7 @@ class Graph:
     def _repeated(self, steps: _Steps, times: int) -> _Steps:
         function = steps.function
         fits = _LARGEST_SCALAR_GRAPH // max(function.n_instructions(), 1)
-        is_unrolled = steps.count == 1 and function.is_a("SXFunction") and fits > 1
+        is_unrolled = steps.length == 1 and function.is_a("SXFunction") and fits > 1
         fan, kind = (min(fits, _MOST_UNROLLED), ca.SX) if is_unrolled else (self.fan, ca.MX)
         if times <= fan:
             return _chained([steps] * times, kind)
@@ -200,7 +200,7 @@ def _chained(parts: list[_Steps], kind: Any) -> _Steps:
     function, _, states, rows = parts[0]
     if len(parts) == 1:
         return parts[0]
-    ends, scanned = [0, *accumulate(x.count for x in parts)], range(states, states + rows)
+    ends, scanned = [0, *accumulate(x.length for x in parts)], range(states, states + rows)
     symbols = [
         kind.sym("x", function.size1_in(k), ends[-1] if k in scanned else 1)
         for k in range(function.n_in())
@@ -208,7 +208,8 @@ def _chained(parts: list[_Steps], kind: Any) -> _Steps:
     state, pieces, written = symbols[:states], [ca.horzsplit(symbols[k], ends) for k in scanned], []
     for k, part in enumerate(parts):
         results = part.function.call([*state, *(x[k] for x in pieces), *symbols[scanned.stop :]])
-        state, _ = results[:states], written.append(results[states:])
+        state = results[:states]
+        written.append(results[states:])
     results = [*state, *(ca.horzcat(*x) for x in zip(*written, strict=True))]
     whole = _function(symbols, results, function.is_diff_in(), function.is_diff_out())
     return _Steps(whole, ends[-1], states, rows)

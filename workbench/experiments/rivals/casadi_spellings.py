@@ -20,8 +20,8 @@ from workbench.experiments.rivals.portable import Unsupported
 
 #: A determinant is expanded by minors.
 _LARGEST_DETERMINANT = 6
-_SAME = """exp expm1 log log1p sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh atan2
-    erf sign floor ceil"""
+_SAME = """exp expm1 log log1p sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh
+    atan2 erf sign floor ceil"""
 
 
 def _truncated(x: Any) -> Any:

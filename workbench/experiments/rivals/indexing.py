@@ -110,7 +110,7 @@ class _Places:
                 inside = b.convert(b.emit("min", b.emit("max", start, 0), last), INDEX)
                 stride = math.prod(x.shape[axis + 1 :]) // width
                 terms.append(b.emit("mul", b.reshape(inside, inside.shape[:lead]), stride))
-        first = offsets[(..., *[0] * count)] // width
+        first = offsets.reshape(*offsets.shape[:lead], width)[..., 0] // width
         index = constant(first.reshape(()) if first.size == 1 else first, INDEX)
         self._index = reduce(lambda p, q: b.emit("add", p, q), terms, index)
         self._rows = b.reshape(x, (x.size // width, *self._row))

@@ -79,7 +79,7 @@ def operations_run(region: Region) -> float:
 def _check_types(body: Region) -> None:
     for x in (*body.params, *(x for op in body.walk() for x in (*op.args, *op.results))):
         if not x.type.is_plain:
-            is_key = x.dtype is not None and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+            is_key = x.dtype is not None and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
             what = "JAX's random numbers" if is_key else f"values of the type {x.dtype or 'Ref'}"
             raise Unsupported(f"it computes with {what}")
 

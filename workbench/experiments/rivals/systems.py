@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from workbench.experiments.rivals.whole_calls import KNOWN
 
-FORWARD = "jax-forward"
+EAGER, FORWARD = "jax-eager", "jax-forward"
 
 
 class System(NamedTuple):
@@ -28,7 +28,7 @@ SYSTEMS = {
         "CasADi", "casadi", "casadi_functions", frozenset({"solve", "slogdet", "det", "logaddexp"})
     ),
 }
-NAMES = (FORWARD, *SYSTEMS)
+NAMES = (FORWARD, *SYSTEMS, EAGER)
 
 
 def check_name(name: str) -> None:

@@ -155,10 +155,10 @@ class Writer:
         yield from indented([*self.lines(op.body), *kept, last])
         yield self.assigned(op.results[: op.carried], state)
         for x, row in op.writes:
-            rows, dtype = f"{self.name(x)}{order}", dtype_of(x.dtype)
+            items, dtype = f"{self.name(x)}{order}", dtype_of(x.dtype)
             is_list = self.is_number(row) or not op.length
-            whole = f"torch.tensor({rows}, dtype={dtype}).reshape({x.shape})"
-            yield f"{self.name(x)} = {whole if is_list else f'torch.stack({rows})'}"
+            whole = f"torch.tensor({items}, dtype={dtype}).reshape({x.shape})"
+            yield f"{self.name(x)} = {whole if is_list else f'torch.stack({items})'}"
 
     def built(self, lines: Sequence[str], words: str, *, is_lazy: bool = False) -> Built:
         """The lines define `program`."""
