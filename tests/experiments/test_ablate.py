@@ -174,7 +174,7 @@ def test_a_wrong_request_is_refused_before_any_work(arguments, message, capsys):
     assert message in capsys.readouterr().err and wb.load_log().empty
 
 
-def test_a_report_heads_with_every_pass_and_writes_a_rule_whatever_its_symbols():
+def test_a_report_heads_with_every_pass_and_writes_a_rule_whatever_its_symbols(capsys):
     gamma, e = sympy.symbols("gamma E")
     wb.extend.identity("mine", sympy.exp(gamma) * sympy.exp(e), sympy.exp(gamma + e))
     rows = wb.ablate((bump, (noise(0, 3),)), passes=["mine"], seeds=[0, 1])
@@ -182,8 +182,9 @@ def test_a_report_heads_with_every_pass_and_writes_a_rule_whatever_its_symbols()
     page = wb.report(rows, "r.html").read_text("utf-8")
     assert ": coarsened " in re.search('class="headline">.*', page)[0] and ">seed<" in page
     wb.extend.unregister("mine")
-    exec(wb.report(rows[rows.seed == 0], "r.py").read_text("utf-8"), scope := {})
-    assert list(scope["measured"][0].status) == ["ok"] * 3
+    exec(wb.report(rows[rows.seed == 0], "r.py").read_text("utf-8"), {})
+    assert list(wb.load_log().status) == ["ok"] * 9
+    assert re.search(r"mine +[\d.]+x \(", capsys.readouterr().out)
 
     wb.extend.identity("mine", sympy.sin(e) * sympy.cos(e), sympy.sin(2 * e) / 2)
     with pytest.warns(wb.ConfigWarning, match="is not as it was"):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generator import generate
 from jax import lax
 from support import noise
 
@@ -47,7 +48,7 @@ def few_parameters(x, k):
     return last * rows
 
 
-def untaken_nan(x, k):
+def branch(x, k):
     return lax.cond(x[0, 0] > -99, lambda: x * x, lambda: x + 1)
 
 
@@ -98,7 +99,7 @@ BOTH = {
     "checkpoint": lambda x, k: jax.checkpoint(jnp.sin)(x),
     "no derivative": lambda x, k: k * 1.0,
     "empty loop": lambda x, k: lax.scan(lambda s, _: (s * s, None), x, length=0)[0],
-    **{f.__name__: f for f in (backwards, prime_length, few_parameters, untaken_nan)},
+    **{f.__name__: f for f in (backwards, prime_length, few_parameters, branch)},
 }
 ONLY_TORCH = {
     "while": lambda x, k: x * lax.while_loop(lambda n: n < k[4], lambda n: 2 * n + 1, k[1]),
@@ -160,6 +161,14 @@ def test_each_operation(name, case):
 )
 def test_the_gallery(name, example):
     check(name, *EXAMPLES[example].at(next(iter(EXAMPLES[example].sizes))))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(8))
+def test_generated_programs(seed):
+    _, _, f, args, _ = generate(seed)
+    for name in SYSTEMS:
+        check(name, f, tuple(args), tolerance=1e-7)
 
 
 @pytest.mark.parametrize("name", SYSTEMS)

@@ -82,7 +82,9 @@ def test_a_lone_row_without_phi_calculus_has_no_contribution(log):
 def test_what_differs_gets_a_name_of_its_own(log):
     row = log[log.variant == "limit 8"].assign(variant=pd.array(["coarsened"]))
     others = {"config": "{}"}, {"shapes": "[[9]]"}, {"fingerprint": "program-abcd"}
-    for other, label in zip(others, ("coarsened (defaults)", "[9]", "cartpole abcd"), strict=True):
+    for other, label in zip(
+        others, ("coarsened (defaults)", "[9]", "cartpole, version 2"), strict=True
+    ):
         rows = pd.concat([row, row.assign(**other).astype(row.dtypes)])
         first, second = wb.plots.speedups(rows).data[0].y
         assert label in second and label not in first
@@ -130,9 +132,12 @@ def test_a_plot_says_what_it_needs(plot, log):
 def test_tables_keep_names_as_text(log):
     rows = log[:2].assign(variant=pd.array(["[x]", HOSTILE]), at_call_cost=False)
     latex = wb.report(rows, "t.tex").read_text("utf-8")
-    assert r"\$a\_b\$ \textbackslash{}input\{x\} 5\% \& a\textbar{}b &" in latex
+    latex = latex.replace(r"\allowbreak{}", "")
+    assert r"\$a\_b\$ \textbackslash{}input\{x\} 5\% \& a\textbar{}b" in latex
     assert "\n{[}x{]} &" in latex
-    lines = wb.report(rows, "t.md").read_text("utf-8").splitlines()[:4]
+    lines = (
+        wb.report(rows, "t.md").read_text("utf-8").split("## Measurements\n\n")[1].split("\n")[:4]
+    )
     assert {len(re.findall(r"(?<!\\)\|", line)) for line in lines} == {8}
     assert r"\<img" in lines[3]
     assert times(math.nan) == "-"
@@ -210,7 +215,7 @@ def test_one_config_has_one_name(log):
     tuned = log[(log.kind == "comparison") & (log.variant == "default")][:1]
     earlier = {"run": "0", "variant": "coarsened", "measured_at": tuned.measured_at - DAY}
     rows = pd.concat([tuned.assign(**earlier).astype(tuned.dtypes), tuned])
-    assert "default" not in wb.report(rows, "r.md").read_text("utf-8") + str(headlines(rows))
+    assert "default " not in wb.report(rows, "r.md").read_text("utf-8") + str(headlines(rows))
     assert [x.name for x in wb.plots.speedups(rows).data] == ["coarsened"]
 
 

@@ -114,12 +114,13 @@ def test_the_derivation_ends_in_one_formula_that_fits_and_swell_has_its_steps(la
     expect(view).to_contain_text("geometric series")
     expect(view).to_contain_text("runs uses a closed form for the loop on line 13 of cell [1]")
     steps = view.locator(".phi-formula")
-    assert steps.count() == view.locator(".katex").count()
+    count = steps.count()
+    assert count == view.locator(".katex").count()
     assert steps.evaluate_all("(xs) => xs.every((x) => x.scrollWidth <= x.clientWidth + 1)")
     press(view, "Copy the result as LaTeX")
     assert lab.clipboard().startswith(r"\frac{\partial f}{\partial x_{k}} = ")
     bars = show(bench, "Swell").locator(".phi-figure").first.locator(".point")
-    expect(bars).to_have_count(3 * steps.count())
+    expect(bars).to_have_count(3 * count)
 
 
 def test_a_kernel_has_a_picture_with_controls_linked_code_and_a_roofline(lab, bench):
@@ -358,6 +359,27 @@ def test_it_works_in_a_host_without_the_extension(lab, bench, browser):
     own.page.context.close()
     lab.run("del bench._page.comm.send")
     assert not own.faults
+
+
+def test_a_rival_is_chosen_and_the_scaling_plot_has_the_other_sizes(lab, bench):
+    run_cell(
+        lab,
+        "def waves(x):\n    return jnp.sum(jnp.sin(x) ** 2)\n"
+        "for n in (30, 300):\n    wb.compare(waves, jnp.ones(n))\n"
+        "(sized := wb.Workbench(waves, jnp.ones(3)))",
+    )
+    own = lab.notebook.locator(".phi-workbench").last
+    more(own)
+    own.get_by_role("group", name="Rivals").get_by_label("jax-forward").check()
+    press(own, "Measure")
+    expect(own.locator(".phi-status")).to_contain_text(
+        re.compile(r"Over jax-forward it is [\d.]+x")
+    )
+    view = show(own, "Experiments")
+    expect(view.locator("tbody tr")).to_have_count(3)
+    view.get_by_label("Plot").select_option("scaling")
+    expect(view.locator(".scatterlayer .point")).to_have_count(7)
+    run_cell(lab, "sized.close()")
 
 
 def test_an_error_in_the_program_shows_in_place(lab, bench):

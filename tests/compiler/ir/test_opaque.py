@@ -8,6 +8,7 @@ from jax import lax
 from support import assert_close, check, config, noise, rules
 
 import workbench as wb
+from workbench.compiler.frontend.jaxprs import capture_identity
 
 
 @jax.custom_vjp
@@ -26,6 +27,20 @@ def straight_through(slope):
 
 steep_relu = jax.custom_jvp(jax.nn.relu)
 steep_relu.defjvps(lambda tangent, _, x: 3 * tangent)
+
+
+@jax.custom_jvp
+def softmax(x):
+    """It has the name of one of JAX's, and `defjvps` puts its rule inside a function of JAX's."""
+    return jnp.exp(x) / jnp.exp(x).sum()
+
+
+softmax.defjvps(lambda tangent, _, x: tangent[::-1])
+
+
+def test_a_rule_given_by_defjvps_is_not_taken_for_jaxs_own():
+    (op,) = capture_identity(jax.make_jaxpr(softmax)(jnp.ones(3))).ops
+    assert op.body is None and not op.is_pointwise
 
 
 def noisy_walk(x):

@@ -9,7 +9,7 @@ import casadi as ca
 import numpy as np
 
 from workbench.compiler.ir.nodes import Loop
-from workbench.experiments.rivals.casadi_graphs import MOST_FORWARD, Graph, directions, scalar_work
+from workbench.experiments.rivals.casadi_graphs import Graph, scalar_work, suits_forward
 from workbench.experiments.rivals.casadi_spellings import column
 from workbench.experiments.rivals.portable import Portable
 from workbench.experiments.rivals.ways import Built, Way
@@ -17,6 +17,8 @@ from workbench.experiments.rivals.ways import Built, Way
 #: Reverse mode computes the value again at each level of a nest, so fewer levels run more quickly,
 #: and take longer to build.
 _FANS = 20, 200
+#: More steps in one graph save calls, but are ordered by their results, and so overlap less.
+_UNROLLED = 2, 10
 _LARGEST_UNROLLED = 500_000
 #: By the most lines that each gets through in about half a minute.
 _OPTIMISATIONS = {60_000: "-O3", 150_000: "-O1"}
@@ -26,8 +28,8 @@ def ways(program: Portable) -> list[Way]:
     loops = [op for op in program.body.ops if isinstance(op, Loop)]
     longest = max((op.length or 0 for op in program.body.walk() if isinstance(op, Loop)), default=0)
     found = [Way({"fan": fan}) for fan in _FANS[: 1 + (longest > _FANS[1])]]
-    if any(0 < directions(loop) <= MOST_FORWARD for loop in loops):
-        found.append(Way({"fan": _FANS[0], "is_forward": True}))
+    if any(map(suits_forward, loops)):
+        found += [Way({"fan": _FANS[0], "is_forward": True, "unrolled": k}) for k in _UNROLLED]
     if scalar_work(program.body) <= _LARGEST_UNROLLED:
         found.append(Way({"fan": 0}))
     if any(op.kind == "stop_gradient" for op in program.body.walk()):

@@ -1,23 +1,24 @@
 """A program as a CasADi graph. A loop is written out, or is a nest of calls of its step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
 
-from workbench.compiler.ir.dataflow import free_values
+from workbench.compiler.ir.dataflow import active_positions, free_values
 from workbench.compiler.ir.nodes import Branch, Loop, Op, Region, Value
 from workbench.compiler.ir.table import definition
-from workbench.experiments.rivals.casadi_spellings import column, spelled
-from workbench.experiments.rivals.portable import Unsupported
+from workbench.experiments.rivals.casadi_spellings import column, held, spelled
+from workbench.experiments.rivals.portable import Unsupported, block_length
 
-#: Up to so many steps, with up to so many scalar operations, are written out as one expression.
-_MOST_UNROLLED, _LARGEST_SCALAR_GRAPH = 10, 4000
+#: The most operations that a step, or a few steps together, may have as a graph of scalars.
+_LARGEST_SCALAR_GRAPH = 4000
 #: Forward mode wins for up to so many numbers.
-MOST_FORWARD = 8
+_MOST_FORWARD = 8
 
 
 def scalar_work(region: Region) -> float:
@@ -33,9 +34,13 @@ def scalar_work(region: Region) -> float:
     return sum(map(work, region.ops))
 
 
-def directions(loop: Loop) -> float:
-    """The numbers that forward mode would differentiate a loop by."""
-    return sum(x.size for x in {*loop.args, *free_values(loop.body)} if x.active)
+def suits_forward(loop: Loop) -> bool:
+    count = sum(x.size for x in [*loop.args, *free_values(loop.body)] if x.active)
+    return 0 < count <= _MOST_FORWARD and not any(x.active for x, _ in loop.reads)
+
+
+def _ends(columns: Iterable[Any]) -> list[int]:
+    return [0, *accumulate(x.numel() for x in columns)]
 
 
 class _Steps(NamedTuple):
@@ -55,6 +60,8 @@ class Graph:
     is_forward: bool = False
     #: Whether a step may be a graph of scalars, in which `stop_gradient` does nothing.
     has_scalars: bool = True
+    #: The most steps that are written out as one graph of scalars.
+    unrolled: int = 10
 
     def run(self, region: Region, args: Sequence[Any], env: dict[Value, Any]) -> list[Any]:
         """`env` has the free values. What is known in advance is a NumPy array."""
@@ -101,7 +108,7 @@ class Graph:
 
     def _step(self, loop: Loop, shared: list[Value]) -> _Steps:
         """As a graph of scalars if that is small, and can be made."""
-        inputs, inner = [*loop.body.params, *shared], Graph(self.fan, False, self.has_scalars)
+        inputs, inner = [*loop.body.params, *shared], replace(self, is_forward=False)
 
         def step(kind: Any, graph: Graph) -> _Steps:
             symbols = [kind.sym("x", x.size) for x in inputs]
@@ -113,79 +120,71 @@ class Graph:
             return _Steps(_function(symbols, results, *flags), 1, loop.carried, len(loop.reads))
 
         if self.has_scalars and scalar_work(loop.body) <= _LARGEST_SCALAR_GRAPH:
-            try:
+            with suppress(Unsupported):
                 return step(ca.SX, Graph(0))
-            except Unsupported:
-                pass
         return step(ca.MX, inner)
 
     def _folded(self, loop: Loop, count: int, args: list[Any], env: dict[Value, Any]) -> list[Any]:
         shared = free_values(loop.body)
         step, args = self._step(loop, shared), [*args, *(column(env[x]) for x in shared)]
-        order = slice(None, None, -1)
-        for k, (_, row) in enumerate(loop.reads, loop.carried):
-            args[k] = ca.reshape(args[k], row.size, count)
-            args[k] = args[k][:, order] if loop.reverse else args[k]
-        is_few = 0 < directions(loop) <= MOST_FORWARD and not any(x.active for x, _ in loop.reads)
-        if self.is_forward and is_few:
-            varied = [k for k, x in enumerate([*loop.args, *shared]) if x.active]
-            return self._with_slopes(step, count, list(map(ca.MX, args)), varied, loop.reverse)
-        results = self._repeated(step, count).function.call(list(map(ca.MX, args)))
-        rows = (x[:, order] if loop.reverse else x for x in results[loop.carried :])
-        return [*results[: loop.carried], *map(ca.vec, rows)]
 
-    def _with_slopes(
-        self, step: _Steps, count: int, args: list[Any], varied: list[int], is_reversed: bool
-    ) -> list[Any]:
-        """CasADi's own forward mode would compute the value again at each level of the nest."""
+        def in_order(rows: Any) -> Any:
+            return rows[:, ::-1] if loop.reverse else rows
+
+        for k, (_, row) in enumerate(loop.reads, loop.carried):
+            args[k] = in_order(ca.reshape(args[k], row.size, count))
+        args, varied = list(map(ca.MX, args)), list(active_positions([*loop.args, *shared]))
+        if self.is_forward and suits_forward(loop):
+            results, slopes = self._forward(step, count, args, varied)
+            # This is zero, and leads the derivative of what follows to the loop's arguments.
+            change = ca.vertcat(*(args[k] - held(args[k]) for k in varied))
+            for k, x in slopes.items():
+                gain = change.T @ ca.reshape(held(x), change.numel(), -1)
+                results[k] = held(results[k]) + ca.reshape(gain, results[k].shape)
+        else:
+            # Inlined, the outermost level is not computed again.
+            results = self._repeated(step, count).function.call(args, True)
+        return [*results[: loop.carried], *(ca.vec(in_order(x)) for x in results[loop.carried :])]
+
+    def _forward(
+        self, step: _Steps, count: int, args: list[Any], varied: list[int]
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """The loop's results; and by their positions, their derivatives by the `varied` arguments.
+
+        CasADi's own forward mode would compute the value again at each level of the nest.
+        """
         function, states = step.function, step.states
         kind = ca.SX if function.is_a("SXFunction") else ca.MX
         symbols = [kind.sym("x", function.size1_in(k)) for k in range(function.n_in())]
-        ends = [0, *accumulate(symbols[k].numel() for k in varied)]
+        results, ends = function.call(symbols, True), _ends(symbols[k] for k in varied)
         seeds = dict(zip(varied, ca.vertsplit(ca.DM.eye(ends[-1]), ends), strict=True))
-        moving = [k for k in range(states) if function.is_diff_in(k)]
+        changed = [k for k in range(len(results)) if function.is_diff_out(k)]
+        moving = [k for k in changed if k < states]
         slopes = {k: kind.sym("slopes", symbols[k].numel() * ends[-1]) for k in moving}
         tangents = {k: kind(x) for k, x in seeds.items()}
         tangents |= {k: ca.reshape(x, ends[-1], -1).T for k, x in slopes.items()}
-        results = function.call(symbols, True)
-        changed = [*moving, *(k for k in range(states, len(results)) if function.is_diff_out(k))]
         by, along = (ca.vertcat(*(x[k] for k in tangents)) for x in (symbols, tangents))
         whole = ca.jtimes(ca.vertcat(*(results[k] for k in changed)), by, along)
-        parts = ca.vertsplit(whole, [0, *accumulate(results[k].numel() for k in changed)])
-        moved = [ca.densify(ca.vec(x.T)) for x in parts]
-        both = _function(
-            [*slopes.values(), *symbols], [*moved[: len(moving)], *results, *moved[len(moving) :]]
+        parts = ca.vertsplit(whole, _ends(results[k] for k in changed))
+        moved, first = [ca.densify(ca.vec(x.T)) for x in parts], len(moving)
+        both = _function([*slopes.values(), *symbols], [*moved[:first], *results, *moved[first:]])
+        zeros = {k: ca.DM.zeros(symbols[k].numel(), ends[-1]) for k in moving}
+        starts = [ca.MX(ca.vec(ca.densify((zeros | seeds)[k].T))) for k in moving]
+        steps = self._repeated(_Steps(both, 1, first + states, step.rows), count)
+        found = steps.function.call(
+            [*starts, *(held(x) if k in seeds else x for k, x in enumerate(args))]
         )
-        starts = [
-            ca.vec(ca.densify(seeds[k].T)) if k in seeds else ca.DM.zeros(slopes[k].numel())
-            for k in moving
-        ]
-        held = [ca.stop_diff(x, 1) if k in seeds else x for k, x in enumerate(args)]
-        steps = self._repeated(_Steps(both, 1, len(moving) + states, step.rows), count)
-        found = steps.function.call([*map(ca.MX, starts), *held])
-        first_row = len(moving) + states
-        found = [
-            ca.vec(x[:, ::-1] if is_reversed and k >= first_row else x) for k, x in enumerate(found)
-        ]
-        values = found[len(moving) : len(moving) + len(results)]
-        # This is zero, and gives the derivative of what follows its way to the loop's arguments.
-        change = ca.vertcat(*(args[k] - held[k] for k in varied))
-        for k, x in zip(
-            changed, [*found[: len(moving)], *found[len(moving) + len(results) :]], strict=True
-        ):
-            values[k] = (
-                ca.stop_diff(values[k], 1)
-                + (change.T @ ca.reshape(ca.stop_diff(x, 1), ends[-1], -1)).T
-            )
-        return values
+        last = first + len(results)
+        return found[first:last], dict(zip(changed, found[:first] + found[last:], strict=True))
 
     def _repeated(self, steps: _Steps, times: int) -> _Steps:
         function = steps.function
         fits = _LARGEST_SCALAR_GRAPH // max(function.n_instructions(), 1)
         is_unrolled = steps.length == 1 and function.is_a("SXFunction") and fits > 1
-        fan, kind = (min(fits, _MOST_UNROLLED), ca.SX) if is_unrolled else (self.fan, ca.MX)
+        fan, kind = (min(fits, self.unrolled), ca.SX) if is_unrolled else (self.fan, ca.MX)
         if times <= fan:
             return _chained([steps] * times, kind)
+        fan = block_length(times, fan)
         blocks, rest = divmod(times, fan)
         whole = self._repeated(_chained([steps] * fan, kind), blocks)
         return _chained([whole, _chained([steps] * rest, kind)], ca.MX) if rest else whole

@@ -32,6 +32,13 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return ca.fmax(a, b) + ca.log1p(ca.exp(-ca.fabs(a - b)))
 
 
+def held(x: Any) -> Any:
+    """With no derivative. CasADi's `stop_diff` would compute all that `x` is made from again."""
+    own = ca.MX.sym("x", x.sparsity())
+    options = {"is_diff_in": [False], "is_diff_out": [False], "never_inline": True}
+    return ca.Function("held", [own], [own], options)(x)
+
+
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     return x if dtype.kind == "f" else x != 0 if dtype.kind == "b" else _truncated(x)
 
@@ -66,7 +73,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "select": ca.if_else,
     "convert": _converted,
     # An `SX` cannot stop a derivative. The shift in a softmax does not need to.
-    "stop_gradient": lambda x: ca.stop_diff(x, 1) if isinstance(x, ca.MX) else x,
+    "stop_gradient": lambda x: held(x) if isinstance(x, ca.MX) else x,
     "unspecified": lambda x: x,
     "barrier": lambda x: x,
 }
@@ -111,7 +118,10 @@ def _joined(terms: Any, kind: str) -> Any:
 def _reduction(op: Op, x: Any) -> Any:
     shape, axes = op.args[0].shape, list(op.params["axes"])
     terms = _matrix(x, shape, [k for k in range(len(shape)) if k not in axes], axes)
-    return _joined(terms, definition(op).combines or "")
+    if op.kind != "logsumexp":
+        return _joined(terms, definition(op).combines or "")
+    shift = ELEMENTWISE["stop_gradient"](_joined(terms, "max"))
+    return shift + ca.log(ca.sum2(ca.exp(terms - ca.repmat(shift, 1, terms.size2()))))
 
 
 def _cumulative(op: Op, x: Any) -> Any:
@@ -201,7 +211,7 @@ def _det(op: Op, a: Any) -> Any:
 
 
 _OTHERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys("sum prod amax amin any all".split(), _reduction),
+    **dict.fromkeys("sum prod amax amin any all logsumexp".split(), _reduction),
     **dict.fromkeys("cumsum cumprod cummax cummin cumlogsumexp".split(), _cumulative),
     "iota": lambda op: ca.DM(range(op.params["size"])),
     "reshape": lambda op, x: x,

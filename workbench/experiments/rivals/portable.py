@@ -76,6 +76,11 @@ def operations_run(region: Region) -> float:
     return sum(map(count, region.ops))
 
 
+def block_length(count: int, most: int) -> int:
+    """For `count` iterations in blocks. One that leaves none over may be half as long."""
+    return next((k for k in range(most, most // 2, -1) if count % k == 0), most)
+
+
 def _check_types(body: Region) -> None:
     for x in (*body.params, *(x for op in body.walk() for x in (*op.args, *op.results))):
         if not x.type.is_plain:

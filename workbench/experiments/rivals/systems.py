@@ -25,7 +25,10 @@ SYSTEMS = {
     "pytorch": System("PyTorch", "torch", "torch_eager", _TORCH),
     "torch-compile": System("PyTorch", "torch", "torch_compiled", _TORCH),
     "casadi": System(
-        "CasADi", "casadi", "casadi_functions", frozenset({"solve", "slogdet", "det", "logaddexp"})
+        "CasADi",
+        "casadi",
+        "casadi_functions",
+        frozenset("solve slogdet det logaddexp logsumexp".split()),
     ),
 }
 NAMES = (FORWARD, *SYSTEMS, EAGER)

@@ -5,11 +5,11 @@ So a long loop stays in Python, and calls a compiled block of a few iterations.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from workbench.compiler.ir.dataflow import free_values
 from workbench.compiler.ir.nodes import Branch, Loop, Region, Value
-from workbench.experiments.rivals.portable import Portable, operations_run
+from workbench.experiments.rivals.portable import Portable, block_length, operations_run
 from workbench.experiments.rivals.torch_source import Writer, indented, tupled
 
 #: Compiling takes about a tenth of a second for each, and a call of a block as long as fifty.
@@ -82,9 +82,7 @@ class BlockWriter(Writer):
 
     def _in_blocks(self, op: Loop, count: int, state: list[Value]) -> Iterator[str]:
         most = min(count, max(1, int(_MOST_OPERATIONS // max(operations_run(op.body), 1))))
-        length = max(k for k in range(1, most + 1) if count % k == 0)
-        # What is left over runs eagerly, unless a length that leaves nothing is nearly as long.
-        length, flip = length if 2 * length > most else most, ".flip(0)" * op.reverse
+        length, flip = block_length(count, most), ".flip(0)" * op.reverse
 
         def piece(length: int) -> Region:
             rows, written = (
@@ -111,5 +109,6 @@ class BlockWriter(Writer):
         yield f"for k in range({count // length}):"
         yield from indented(around(block, [call], "k"))
         if count % length:
-            yield from around(rest, list(Writer.loop(self, *rest.ops)), "-1")  # type: ignore[arg-type]
+            # These few run eagerly, since they would be compiled as another block.
+            yield from around(rest, list(Writer.loop(self, cast(Loop, rest.ops[0]))), "-1")
         yield from (f"{self.name(x)} = torch.cat({self.name(x)}){flip}" for x, _ in op.writes)
