@@ -110,7 +110,7 @@ def test_plots_keep_apart_functions_of_one_name_and_the_values_of_a_constant():
     rows = pd.concat([wb.compare(made(*x), jnp.ones(n)) for n in (3, 5) for x in variants])
     figure = wb.plots.scaling(rows[rows.variant == "coarsened"])
     assert [line.x for line in figure.data] == [(3, 5)] * 3
-    assert "time of the value and gradient" in figure.layout.yaxis.title.text
+    assert "Time of the value and gradient" in figure.layout.title.text
 
 
 def test_plots_take_what_tune_returns_and_say_that_a_value_was_timed():

@@ -1,5 +1,6 @@
 """Rows of the log as a table that compares them."""
 
+import numpy as np
 import pandas as pd
 
 from workbench.diagnostics.roofline.columns import caveats, limit_in, limit_in_words
@@ -15,6 +16,7 @@ from workbench.diagnostics.tables import (
     records,
     times,
 )
+from workbench.diagnostics.timing import paired_ratio
 from workbench.experiments.columns import COLUMNS
 from workbench.experiments.labels import named
 from workbench.experiments.variants import COARSENED, UNJITTED
@@ -99,7 +101,9 @@ def over(ours: Row, rival: Row | None) -> str:
         return (
             "-" if rival is None else rival["status"] if ours["status"] == "ok" else ours["status"]
         )
-    return times(rival["time_s"] / ours["time_s"])
+    if rival["speedup_low"] is None:
+        return times(rival["time_s"] / ours["time_s"])
+    return times(paired_ratio(np.asarray(rival["samples"]), np.asarray(ours["samples"])).median)
 
 
 def beside_rivals(rows: pd.DataFrame) -> Table:

@@ -131,12 +131,12 @@ def scaling(rows: pd.DataFrame) -> go.Figure:
         )
     return finished(
         figure,
-        "Time against size",
+        f"Time of {what_was_timed(rows)} against size",
         "a program at several sizes",
         xaxis=logarithmic(title, numbers, count)
         if is_numeric
         else {"title_text": "size", "type": "category"},
-        yaxis=logarithmic(f"time of {what_was_timed(rows)}", rows.time_s, duration),
+        yaxis=logarithmic("time of a call", rows.time_s, duration),
     )
 
 
@@ -164,11 +164,11 @@ def tradeoffs(rows: pd.DataFrame) -> go.Figure:
             )
     return finished(
         figure,
-        "Run time against compile time and memory",
+        f"Time of {what_was_timed(rows)} against compile time and memory",
         "a measurement",
         xaxis={"title_text": "compile time", "ticksuffix": " s", "rangemode": "tozero"},
         xaxis2=logarithmic("temporary memory", rows.temp_bytes.clip(1), memory),
-        yaxis=logarithmic(f"time of {what_was_timed(rows)}", rows.time_s, duration),
+        yaxis=logarithmic("time of a call", rows.time_s, duration),
         yaxis2=logarithmic("", rows.time_s, duration),
     )
 
@@ -200,7 +200,7 @@ def segment_limit(rows: pd.DataFrame) -> go.Figure:
             )
     return finished(
         figure,
-        "Swell and run time against the segment limit",
+        f"Swell, and the time of {what_was_timed(rows)}, against the segment limit",
         "a program at several segment limits",
         xaxis=logarithmic("segment limit", rows.segment_limit, count),
         xaxis2=logarithmic("segment limit", rows.segment_limit, count),
@@ -208,7 +208,7 @@ def segment_limit(rows: pd.DataFrame) -> go.Figure:
             "nodes of the derivatives", [*rows.derivative_tree, *rows.derivative_dag], count
         ),
         yaxis2={
-            "title_text": f"time of {what_was_timed(rows)}",
+            "title_text": "time of a call",
             "tickformat": "~s",
             "ticksuffix": "s",
             "rangemode": "tozero",

@@ -38,9 +38,9 @@ def history(rows: pd.DataFrame, noise: float = NOISE) -> go.Figure:
         )
     return finished(
         figure,
-        "History, with a cross at each regression",
+        f"History of {what_was_timed(rows)}, with a cross at each regression",
         "a program that was measured more than once",
         xaxis={"title_text": "measured, UTC", "type": "date"},
-        yaxis=logarithmic(f"time of {what_was_timed(rows)}", rows.time_s, duration),
+        yaxis=logarithmic("time of a call", rows.time_s, duration),
         showlegend=True,
     )

@@ -9,7 +9,9 @@ _FEWEST_SHARED = 2048
 
 
 def ways(program: Portable) -> list[Way]:
-    largest = max((x.size for op in program.body.walk() for x in op.args), default=0)
+    largest = max(
+        (x.size for op in program.body.walk() if not op.regions for x in op.results), default=0
+    )
     counts = [1, devices.cores()] if largest >= _FEWEST_SHARED else [1]
     return [Way({"threads": count}) for count in dict.fromkeys(counts)]
 
