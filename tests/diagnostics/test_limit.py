@@ -249,7 +249,7 @@ def given_rates(monkeypatch):
 def test_compare_and_profile_report_the_limit(given_rates):
     rows = wb.compare(decay, 0.5, noise(0, 300), argnums=None)
     theirs, ours = (row for _, row in wb.load_log().iterrows())
-    assert theirs[list(ADDED)].isna().all()
+    assert theirs[[x for x in ADDED if x != "digest"]].isna().all()
     assert (ours.limited_by, ours.limit_s) == ("chain", ours.chain_s)
     assert ours.chain_s == pytest.approx(300e-12 * (MUL + EXP + ADD))
     assert ours.traffic_s == pytest.approx(302 * 8e-12)

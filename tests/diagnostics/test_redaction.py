@@ -153,7 +153,9 @@ def test_the_script_runs_on_stand_ins_and_says_so(make):
     f, args = make(planted(2000))
     first = wb.compare(f, *args, log=None)
     assert "It runs on stand-in data" in reported(first, "py")
-    (second,) = runpy.run_path("report.py")["measured"]
+    runpy.run_path("report.py")
+    second = wb.load_log()
+    assert all("stand-in data" in tags for tags in second.tags)
     assert list(second.status) == ["ok", "ok"]
     pd.testing.assert_frame_equal(second[["shapes", "dtypes"]], first[["shapes", "dtypes"]])
 

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+from functools import partial
 from itertools import product
 
 import jax
@@ -122,7 +123,7 @@ def no_compiler(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda _: None)
 
 
-def check(name, f, args, twin=None, tolerance=1e-9):
+def check(name, f, args, twin=None, tolerance=1e-9, compiler=lambda **_: lambda f: f):
     system = SYSTEMS[name]
     package = pytest.importorskip(system.package)
     module = importlib.import_module(f"workbench.experiments.rivals.{system.module}")
@@ -131,7 +132,7 @@ def check(name, f, args, twin=None, tolerance=1e-9):
     for way in (ways := module.ways(program)):
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(package, "compile", lambda **_: lambda f: f, raising=False)
+                patch.setattr(package, "compile", compiler, raising=False)
                 built = module.build(program, **way.options)
         except Unsupported as error:
             causes.append(error)
@@ -161,6 +162,17 @@ def test_each_operation(name, case):
 )
 def test_the_gallery(name, example):
     check(name, *EXAMPLES[example].at(next(iter(EXAMPLES[example].sizes))))
+
+
+def test_a_block_that_is_first_called_with_a_constant_is_right_later():
+    def f(x):
+        def row(i, s):
+            return lax.fori_loop(0, 90, lambda j, s: jnp.sin(s + x * (i + (j > 0))), s)
+
+        return lax.fori_loop(0, 3, row, x)
+
+    traced = partial(pytest.importorskip("torch").compile, backend="eager")
+    check("torch-compile", f, (jnp.asarray(0.3),), compiler=traced)
 
 
 @pytest.mark.sweep

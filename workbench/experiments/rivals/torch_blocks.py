@@ -23,8 +23,8 @@ def _is_one_graph(region: Region) -> bool:
 
 def _as_state(x: Any, is_active: bool) -> Any:
     """As a block gives it back. It would be compiled again for a first state that differed."""
-    x = x.contiguous()
-    return x.clone().requires_grad_() if is_active and not x.requires_grad else x
+    x = x.contiguous().clone()
+    return x.requires_grad_() if is_active else x
 
 
 class BlockWriter(Writer):
@@ -46,6 +46,13 @@ class BlockWriter(Writer):
 
     def is_number(self, x: Value) -> bool:
         return False
+
+    def name(self, x: Value) -> str:
+        """A block has its own constants: an argument that is one at first is taken to stay so."""
+        name = super().name(x)
+        if x.is_const and self._is_inside:
+            self.scope.setdefault(name := f"{name}_inside", self.converted(x, x.const))
+        return name
 
     def branch(self, op: Branch) -> Iterator[str]:
         if not (self._is_inside and self._selects):

@@ -24,6 +24,9 @@ from workbench.experiments.rivals.torch_spellings import (
 )
 from workbench.experiments.rivals.ways import Built
 
+#: The backward pass of an `unbind` takes time in the square of its rows.
+_MOST_UNBOUND = 512
+
 
 def _sorted_by_first(axis: int, key: Any, *others: Any) -> list[Any]:
     values, order = key.sort(dim=axis, stable=True)
@@ -136,6 +139,11 @@ class Writer:
             yield "else:" if 0 < k == len(op.regions) - 1 else test
             yield from indented([*self.lines(arm), self.assigned(op.results, arm.results)])
 
+    def _rows_of(self, x: Value, row: Value) -> str:
+        if x.active and x.shape[0] > _MOST_UNBOUND:
+            return f"[row for part in {self.name(x)}.split({_MOST_UNBOUND}) for row in part]"
+        return f"{self.name(x)}.{'tolist' if self.is_number(row) else 'unbind'}()"
+
     def loop(self, op: Loop) -> Iterator[str]:
         state, order = op.body.params[: op.carried], "[::-1]" * op.reverse
         yield self.assigned(state, op.args[: op.carried])
@@ -143,10 +151,7 @@ class Writer:
         if op.length is None:
             yield f"while {self.name(state[0])}:"
         elif op.reads:
-            rows = (
-                f"{self.name(x)}.{'tolist' if self.is_number(row) else 'unbind'}(){order}"
-                for x, row in op.reads
-            )
+            rows = (self._rows_of(x, row) + order for x, row in op.reads)
             yield f"for {self.names(row for _, row in op.reads)} in zip{tupled(rows)}:"
         else:
             yield f"for _ in range({op.length}):"
