@@ -10,8 +10,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from workbench import compat
+from workbench.compiler.backends.call import KernelCall
 from workbench.compiler.backends.cpu import kernel as cpu_kernel
-from workbench.compiler.backends.cpu.call import KernelCall
 from workbench.compiler.backends.cpu.machine import host
 from workbench.compiler.backends.kernel.chunks import chunked
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle

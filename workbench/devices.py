@@ -12,6 +12,7 @@ DeviceLike = Any
 
 _SUPPORT = {"cpu": "jax", "gpu": '"jax[cuda13]"', "tpu": '"jax[tpu]"'}
 PLATFORMS = tuple(_SUPPORT)
+_POOL_FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 class DeviceError(ValueError):
@@ -40,15 +41,33 @@ def backend() -> str:
     return str(current().platform)
 
 
+def lowering_platform(device: Any) -> str:
+    """The name that JAX lowers for. A GPU's is "cuda" or "rocm"."""
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
 def cores() -> int:
     """Those that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def free_bytes(device: Any) -> int | None:
-    """What is left of an accelerator's own memory. None for a device that uses the host's."""
+def free_bytes(device: Any, *, is_for_another_process: bool = False) -> int | None:
+    """What is left of an accelerator's own memory. None for a device that uses the host's.
+
+    This process draws on a pool, which by default takes three quarters of a card from the start.
+    Another has only what is outside that.
+    """
     stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+    if "bytes_limit" not in stats:
+        return None
+    own: int = stats["bytes_limit"] - stats["bytes_in_use"]
+    if not is_for_another_process:
+        return own
+    fraction = next(filter(None, map(os.environ.get, _POOL_FRACTIONS)), 0.75)
+    card = int(stats["bytes_limit"] / float(fraction))
+    return max(0, min(own, card - int(stats.get("pool_bytes", stats["bytes_limit"]))))
 
 
 def name_of(device: Any) -> str:

@@ -110,6 +110,16 @@ const kernel = v.object({
   sources: v.array(count),
   decisions: v.array(text),
   processor: text,
+  /** Only a CUDA kernel has this. Its last three fields are from `ptxas`, if that was there. */
+  launch: v.optional(
+    v.object({
+      threads: count,
+      block: count,
+      registers: v.optional(count),
+      spill_stores: v.optional(count),
+      spill_loads: v.optional(count),
+    }),
+  ),
   width: count,
   scratch_bytes: count,
   parts: inside,

@@ -10,7 +10,7 @@ from jax import lax
 
 import workbench as wb
 from workbench.api.subject import Subject
-from workbench.compiler.backends.cpu.call import KernelCall
+from workbench.compiler.backends.call import KernelCall
 from workbench.compiler.ir.nodes import Source
 from workbench.diagnostics.findings import findings
 from workbench.diagnostics.profile.profiling import Profiler, Timed

@@ -11,7 +11,7 @@ import pytest
 from support import assert_close, noise
 
 import workbench as wb
-from workbench.compiler.backends.cpu.call import KernelCall
+from workbench.compiler.backends.call import KernelCall
 from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.machine import host
 from workbench.tuning import confirm

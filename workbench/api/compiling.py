@@ -255,8 +255,8 @@ class _Coarsened:
     def _is_fusible(self, primals: Sequence[Any], moved: Perturbed) -> bool:
         """Whether it is straight-line code on large arrays, and has a reverse mode."""
         traced = self._traced
-        has_kernels = Context(self._config, target.current()).has_kernels()
-        if not has_kernels or traced.has_control_flow or not is_dense(traced.jaxpr, LARGE):
+        fuses_arrays = Context(self._config, target.current()).fuses_arrays
+        if not fuses_arrays or traced.has_control_flow or not is_dense(traced.jaxpr, LARGE):
             return False
         with suppress(TypeError, ValueError, NotImplementedError):
             gradient = jax.grad(lambda some: _as_traced(traced)(*moved.put(some, primals))[0])

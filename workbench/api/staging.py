@@ -16,7 +16,7 @@ from workbench.api.rebinding import Plans, can_share
 from workbench.api.statics import Static
 from workbench.api.templates import Way
 from workbench.api.traced import Traced
-from workbench.compiler.backends.cpu.call import KernelError
+from workbench.compiler.backends.call import KernelError
 from workbench.compiler.frontend.python.session import ConversionError, NeedsValue
 from workbench.compiler.pipeline.compilation import Compilation
 from workbench.config import Config

@@ -125,7 +125,21 @@ def parser() -> argparse.ArgumentParser:
     add("program", nargs="?", metavar="PROGRAM", help="FILE.py:NAME, unless it is the gallery's")
     add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
 
-    command(doctor.doctor, _device)
+    add = command(doctor.doctor, _device, _table)
+    add(
+        "--self-test",
+        nargs="*",
+        metavar="PROGRAM",
+        help="run the gallery, or these of it, with our kernels and without, and check each result",
+    )
+    add(
+        "--members",
+        type=int,
+        default=1024,
+        help="of the self-test's batches; 0 for none (default: 1024)",
+    )
+    add("--log", type=Path, default=DEFAULT_LOG, metavar="FILE", help=f"default: {DEFAULT_LOG}")
+    add("--tag", action="append", default=[], help="a label of the rows; may be repeated")
 
     add = command(lab.lab)
     add(

@@ -52,9 +52,10 @@ def linear_primitive(
     return primitive
 
 
-def wide_primitive(name: str, *, apply: Callable[..., Any]) -> core.Primitive:
+def wide_primitive(
+    name: str, *, apply: Callable[..., Any], on_tpu: Callable[..., Any]
+) -> core.Primitive:
     """A primitive that has 64-bit types inside and no derivative. Leading axes are members."""
-    lowering = mlir.lower_fun(apply, multiple_results=False)
 
     def widely(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **params: Any) -> Any:
@@ -81,7 +82,9 @@ def wide_primitive(name: str, *, apply: Callable[..., Any]) -> core.Primitive:
     primitive = core.Primitive(name)
     primitive.def_impl(widely(apply))
     primitive.def_abstract_eval(widely(result_type))
-    mlir.register_lowering(primitive, widely(lowering))
+    for platform, own in {None: apply, "tpu": on_tpu}.items():
+        lowering = mlir.lower_fun(own, multiple_results=False)
+        mlir.register_lowering(primitive, widely(lowering), platform)
     batching.fancy_primitive_batchers[primitive] = batched
     return primitive
 

@@ -22,6 +22,7 @@ from workbench.api.statics import Static
 from workbench.api.subject import Subject
 from workbench.api.traced import traced_numbers
 from workbench.compiler.backends.export.module import ExportError, Result, Signature, module_of
+from workbench.compiler.cost import target
 from workbench.compiler.passes.codegen.partitions import PARTITIONS, with_partitions
 from workbench.compiler.pipeline.compilation import Compilation, observed
 from workbench.config import Config, checked
@@ -129,7 +130,7 @@ class Explanation:
             raise ExportError(f"the derivative of {subject.name} cannot be written out: {why}")
         with jax.enable_x64(self._x64), devices.using(self._device):
             signature = _signature(subject, staged)
-            return module_of(subject.name, staged.jaxpr, signature, devices.backend())
+            return module_of(subject.name, staged.jaxpr, signature, target.current().lowering)
 
     def save_module(self, path: str | os.PathLike[str]) -> None:
         """Write `to_module()`."""

@@ -21,7 +21,7 @@ _MARGIN = 0.9
 def kernel_times(built: Built, calls: int = _CALLS) -> dict[str, float]:
     """The seconds of each kernel, by its name in the HLO."""
     names = [kernel.name for kernel in Module(built.hlo).kernels()]
-    return defaultdict(float, Events(built.call, calls).times(names).seconds)
+    return defaultdict(float, Events.of(built.call, calls).times(names).seconds)
 
 
 def profile_of(built: Built) -> dict[tuple[str, int], float]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, target
 from workbench.compiler.ir.nodes import Loop, Op
 from workbench.compiler.ir.table import definition, is_elementwise, largest_size
 from workbench.compiler.passes.lowering.options import SCHEDULE_DECISIONS
@@ -61,7 +61,7 @@ def sites_of(record: Record, base: Config, *, is_fused: bool = False) -> dict[st
             {"share": chosen.weight, **_traits(chosen.at), **chosen.traits},
             dict(chosen.estimates),
             _kernels(chosen),
-            is_of_schedule(key),
+            is_of_schedule(key) and target.current().platform == "cpu",
         )
     for name, choices in SETTINGS.items() if record.segments else ():
         sites[name] = Site("coarsening", int(getattr(base, name)), choices, 0.7)

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import compat
-from workbench.compiler.backends.cpu.call import KernelCall, Plan
+from workbench.compiler.backends.call import KernelCall, Plan
 from workbench.compiler.backends.cpu.harness import Harness, recorded
 from workbench.compiler.backends.cpu.kernel import Kernel
+from workbench.compiler.backends.llvm.kernel import Generated
 from workbench.compiler.ir.fingerprint import dataflow_digest
 from workbench.compiler.ir.nodes import Opaque
 from workbench.compiler.rewrite import Context
@@ -40,12 +41,15 @@ class Subgraph(NamedTuple):
 
 
 def subgraphs_of(problem: Problem, built: Built) -> dict[str, Subgraph]:
-    """By their fingerprints, which depend on their regions and sites and not on their schedules."""
+    """By their fingerprints, which depend on their regions and sites and not on their schedules.
+
+    Only a CPU's kernels can be run apart from their program.
+    """
     compilation = built.executable.compilation
     assert compilation is not None
     found: list[tuple[set[str], list[KernelCall]]] = []
     sites: dict[KernelCall, str] = {}
-    for op in compilation.body.walk():
+    for op in compilation.body.walk() if compilation.context.backend == "cpu" else ():
         if isinstance(op, Opaque) and isinstance(op.apply, KernelCall) and op.apply not in sites:
             sites[op.apply] = str(op.site)
             record = _planned([op.apply], compilation.context)[1]
@@ -60,6 +64,11 @@ def subgraphs_of(problem: Problem, built: Built) -> dict[str, Subgraph]:
         )
         for keys, calls in found
     }
+
+
+def _on_cpu(kernel: Generated) -> Kernel:
+    assert isinstance(kernel, Kernel)
+    return kernel
 
 
 def _digest(parts: Iterable[str]) -> str:
@@ -103,7 +112,7 @@ class SubgraphEvaluator:
         self._problem, self._calls = problem, subgraphs[fingerprint].calls
         self._context, self._program = built.executable.compilation.context, built.call
         self._others = {k: x for k, x in built.settings.items() if not is_of_schedule(k)}
-        recordings = recorded(built.call, (call.kernel for call in self._calls))
+        recordings = recorded(built.call, (_on_cpu(call.kernel) for call in self._calls))
         # Kernels with the same code are loaded once, and so are counted together.
         copies = Counter(call.kernel.load() for x in subgraphs.values() for call in x.calls)
         names = [call.kernel.load() for call in self._calls]
@@ -123,7 +132,7 @@ class SubgraphEvaluator:
         start, problem = time.perf_counter(), self._problem
         context = replace(self._context, settings=problem.config(self._others | settings))
         plans, record = _planned(self._calls, context)
-        kernels = [call.generated(plan) for call, plan in zip(self._calls, plans, strict=True)]
+        kernels = [_on_cpu(x.generated(plan)) for x, plan in zip(self._calls, plans, strict=True)]
         # Trials are cheap here, so each site is changed on its own.
         sites = {
             key: site._replace(is_apart=False, twins=())

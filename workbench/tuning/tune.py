@@ -172,12 +172,13 @@ def tune(
         recorder = Recorder(run, problem, space, began, budget_s, progress)
         recorder.add("default", default)
         confirming_s = start.confirming_seconds(budget_s)
+        free = devices.free_bytes(devices.current(), is_for_another_process=is_local)
         limits = Limits(
             began + budget_s - confirming_s,
             max_trials or math.inf,
             trial_timeout_s or 5 + 5 * (default.compile_s or 0) + 100 * default.samples[0],
             trial_memory or psutil.virtual_memory().available // 2,
-            trial_memory or (devices.free_bytes(devices.current()) or 0) // 2,
+            trial_memory or (None if free is None else max(free // 2, 1)),
         )
         search = Search(
             space,

@@ -26,19 +26,20 @@ function Cells(props: { count: number; group?: number; className: string }) {
   );
 }
 
-function Parts({ parts, width }: { parts: KernelPart[]; width: number }) {
+function Parts({ parts, kernel }: { parts: KernelPart[]; kernel: Kernel }) {
   return (
     <div className="phi-parts">
       {parts.slice(0, MOST_PARTS).map((part, k) => (
-        <Part key={k} part={part} width={width} />
+        <Part key={k} part={part} kernel={kernel} />
       ))}
       {parts.length > MOST_PARTS && <span>and {parts.length - MOST_PARTS} more</span>}
     </div>
   );
 }
 
-function Part({ part, width }: { part: KernelPart; width: number }) {
-  const inside = part.inside.length > 0 && <Parts parts={part.inside} width={width} />;
+function Part({ part, kernel }: { part: KernelPart; kernel: Kernel }) {
+  const { width, launch } = kernel;
+  const inside = part.inside.length > 0 && <Parts parts={part.inside} kernel={kernel} />;
   if (part.kind === "loop") {
     const { iterations, is_reversed, stored_bytes } = part;
     return (
@@ -52,6 +53,21 @@ function Part({ part, width }: { part: KernelPart; width: number }) {
     );
   }
   const { size, members, lanes, is_threaded } = part;
+  if (launch) {
+    const { threads, block } = launch;
+    const each = Math.ceil(size / threads);
+    return (
+      <div className="phi-box phi-chunks">
+        A batch of {size.toLocaleString("en")} runs on {counted(threads, "thread")}, in{" "}
+        {counted(Math.ceil(threads / block), "block")} of {block.toLocaleString("en")}.
+        <Cells count={Math.ceil(threads / block)} className="phi-threaded" />
+        <div className="phi-box">
+          A thread takes {each > 1 ? `up to ${each} members in turn` : "one member"} through:
+          {inside}
+        </div>
+      </div>
+    );
+  }
   const count = Math.ceil(size / members);
   return (
     <div className="phi-box phi-chunks">
@@ -68,20 +84,35 @@ function Part({ part, width }: { part: KernelPart; width: number }) {
   );
 }
 
+function Resources({ launch }: { launch: NonNullable<Kernel["launch"]> }) {
+  const { registers, spill_stores = 0, spill_loads = 0 } = launch;
+  if (registers === undefined) {
+    return " Its registers are not known, since ptxas is not installed.";
+  }
+  const spills =
+    spill_stores + spill_loads > 0
+      ? `its code has ${bytes(spill_stores)} of spill stores and ${bytes(spill_loads)} of spill loads`
+      : "spills none";
+  return ` By ptxas, a thread has ${counted(registers, "register")}, and ${spills}.`;
+}
+
 export function Schedule(props: { trace: Trace; kernel: Kernel; live?: Live; state?: State }) {
   const { trace, kernel, live, state } = props;
-  const { parts, width, processor, scratch_bytes, decisions } = kernel;
+  const { parts, width, processor, scratch_bytes, decisions, launch } = kernel;
   const rows = (state?.controls.groups ?? [])
     .flatMap((group) => group.rows)
     .filter(({ key }) => decisions.includes(key));
   return (
     <div className="phi-pane phi-prose phi-schedule">
       <p>
-        It is compiled for {processor}, whose vectors hold {width} of its numbers, and it uses{" "}
+        It is compiled for {processor}
+        {!launch && `, whose vectors hold ${width} of its numbers`}, and it uses{" "}
         {bytes(scratch_bytes)} of scratch memory.
+        {launch?.threads === 1 && " It has no batch, so one thread runs it."}
+        {launch && <Resources launch={launch} />}
         {parts.length === 0 && " It has no loop of the program’s, and cuts nothing into chunks."}
       </p>
-      <Parts parts={parts} width={width} />
+      <Parts parts={parts} kernel={kernel} />
       {live && rows.length > 0 && (
         <div className="phi-schedule-controls">
           {rows.map((row) => (

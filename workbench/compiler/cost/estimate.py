@@ -217,7 +217,13 @@ def operations(ops: Iterable[Op]) -> int:
 def launches(ops: Sequence[Op], on: Target) -> float:
     """Starting the kernels of some operations and of their derivative."""
     stored = kernel_results(ops, ops[-1].results if ops else ())
-    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch
+    branches = sum(isinstance(op, Branch) for op in ops)
+    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch + branches * check(on)
+
+
+def check(on: Target) -> float:
+    """Waiting for the flag of a branch or of a run-time check, in the value and in the gradient."""
+    return 2 * on.stall
 
 
 def gradient(ops: Sequence[Op], on: Target, rows: int = 1) -> float:
@@ -299,6 +305,8 @@ class Sweep(NamedTuple):
     latency: float = 0
     #: The share of its rows that is held at once, if a batch runs a chunk at a time.
     share: float = 1
+    #: It ends when its data say so.
+    is_open: bool = False
 
     @property
     def streamed(self) -> int:
@@ -326,6 +334,7 @@ class Sweep(NamedTuple):
             launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
         else:
             launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
+        launches += (self.is_open + sum(isinstance(op, Branch) for op in self.body)) * on.stall
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
         return start + self.iterations * max(self.work + moving + launches, self.latency)
 
@@ -335,7 +344,8 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
     seconds = work(ops, on) - (_saved_side_by_side(ops, on) if on.is_kernel else 0)
-    return Sweep(trip_count(loop), seconds, kernels, rows, ops, latency(loop, on))
+    sweep = Sweep(trip_count(loop), seconds, kernels, rows, ops, latency(loop, on))
+    return sweep._replace(is_open=loop.length is None)
 
 
 def _saved_side_by_side(ops: Sequence[Op], on: Target) -> float:

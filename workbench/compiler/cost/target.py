@@ -21,11 +21,14 @@ import platformdirs
 
 from workbench import devices
 from workbench.compiler.backends.cpu.machine import Machine, host
+from workbench.compiler.backends.cuda.card import H100, Card
 from workbench.compiler.cost.probes import PROBES
 
 #: It is part of a cache file's name, and changes whenever a probe does.
 _PROBES_VERSION = 3
 NANOSECOND = 1e-9
+#: About the threads that a large card runs at once, with each waiting for its last instruction.
+_CARD_LANES = 2**15
 
 
 class Facts(Mapping[str, Any]):
@@ -63,10 +66,13 @@ class Facts(Mapping[str, Any]):
 class Target:
     """The rates are in seconds. `probes` says what each of the `facts` means."""
 
+    #: "cpu", "gpu" or "tpu".
     platform: str
     #: Starting a kernel; and a small array's kernel inside a loop that is one kernel.
     launch: float
     inlined_launch: float
+    #: A conditional, or the test of a while loop, whose flag an accelerator's host must wait for.
+    stall: float
     #: What a product or a factorisation costs on top if a library does it.
     library_call: float
     #: What a call costs on top if XLA hands it to other threads, which then halve its time.
@@ -97,33 +103,41 @@ class Target:
     inline_operations: int
     facts: Mapping[str, Any] = field(repr=False)
     #: The processor that kernels of our own are made for, if they are.
-    machine: Machine | None = field(default=None, repr=False)
+    machine: Machine | Card | None = field(default=None, repr=False)
     #: These are the rates inside such a kernel.
     is_kernel: bool = field(default=False, repr=False)
 
+    @property
+    def lowering(self) -> str:
+        """The platform by the name that JAX lowers for."""
+        return self.platform if self.platform != "gpu" else "cuda" if self.machine else "rocm"
+
+    @property
+    def fuses_arrays(self) -> bool:
+        """Whether kernels of our own also take code with no loop. On a GPU, XLA's do that well."""
+        return isinstance(self.machine, Machine)
+
     @cached_property
     def in_kernels(self) -> "Target":
-        """The rates of one thread inside a kernel of our own, where nothing is launched."""
+        """The rates inside a kernel of our own, where nothing is launched.
+
+        They are those of one of a CPU's threads; or of all of a GPU's, taken as a vector's lanes.
+        """
         assert self.machine is not None
+        inside = replace(
+            self, is_kernel=True, launch=0, inlined_launch=0, stall=0, library_call=0, hand_over=0
+        )
+        if isinstance(self.machine, Card):
+            rates = _arithmetic(2 * NANOSECOND / _CARD_LANES, _CARD_LANES)
+            return replace(inside, latency=4 * NANOSECOND, **rates)
         width = self.machine.vector_bytes // 8
-        instruction = 0.15 * NANOSECOND / width
+        rates = _arithmetic(0.15 * NANOSECOND / width, width)
         return replace(
-            self,
-            is_kernel=True,
-            launch=0,
-            inlined_launch=0,
-            library_call=0,
-            hand_over=0,
+            inside,
             byte=0.03 * NANOSECOND,
             far_byte=0.12 * NANOSECOND,
-            flop=instruction,
-            division=8 * instruction,
-            transcendental=30 * instruction,
-            multiply_add=instruction,
             latency=0.8 * NANOSECOND,
-            vector_product=2 * instruction,
-            column_sum=2 * instruction,
-            vector_length=width,
+            **rates,
         )
 
     def taping(self, nbytes: float) -> float:
@@ -139,11 +153,19 @@ class Target:
         return {name: "any" if x == math.inf else x for name, x in {**own, **self.facts}.items()}
 
 
+def _arithmetic(instruction: float, width: int) -> dict[str, Any]:
+    """A kernel's rates, from the time of an instruction for one of its `width` lanes."""
+    counts = {"flop": 1, "division": 8, "transcendental": 30, "multiply_add": 1}
+    counts |= {"vector_product": 2, "column_sum": 2}
+    return {name: n * instruction for name, n in counts.items()} | {"vector_length": width}
+
+
 def cpu(facts: Mapping[str, Any]) -> Target:
     return Target(
         "cpu",
         launch=100 * NANOSECOND,
         inlined_launch=2.5 * NANOSECOND,
+        stall=0,
         library_call=400 * NANOSECOND,
         hand_over=80_000 * NANOSECOND,
         byte=0.1 * NANOSECOND,
@@ -166,14 +188,19 @@ def cpu(facts: Mapping[str, Any]) -> Target:
     )
 
 
-def accelerator(platform: str) -> Target:
-    """Orders of magnitude for a GPU or TPU, where each kernel of each iteration is launched."""
+def accelerator(platform: str, card: Card | None = H100) -> Target:
+    """Orders of magnitude for a GPU or TPU, where each kernel of each iteration is launched.
+
+    A GPU that is not NVIDIA's has no `card`.
+    """
     facts = {"kernel_bytes": 0, "stream_bytes": math.inf, "keeps_barriers": True}
     return Target(
         platform,
         launch=5000 * NANOSECOND,
         inlined_launch=0,
-        library_call=0,
+        # A TPU runs its own control flow.
+        stall=20_000 * NANOSECOND * (platform == "gpu"),
+        library_call=5000 * NANOSECOND,
         hand_over=0,
         byte=0.002 * NANOSECOND,
         far_byte=0.002 * NANOSECOND,
@@ -191,13 +218,17 @@ def accelerator(platform: str) -> Target:
         vector_length=1000,
         inline_operations=0,
         facts=dict.fromkeys(PROBES, False) | facts,
+        machine=card if platform == "gpu" else None,
     )
 
 
 @cache
-def _of(platform: str, kind: str) -> Target:
+def _of(device: Any) -> Target:
+    platform, kind = device.platform, device.device_kind
+    if devices.lowering_platform(device) == "cuda":
+        return accelerator(platform, Card(kind, round(10 * float(device.compute_capability))))
     if platform != "cpu":
-        return accelerator(platform)
+        return accelerator(platform, None)
     # XLA's flags, and whether it has more than one thread, change what it does too.
     setting = _PROBES_VERSION, kind, os.environ.get("XLA_FLAGS"), devices.cores() > 1
     digest = hashlib.blake2b(repr(setting).encode(), digest_size=4).hexdigest()
@@ -219,8 +250,18 @@ _assumed: ContextVar[Target | None] = ContextVar("target", default=None)
 
 def current() -> Target:
     """That of JAX's default device, unless another is assumed."""
-    device = devices.current()
-    return _assumed.get() or _of(device.platform, device.device_kind)
+    return _assumed.get() or _of(devices.current())
+
+
+def for_lowering(platform: str) -> Target:
+    """That of a platform that JAX is lowering for, whether or not it has such a device."""
+    own = (x for x in devices.present().values() if devices.lowering_platform(x) == platform)
+    if device := next(own, None):
+        return _of(device)
+    if platform == "cpu":
+        return cpu(accelerator(platform).facts)
+    kind = "gpu" if platform in ("cuda", "rocm") else platform
+    return accelerator(kind, H100 if platform == "cuda" else None)
 
 
 @contextmanager

@@ -210,7 +210,7 @@ class Compilation:
         """Rewrite code that comes of this compilation's, and is only run. None if it stays."""
         context = self.context
         self.lowered, context.stage, context.namer = None, "capture", Namer(shares_sites=True)
-        captured = capture_values(jaxpr, context.backend)
+        captured = capture_values(jaxpr, context.target.lowering)
         modules = [module for module in (self.scheduled, self.module) if module]
         files = {module.file for module in modules}
         for op in captured.walk():

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from workbench import compat
-from workbench.compiler.backends.cpu.call import KernelCall, KernelError
+from workbench.compiler.backends.call import KernelCall, KernelError
+from workbench.compiler.cost import target
 from workbench.compiler.cost.kernels import has_large_arrays
 from workbench.compiler.frontend.primitives import strong
 from workbench.compiler.ir.emit import Module
@@ -18,12 +19,12 @@ Function = Callable[..., Sequence[Any]]
 
 
 def has_work(compilation: Compilation) -> bool:
-    """Whether the program is for a CPU, and has large arrays, or has a loop or had one."""
+    """Whether the program has large arrays that a kernel may take, or has a loop or had one."""
     context = compilation.context
-    is_on = context.backend == "cpu" and compilation.config.phi_calculus
+    is_on = compilation.config.phi_calculus
     # A config that changes the layout, fusion or tiling was made for XLA's code.
     is_free = compilation.scheduled is None or compilation.config.decides("kernel")
-    is_dense = is_free and context.has_kernels() and has_large_arrays(compilation.body)
+    is_dense = is_free and context.fuses_arrays and has_large_arrays(compilation.body)
     return is_on and compilation.module is not None and (context.has_loops or is_dense)
 
 
@@ -42,7 +43,7 @@ class Lowering:
         self._first = jaxpr, self._compilation.lower(compat.expanded(jaxpr))
 
     def region(self, jaxpr: Any) -> Region:
-        """The IR that a CPU runs in place of `jaxpr`."""
+        """The IR that runs in place of `jaxpr`."""
         if self._first and compat.is_pruned_from(jaxpr, self._first[0]):
             return self._compilation.body
         compilation = self._compilation.fork(self._compilation.config)
@@ -51,22 +52,28 @@ class Lowering:
         return compilation.body
 
     def __call__(self, jaxpr: Any, destination: compat.Destination) -> Function:
-        if destination.platforms != ("cpu",):
+        platform, *others = destination.platforms
+        if others:
             return as_it_is(jaxpr)
         with jax.enable_x64(self._x64), compat.classic_primitives():
-            return self._rewritten(jaxpr, _kernels_obstacle(destination))
+            return self._rewritten(jaxpr, platform, _kernels_obstacle(destination))
 
-    def _rewritten(self, jaxpr: Any, obstacle: str | None) -> Function:
+    def _rewritten(self, jaxpr: Any, platform: str, obstacle: str | None) -> Function:
         compilation = self._compilation.fork(self._compilation.config)
-        compilation.context.kernels_obstacle = obstacle
+        context = compilation.context
+        context.kernels_obstacle = obstacle
+        # Its arguments may be on another kind of device than the default one.
+        if is_elsewhere := platform != context.target.lowering:
+            context.target = target.for_lowering(platform)
+        first = None if is_elsewhere or obstacle else self._first
         try:
-            if self._first and compat.is_pruned_from(jaxpr, self._first[0]) and not obstacle:
-                return self._traced(self._first[1], jaxpr)
+            if first and compat.is_pruned_from(jaxpr, first[0]):
+                return self._traced(first[1], jaxpr)
             return self._traced(compilation.lower(compat.expanded(jaxpr)), jaxpr)
         except Exception as error:
             self._failed(compilation, error)
             if isinstance(error, KernelError):
-                return self._rewritten(jaxpr, str(error))
+                return self._rewritten(jaxpr, platform, str(error))
             return as_it_is(jaxpr)
 
     def _traced(self, module: Module | None, jaxpr: Any) -> Function:

@@ -96,7 +96,14 @@ class Context:
         machine, settings = self.target.machine, self.settings
         choices = settings.choice("kernel", site), settings.choice("use_pass", "kernels")
         is_on = settings.phi_calculus and False not in choices
-        return bool(machine and not machine.obstacle and is_on)
+        # CUDA kernels are not a default.
+        is_on &= self.backend == "cpu" or choices[0] is True
+        return bool(is_on and machine and not machine.obstacle)
+
+    @property
+    def fuses_arrays(self) -> bool:
+        """Whether they allow one for code with no loop."""
+        return self.target.fuses_arrays and self.has_kernels()
 
     def target_for(self, loop: Loop) -> Target:
         """The rates at which a loop is expected to run: in a kernel of ours, or else XLA's."""
@@ -106,7 +113,8 @@ class Context:
     @property
     def is_one_kernel(self) -> bool:
         """Whether the gradient is expected to be one kernel, in place of loops that it had."""
-        return self.is_whole and any(self.target_for(x).is_kernel for x in self.replaced)
+        is_possible = self.is_whole and self.target.fuses_arrays
+        return is_possible and any(self.target_for(x).is_kernel for x in self.replaced)
 
     def fork(self, settings: Settings) -> "Context":
         """A copy, to go on with under other settings."""

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from workbench import devices
 from workbench.api.calls import Argnums, Function
 from workbench.api.data import config_for
 from workbench.api.models import posterior_of, subject_of
@@ -259,4 +258,4 @@ def _timed(built: _Labelled, took: float, values: int) -> Timed:
     executable, labels = built
     shares = Shares(executable.compiled.as_text(), labels, target.current(), values)
     samples = shares.measured(executable.call, took)
-    return Timed(took, samples, tape_bytes(labels.jaxpr, values, devices.backend()))
+    return Timed(took, samples, tape_bytes(labels.jaxpr, values, target.current().lowering))

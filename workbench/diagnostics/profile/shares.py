@@ -125,7 +125,7 @@ class Shares:
         calls = max(
             1, min(_MOST_CALLS, int(_BUDGET_SECONDS / (seconds + runs * _PROFILER_SECONDS)))
         )
-        events = Events(call, calls)
+        events = Events.of(call, calls)
 
         def is_whole(node: _Node) -> bool:
             return all(x.name not in events for inner in node.inner for x in inner.walk())

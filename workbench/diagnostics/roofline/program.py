@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 
 from workbench import compat
-from workbench.compiler.backends.cpu.call import KernelCall
+from workbench.compiler.backends.call import KernelCall
 from workbench.compiler.backends.kernel.sigmoids import with_shared_exponentials
 from workbench.compiler.frontend.jaxprs import FinalReader
 from workbench.compiler.frontend.primitives import type_of

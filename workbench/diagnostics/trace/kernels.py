@@ -6,10 +6,12 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from workbench.compiler.backends.cpu.call import KernelCall
-from workbench.compiler.backends.cpu.listings import Listing, assembly_listing, llvm_listing
+from workbench.compiler.backends.call import KernelCall
+from workbench.compiler.backends.cpu.kernel import Kernel
+from workbench.compiler.backends.cuda.kernel import CudaKernel
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.ir import Block, Node, blocks_of
+from workbench.compiler.backends.llvm.listings import Listing, assembly_listing, llvm_listing
 from workbench.compiler.ir.nodes import Loop, Opaque, Region
 from workbench.compiler.pipeline.compilation import Compilation
 from workbench.compiler.rewrite.records import Record
@@ -48,14 +50,23 @@ def _kernel(call: KernelCall, compilation: Compilation, sources: Sources) -> dic
     return {
         "sources": sorted(x for x in covered if x is not None),
         "decisions": [f"{name}@{site}" for name, site in record.decisions],
-        "processor": kernel.machine.cpu,
+        **_processor(kernel),
         "width": schedule.width,
         "scratch_bytes": kernel.scratch_bytes,
         "parts": parts,
         "nest": listed(list(_nest(body, ""))),
         "llvm": listed(llvm_listing(kernel.source, lines)),
-        "assembly": listed(assembly_listing(kernel.source, lines, kernel.machine)),
+        "assembly": listed(assembly_listing(kernel.source, lines, kernel.machine.assembly)),
     }
+
+
+def _processor(kernel: Kernel | CudaKernel) -> dict[str, Any]:
+    """A CUDA kernel's registers and spills are known only if `ptxas` is installed."""
+    if isinstance(kernel, Kernel):
+        return {"processor": kernel.machine.cpu}
+    resources = kernel.resources()
+    launch = kernel.grid._asdict() | (resources._asdict() if resources else {})
+    return {"processor": kernel.machine.name, "launch": launch}
 
 
 def _parts(region: Region) -> Iterator[dict[str, Any]]:

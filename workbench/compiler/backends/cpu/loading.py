@@ -4,6 +4,7 @@ XLA cannot unregister a target, so code stays until the process ends. Only the m
 """
 
 import hashlib
+import re
 import threading
 from importlib import resources
 
@@ -34,6 +35,11 @@ def runtime() -> str:
     return resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
 
 
+def _exported(source: str) -> list[str]:
+    """The names of its public functions and variables."""
+    return re.findall(r"^(?:define (?!internal)[^@]*|(?=@\w+ = global))@(\w+)", source, re.M)
+
+
 class _Loader:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -51,8 +57,11 @@ class _Loader:
         # A helper thread may still be on its way out of the code when Python shuts down.
         self._libraries[name].detach()
 
-    def __call__(self, source: str, machine: Machine) -> str:
-        """The name of the target. JAX's persistent cache holds only that, so it is a digest."""
+    def __call__(self, source: str, machine: Machine, platform: str = "cpu") -> str:
+        """The name of the target. JAX's persistent cache holds only that, so it is a digest.
+
+        The `source` is the host's code, and its `@handler` is called for XLA's `platform`.
+        """
         digest = hashlib.blake2b(f"{machine}{source}".encode(), digest_size=16).hexdigest()
         name = TARGET_PREFIX + digest
         with self._lock:
@@ -60,12 +69,13 @@ class _Loader:
                 code = machine.object_code(runtime())
                 # The other linker aborts if it has mapped code and constants over 2 GB apart.
                 self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-                self._link("runtime", code, "team_fork", "team_handle", "team_listener")
+                self._link("runtime", code, *_exported(runtime()))
             if name not in self._libraries:
-                self._link(name, machine.object_code(source), "handler")
-                # Until the back end exists, a registration is only queued.
-                jax.devices("cpu")
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(self.address(name, "handler")))
+                self._link(name, machine.object_code(source), *_exported(source))
+                # Until the back ends exist, a registration is only queued.
+                jax.devices()
+                handler = jax.ffi.pycapsule(self.address(name, "handler"))
+                jax.ffi.register_ffi_target(name, handler, platform)
         return name
 
     def address(self, name: str, symbol: str) -> int:

@@ -236,8 +236,8 @@ out:
   ret ptr %end
 }
 
-; Answer XLA's query about the handler, or call kernel(buffers, team). `list` has room for the buffers.
-define ptr @team_handle(ptr %frame, ptr %handler, ptr %kernel, ptr %list, i64 %threads) {
+; Say whether XLA only asks about the handler, and if so answer it.
+define i1 @ffi_answer(ptr %frame) {
 entry:
   %extension.at = getelementptr i8, ptr %frame, i64 8  ; XLA_FFI_CallFrame.extension_start
   %extension = load ptr, ptr %extension.at
@@ -255,12 +255,29 @@ describe:
   %traits = getelementptr i8, ptr %metadata, i64 32  ; XLA_FFI_Metadata.traits
   store { i64, ptr, i32, i32 } { i64 24, ptr null, i32 0, i32 3 }, ptr %version
   store i32 0, ptr %traits
-  ret ptr null
+  ret i1 true
 execute:
+  ret i1 false
+}
+
+; Fill a list with the addresses of the data of a call's operands, and then of its results.
+define void @ffi_buffers(ptr %frame, ptr %list) {
   %operands = getelementptr i8, ptr %frame, i64 40  ; XLA_FFI_CallFrame.args
   %results = getelementptr i8, ptr %frame, i64 80  ; XLA_FFI_CallFrame.rets
   %rest = call ptr @unpack(ptr %operands, ptr %list)
   call ptr @unpack(ptr %results, ptr %rest)
+  ret void
+}
+
+; Answer XLA's query about the handler, or call kernel(buffers, team). `list` has room for the buffers.
+define ptr @team_handle(ptr %frame, ptr %handler, ptr %kernel, ptr %list, i64 %threads) {
+entry:
+  %query = call i1 @ffi_answer(ptr %frame)
+  br i1 %query, label %answered, label %execute
+answered:
+  ret ptr null
+execute:
+  call void @ffi_buffers(ptr %frame, ptr %list)
   %listener = load atomic ptr, ptr @team_listener monotonic, align 8
   %unheard = icmp eq ptr %listener, null
   br i1 %unheard, label %start, label %report

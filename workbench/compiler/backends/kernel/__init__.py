@@ -5,6 +5,7 @@ chunks              cut a batch into chunks that each run forward and back on on
 tiling, lanes       do the same for straight-line code on large arrays
 prepare             form fused multiply-adds and contractions
 plan                decide which arrays are stored, and which share a loop nest
-lower               emit each step of the plan, with `elements`, `nests` and `reductions`
+emitter             emit each step of the plan, with `elements`, `nests` and `reductions`
 memory              drop dead code, and place the buffers in scratch memory
+lower               run those from `prepare` on, for a whole kernel
 """

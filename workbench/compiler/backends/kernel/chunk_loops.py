@@ -33,6 +33,13 @@ def emit_chunks(
     arrays.views |= shared
 
 
+def emit_thread(
+    arrays: Arrays, op: Chunks, targets: Sequence[Buffer], body: Callable[[list[Buffer]], object]
+) -> None:
+    """The run of chunks that one thread of a GPU takes."""
+    _Loops(arrays, op, targets, body).run(arrays.b.thread(op.runs))
+
+
 class _Loops:
     def __init__(
         self,
@@ -61,7 +68,9 @@ class _Loops:
             self._clear(position, run)
 
         def step(within: Node, _: list[Node]) -> list[Node]:
-            number = run * op.chunking.run + Index.of(within)
+            # On a GPU, neighbouring threads take neighbouring members at each step.
+            strides = (1, op.runs) if self._arrays.schedule.block else (op.chunking.run, 1)
+            number = run * strides[0] + Index.of(within) * strides[1]
             if not op.count % op.chunking.run:
                 return self._chunk(number, run)
             node = number.node(b)

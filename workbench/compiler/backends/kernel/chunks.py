@@ -60,15 +60,22 @@ class Chunks(Op):
         return -(-self.count // self.chunking.run)
 
 
-def chunked(region: Region, choose: Callable[[Loop, Batch], Chunking | None]) -> Region:
-    """`choose` is asked about each batch that runs through one of the outermost loops."""
+def chunked(
+    region: Region,
+    choose: Callable[[Loop, Batch], Chunking | None],
+    copies: float = _LARGEST_COPIES,
+) -> Region:
+    """`choose` is asked about each batch that runs through one of the outermost loops.
+
+    Its chunks are made larger if their `copies` of the results would take more bytes.
+    """
     region, done = _with_tapes_inside(with_operands(region, _unshared)), set[Op]()
     while loop := next((x for x in region.ops if isinstance(x, Loop) and x not in done), None):
         done.add(loop)
         batch = Batches(region.ops).around(loop)
         is_closed = batch and batch.private.isdisjoint(_exported(batch, region))
         chunking = choose(loop, batch) if batch and is_closed else None
-        if batch and chunking and (chunking := _within_memory(chunking, batch, region)):
+        if batch and chunking and (chunking := _within(copies, chunking, batch, region)):
             region = Cutter(batch, chunking).applied_to(region)
     return region
 
@@ -81,10 +88,10 @@ def _exported(batch: Batch, region: Region) -> list[Value]:
     return [x for op in batch.ops for x in op.results if x in needed]
 
 
-def _within_memory(chunking: Chunking, batch: Batch, region: Region) -> Chunking | None:
+def _within(copies: float, chunking: Chunking, batch: Batch, region: Region) -> Chunking | None:
     """With fewer chunks if need be, since each has its own copy of a result with no batch axis."""
     each = sum(x.type.nbytes for x in _exported(batch, region) if x not in batch.axes)
-    most, members = max(_FEWEST_COPIES, _LARGEST_COPIES // max(each, 1)), chunking.members
+    most, members = max(_FEWEST_COPIES, np.floor(copies / max(each, 1))), chunking.members
     while members * most < batch.size:
         members *= 2
     return replace(chunking, members=members) if members <= batch.size else None
@@ -179,8 +186,9 @@ class Cutter:
         stack, rank = Value(row.with_shape((count, *x.shape))), len(x.shape) + 1
         if x not in self._batch.partial:
             type = x.type.with_shape((1, *x.shape))
-            first = made(ops, "slice", [stack], type, starts=(0,) * rank, strides=(1,) * rank)
-            ops.append(Op(kind="reshape", args=[first], results=[x]))
+            box = {"starts": (0,) * rank, "limits": type.shape, "strides": (1,) * rank}
+            first = made(ops, "slice", [stack], type, **box)
+            ops.append(Op(kind="reshape", args=[first], results=[x], params={"shape": x.shape}))
         elif row == x.type:
             ops.append(Op(kind="sum", args=[stack], results=[x], params={"axes": (0,)}))
         else:

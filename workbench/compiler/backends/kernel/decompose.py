@@ -65,6 +65,15 @@ def _is_emitted(op: Op) -> bool:
     )
 
 
+def is_for_xla_too(op: Op) -> bool:
+    """Whether an operation of a decomposed region can be emitted as JAX's code.
+
+    A gather or scatter may have been given other parameters than its `apply` has.
+    """
+    is_own = kind_of(op) in ("dft", "patches", "gather", *SCATTERS)
+    return not op.regions and not is_own
+
+
 def _is_large_product(dot: Op) -> bool:
     stacked = math.prod(dot.args[0].shape[k] for k in dot.params["dims"][1][0])
     least, middle, _ = sorted(x.type.nbytes / stacked for x in (*dot.args, dot.result))

@@ -236,9 +236,15 @@ def _by_root(x: Node, halves: int) -> Node:
     return scale / result if halves < 0 else result
 
 
+def small_power(x: Node, y: Node) -> Node | None:
+    """x ** y, if y is a constant that is a small multiple of a half."""
+    is_small = y.number is not None and -2 <= y.number <= 3 and 2 * y.number % 1 == 0
+    return _by_root(x, int(2 * y.number)) if is_small else None
+
+
 def _pow(x: Node, y: Node) -> Node:
-    if y.number is not None and -2 <= y.number <= 3 and 2 * y.number % 1 == 0:
-        return _by_root(x, int(2 * y.number))
+    if small := small_power(x, y):
+        return small
     wide = y.cast(np.float64)
     if x.dtype == np.float32:
         product, error = wide * _log_of_positive(x.cast(np.float64)), None
@@ -255,7 +261,9 @@ def _pow(x: Node, y: Node) -> Node:
 def _lower_power(x: Node, y: Node, power: Node) -> Node:
     """x ** y, given `power`, which is x ** (y + 1)."""
     is_zero = _unsigned(x).equals(0) & (y > 0)
-    is_usual = (_is_positive(power) & (x > 0)) | is_zero
+    limits = np.finfo(x.dtype)
+    is_normal = (power >= float(limits.tiny)) & (power <= float(limits.max))
+    is_usual = (is_normal & (x > 0)) | is_zero
     return or_library("pow", is_usual, is_zero.select(0, power / x), x, y)
 
 

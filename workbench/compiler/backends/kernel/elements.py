@@ -12,6 +12,7 @@ from typing import Any
 
 from jax import lax
 
+from workbench.compiler.backends.kernel import library
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC, COSTS
 from workbench.compiler.backends.kernel.arrays import Arrays
 from workbench.compiler.backends.kernel.indices import (
@@ -55,7 +56,8 @@ def _arithmetic(arrays: Arrays, op: Op, position: Position) -> Node:
         probe.cost += COSTS.get(kind, 1)
         return operands[0]
     params = {key: x for key, x in op.params.items() if key in _keywords(kind)}
-    return ARITHMETIC[kind](*operands, **params)
+    is_called = arrays.schedule.block and kind in library.FUNCTIONS
+    return (library.FUNCTIONS if is_called else ARITHMETIC)[kind](*operands, **params)
 
 
 def reshaped_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:

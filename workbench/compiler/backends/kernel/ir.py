@@ -286,6 +286,12 @@ class KernelBuilder:
         """The pointer to an operand or result of the kernel."""
         return self.pure("argument", (), POINTER, 1, position)
 
+    def thread(self, count: int) -> Node:
+        """On a GPU, the number of the one of `count` threads that runs the code."""
+        node = self.pure("thread", (), OFFSET, 1, count)
+        node.bounds = (0, count - 1)
+        return node
+
     def table(self, data: np.ndarray[Any, Any]) -> Node:
         """The pointer to constants that are part of the code."""
         return self.pure("table", (), POINTER, 1, data.tobytes())

@@ -13,7 +13,7 @@ _PAGE, _STAGGER = 4096, 3 * ALIGNMENT
 
 def prune(body: Block) -> None:
     """Drop, in place, what no store, no call and no loop's or branch's test needs."""
-    work = [x for x in body.walk() if x.op in ("store", "prefetch", "call") or blocks_of(x)]
+    work = [x for x in body.walk() if x.op in ("store", "call") or blocks_of(x)]
     live = set(work)
     while work:
         fresh = [x for x in work.pop().args if x not in live]
@@ -44,7 +44,7 @@ class Scratch:
         return self.shared + threads * self.private + ALIGNMENT
 
 
-def _sources(body: Block) -> dict[Node, set[Node]]:
+def buffers_of(body: Block) -> dict[Node, set[Node]]:
     """For each pointer, the buffers that it may point into."""
     pointers = [x for x in body.walk() if x.dtype == POINTER]
     found = defaultdict(set, {x: {x} for x in pointers if x.op == "allocate"})
@@ -57,7 +57,7 @@ def _sources(body: Block) -> dict[Node, set[Node]]:
 
 def _lifetimes(body: Block) -> Iterator[tuple[Node, bool, int, int]]:
     """A buffer lasts until the end of the last statement of its own block that uses it."""
-    sources, clock = _sources(body), 0
+    sources, clock = buffers_of(body), 0
     spans: dict[Node, tuple[bool, int]] = {}
     ends: dict[Node, int] = {}
 

@@ -20,7 +20,7 @@ from workbench.compiler.ir.table import definition, identity_of
 Combine = Callable[[Node, Node], Node]
 
 #: A running float32 total of more terms is kept in float64, or it would lose digits that XLA keeps.
-_LONGEST_FLOAT32_SUM = 1024
+LONGEST_FLOAT32_SUM = 1024
 
 
 @lru_cache(4096)
@@ -71,7 +71,7 @@ def combiner(op: Op) -> Combine:
 
 
 def running_dtype(result: Value, terms: int) -> np.dtype[np.generic]:
-    is_long = result.dtype == np.float32 and terms > _LONGEST_FLOAT32_SUM
+    is_long = result.dtype == np.float32 and terms > LONGEST_FLOAT32_SUM
     return np.dtype(np.float64 if is_long else result.dtype)
 
 

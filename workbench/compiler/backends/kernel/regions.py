@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from workbench.compiler.backends.kernel.elements import AFFINE
-from workbench.compiler.ir.dataflow import operands
+from workbench.compiler.ir.dataflow import inputs_of, operands
 from workbench.compiler.ir.nodes import Op, Region, Value
 
 
@@ -14,6 +14,10 @@ class Partition(NamedTuple):
     after: list[Op]
     #: The results of `inside` that are used after it.
     outputs: list[Value]
+
+    @property
+    def region(self) -> Region:
+        return Region(inputs_of(self.inside), self.inside, self.outputs)
 
 
 def around(

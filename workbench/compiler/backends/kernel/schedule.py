@@ -12,6 +12,8 @@ class Schedule:
     unrolled: int
     #: Whether large loop nests, and the chunks of a batch, are shared among threads.
     is_threaded: bool
+    #: On a GPU, the threads in a block. The code is then that of one thread, and has no vectors.
+    block: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from workbench.compiler.backends.kernel.views import Buffer, View
 def contiguous(arrays: Arrays, view: View, layout: Layout, reuse: int) -> View:
     """`view`, or a copy in `layout` if that pays. It is hoisted as far as it can be."""
     b, probe = arrays.b, probed(arrays.b, layout, view.at)
-    if layout.axis is None or probe.is_contiguous(layout.axis):
+    if layout.axis is None or layout.width == 1 or probe.is_contiguous(layout.axis):
         return view
     if b.within_arms(probe.depth) == b.depth and reuse < 2:
         return view

@@ -1,6 +1,7 @@
 """The time of each kernel, from XLA's profiler."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,17 +18,24 @@ class Times(NamedTuple):
 
 
 class Events:
-    """A profile of some calls. It raises RuntimeError if another is being taken."""
+    """The events in a profile of so many calls."""
 
-    def __init__(self, call: Callable[[], Any], calls: int) -> None:
+    @classmethod
+    def of(cls, call: Callable[[], Any], calls: int) -> "Events":
+        """It raises RuntimeError if another profile is being taken."""
+
         def run() -> None:
             for _ in range(calls):
                 jax.block_until_ready(call())
 
-        events = sorted(
-            (event.start_ns, event.duration_ns, _name(event) if is_device else event.name)
-            for plane in compat.profiled(run).planes
-            for is_device in [plane.name.startswith("/device")]
+        return cls(compat.profiled(run), calls)
+
+    def __init__(self, profile: Any, calls: int) -> None:
+        planes = list(profile.planes)
+        # The host's events have the names of an accelerator's kernels too, and time their launches.
+        events = sorted(_on_devices(planes)) or sorted(
+            (event.start_ns, event.duration_ns, event.name)
+            for plane in planes
             for line in plane.lines
             for event in line.events
         )
@@ -56,5 +64,15 @@ class Events:
         )
 
 
+def _on_devices(planes: Iterable[Any]) -> Iterator[tuple[float, float, str]]:
+    """The line of operations repeats a GPU's streams. A TPU's other lines are of larger parts."""
+    for plane in (x for x in planes if re.match(r"/device:(GPU|TPU)", x.name)):
+        lines = [x for x in plane.lines if x.name.startswith("Stream")]
+        for line in lines or [x for x in plane.lines if x.name == "XLA Ops"]:
+            yield from ((x.start_ns, x.duration_ns, _name(x)) for x in line.events)
+
+
 def _name(event: Any) -> str:
-    return str(dict(event.stats).get("hlo_op", event.name))
+    """A GPU's event has the name of its code, and a TPU's the text of its instruction."""
+    name = str(dict(event.stats).get("hlo_op", event.name))
+    return name.partition(" = ")[0].removeprefix("%")

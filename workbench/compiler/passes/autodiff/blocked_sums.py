@@ -164,7 +164,7 @@ def _run(region: Region, context: Context) -> Region | None:
         return None
     loops = (op for op in region.walk() if isinstance(op, Loop) and not op.is_fallback)
     has_kernels = any(context.target_for(loop).is_kernel for loop in loops)
-    has_kernels |= context.has_kernels() and has_large_arrays(region)
+    has_kernels |= context.fuses_arrays and has_large_arrays(region)
     if has_kernels and not context.settings.decides(SUM_IN_LANES.name):
         # The sums will be taken in those kernels.
         return None

@@ -87,7 +87,8 @@ class Flattened(Transformation):
         return isinstance(self.op, Branch) and can_flatten(self.op)
 
     def baseline(self) -> Estimate:
-        return Estimate(max(self._arms) + self.context.target.launch)
+        on = self.context.target
+        return Estimate(max(self._arms) + on.launch + estimate.check(on))
 
     def estimate(self) -> Estimate:
         return Estimate(sum(self._arms))

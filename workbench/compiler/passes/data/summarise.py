@@ -10,7 +10,7 @@ from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder, if_rewritten
 from workbench.compiler.ir.dataflow import operands
-from workbench.compiler.ir.nodes import Op, Region, Value
+from workbench.compiler.ir.nodes import Branch, Op, Region, Value
 from workbench.compiler.ir.sites import fingerprint
 from workbench.compiler.ir.table import definition
 from workbench.compiler.passes.data.summaries.analysis import Analysis
@@ -99,7 +99,9 @@ class Summarised(Transformation):
         return Estimate(estimate.gradient(ancestors([self.op.result]), self.context.target))
 
     def estimate(self) -> Estimate:
-        return Estimate(estimate.gradient(ancestors([self._summary[1]]), self.context.target))
+        (checked, formula), on = self._summary[-2:], self.context.target
+        check = estimate.check(on) * isinstance(checked.op, Branch)
+        return Estimate(estimate.gradient(ancestors([formula]), on) + check)
 
     def build(self, b: Builder) -> list[Value]:
         rule, total, shown = self._summary

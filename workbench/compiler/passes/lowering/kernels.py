@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeGuard
 
-from workbench.compiler.backends.cpu.call import KernelCall
-from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.call import KernelCall, Processor
+from workbench.compiler.backends.cuda.card import Card
 from workbench.compiler.backends.kernel import fourier, regions
 from workbench.compiler.backends.kernel.decompose import decomposed, obstacle
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
-from workbench.compiler.ir.dataflow import inputs_of
 from workbench.compiler.ir.names import place_of
-from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region
+from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region, Value, kind_of
+from workbench.compiler.ir.table import is_native
 from workbench.compiler.passes.lowering import dense
+from workbench.compiler.passes.lowering.launches import launches
 from workbench.compiler.passes.lowering.options import SCHEDULE_DECISIONS, scheduled
 from workbench.compiler.passes.lowering.small_algebra import allows_kernel
 from workbench.compiler.rewrite import Context, Pass, switch
@@ -22,25 +25,30 @@ KERNEL = switch("kernel", "loop", "Compile it to a kernel of our own.", "codegen
 
 #: Compiling more operations into one function would take longer than XLA does.
 _MOST_OPERATIONS = 12_000
+_UNTRIED = "on a GPU, that is left to the config and the tuner"
+_TOO_SERIAL = "a GPU's thread would have too much of each iteration, since it has no large batch"
 
 
 def _loops(ops: Sequence[Op]) -> list[Loop]:
     return [op for op in Region([], list(ops), []).walk() if isinstance(op, Loop)]
 
 
-def _why_not(op: Op) -> str | None:
+def _why_not(op: Op, machine: Processor) -> str | None:
     if found := obstacle(op):
         inner, why = found
         return f"{place_of(inner.source) if inner.source else 'it'} {why}"
     if (size := regions.size_of([op])) > _MOST_OPERATIONS:
         return f"it has {size:,} operations, over {_MOST_OPERATIONS:,}"
+    if isinstance(machine, Card):
+        has_fft = any(kind_of(x) == "fft" for x in Region([], [op], []).walk())
+        return "it has an FFT, which XLA's library does better on a GPU" if has_fft else None
     if isinstance(op, Loop) and fourier.has_many_rows(op, decomposed):
         return "it has FFTs of many rows, which XLA's library shares among threads"
     return None
 
 
 class _Former:
-    def __init__(self, context: Context, machine: Machine) -> None:
+    def __init__(self, context: Context, machine: Processor) -> None:
         self._context, self._machine = context, machine
         self._fitting: dict[Op, bool] = {}
         #: The loops that no kernel can hold, with the reasons.
@@ -53,15 +61,16 @@ class _Former:
 
     def _may_join(self, op: Op) -> bool:
         inner = (x for region in op.regions for x in region.ops if x.regions)
-        return _why_not(op) is None and all(map(self._fits, inner))
+        return _why_not(op, self._machine) is None and all(map(self._fits, inner))
 
     def _is_chosen(self, loop: Loop) -> bool:
         on = self._context.target
-        if why := _why_not(loop):
+        if why := _why_not(loop, self._machine):
             self.refused[loop] = why
             return False
         old, new = (Estimate(estimate.value_sweep(loop, x).seconds(x)) for x in (on, on.in_kernels))
-        return self._is_approved(loop, loop.body, old, new)
+        doubt = _UNTRIED if isinstance(self._machine, Card) else None
+        return self._is_approved(loop, loop.body, old, new._replace(doubt=doubt))
 
     def _is_approved(self, loop: Loop, body: Region, old: Estimate, new: Estimate) -> bool:
         if not self._context.weigh(KERNEL, loop, old, new, is_plainer=True):
@@ -74,7 +83,7 @@ class _Former:
         """A gradient whose loops have all been replaced is one kernel, if one can hold it all."""
         context, on, ops = self._context, self._context.target, region.ops
         has_loops = any(not x.is_settled and x.site != HELPERS for x in _loops(ops))
-        if has_loops or not (context.is_whole and context.replaced and ops):
+        if has_loops or not (context.is_whole and context.replaced and ops and on.fuses_arrays):
             return None
         if regions.size_of(ops) > _MOST_OPERATIONS or any(map(obstacle, ops)):
             return None
@@ -90,12 +99,10 @@ class _Former:
 
     def region(self, region: Region) -> Region:
         ops = list(region.ops)
-        while seed := next((op for op in ops if self._is_seed(op)), None):
-            parts = regions.around(seed, ops, region.results, self._fits)
-            if regions.size_of(parts.inside) > _MOST_OPERATIONS:
-                parts = regions.around(seed, ops, region.results, lambda _: False)
-            ops = [*parts.before, self._kernel(seed, parts), *parts.after]
-        ops = dense.with_kernels(ops, region.results, self._context, KERNEL, self._kernel)
+        while seed := next(filter(self._is_seed, ops), None):
+            ops = self._around(seed, ops, region.results)
+        if self._context.target.fuses_arrays:
+            ops = dense.with_kernels(ops, region.results, self._context, KERNEL, self._kernel)
         return Region(region.params, list(map(self._within, ops)), region.results)
 
     def _within(self, op: Op) -> Op:
@@ -104,35 +111,62 @@ class _Former:
         is_same = all(new.ops == old.ops for new, old in zip(inner, op.regions, strict=True))
         return op if is_same else replace(op, regions=inner)
 
-    def _is_seed(self, op: Op) -> bool:
+    def _is_seed(self, op: Op) -> TypeGuard[Loop]:
         return isinstance(op, Loop) and not op.is_settled and self._fits(op)
 
+    def _around(self, seed: Loop, ops: list[Op], results: Sequence[Value]) -> list[Op]:
+        """`ops`, with the loop in as large a kernel as can be made."""
+
+        def is_plain(op: Op) -> bool:
+            return (isinstance(op, Loop) or is_native(op)) and self._fits(op)
+
+        for fits in (self._fits, *[is_plain] * isinstance(self._machine, Card), lambda _: False):
+            parts = regions.around(seed, ops, results, fits)
+            is_small = regions.size_of(parts.inside) <= _MOST_OPERATIONS
+            if is_small and (made := self._kernels(seed, parts)) is not None:
+                return [*parts.before, *made, *parts.after]
+        self._fitting[seed], self.refused[seed] = False, _TOO_SERIAL
+        return ops
+
+    def _kernels(self, seed: Op, parts: regions.Partition) -> list[Op] | None:
+        if not isinstance(card := self._machine, Card):
+            return [self._kernel(seed, parts)]
+        made = launches(parts.region, seed, card, self._context, partial(_called, seed))
+        if made is not None:
+            self._record(parts)
+        return made
+
     def _kernel(self, seed: Op, parts: regions.Partition) -> Opaque:
-        whole = Region(inputs_of(parts.inside), parts.inside, parts.outputs)
-        machine = self._machine
+        whole, machine = parts.region, self._machine
         call = KernelCall(
             whole, lambda x: scheduled(decomposed(whole), seed, machine, x), self._context, machine
         )
+        self._record(parts)
+        return _called(seed, call)
+
+    def _record(self, parts: regions.Partition) -> None:
         for loop in _loops(parts.inside):
             if not loop.is_settled:
                 self._context.did(loop, IS_KERNEL)
-        return Opaque(
-            args=whole.params,
-            results=parts.outputs,
-            primitive="kernel",
-            apply=call,
-            identity=call,
-            source=seed.source,
-            site=seed.site,
-        )
+
+
+def _called(seed: Op, call: KernelCall) -> Opaque:
+    return Opaque(
+        args=call.region.params,
+        results=call.region.results,
+        primitive="kernel",
+        apply=call,
+        identity=call,
+        source=seed.source,
+        site=seed.site,
+    )
 
 
 def _run(region: Region, context: Context) -> Region | None:
     machine, loops = context.target.machine, _loops(region.ops)
-    assert machine is not None
-    if why := context.kernels_obstacle or machine.obstacle:
+    if machine is None or (why := context.kernels_obstacle or machine.obstacle):
         for loop in loops:
-            context.decline(KERNEL, loop, why)
+            context.decline(KERNEL, loop, why if machine else "kernels are for CPUs and for CUDA")
         return None
     former = _Former(context, machine)
     formed = former.whole(region) or former.region(region)

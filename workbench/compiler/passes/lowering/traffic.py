@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from workbench import devices
 from workbench.compiler.analysis.dense import is_end, is_large
+from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel import regions
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.decompose import decomposed
@@ -97,7 +98,7 @@ def _compiling(region: Region, on: Target) -> float:
 def estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Estimate]:
     """Both do the same arithmetic. XLA's other work counts too, so that a kernel must matter."""
     region = alone(parts.inside, parts.outputs)
-    assert on.machine is not None
+    assert isinstance(on.machine, Machine)
     work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
     old += sum(_library_seconds(op, on) for op in parts.inside)
     old += len(estimate.kernel_results(region.ops)) * on.launch

@@ -88,6 +88,11 @@ class Replacement(Strategy, Transformation):
         super().__init__(loop, context, earlier)
         self.op = loop
 
+    @cached_property
+    def on(self) -> Target:
+        is_in_kernel = self.keeps_loop or self.context.target.fuses_arrays
+        return self.context.target_for(self.loop) if is_in_kernel else self.context.target
+
     def baseline(self) -> Estimate:
         return looped(self.loop, self.context, self.earlier)
 

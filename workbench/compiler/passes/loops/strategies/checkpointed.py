@@ -1,5 +1,6 @@
 """Reverse mode from stored states, for a loop that is too long to tape, or that its data end."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -8,11 +9,12 @@ from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.bounds import bound_of
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import conjuncts
-from workbench.compiler.ir.nodes import Stacking, Value
+from workbench.compiler.ir.nodes import Loop, Stacking, Value
 from workbench.compiler.ir.prune import passive_positions
 from workbench.compiler.passes.loops.strategies.base import Mode
 from workbench.compiler.passes.loops.strategies.taped import sweeps
 from workbench.compiler.passes.loops.transforms.building import copy_of
+from workbench.compiler.rewrite import Context, Decision
 from workbench.runtime.stacks import levels_for, radix_of, slots_of
 
 _MOST_LEVELS = 16
@@ -23,9 +25,24 @@ _FEWEST_STATES, _BLOCK_BYTES = 64, 2**19
 #: A kernel takes a batch in chunks of about so many members, and has a stack for each thread.
 _CHUNK, _MOST_CHUNKS = 16, 32
 
+INTERVAL: Decision[int] = Decision(
+    "checkpoint_interval",
+    "loop",
+    tuple(2**k for k in range(2, 15)),
+    "About how many iterations lie between two checkpoints, and so are held at once.",
+)
+
+
+def interval(loop: Loop, context: Context, planned: int, most: int) -> int:
+    """`planned`, unless the config has another power of two than the nearest to that."""
+    choices = [n for n in INTERVAL.choices if n < 2 * most] or INTERVAL.choices[:1]
+    default = min(choices, key=lambda n: abs(math.log(n / planned)))
+    chosen = context.decide(INTERVAL, loop.site, default, choices=choices, at=loop)
+    return planned if chosen == default else max(min(chosen, most), 1)
+
 
 class Checkpointed(Mode):
-    name, rank = "checkpoints", 2
+    name, rank, decisions = "checkpoints", 2, (INTERVAL,)
 
     @cached_property
     def _state(self) -> int:
@@ -71,6 +88,9 @@ class Checkpointed(Mode):
 
     def build(self, b: Builder) -> Sequence[Value]:
         levels, stacking = self._plan
+        bound, planned = stacking.bound, stacking.radix
+        if (radix := interval(self.loop, self.context, planned, bound)) != planned:
+            levels, stacking = levels_for(bound, radix), Stacking(bound, radix)
         step = f"reverse mode recomputes it from {levels} levels of checkpoints"
         if levels == 1:
             step = "its states are stored for the backward pass"

@@ -129,7 +129,7 @@ class Closed(Replacement):
         is_all = len(found) == 1 and not self._leaves_some(found)
         for x in found:
             share = 1 if is_all or not body else estimate.work(x.ops, on) / body
-            seconds = closed_seconds(x, self.loop.length, on)
+            seconds = closed_seconds(x, self.loop.length, on) + estimate.check(self.context.target)
             if x.kind in (Kind.FORCED, Kind.VARYING) and not on.is_kernel:
                 seconds += self.context.hand_over(x.ops, estimate.trip_count(self.loop))
             each.append((x, share * whole, seconds))

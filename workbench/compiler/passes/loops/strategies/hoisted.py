@@ -74,7 +74,8 @@ class Hoisted(Replacement):
 
     def estimate(self) -> Estimate:
         each = [self._both(x)[1] for x in self._chosen]
-        return Estimate(sum(x.seconds for x in each), sum(x.nbytes for x in each))
+        check = estimate.check(self.context.target)
+        return Estimate(check + sum(x.seconds for x in each), sum(x.nbytes for x in each))
 
     def build(self, b: Builder) -> Sequence[Value]:
         loop, context = self.loop, self.context

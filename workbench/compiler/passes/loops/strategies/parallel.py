@@ -78,6 +78,7 @@ class Parallel(Replacement):
             self.loop.body.ops, on, iterations
         )
         seconds += 2 * entries * width * (rate + 2 * on.flop) + nbytes * on.taping(nbytes)
+        seconds += 1.5 * estimate.check(on)
         return Estimate(seconds + kernels * (on.launch + 10 * on.compiling) + on.hand_over, nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:

@@ -13,6 +13,7 @@ from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Value
 from workbench.compiler.passes.loops.strategies.base import Mode
+from workbench.compiler.passes.loops.strategies.checkpointed import interval
 from workbench.compiler.passes.loops.strategies.taped import Taped, doubt_of_repeating, sweeps
 from workbench.compiler.passes.loops.transforms.building import copy_of
 
@@ -60,7 +61,9 @@ class Retaped(Mode):
         return self._options[self._best]._replace(doubt=doubt_of_repeating(self.loop, self.context))
 
     def build(self, b: Builder) -> Sequence[Value]:
-        stores, block = self._best
+        (stores, planned), iterations = self._best, estimate.trip_count(self.loop)
+        if (block := interval(self.loop, self.context, planned, iterations)) != planned:
+            block = estimate.near_divisor(iterations, block)
         step = f"the backward pass runs each block of {block} iterations again, to store less"
         self.context.did(self.loop, step, closed=False)
         return copy_of(b, self.loop, stores=stores, retaped=block)

@@ -123,6 +123,7 @@ class Scaled(Replacement):
             results=[x.fresh() for x in loop.results],
         )
         seconds = looped(kept, self.context).seconds + estimate.gradient(rest, on, iterations)
+        seconds += 2 * estimate.check(self.context.target)
         return Estimate(seconds, estimate.at_once(rest, loop).nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:

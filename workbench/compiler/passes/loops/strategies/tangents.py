@@ -159,6 +159,7 @@ class Tangents(Mode):
         # The Jacobian is stacked, checked and contracted, and the loop is there as a fallback.
         stacked = count * sum(x.type.nbytes for x in self.loop.results if x.active)
         after = 2 * stacked * on.byte + 2 * estimate.launches(ops[-1:], on) * (2 + count)
+        after += self.context.target.stall
         size = (2 + copies) * estimate.operations(ops)
         doubt = None
         if size > _MOST_OPERATIONS or (copies == count and any(op.regions for op in ops)):

@@ -7,6 +7,7 @@ kernel alone.
 import importlib
 import pkgutil
 
+from workbench.compiler.backends.call import Processor
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.ir.nodes import Op, Region
@@ -21,11 +22,13 @@ SCHEDULE_DECISIONS = tuple(decision for option in _OPTIONS for decision in optio
 
 
 def scheduled(
-    region: Region, at: Op, machine: Machine, context: Context
+    region: Region, at: Op, machine: Processor, context: Context
 ) -> tuple[Region, Schedule]:
     """`region` is spent."""
-    plain = Schedule(width_of(region, machine), machine.registers, unrolled=1, is_threaded=False)
+    width = width_of(region, machine) if isinstance(machine, Machine) else 1
+    plain = Schedule(width, machine.registers, unrolled=1, is_threaded=False)
     kernel = Draft(region, plain, at, context)
     for option in _OPTIONS:
-        option.apply(kernel)
+        if isinstance(machine, option.processors):
+            option.apply(kernel)
     return kernel.region, kernel.schedule

@@ -34,16 +34,22 @@ class Option(NamedTuple):
     rank: int
     decisions: tuple[Decision[Any], ...]
     apply: Apply
+    processors: tuple[type, ...]
 
 
 FOUND: list[Option] = []
 
 
-def option(*decisions: Decision[Any], rank: int = 9) -> Callable[[Apply], Apply]:
-    """A decorator for a function that makes these decisions. Those of lower rank run first."""
+def option(
+    *decisions: Decision[Any], rank: int = 9, on: tuple[type, ...] = (Machine,)
+) -> Callable[[Apply], Apply]:
+    """A decorator for a function that makes these decisions. Those of lower rank run first.
+
+    It is for a CPU's kernels, unless `on` has `Card`.
+    """
 
     def add(apply: Apply) -> Apply:
-        FOUND.append(Option(rank, decisions, apply))
+        FOUND.append(Option(rank, decisions, apply, on))
         return apply
 
     return add

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.cuda.card import Card
 from workbench.compiler.backends.kernel.arithmetic import COSTS
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.elements import AFFINE
@@ -23,12 +25,13 @@ UNROLL: Decision[int] = Decision(
 _MOST_UNROLLED, _LOOP_FREE_UNROLLED = 16, 4
 
 
-@option(UNROLL, rank=3)
+@option(UNROLL, rank=3, on=(Machine, Card))
 def _fill_registers(kernel: Draft) -> None:
     """The default is as much as LLVM compiles quickly."""
     width = kernel.schedule.width
     kernel.region = side_by_side(kernel.region, width)
     most = _MOST_UNROLLED if isinstance(kernel.at, Loop) else _LOOP_FREE_UNROLLED
+    most = UNROLL.choices[-1] if kernel.schedule.block else most
     choices = (n for n in UNROLL.choices[::-1] if n <= most)
     fitting = (n for n in choices if _code(kernel.region, width, n) <= MOST_CODE)
     kernel.schedule = replace(kernel.schedule, unrolled=kernel.decide(UNROLL, next(fitting, 1)))

@@ -1,10 +1,9 @@
 """A kernel's LLVM IR and its assembly, with the source line that each instruction comes from."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from workbench.compiler.backends.cpu.machine import Machine
-from workbench.compiler.backends.cpu.module import MARK
+from workbench.compiler.backends.llvm.module import MARK
 from workbench.compiler.ir.nodes import Source
 
 Listing = list[tuple[str, Source | None]]
@@ -33,7 +32,9 @@ def llvm_listing(module: str, sources: Sequence[Source]) -> Listing:
     return [(text, sources[k - 1] if k else None) for text, k in _split(module) if text[0] != "@"]
 
 
-def assembly_listing(module: str, sources: Sequence[Source], machine: Machine) -> Listing:
+def assembly_listing(
+    module: str, sources: Sequence[Source], assembly: Callable[[str], str]
+) -> Listing:
     """Its instructions and their labels. Debug information changes none of them."""
     lines, functions = [], list[str]()
     for text, k in _split(module):
@@ -44,11 +45,11 @@ def assembly_listing(module: str, sources: Sequence[Source], machine: Machine) -
             text += f", !dbg !DILocation(line: {k}, scope: !{len(functions) + 2})"
         lines.append(text)
     found, source = Listing(), None
-    for line in machine.assembly("\n".join([*lines, _DEBUG_INFO, *functions])).splitlines():
+    for line in assembly("\n".join([*lines, _DEBUG_INFO, *functions])).splitlines():
         if place := re.match(r"\s*\.loc\s+\d+\s+(\d+)", line):
             source = sources[int(place[1]) - 1] if int(place[1]) else None
-        elif re.match(r"\s+[a-z]", line):
+        elif re.match(r"\s+[a-z@]", line):
             found.append((line.expandtabs(4), source))
-        elif re.match(r"\.?LBB\w+:|_?(kernel|handler|task|subroutine)\d*:", line):
+        elif re.match(r"(\.?L|\$L__)BB\w+:|_?(kernel|handler|task|subroutine)\d*:", line):
             found.append((line, None))
     return found

@@ -7,10 +7,13 @@ from typing import Any
 from workbench import devices
 from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.cuda.card import Card
+from workbench.compiler.backends.cuda.kernel import CudaKernel
 from workbench.compiler.backends.kernel import pairs
 from workbench.compiler.backends.kernel.schedule import Schedule
 from workbench.compiler.ir.nodes import Region
 
+Processor = Machine | Card
 #: A region as it is to be emitted, with its schedule.
 Plan = tuple[Region, Schedule]
 
@@ -27,21 +30,23 @@ class KernelCall:
     """
 
     def __init__(
-        self, region: Region, planned: Callable[[Any], Plan], context: Any, machine: Machine
+        self, region: Region, planned: Callable[[Any], Plan], context: Any, machine: Processor
     ) -> None:
-        self.region, self.planned, self._machine = region, planned, machine
+        self.region, self.planned, self.machine = region, planned, machine
         self._plan: Plan | Exception
         try:
             self._plan = planned(context)
         except Exception as error:
             self._plan = error
 
-    def generated(self, plan: Plan, *, is_located: bool = False) -> Kernel:
+    def generated(self, plan: Plan, *, is_located: bool = False) -> Kernel | CudaKernel:
         """The code for a plan, which is spent."""
-        return Kernel.of(*plan, self._machine, devices.cores(), is_located)
+        if isinstance(self.machine, Card):
+            return CudaKernel.of(*plan, self.machine, is_located)
+        return Kernel.of(*plan, self.machine, devices.cores(), is_located)
 
     @cached_property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Kernel | CudaKernel:
         try:
             if isinstance(self._plan, Exception):
                 raise self._plan

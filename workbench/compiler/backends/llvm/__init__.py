@@ -1,0 +1,1 @@
+"""Kernel IR as LLVM IR: what the back ends for CPUs and for CUDA share."""
