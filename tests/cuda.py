@@ -35,7 +35,11 @@ needs_toolkit = pytest.mark.skipif(
 STREAM = 0x57BEA0
 #: In words of 8 bytes: a call frame, where that has XLA's API, and where that has Stream_Get.
 _FRAME, _API, _STREAM_GET = 21, 2, 10
-_NAMES = {2: b"CUDA_ERROR_OUT_OF_MEMORY", 218: b"CUDA_ERROR_INVALID_PTX"}
+_NAMES = {
+    2: b"CUDA_ERROR_OUT_OF_MEMORY",
+    218: b"CUDA_ERROR_INVALID_PTX",
+    700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
+}
 _kept = []
 
 
@@ -44,29 +48,75 @@ def _jit():
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+#: A card faults on an access that is not aligned, or is outside every buffer. `%limits` has a flag
+#: for that, and then the start and end of each buffer, up to a zero.
+_CHECKED = """
+define internal void @checked(ptr %limits, ptr %pointer, i64 %size) noinline {
+entry:
+  %first = ptrtoint ptr %pointer to i64
+  %last = add i64 %first, %size
+  %odd = urem i64 %first, %size
+  %aligned = icmp eq i64 %odd, 0
+  br i1 %aligned, label %look, label %fault
+look:
+  %k = phi i64 [1, %entry], [%next, %compare]
+  %at = getelementptr i64, ptr %limits, i64 %k
+  %start = load i64, ptr %at
+  %none = icmp eq i64 %start, 0
+  br i1 %none, label %fault, label %compare
+compare:
+  %end.at = getelementptr i64, ptr %at, i64 1
+  %end = load i64, ptr %end.at
+  %after = icmp uge i64 %first, %start
+  %before = icmp ule i64 %last, %end
+  %inside = and i1 %after, %before
+  %next = add i64 %k, 2
+  br i1 %inside, label %out, label %look
+fault:
+  store i64 1, ptr %limits
+  br label %out
+out:
+  ret void
+}"""
+
+
 @cache
-def thread_of(source):
-    """A function of a launch's parameters, a block's number and a thread's number within it."""
+def _compiled(source):
     head = re.search(r"define ptx_kernel void @kernel\((.*)\) .*", source)
-    count = head[1].count("ptr")
-    text = source.replace(head[0], f"define void @kernel({head[1]}, i32 %b, i32 %t) #0 {{")
+    count, more = head[1].count("ptr"), "ptr %limits, i32 %b, i32 %t"
+    text = source.replace(head[0], f"define void @kernel({head[1]}, {more}) #0 {{")
     for register, name in (("ctaid", "%b"), ("tid", "%t")):
-        text = text.replace(
-            f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.x()", f"freeze i32 {name}"
-        )
+        reading = f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.x()"
+        text = text.replace(reading, f"freeze i32 {name}")
+    text = re.sub(
+        r"(?m)^.*\b(?:load|store) .*, (ptr \S+), align (\d+)$",
+        r"call void @checked(ptr %limits, \1, i64 \2)\n\g<0>",
+        text,
+    )
     loads = "".join(
-        f"%at{k} = getelementptr ptr, ptr %p, i64 {k}\n%own{k} = load ptr, ptr %at{k}\n"
-        f"%x{k} = load ptr, ptr %own{k}\n"
+        f"%at{k} = getelementptr ptr, ptr %p, i64 {k}\n%x{k} = load ptr, ptr %at{k}\n"
         for k in range(count)
     )
     given = ", ".join(f"ptr %x{k}" for k in range(count))
-    text += f"\ndefine void @run(ptr %p, i32 %b, i32 %t) {{\n{loads}"
-    text += f"call void @kernel({given}, i32 %b, i32 %t)\nret void\n}}"
+    text += f"{_CHECKED}\ndefine void @run(ptr %p, {more}) {{\n{loads}"
+    text += f"call void @kernel({given}, {more})\nret void\n}}"
     code = host().object_code(text.replace("@" + LIBDEVICE_PREFIX, "@"))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     _kept.append(library := builder.export_symbol("run").link(_jit(), f"thread{len(_kept)}"))
     library.detach()
-    return CFUNCTYPE(None, c_void_p, c_uint, c_uint)(library["run"])
+    return CFUNCTYPE(None, c_void_p, c_void_p, c_uint, c_uint)(library["run"])
+
+
+def run_threads(kernel, buffers, threads):
+    """Run these threads on the buffers at these addresses, and say whether a card would fault."""
+    types = [*kernel.operands, *(x.type for x in kernel.constants), *kernel.results]
+    sizes = [*(x.nbytes for x in types), kernel.scratch_bytes]
+    ends = [x for start, n in zip(buffers, sizes, strict=True) for x in (start, start + n)]
+    pointers, limits = (c_void_p * len(buffers))(*buffers), (c_void_p * (len(ends) + 2))(0, *ends)
+    run = _compiled(kernel.source)
+    for k in threads:
+        run(pointers, limits, *divmod(k, kernel.grid.block))
+    return bool(limits[0])
 
 
 class Launch(NamedTuple):
@@ -124,10 +174,8 @@ class Driver:
         grid, block = tuple(sizes[:3]), tuple(sizes[3:])
         self.launches.append(Launch(kernel, grid, block, shared, stream, extra, buffers))
         ctypes.memset(buffers[-1], 255, kernel.scratch_bytes)
-        run, threads = thread_of(kernel.source), list(range(grid[0] * block[0]))
-        random.Random(len(self.launches)).shuffle(threads)
-        for k in threads:
-            run(params, *divmod(k, block[0]))
+        threads = random.Random(len(self.launches)).sample(range(n := grid[0] * block[0]), n)
+        return 700 * run_threads(kernel, buffers, threads)
 
 
 DRIVER = Driver()

@@ -1,10 +1,12 @@
 """Reading jaxprs, their source lines, and the state of JAX's tracing."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from itertools import zip_longest
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -136,7 +138,18 @@ def has_jax_own_rule(params: dict[str, Any]) -> bool:
     """Of a `custom_jvp` call. `defjvps` hides anyone's rules in a function of JAX's."""
     name, file, _ = defined_at(rule := params["jvp_jaxpr_fun"])
     is_hidden = name == "jvp" and os.path.basename(file) in ("custom_derivatives.py", "hijax.py")
-    return library_function(params) is not None if is_hidden else is_jax_own(rule)
+    jaxpr, _ = open_jaxpr(params["call_jaxpr"])
+    if not (is_hidden and is_jax_own(jaxpr)):
+        return not is_hidden and is_jax_own(rule)
+    # A user may give a rule to a function of JAX's too, but JAX's module does not then hold that.
+    name, file, _ = defined_at(jaxpr)
+    module = Path(file).relative_to(Path(jax.__file__).parents[1]).with_suffix("")
+    function = getattr(sys.modules.get(".".join(module.parts)), name, None)
+    is_ruled = isinstance(function, jax.custom_jvp)
+    inner = (
+        eqn.params["call_jaxpr"] for eqn in equations_in(jaxpr) if "jvp_jaxpr_fun" in eqn.params
+    )
+    return is_ruled and all(defined_at(open_jaxpr(x)[0])[:2] != (name, file) for x in inner)
 
 
 def user_frame(eqn: core.JaxprEqn) -> Any:

@@ -25,6 +25,7 @@ from workbench import devices
 from workbench.compiler.backends.cpu import loading
 from workbench.compiler.backends.cpu.kernel import Kernel
 from workbench.compiler.backends.cpu.machine import Machine
+from workbench.compiler.backends.cuda import driver
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.rewrite.records import IS_KERNEL
 
@@ -379,11 +380,12 @@ def test_it_compiles_for_other_processors(machine, instruction):
 
 def test_the_offsets_into_xlas_structures_are_those_of_its_header(tmp_path):
     include = Path(jaxlib.__file__).parent / "include"
-    fields = re.findall(r"i64 (\d+)  ; (XLA_FFI_\w+)\.(\w+)", loading.runtime())
+    text = loading.runtime() + driver.handler_template()
+    fields = re.findall(r"i64 (\d+)  ; (XLA_FFI_\w+)\.(\w+)", text)
     # The base of an extension was renamed, and kept its layout.
     header = (include / "xla/ffi/api/c_api.h").read_text()
     fields = [x for x in fields if x[1] in header and x[2] in header]
-    assert len(fields) >= 12
+    assert len(fields) >= 19
     claims = (f'_Static_assert(offsetof({a}, {b}) == {n}, "{a}.{b}");' for n, a, b in fields)
     (source := tmp_path / "offsets.c").write_text(
         "\n".join(["#include <stdbool.h>", '#include "xla/ffi/api/c_api.h"', *claims])

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import pytest
 from jax import lax
 from support import assert_close, check, config, noise, rules
 
 import workbench as wb
+from workbench import compat
 from workbench.compiler.frontend.jaxprs import capture_identity
 
 
@@ -41,6 +43,17 @@ softmax.defjvps(lambda tangent, _, x: tangent[::-1])
 def test_a_rule_given_by_defjvps_is_not_taken_for_jaxs_own():
     (op,) = capture_identity(jax.make_jaxpr(softmax)(jnp.ones(3))).ops
     assert op.body is None and not op.is_pointwise
+
+
+@pytest.mark.parametrize("function", [jax.nn.relu, jax.nn.log1mexp, jax.scipy.special.logit])
+def test_jaxs_own_rule_by_defjvps_is_told_from_a_users_for_the_same_function(function):
+    def is_own(f):
+        calls = (x.params for x in compat.equations_in(jax.make_jaxpr(f)(0.3)))
+        return compat.has_jax_own_rule(next(x for x in calls if "jvp_jaxpr_fun" in x))
+
+    again = jax.custom_jvp(function)
+    again.defjvps(lambda tangent, *_: tangent)
+    assert is_own(function) and not is_own(again)
 
 
 def noisy_walk(x):

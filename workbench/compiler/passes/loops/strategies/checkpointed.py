@@ -89,7 +89,9 @@ class Checkpointed(Mode):
     def build(self, b: Builder) -> Sequence[Value]:
         levels, stacking = self._plan
         bound, planned = stacking.bound, stacking.radix
-        if (radix := interval(self.loop, self.context, planned, bound)) != planned:
+        # For a loop of known length, it is the mode "blocks" that has an interval.
+        radix = planned if self.loop.length else interval(self.loop, self.context, planned, bound)
+        if radix != planned:
             levels, stacking = levels_for(bound, radix), Stacking(bound, radix)
         step = f"reverse mode recomputes it from {levels} levels of checkpoints"
         if levels == 1:
