@@ -43,6 +43,13 @@ def evaluate():
         return confirm.started(Problem(chains, (X,), 0, wb.Config())).evaluator
 
 
+def test_the_kernels_of_a_function_that_is_tuned_as_it_is_are_found_too():
+    problem = Problem(chains, (X,), None, wb.Config())
+    built = problem.build({})
+    assert len(subgraphs_of(problem, built)) == 1
+    assert any(key.startswith("kernel_vectors@") for key in built.sites)
+
+
 def test_a_kernel_gives_the_same_bits_alone_on_the_operands_that_were_recorded(evaluate):
     (subgraph,) = subgraphs_of(evaluate.problem, evaluate.default).values()
     (kernel,) = (call.kernel for call in subgraph.calls)

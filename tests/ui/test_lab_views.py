@@ -146,6 +146,19 @@ def test_the_pipeline_goes_down_to_the_fusions(bgd):
     expect(view.locator(".phi-marked").first).to_be_in_viewport()
 
 
+def test_a_cuda_kernel_shows_its_threads_registers_and_spills(opened):
+    def f(k):
+        return jnp.sum(jax.lax.fori_loop(0, 40, lambda _, x: jnp.sin(k * x), k))
+
+    trace = json.loads(wb.explain(f, jnp.ones(300)).to_json())
+    launch = {"threads": 150, "block": 64, "registers": 40, "spill_stores": 8, "spill_loads": 16}
+    trace["kernels"][0] |= {"processor": "NVIDIA H100", "launch": launch}
+    view = show(opened("card.phitrace", json.dumps(trace)), "Kernels")
+    expect(view).to_contain_text("a thread has 40 registers, and its code has 8 B of spill stores")
+    expect(view).to_contain_text("A batch of 300 runs on 150 threads, in 3 blocks of 64.")
+    expect(view).to_contain_text("up to 2 members in turn")
+
+
 def test_long_hlo_is_whole_and_a_tab_keeps_its_place(opened):
     hlo = "\n".join(f"  %add.{k} = f64[] add(%x, %y)" for k in range(9000))
     viewer = opened("long.phitrace", json.dumps(TRACE | {"xla": xla_of("", hlo)}))

@@ -308,7 +308,9 @@ class _Coarsened:
             run: Callable[[], Any] = functools.partial(use, flat)
             if is_complete or not derivative:
                 run = functools.partial(_scheduled, compilation, run)
-            return _lowered(compilation, traced, run, is_final=is_final)
+            # A tool runs the function as it is, and wants the decisions on its kernels too.
+            is_watched = compilation.context.listener.is_recording and not derivative
+            return _lowered(compilation, traced, run, is_final=is_final or is_watched)
 
         results = _or_jax(compilation, ours, lambda: use(_as_traced(traced)))
         self._failed = compilation.failure is not None

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from workbench.compiler.passes import order
+from workbench.compiler.passes.lowering.kernels import KERNEL
 from workbench.tuning.pools import Pool
 from workbench.tuning.racing import Request, Within
 from workbench.tuning.schedules import Schedule
@@ -53,6 +54,16 @@ class Step(NamedTuple):
     alone: tuple[SubgraphSearch, Trial] | None = None
 
 
+def _promised_kernels(space: Space) -> Settings:
+    """Those that are no default though their estimates are better, as on a GPU."""
+    return {
+        key: True
+        for key, site in space.default.sites.items()
+        if decision_of(key) == KERNEL.name and space.is_free(key, site) and not site.default
+        if site.estimates.get(True, math.inf) < site.estimates.get(False, 0) / 2
+    }
+
+
 @dataclass
 class Search:
     space: Space
@@ -84,6 +95,8 @@ class Search:
         warm = default.settings | {k: x for k, x in stored if space.may_set(k, default.sites[k])}
         if space.is_new(warm, default):
             self._queued.append(Step("store", Candidate(warm, default)))
+        if (promised := _promised_kernels(space)) and space.is_new(promised, default):
+            self._queued.append(Step(KERNEL.group, Candidate(promised, default)))
         plain: Settings = {order.COARSEN.name: False}
         site = default.sites.get(order.COARSEN.name)
         may_leave = site and site.group in self.groups and space.is_free(order.COARSEN.name, site)

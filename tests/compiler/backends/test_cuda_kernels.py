@@ -4,6 +4,7 @@ import ctypes
 import re
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import cuda
 import jax
@@ -16,6 +17,7 @@ from kernels import assert_same, region_of
 from support import assert_close, check, config, forward_value_and_grad, noise, reasons, seeds
 
 import workbench as wb
+from workbench import devices
 from workbench.api.subject import Subject
 from workbench.compiler.backends.cuda import driver, toolkit
 from workbench.compiler.backends.cuda.card import Card
@@ -321,10 +323,13 @@ def test_a_card_that_kernels_cannot_serve_says_why(card, monkeypatch):
             assert why in str(check(reservoirs, *batch(), kernel=True)["loops"])
 
 
-def test_the_tuner_searches_them_as_whole_programs(card):
+def test_the_tuner_tries_them_first_and_searches_their_schedules_as_whole_programs(card):
+    with mock.patch.object(devices, "backend", lambda: "tpu"):  # Its trials stay in this process.
+        tuned = wb.tune(reservoirs, *batch(), budget_s=600, max_trials=1, store=None, log=None)
+    first = tuned.trials.iloc[1]
+    assert first.status == "ok" and re.fullmatch(r"kernel@\S+=True", first.codegen)
+    assert [x.grid.threads for x in card.built[:1]] == [300]
     compilation = Subject(reservoirs, batch(), 0).compiled(config(kernel=True)).compilation
-    sites = {
-        key.partition("@")[0]: x for key, x in sites_of(compilation.record, wb.Config()).items()
-    }
-    assert sites["kernel"].default is False and not sites["kernel_block"].is_apart
-    assert "kernel_lanes" not in sites
+    found = sites_of(compilation.record, wb.Config())
+    sites = {key.partition("@")[0]: site for key, site in found.items()}
+    assert not sites["kernel_block"].is_apart and "kernel_lanes" not in sites
