@@ -45,7 +45,7 @@ def lowering_platform(device: Any) -> str:
     """The name that JAX lowers for. A GPU's is "cuda" or "rocm"."""
     if device.platform != "gpu":
         return str(device.platform)
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
 
 
 def cores() -> int:
