@@ -141,6 +141,16 @@ class Driver:
             ("cuInit", lambda flags: None, [c_uint]),
             ("cuLibraryLoadData", self._load, [out, c_char_p, *options, *options]),
             ("cuLibraryGetKernel", self._get, [out, c_void_p, c_char_p]),
+            ("cuDeviceGet", lambda device, ordinal: None, [c_void_p, c_int]),
+            ("cuDevicePrimaryCtxRetain", lambda context, device: None, [out, c_int]),
+            ("cuDevicePrimaryCtxRelease_v2", lambda device: None, [c_int]),
+            ("cuCtxPushCurrent_v2", lambda context: None, [c_void_p]),
+            ("cuCtxPopCurrent_v2", lambda context: None, [out]),
+            (
+                "cuKernelGetFunction",
+                lambda function, kernel: 400 * (kernel <= 1000),
+                [out, c_void_p],
+            ),
             ("cuLaunchKernel", self._launch, [c_void_p, *sizes, c_void_p, out, c_void_p]),
             ("cuGetErrorName", self._name, [c_int, POINTER(c_char_p)]),
         ]:

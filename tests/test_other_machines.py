@@ -17,9 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cuda import stand_in
 from jax import lax
-from support import check, closed, config, noise, repeat
+from support import closed, config, noise, repeat
 
 import workbench as wb
 from workbench import devices
@@ -89,7 +88,7 @@ def test_a_gpu_is_known_by_the_name_that_jax_lowers_for():
     def gpu(version):
         client = SimpleNamespace(platform_version=version)
         own = {"platform": "gpu", "device_kind": "A card", "compute_capability": "8.6"}
-        return type("Device", (), own | {"client": client})()
+        return type("Device", (), own | {"client": client, "local_hardware_id": 1})()
 
     nvidia, amd = (target._of(gpu(x)) for x in ("PJRT C API\ncuda 13000", "rocm 60342"))
     assert (nvidia.lowering, nvidia.machine.capability) == ("cuda", 86)
@@ -102,15 +101,6 @@ def test_a_rewrite_pays_for_its_run_time_check_where_that_stalls():
             return closed(wb.explain(lambda k: repeat(100, lambda x: k * x + 1, 1.0), 0.9).trace)
 
     assert is_closed(20e-6) and not is_closed(20e-3)
-
-
-def test_a_check_with_no_loop_in_it_is_a_select_on_a_gpu():
-    f, args = EXAMPLES["option"].at("large")
-    with stand_in():
-        ours = (wb.grad(f, config=own) for own in (config(), config(predicate=False)))
-        branches = [jax.jit(x).lower(*args).as_text().count("stablehlo.case") for x in ours]
-        check(f, *args)
-    assert branches == [0, 1]
 
 
 def clock(k, x):
@@ -126,6 +116,7 @@ def test_a_python_clock_has_no_64_bit_float_on_a_tpu():
         texts = [lowered_for(x, wb.grad(clock), jnp.ones(()), jnp.ones(())) for x in ("cpu", "tpu")]
     assert WIDE_BITCAST.search(texts[0]) and not WIDE_BITCAST.search(texts[1])
     assert "f64" not in texts[1] and "callback" not in texts[1]
+    assert not re.search(r"divide.*i64>|convert.*ui64>.*[<x]i64>", texts[1])
 
 
 def doubles(rng):
@@ -185,7 +176,10 @@ def profile_of(planes):
     [
         {
             "/device:GPU:0": {
-                "Stream #13(Compute)": [("add_1", 100, 40, "add.1"), ("kernel", 150, 60, "call.2")],
+                "Stream #13(Compute)": [
+                    ("add_1", 100, 40, "command_buffer_3"),
+                    ("kernel", 150, 60, "call.2"),
+                ],
                 "XLA Ops": [("add.1", 100, 40), ("call.2", 150, 60)],
             }
         },

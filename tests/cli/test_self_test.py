@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 
 import workbench as wb
@@ -23,7 +24,7 @@ if "workbench.experiments.self_test" in sys.orig_argv:
 def test_it_writes_a_log_that_can_be_merged_and_reported(capsys):
     command = "doctor --self-test gompertz --members 9 --log own.sqlite --tag lab"
     assert main(command.split()) == 0
-    assert "2 of 2 agree with JAX" in capsys.readouterr().out
+    assert f"2 of 2 agree with JAX on {jax.devices()[0].device_kind}" in capsys.readouterr().out
     assert main(["log", "own.sqlite", "--merge-into", "all.sqlite"]) == 0
     rows = wb.load_log("all.sqlite")
     assert list(rows.variant) == ["jit(grad)", "without kernels", "with kernels"] * 2

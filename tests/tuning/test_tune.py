@@ -88,6 +88,8 @@ def test_a_search_end_to_end(tmp_path):
 @pytest.mark.long
 def test_a_crash_a_hang_and_a_wrong_result_are_failed_trials():
     faults = {1: "crash", 2: "timeout", 3: "wrong", 4: "memory", 5: "error", 6: "same code"}
+    # A fault on a card comes as an exception, and spoils the process.
+    faults[7] = "crash"
 
     def f(x):
         # A candidate's number comes in through the frame that is building it.
@@ -96,6 +98,8 @@ def test_a_crash_a_hang_and_a_wrong_result_are_failed_trials():
             frame = frame.f_back
         settings = frame.f_locals["settings"] if frame else {}
         fault = faults.get(settings.get("segment_limit") if isinstance(settings, dict) else 0)
+        if fault == "crash" and settings["segment_limit"] == 7:
+            raise RuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
         if fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         hog = np.ones(2**26) if fault == "memory" else None

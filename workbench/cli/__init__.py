@@ -29,8 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # On Windows, output that goes to a file would be in a code page that has no φ.
         sys.stdout.reconfigure(encoding="utf-8")
     options = parser().parse_args(words)
+    # The self-test's own process takes the device, and a TPU serves only one.
+    device = options.device if options.self_test is None else None
     try:
-        with devices.using(options.device), labelled(command=shlex.join(["workbench", *words])):
+        with devices.using(device), labelled(command=shlex.join(["workbench", *words])):
             for path in options.rules:
                 imported(path)
             return 0 if options.run(options) else _FAILED

@@ -37,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
         epilog=_STATUS,
     )
     whole.add_argument("--version", action="version", version=__version__)
-    whole.set_defaults(device=None, rules=[])
+    whole.set_defaults(device=None, rules=[], self_test=None)
     commands = whole.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], bool], *groups: Callable[[Add], None]) -> Add:

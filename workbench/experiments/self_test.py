@@ -85,6 +85,8 @@ def _answer(device: str | None, given: Row, check: Check | None) -> Any:
     try:
         with devices.using(device), labelled(**given):
             return machine.described() if check is None else measured(check)
+    except devices.DeviceError as error:
+        return error
     except Exception as error:
         return f"{type(error).__name__}: {error}".partition("\n")[0]
     finally:
@@ -120,6 +122,8 @@ def self_test(
 def _ask(process: Process, message: Any) -> Any:
     if isinstance(reply := process.ask(message, _TIMEOUT_S, math.inf), str):
         raise Failed("error", reply)
+    if isinstance(reply, devices.DeviceError):
+        raise reply
     return reply
 
 
@@ -153,7 +157,10 @@ def summary(rows: pd.DataFrame) -> Table:
         )
         notes += [f"{x['program']}, {x['variant']}: {x['message']}" for x in failed]
     passed = sum(own[2] == "ok" for own in cells)
-    notes.append(f"{passed} of {len(cells)} agree with JAX. The speedups are over JAX's time.")
+    kinds = ", ".join(rows.device_kind.dropna().unique()) or "no device"
+    notes.append(
+        f"{passed} of {len(cells)} agree with JAX on {kinds}. The speedups are over its time."
+    )
     header = ["program", "size", "result", "has a kernel", "JAX", WITHOUT, WITH]
     return Table(header, cells, 4, notes)
 

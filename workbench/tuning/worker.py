@@ -37,6 +37,9 @@ class Worker:
                         raise Failed("error", problem)
                     process.is_ready = True
                 trial: Trial = process.ask(request, request.timeout, request.memory)
+                if trial.status == "error" and "CUDA" in trial.message.upper():
+                    # After a fault on a card, every later call in the process would fail too.
+                    raise Failed("crash", trial.message)
                 return trial
             except Failed as failure:
                 process.end()

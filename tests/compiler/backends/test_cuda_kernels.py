@@ -270,8 +270,9 @@ def test_the_handler_launches_on_xlas_stream_with_its_buffers(card):
     function = gradient(kernel_block=64)
     _, (of_members, _) = jax.block_until_ready(function(*args))
     jax.block_until_ready(function(*args))
-    loading = ["cuInit", "cuLibraryLoadData", "cuLibraryGetKernel"]
-    assert card.calls == [*loading, "cuLaunchKernel", "cuLaunchKernel"]
+    loading = """cuInit cuLibraryLoadData cuLibraryGetKernel cuDeviceGet cuDevicePrimaryCtxRetain
+        cuCtxPushCurrent_v2 cuKernelGetFunction cuCtxPopCurrent_v2 cuDevicePrimaryCtxRelease_v2"""
+    assert card.calls == [*loading.split(), "cuLaunchKernel", "cuLaunchKernel"]
     kernel, *configuration, buffers = card.launches[0]
     assert configuration == [(4, 1, 1), (64, 1, 1), 0, cuda.STREAM, None]
     assert len(set(buffers)) == len(buffers) == kernel.ptx.count(".param .u64")
@@ -287,12 +288,14 @@ def test_a_launch_that_fails_raises_the_drivers_error(card, status, name):
         jax.block_until_ready(gradient()(*batch()))
 
 
-def test_code_that_the_driver_refuses_is_left_to_xla(card):
-    card.failures["cuLibraryLoadData"], args = 218, batch(212)
+@pytest.mark.parametrize("function", ["cuLibraryLoadData", "cuKernelGetFunction"])
+def test_code_that_the_driver_refuses_is_left_to_xla(card, function):
+    card.failures[function], args = 218, batch(212)
     ours = wb.grad(reservoirs, config=wb.Config(decisions={"kernel": True}))
-    with pytest.warns(wb.CoarseningWarning, match="cuLibraryLoadData gave CUDA_ERROR_INVALID_PTX"):
+    with pytest.warns(wb.CoarseningWarning, match=f"{function} gave CUDA_ERROR_INVALID_PTX"):
         assert_close(ours(*args), jax.grad(reservoirs)(*args))
     assert not card.launches
+    assert card.calls.count("cuCtxPushCurrent_v2") == card.calls.count("cuCtxPopCurrent_v2")
 
 
 def test_with_no_driver_it_compiles_and_says_why_it_cannot_run(card, monkeypatch):
@@ -308,8 +311,12 @@ def test_the_drivers_functions_are_called_as_cuda_h_declares_them():
         pytest.skip("it needs nvidia-cuda-runtime")
     text = header.read_text("utf-8")
     for name in (x for x in vars(cuda.DRIVER) if x.startswith("cu")):
-        params = re.search(rf"^CUresult CUDAAPI {name}\((.*?)\);", text, re.M | re.S)[1].split(",")
-        sizes = [4 if re.match(r"\s*(unsigned int|CUresult) \w", x) else 8 for x in params]
+        plain = name.removesuffix("_v2")
+        assert bool(re.search(rf"#define {plain} +{plain}_v2\b", text)) == (plain != name)
+        params = re.search(rf"^CUresult CUDAAPI {plain}\((.*?)\);", text, re.M | re.S)[1].split(",")
+        sizes = [
+            4 if re.match(r"\s*(unsigned int|int|CUresult|CUdevice) \w", x) else 8 for x in params
+        ]
         assert sizes == [ctypes.sizeof(x) for x in getattr(cuda.DRIVER, name).argtypes], name
 
 

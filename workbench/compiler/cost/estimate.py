@@ -217,12 +217,17 @@ def operations(ops: Iterable[Op]) -> int:
 def launches(ops: Sequence[Op], on: Target) -> float:
     """Starting the kernels of some operations and of their derivative."""
     stored = kernel_results(ops, ops[-1].results if ops else ())
-    branches = sum(isinstance(op, Branch) for op in ops)
-    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch + branches * check(on)
+    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch + _stalls(ops) * check(on)
+
+
+def _stalls(ops: Sequence[Op]) -> int:
+    """The branches with loops. Any other can join a CUDA graph, and then nothing waits."""
+    arms = (Region([], [op], []).walk() for op in ops if isinstance(op, Branch))
+    return sum(any(isinstance(op, Loop) for op in own) for own in arms)
 
 
 def check(on: Target) -> float:
-    """Waiting for the flag of a branch or of a run-time check, in the value and in the gradient."""
+    """Waiting for the flag of a run-time check, in the value and in the gradient."""
     return 2 * on.stall
 
 
@@ -334,7 +339,7 @@ class Sweep(NamedTuple):
             launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
         else:
             launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
-        launches += (self.is_open + sum(isinstance(op, Branch) for op in self.body)) * on.stall
+        launches += (self.is_open + _stalls(self.body)) * on.stall
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
         return start + self.iterations * max(self.work + moving + launches, self.latency)
 

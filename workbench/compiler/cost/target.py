@@ -226,7 +226,8 @@ def accelerator(platform: str, card: Card | None = H100) -> Target:
 def _of(device: Any) -> Target:
     platform, kind = device.platform, device.device_kind
     if devices.lowering_platform(device) == "cuda":
-        return accelerator(platform, Card(kind, round(10 * float(device.compute_capability))))
+        capability = round(10 * float(device.compute_capability))
+        return accelerator(platform, Card(kind, capability, device.local_hardware_id or 0))
     if platform != "cpu":
         return accelerator(platform, None)
     # XLA's flags, and whether it has more than one thread, change what it does too.

@@ -36,7 +36,6 @@ from workbench.compiler.passes.loops.trip_counts import COUNTING
 from workbench.compiler.passes.loops.unused import UNUSED_VALUES
 from workbench.compiler.passes.lowering.errors import ERRORS
 from workbench.compiler.passes.lowering.kernels import KERNELS
-from workbench.compiler.passes.lowering.predication import PREDICATION
 from workbench.compiler.passes.lowering.products import PRODUCTS_AFTER, PRODUCTS_BEFORE
 from workbench.compiler.passes.lowering.small_algebra import SMALL_ALGEBRA
 from workbench.compiler.passes.lowering.sparse import SPARSE_UPDATES
@@ -115,7 +114,6 @@ BUILT_IN = Pipeline(
             replacing(SPARSE_UPDATES),
             KERNELS,
             SMALL_ALGEBRA,
-            PREDICATION,
         ),
     ),
     first=(PROGRAM,),

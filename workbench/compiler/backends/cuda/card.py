@@ -17,6 +17,8 @@ class Card:
     name: str
     #: Its compute capability, as 90 for 9.0.
     capability: int
+    #: Its number among those that the driver shows.
+    ordinal: int = 0
     #: Those that a thread is to use for the totals of a product, of the 255 that it may have.
     registers: int = 32
 

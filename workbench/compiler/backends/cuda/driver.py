@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import resources
 from string import Template
@@ -34,12 +34,20 @@ def _call(function: str, *args: Any) -> None:
         raise DriverError(f"{function} gave {name.value.decode() if name.value else status}")
 
 
-def _kernel(ptx: str) -> int | None:
-    """The driver compiles it, and keeps it until the process ends."""
-    code, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+def _kernel(ptx: str, ordinal: int) -> int | None:
+    """The driver keeps it until the process ends."""
+    code, kernel, context, unused = (ctypes.c_void_p() for _ in range(4))
     _call("cuInit", 0)
     _call("cuLibraryLoadData", ctypes.byref(code), ptx.encode(), None, None, 0, None, None, 0)
     _call("cuLibraryGetKernel", ctypes.byref(kernel), code, b"kernel")
+    # It would compile the PTX at the first launch, when XLA could no longer take the loop instead.
+    _call("cuDeviceGet", ctypes.byref(device := ctypes.c_int()), ordinal)
+    with ExitStack() as stack:
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        stack.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        stack.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(unused))
+        _call("cuKernelGetFunction", ctypes.byref(unused), kernel)
     return kernel.value
 
 
@@ -47,8 +55,11 @@ def handler_template() -> str:
     return resources.files(__package__).joinpath("launch.ll").read_text("utf-8")
 
 
-def register(ptx: str, grid: Grid, buffers: int) -> str:
-    """The name of the target that launches the entry `kernel` on a call's `buffers`."""
+def register(ptx: str, grid: Grid, buffers: int, ordinal: int) -> str:
+    """The name of the target that launches the entry `kernel` on a call's `buffers`.
+
+    It serves any card, and is compiled at once for the one with this `ordinal`.
+    """
     digest = hashlib.blake2b(ptx.encode(), digest_size=16).hexdigest()
     figures = {"digest": digest, "count": buffers, "blocks": grid.blocks, "block": grid.block}
     name = load(Template(handler_template()).substitute(figures), host(), "CUDA")
@@ -61,5 +72,5 @@ def register(ptx: str, grid: Grid, buffers: int) -> str:
             for function in ("cuLaunchKernel", "cuGetErrorName"):
                 address = ctypes.cast(getattr(library(), function), ctypes.c_void_p).value
                 variable(f"{function}_address").value = address
-            variable("kernel_handle").value = _kernel(ptx)
+            variable("kernel_handle").value = _kernel(ptx, ordinal)
     return name

@@ -68,7 +68,7 @@ class CudaKernel(Generated):
         return toolkit.resources(self.ptx, self.machine.capability)
 
     def load(self) -> str:
-        return driver.register(self.ptx, self.grid, len(self.orders) + 1)
+        return driver.register(self.ptx, self.grid, len(self.orders) + 1, self.machine.ordinal)
 
     def layouts(self) -> dict[str, Any]:
         """XLA transposes an array if it must."""

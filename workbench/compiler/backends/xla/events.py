@@ -48,11 +48,15 @@ class Events:
                 own[-1][1] = max(own[-1][1], start)
 
     def __contains__(self, kernel: str) -> bool:
-        return kernel in self._spans
+        return bool(self._of(kernel))
+
+    def _of(self, kernel: str) -> list[list[float]]:
+        """In a CUDA graph, it is known only by its code, which has `_` for each `.` and `-`."""
+        return self._spans.get(kernel) or self._spans.get(re.sub("[.-]", "_", kernel), [])
 
     def times(self, kernels: Iterable[str]) -> Times:
         """Of these, those that ran. Where several run at once, they share that time equally."""
-        spans = {name: self._spans[name] for name in kernels if name in self}
+        spans = {name: self._of(name) for name in kernels if name in self}
         edges = np.array([span for own in spans.values() for span in own], float).reshape(-1, 2)
         moments = np.unique(edges)
         started, ended = (np.searchsorted(np.sort(x), moments[:-1], "right") for x in edges.T)
@@ -73,6 +77,8 @@ def _on_devices(planes: Iterable[Any]) -> Iterator[tuple[float, float, str]]:
 
 
 def _name(event: Any) -> str:
-    """A GPU's event has the name of its code, and a TPU's the text of its instruction."""
+    """A TPU's event has the text of its instruction, and a GPU's the name of its code."""
     name = str(dict(event.stats).get("hlo_op", event.name))
+    if name.startswith("command_buffer"):
+        return str(event.name)
     return name.partition(" = ")[0].removeprefix("%")

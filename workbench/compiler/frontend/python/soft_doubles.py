@@ -1,6 +1,7 @@
 """IEEE 754's 64-bit arithmetic in integers, for a TPU.
 
-A TPU refuses a 64-bit bitcast, and its own float64 has fewer digits than Python's.
+A TPU refuses a 64-bit bitcast, and its own float64 has fewer digits than Python's. Every 64-bit
+integer here is unsigned and none is divided, since a TPU has those only by way of 32-bit ones.
 """
 
 import operator
@@ -28,12 +29,16 @@ class Number(NamedTuple):
         return (self.mantissa == 0) & ~self.is_infinite & ~self.is_nan
 
 
+def _wide(x: Array) -> Array:
+    return x.astype(np.uint32).astype(np.uint64)
+
+
 def _left(x: Any, count: Array) -> Array:
-    return jnp.asarray(x << jnp.clip(count, 0, 64).astype(np.uint64))
+    return jnp.asarray(x << _wide(jnp.clip(count, 0, 64)))
 
 
 def _right(x: Array, count: Array) -> Array:
-    return x >> jnp.clip(count, 0, 64).astype(np.uint64)
+    return x >> _wide(jnp.clip(count, 0, 64))
 
 
 def _top_bit(x: Array) -> Array:
@@ -51,7 +56,7 @@ def _normalised(x: Number) -> Number:
 def from_bits(bits: Array, dtype: Any) -> Number:
     """`bits` is a uint64, which holds a float of this dtype."""
     info = np.finfo(dtype)
-    field = (bits >> info.nmant & 2**info.nexp - 1).astype(np.int32)
+    field = (bits >> info.nmant & 2**info.nexp - 1).astype(np.uint32).astype(np.int32)
     fraction, is_special = bits & 2**info.nmant - 1, field == 2**info.nexp - 1
     mantissa = jnp.where(field > 0, fraction + 2**info.nmant, fraction)
     exponent = jnp.maximum(field, 1) - 1 + info.minexp - info.nmant
@@ -61,8 +66,8 @@ def from_bits(bits: Array, dtype: Any) -> Number:
 
 def from_integer(x: Array) -> Number:
     """`x` has at most 32 bits."""
-    wide, no = x.astype(np.int64), jnp.zeros(x.shape, bool)
-    return _normalised(Number(wide < 0, abs(wide).astype(np.uint64), no.astype(np.int32), no, no))
+    size, no = _wide(jnp.where(x < 0, 0 - x.astype(np.uint32), x.astype(np.uint32))), x != x
+    return _normalised(Number(x < 0, size, no.astype(np.int32), no, no))
 
 
 def to_bits(x: Number, dtype: Any) -> Array:
@@ -74,9 +79,7 @@ def to_bits(x: Number, dtype: Any) -> Array:
     rest, half = x.mantissa - _left(kept, dropped), _left(_ONE, dropped - 1)
     is_up = (rest > half) | ((rest == half) & (kept & 1 == 1))
     # The mantissa's leading bit, and any carry out of it, add to the exponent.
-    size = (
-        ((exponent - info.minexp).astype(np.uint64) << info.nmant) + _left(kept, -dropped) + is_up
-    )
+    size = (_wide(exponent - info.minexp) << info.nmant) + _left(kept, -dropped) + is_up
     infinity = np.uint64(2**info.nexp - 1 << info.nmant)
     is_infinite = x.is_infinite | ((x.mantissa != 0) & (exponent == info.maxexp))
     size = jnp.where(is_infinite, infinity, jnp.where(x.mantissa == 0, 0, size))
@@ -94,13 +97,12 @@ def _sum(x: Number, y: Number) -> Number:
     def aligned(own: Number) -> Array:
         """Its lowest bit says whether any was shifted out."""
         whole, shift = own.mantissa << 9, exponent - own.exponent
-        size = (_right(whole, shift) | (_left(_right(whole, shift), shift) != whole)).astype(int)
-        return jnp.where(own.is_negative, -size, size)
+        return _right(whole, shift) | (_left(_right(whole, shift), shift) != whole)
 
-    total, differ = aligned(x) + aligned(y), x.is_negative != y.is_negative
+    a, b, differ = aligned(x), aligned(y), x.is_negative != y.is_negative
     return Number(
-        (total < 0) | (x.is_negative & y.is_negative),
-        abs(total).astype(np.uint64),
+        jnp.where(a > b, x.is_negative, y.is_negative & ((a < b) | x.is_negative)),
+        jnp.where(differ, jnp.maximum(a, b) - jnp.minimum(a, b), a + b),
         exponent - 9,
         x.is_infinite | y.is_infinite,
         x.is_nan | y.is_nan | (x.is_infinite & y.is_infinite & differ),
@@ -121,10 +123,12 @@ def _product(x: Number, y: Number) -> Number:
 
 
 def _quotient(x: Number, y: Number) -> Number:
-    digits, rest = jnp.zeros_like(x.mantissa), x.mantissa
-    for _ in range(6):
-        more, rest = divmod(rest << 10, jnp.maximum(y.mantissa, 1))
-        digits = (digits << 10) + more
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        fits = state[1] >= y.mantissa
+        return state[0] << 1 | fits, jnp.where(fits, state[1] - y.mantissa, state[1]) << 1
+
+    first = jnp.broadcast_arrays(x.mantissa, y.mantissa)[0]
+    digits, rest = lax.fori_loop(np.int32(0), np.int32(61), step, (jnp.zeros_like(first), first))
     return Number(
         x.is_negative != y.is_negative,
         jnp.where(y.is_infinite, 0, digits | (rest != 0)),
@@ -136,8 +140,8 @@ def _quotient(x: Number, y: Number) -> Number:
 
 def _compared(test: Callable[[Array, Array], Array]) -> Callable[[Number, Number], Array]:
     def rank(x: Number) -> Array:
-        size = (to_bits(x, np.float64) & 2**63 - 1).astype(np.int64)
-        return jnp.where(x.is_negative, -size, size)
+        size, zero = to_bits(x, np.float64) & 2**63 - 1, np.uint64(2**63)
+        return jnp.where(x.is_negative, zero - size, zero + size)
 
     return lambda x, y: jnp.where(x.is_nan | y.is_nan, test is operator.ne, test(rank(x), rank(y)))
 

@@ -87,8 +87,7 @@ class Flattened(Transformation):
         return isinstance(self.op, Branch) and can_flatten(self.op)
 
     def baseline(self) -> Estimate:
-        on = self.context.target
-        return Estimate(max(self._arms) + on.launch + estimate.check(on))
+        return Estimate(max(self._arms) + self.context.target.launch)
 
     def estimate(self) -> Estimate:
         return Estimate(sum(self._arms))
