@@ -46,7 +46,8 @@ def test_a_wrong_result_and_a_crash_are_logged_and_the_rest_still_runs(capsys, m
     assert list(rows.status[:4]) == ["ok", "ok", "differs", "crash"] and rows.device.notna().all()
     assert set(rows.status[rows.program == "branches"]) == {"ok"}
     assert "learner, with kernels: " in capsys.readouterr().out
-    assert main(["report", "--output", "report.md"]) == 0
+    for name in ("report.md", "report.html", "report.py"):
+        assert main(["report", "--output", name]) == 0
     assert "crash" in Path("report.md").read_text("utf-8")
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from workbench import devices
+from workbench.api.subject import Subject
 from workbench.compiler.rewrite.records import OWN_KERNEL
 from workbench.config import Config
 from workbench.diagnostics.tables import Row, Table, duration, records, times
@@ -24,7 +25,7 @@ from workbench.experiments import machine
 from workbench.experiments.compare import compare
 from workbench.experiments.log import Writer
 from workbench.experiments.processes import Failed, Process, serve
-from workbench.experiments.runs import labelled, labels, new_row
+from workbench.experiments.runs import described, labelled, labels, new_row
 from workbench.formats.trace import unpacked
 from workbench.gallery import EXAMPLES
 
@@ -65,26 +66,32 @@ def as_batch(check: Check) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     return total, (jax.tree.map(varied, first), *rest)
 
 
-def measured(check: Check) -> list[Row]:
-    """In float64, but for a TPU."""
+def _described(f: Callable[..., Any], args: tuple[Any, ...], _: Check) -> Row:
+    return described(Subject(f, args, 0)) | machine.described() | labels()
+
+
+def _measured(f: Callable[..., Any], args: tuple[Any, ...], check: Check) -> list[Row]:
+    configs = {x: Config(strict=True, decisions={"kernel": x == WITH}) for x in (WITHOUT, WITH)}
     example = EXAMPLES[check.program]
-    configs = {
-        name: Config(strict=True, decisions={"kernel": name == WITH}) for name in (WITHOUT, WITH)
-    }
-    own = {"size": check.label} | ({} if check.members else {"target": check.program, "seed": 0})
-    with jax.enable_x64(devices.backend() != "tpu"), labelled(**own), warnings.catch_warnings():
+    twin = example.baseline(check.size) if example.twin and not check.members else None
+    with warnings.catch_warnings():
         # A row that is not "ok" has the same message.
         warnings.simplefilter("ignore", RuntimeWarning)
-        f, args = as_batch(check) if check.members else example.at(check.size)
-        twin = example.baseline(check.size) if example.twin and not check.members else None
         return records(compare(f, *args, config=configs, baseline=twin, log=None))
 
 
-def _answer(device: str | None, given: Row, check: Check | None) -> Any:
-    """For None, the columns that describe the machine."""
+def _answer(device: str | None, given: Row, request: tuple[Check, bool]) -> Any:
+    """A check's rows, or only the columns that they share. It is in float64, but on a TPU."""
+    check, is_run = request
+    own = {"size": check.label} | ({} if check.members else {"target": check.program, "seed": 0})
     try:
-        with devices.using(device), labelled(**given):
-            return machine.described() if check is None else measured(check)
+        with (
+            devices.using(device),
+            labelled(**given, **own),
+            jax.enable_x64(devices.backend() != "tpu"),
+        ):
+            f, args = as_batch(check) if check.members else EXAMPLES[check.program].at(check.size)
+            return (_measured if is_run else _described)(f, args, check)
     except devices.DeviceError as error:
         return error
     except Exception as error:
@@ -96,21 +103,28 @@ def _answer(device: str | None, given: Row, check: Check | None) -> Any:
 def self_test(
     wanted: Iterable[Check], device: str | None, writer: Writer, tags: tuple[str, ...]
 ) -> Iterator[list[Row]]:
-    """The rows of each check, once they are logged. One that fails as a whole has a single row."""
-    process, shared = None, labels() | {"origin": ORIGIN, "tags": tags}
-    place: Row = {}
+    """The rows of each check, once they are logged. One that fails as a whole has a single row.
+
+    It raises DeviceError if the device cannot even be given a program's arguments.
+    """
+    process = None
     try:
         for check in wanted:
             try:
                 if process is None:
                     process = Process(__name__)
-                    _ask(process, (device, shared))
-                    place = _ask(process, None)
-                rows = [row | {"tags": tags} for row in _ask(process, check)]
+                    _ask(process, (device, labels() | {"origin": ORIGIN}))
+                shared = _ask(process, (check, False))
             except Failed as failure:
-                rows = [new_row() | place | shared | _failure(check, *failure.args)]
-            writer.append(rows)
-            if process and any(row["status"] != "ok" for row in rows):
+                raise devices.DeviceError(
+                    f"cannot start {check.program}: {failure.args[1]}"
+                ) from None
+            try:
+                rows = _ask(process, (check, True))
+            except Failed as failure:
+                rows = [new_row() | shared | _failure(*failure.args)]
+            writer.append(rows := [row | {"tags": tags} for row in rows])
+            if any(row["status"] != "ok" for row in rows):
                 process.end()
                 process = None
             yield rows
@@ -127,11 +141,9 @@ def _ask(process: Process, message: Any) -> Any:
     return reply
 
 
-def _failure(check: Check, status: str, message: str) -> Row:
+def _failure(status: str, message: str) -> Row:
     return {
         "run": uuid.uuid4().hex[:16],
-        "program": check.program + "_batch" * bool(check.members),
-        "size": check.label,
         "kind": "comparison",
         "variant": "all",
         "status": status,
