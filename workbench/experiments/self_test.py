@@ -3,7 +3,6 @@
 It runs in a process of its own, since a fault on a card spoils every later call in that process.
 """
 
-import json
 import math
 import uuid
 import warnings
@@ -18,7 +17,7 @@ import pandas as pd
 
 from workbench import devices
 from workbench.api.subject import Subject
-from workbench.compiler.rewrite.records import OWN_KERNEL
+from workbench.compiler.passes.lowering.options.registers import UNROLL
 from workbench.config import Config
 from workbench.diagnostics.tables import Row, Table, duration, records, times
 from workbench.experiments import machine
@@ -151,6 +150,11 @@ def _failure(status: str, message: str) -> Row:
     }
 
 
+def _has_kernel(trace: str) -> bool:
+    """Every kernel that is built has this decision in its schedule."""
+    return any(x["name"] == UNROLL.name for x in unpacked(trace)["decisions"])
+
+
 def summary(rows: pd.DataFrame) -> Table:
     cells, notes = [], []
     for _, run in rows.groupby("run", sort=False):
@@ -162,7 +166,7 @@ def summary(rows: pd.DataFrame) -> Table:
                 first["program"],
                 first["size"],
                 failed[0]["status"] if failed else "ok",
-                "yes" if trace and OWN_KERNEL in json.dumps(unpacked(trace)["loops"]) else "no",
+                "yes" if trace and _has_kernel(trace) else "no",
                 duration(first["time_s"]),
                 *(times(found.get(name, {}).get("speedup")) for name in (WITHOUT, WITH)),
             ]

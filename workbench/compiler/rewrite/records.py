@@ -56,8 +56,7 @@ class Chosen(NamedTuple):
 
 
 #: What is said of a loop when one of its sweeps is.
-OWN_KERNEL = "compiled to a kernel of the workbench's own"
-IS_KERNEL = f"it is {OWN_KERNEL}"
+IS_KERNEL = "it is compiled to a kernel of the workbench's own"
 #: The site of all the loops that stand for none of the program's, such as those of a long sum.
 HELPERS = "loop-generated"
 

@@ -12,10 +12,10 @@ from workbench.compiler.ir.names import place_of
 from workbench.compiler.ir.nodes import Branch, Loop, Op, Opaque, Region, Source
 from workbench.compiler.ir.table import is_arithmetic
 from workbench.compiler.pipeline.compilation import SWEEPS, WHOLE
-from workbench.compiler.rewrite.records import IS_KERNEL, OWN_KERNEL, LoopRecord, Record
+from workbench.compiler.rewrite.records import IS_KERNEL, LoopRecord, Record
 from workbench.diagnostics.trace.sources import Sources
 
-_IN_PART = f"a part of its gradient is {OWN_KERNEL}"
+_IN_PART = "a part of its gradient is compiled to a kernel of the workbench's own"
 
 
 _UNROLLED = "it is unrolled, since Python runs it while the function is traced"
