@@ -6,8 +6,10 @@ import random
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
+from jax import lax
 
 from workbench import compat
 from workbench.compiler.backends.call import KernelCall
@@ -22,6 +24,25 @@ from workbench.compiler.frontend.jaxprs import capture_values
 from workbench.compiler.ir.prune import pruned
 
 USUAL = Schedule(width=8, registers=32, unrolled=16, is_threaded=True)
+
+
+def reservoirs(p, shared, inflow):
+    """A batch of loops, with parameters of each member's own and parameters that all share."""
+
+    def one(p, inflow):
+        def step(level, x):
+            level = level + 0.1 * (x * shared[0] - p[0] * jnp.abs(level) ** (1 + shared[1] * p[1]))
+            return level, jnp.tanh(level)
+
+        return jnp.mean(lax.scan(step, 1.0, inflow)[1] ** 2)
+
+    return jnp.sum(jax.vmap(one)(p, inflow))
+
+
+def batch(members=37, length=50):
+    rng = np.random.default_rng(members)
+    shapes = (members, 2), (2,), (members, length)
+    return tuple(jnp.asarray(rng.uniform(0.2, 0.9, shape)) for shape in shapes)
 
 
 def random_schedule(seed):

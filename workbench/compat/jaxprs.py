@@ -138,10 +138,14 @@ def has_jax_own_rule(params: dict[str, Any]) -> bool:
     """Of a `custom_jvp` call. `defjvps` hides anyone's rules in a function of JAX's."""
     name, file, _ = defined_at(rule := params["jvp_jaxpr_fun"])
     is_hidden = name == "jvp" and os.path.basename(file) in ("custom_derivatives.py", "hijax.py")
+    if not is_hidden:
+        return is_jax_own(rule)
     jaxpr, _ = open_jaxpr(params["call_jaxpr"])
-    if not (is_hidden and is_jax_own(jaxpr)):
-        return not is_hidden and is_jax_own(rule)
-    # A user may give a rule to a function of JAX's too, but JAX's module does not then hold that.
+    return is_jax_own(jaxpr) and _is_declared_with_a_rule(jaxpr)
+
+
+def _is_declared_with_a_rule(jaxpr: Any) -> bool:
+    """A user may give a rule to a function of JAX's too, but its module does not then hold that."""
     name, file, _ = defined_at(jaxpr)
     module = Path(file).relative_to(Path(jax.__file__).parents[1]).with_suffix("")
     function = getattr(sys.modules.get(".".join(module.parts)), name, None)

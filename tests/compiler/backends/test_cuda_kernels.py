@@ -9,11 +9,12 @@ from unittest import mock
 import cuda
 import jax
 import jax.numpy as jnp
+import kernels
 import numpy as np
 import pytest
 from array_programs import program
 from jax import lax
-from kernels import assert_same, region_of
+from kernels import assert_same, region_of, reservoirs
 from support import assert_close, check, config, forward_value_and_grad, noise, reasons, seeds
 
 import workbench as wb
@@ -37,21 +38,9 @@ def card():
     assert all(0 < kernel.resources().registers < 256 for kernel in stand_in.built)
 
 
-def reservoirs(p, shared, inflow):
-    def one(p, inflow):
-        def step(level, x):
-            level = level + 0.1 * (x * shared[0] - p[0] * jnp.abs(level) ** (1 + shared[1] * p[1]))
-            return level, jnp.tanh(level)
-
-        return jnp.mean(lax.scan(step, 1.0, inflow)[1] ** 2)
-
-    return jnp.sum(jax.vmap(one)(p, inflow))
-
-
 def batch(members=300, length=40):
-    rng = np.random.default_rng(members)
-    shapes = (members, 2), (2,), (members, length)
-    return tuple(jnp.asarray(rng.uniform(0.2, 0.9, shape)) for shape in shapes)
+    """By default it fills several blocks, and the last in part."""
+    return kernels.batch(members, length)
 
 
 def gradient(**decisions):

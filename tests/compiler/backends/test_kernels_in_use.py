@@ -17,7 +17,7 @@ import psutil
 import pytest
 from jax import lax
 from jax.experimental import checkify
-from kernels import USUAL, as_kernel, assert_same, call_of, region_of
+from kernels import USUAL, as_kernel, assert_same, batch, call_of, region_of, reservoirs
 from support import assert_close, check, closed, config, fold, noise, temp_bytes
 
 import workbench as wb
@@ -28,25 +28,6 @@ from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.cuda import driver
 from workbench.compiler.backends.kernel.schedule import Chunking, Schedule
 from workbench.compiler.rewrite.records import IS_KERNEL
-
-
-def reservoirs(p, shared, inflow):
-    """A batch of loops, with parameters of each member's own and parameters that all share."""
-
-    def one(p, inflow):
-        def step(level, x):
-            level = level + 0.1 * (x * shared[0] - p[0] * jnp.abs(level) ** (1 + shared[1] * p[1]))
-            return level, jnp.tanh(level)
-
-        return jnp.mean(lax.scan(step, 1.0, inflow)[1] ** 2)
-
-    return jnp.sum(jax.vmap(one)(p, inflow))
-
-
-def batch(members=37, length=50):
-    rng = np.random.default_rng(members)
-    shapes = (members, 2), (2,), (members, length)
-    return tuple(jnp.asarray(rng.uniform(0.2, 0.9, shape)) for shape in shapes)
 
 
 def lowered(fn, *args):

@@ -32,7 +32,7 @@ class KernelCall:
     def __init__(
         self, region: Region, planned: Callable[[Any], Plan], context: Any, machine: Processor
     ) -> None:
-        self.region, self.planned, self.machine = region, planned, machine
+        self.region, self.planned, self._machine = region, planned, machine
         self._plan: Plan | Exception
         try:
             self._plan = planned(context)
@@ -41,9 +41,9 @@ class KernelCall:
 
     def generated(self, plan: Plan, *, is_located: bool = False) -> Kernel | CudaKernel:
         """The code for a plan, which is spent."""
-        if isinstance(self.machine, Card):
-            return CudaKernel.of(*plan, self.machine, is_located)
-        return Kernel.of(*plan, self.machine, devices.cores(), is_located)
+        if isinstance(self._machine, Card):
+            return CudaKernel.of(*plan, self._machine, is_located)
+        return Kernel.of(*plan, self._machine, devices.cores(), is_located)
 
     @cached_property
     def kernel(self) -> Kernel | CudaKernel:

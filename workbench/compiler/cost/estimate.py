@@ -217,13 +217,13 @@ def operations(ops: Iterable[Op]) -> int:
 def launches(ops: Sequence[Op], on: Target) -> float:
     """Starting the kernels of some operations and of their derivative."""
     stored = kernel_results(ops, ops[-1].results if ops else ())
-    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch + _stalls(ops) * check(on)
+    return sum(1 + DERIVATIVE * x.active for x in stored) * on.launch + 2 * _stalls(ops, on)
 
 
-def _stalls(ops: Sequence[Op]) -> int:
-    """The branches with loops. Any other can join a CUDA graph, and then nothing waits."""
-    arms = (Region([], [op], []).walk() for op in ops if isinstance(op, Branch))
-    return sum(any(isinstance(op, Loop) for op in own) for own in arms)
+def _stalls(ops: Sequence[Op], on: Target) -> float:
+    """Waiting for each branch with a loop. Any other can join a CUDA graph, and nothing waits."""
+    arms = (Region([], [op], []).walk() for op in ops if on.stall and isinstance(op, Branch))
+    return on.stall * sum(any(isinstance(op, Loop) for op in own) for own in arms)
 
 
 def check(on: Target) -> float:
@@ -339,7 +339,7 @@ class Sweep(NamedTuple):
             launches = sum(x.size > 1 for x in self.kernels) * on.inlined_launch
         else:
             launches = (1 + len(self.kernels) + len(self.rows)) * on.launch
-        launches += (self.is_open + _stalls(self.body)) * on.stall
+        launches += self.is_open * on.stall + _stalls(self.body, on)
         start = (_LAUNCHES_PER_LOOP + len(self.rows)) * on.launch
         return start + self.iterations * max(self.work + moving + launches, self.latency)
 
@@ -349,8 +349,8 @@ def value_sweep(loop: Loop, on: Target) -> Sweep:
     ops, rows = loop.body.ops, [row for _, row in (*loop.reads, *loop.writes)]
     kernels = kernel_results(ops, loop.body.results[: loop.carried])
     seconds = work(ops, on) - (_saved_side_by_side(ops, on) if on.is_kernel else 0)
-    sweep = Sweep(trip_count(loop), seconds, kernels, rows, ops, latency(loop, on))
-    return sweep._replace(is_open=loop.length is None)
+    is_open = loop.length is None
+    return Sweep(trip_count(loop), seconds, kernels, rows, ops, latency(loop, on), is_open=is_open)
 
 
 def _saved_side_by_side(ops: Sequence[Op], on: Target) -> float:

@@ -44,8 +44,8 @@ def build(program: Portable, **options: Any) -> Built:
     results = [kind(column(x)) for x in graph.run(program.body, inputs, {})]
     if program.varied:
         varied = list(dict.fromkeys(program.varied))
-        (slopes,) = ca.reverse(results[:1], [inputs[k] for k in varied], [[kind(1)]])
-        results += [slopes[varied.index(k)] for k in program.varied]
+        (derivatives,) = ca.reverse(results[:1], [inputs[k] for k in varied], [[kind(1)]])
+        results += [derivatives[varied.index(k)] for k in program.varied]
     function, how = _compiled(ca.Function("program", inputs, list(map(ca.densify, results))))
     args = [np.ravel(x).astype(float) for x in program.inputs]
     outputs, (buffer, run) = [np.zeros(x.numel()) for x in results], function.buffer()

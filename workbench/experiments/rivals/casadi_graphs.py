@@ -135,10 +135,10 @@ class Graph:
             args[k] = in_order(ca.reshape(args[k], row.size, count))
         args, varied = list(map(ca.MX, args)), list(active_positions([*loop.args, *shared]))
         if self.is_forward and suits_forward(loop):
-            results, slopes = self._forward(step, count, args, varied)
+            results, derivatives = self._forward(step, count, args, varied)
             # This is zero, and leads the derivative of what follows to the loop's arguments.
             change = ca.vertcat(*(args[k] - held(args[k]) for k in varied))
-            for k, x in slopes.items():
+            for k, x in derivatives.items():
                 gain = change.T @ ca.reshape(held(x), change.numel(), -1)
                 results[k] = held(results[k]) + ca.reshape(gain, results[k].shape)
         else:
@@ -160,14 +160,16 @@ class Graph:
         seeds = dict(zip(varied, ca.vertsplit(ca.DM.eye(ends[-1]), ends), strict=True))
         changed = [k for k in range(len(results)) if function.is_diff_out(k)]
         moving = [k for k in changed if k < states]
-        slopes = {k: kind.sym("slopes", symbols[k].numel() * ends[-1]) for k in moving}
+        derivatives = {k: kind.sym("derivatives", symbols[k].numel() * ends[-1]) for k in moving}
         tangents = {k: kind(x) for k, x in seeds.items()}
-        tangents |= {k: ca.reshape(x, ends[-1], -1).T for k, x in slopes.items()}
+        tangents |= {k: ca.reshape(x, ends[-1], -1).T for k, x in derivatives.items()}
         by, along = (ca.vertcat(*(x[k] for k in tangents)) for x in (symbols, tangents))
         whole = ca.jtimes(ca.vertcat(*(results[k] for k in changed)), by, along)
         parts = ca.vertsplit(whole, _ends(results[k] for k in changed))
         moved, first = [ca.densify(ca.vec(x.T)) for x in parts], len(moving)
-        both = _function([*slopes.values(), *symbols], [*moved[:first], *results, *moved[first:]])
+        both = _function(
+            [*derivatives.values(), *symbols], [*moved[:first], *results, *moved[first:]]
+        )
         zeros = {k: ca.DM.zeros(symbols[k].numel(), ends[-1]) for k in moving}
         starts = [ca.MX(ca.vec(ca.densify((zeros | seeds)[k].T))) for k in moving]
         steps = self._repeated(_Steps(both, 1, first + states, step.rows), count)

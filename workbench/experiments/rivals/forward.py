@@ -68,9 +68,9 @@ def _compiled(subject: Subject, f: Function, width: int, count: int) -> Executab
             results = f(*(own.get(k, x) for k, x in enumerate(args)), **kwargs)
             return (results[0] if has_aux else results), results
 
-        results, slopes = _in_batches(at, flat, width, count)
-        slopes = jnp.zeros_like(flat).at[:count].set(slopes[:count].astype(flat.dtype))
-        gradient = unravel(slopes)
+        results, derivatives = _in_batches(at, flat, width, count)
+        derivatives = jnp.zeros_like(flat).at[:count].set(derivatives[:count].astype(flat.dtype))
+        gradient = unravel(derivatives)
         return results, gradient[0] if isinstance(argnums, int) else tuple(gradient)
 
     if (executable := subject.jitted(value_and_grad)) is None:
@@ -82,13 +82,13 @@ def _compiled(subject: Subject, f: Function, width: int, count: int) -> Executab
 def _in_batches(at: Callable[[Any], Any], flat: Any, width: int, count: int) -> tuple[Any, Any]:
     def along(k: Any) -> Any:
         direction = (jnp.arange(flat.size) == k).astype(flat.dtype)
-        _, slope, results = jax.jvp(at, (flat,), (direction,), has_aux=True)
-        return results, slope
+        _, derivative, results = jax.jvp(at, (flat,), (direction,), has_aux=True)
+        return results, derivative
 
     batch = jax.vmap(along, out_axes=(None, 0))
     numbers = jnp.arange(math.ceil(count / width) * width).reshape(-1, width)
     if len(numbers) == 1:
-        results, slopes = batch(numbers[0])
-        return results, slopes
-    results, slopes = lax.map(batch, numbers)
-    return jax.tree.map(lambda x: x[0], results), slopes.ravel()
+        results, derivatives = batch(numbers[0])
+        return results, derivatives
+    results, derivatives = lax.map(batch, numbers)
+    return jax.tree.map(lambda x: x[0], results), derivatives.ravel()

@@ -120,7 +120,9 @@ class _Former:
         def is_plain(op: Op) -> bool:
             return (isinstance(op, Loop) or is_native(op)) and self._fits(op)
 
-        for fits in (self._fits, *[is_plain] * isinstance(self._machine, Card), lambda _: False):
+        # On a GPU, a costly operation outside the batch would be left to a single thread.
+        narrower = [is_plain] if isinstance(self._machine, Card) else []
+        for fits in (self._fits, *narrower, lambda _: False):
             parts = regions.around(seed, ops, results, fits)
             is_small = regions.size_of(parts.inside) <= _MOST_OPERATIONS
             if is_small and (made := self._kernels(seed, parts)) is not None:

@@ -90,6 +90,7 @@ class Replacement(Strategy, Transformation):
 
     @cached_property
     def on(self) -> Target:
+        """On a GPU, the code that replaces a loop is XLA's even where the loop is a kernel."""
         is_in_kernel = self.keeps_loop or self.context.target.fuses_arrays
         return self.context.target_for(self.loop) if is_in_kernel else self.context.target
 
