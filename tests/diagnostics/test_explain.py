@@ -84,6 +84,30 @@ def test_opaque_parts_and_large_constants_are_in_the_namespace():
     assert_close(run(explanation, 0.5), jax.value_and_grad(f)(0.5))
 
 
+@pytest.mark.parametrize("size", [40, 100])
+def test_programs_with_equal_data_keep_their_own_names_for_it(size):
+    salaries = rainfall = np.linspace(1.0, 2.0, size)
+
+    def first(p):
+        return jnp.sum(jnp.sin(p * salaries))
+
+    def second(p):
+        return jnp.sum(jnp.cos(p * rainfall))
+
+    def nameless(p):
+        return jnp.sum(jnp.tanh(p * np.linspace(1.0, 2.0, size)))
+
+    def names_in(explanation):
+        text = json.dumps([explanation.trace["rewrites"], str(explanation.formula())])
+        return {name for name in ("salaries", "rainfall") if name in text}
+
+    explained = []
+    for f, names in ((first, {"salaries"}), (second, {"rainfall"}), (nameless, set())):
+        # The earlier ones stay alive, and their constants with them.
+        explained.append(wb.explain(f, 0.5))
+        assert names_in(explained[-1]) == names
+
+
 def test_any_variable_name_is_safe_in_generated_code():
     def step(lax, np):
         jax = jnp.sin(lax)

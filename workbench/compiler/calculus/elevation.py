@@ -120,8 +120,8 @@ class Lowering:
                 origin = self.terms.origins.get(node)
                 self.b.source = self.terms.sources.get(node) or self.b.source
                 value = self._values[node] = self._lowered(node, dtype)
-                if origin and value.name is None and not value.is_const:
-                    value.name = origin.name
+                if origin:
+                    value.adopt_name(origin.name)
         return self.b.broadcast(self._value(expr, type.dtype), type.shape)
 
     def _value(self, expr: Expr, dtype: Any) -> Value:

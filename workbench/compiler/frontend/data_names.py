@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from workbench.compiler.ir.constants import uniform
+from workbench.compiler.ir.constants import constant, uniform
 from workbench.compiler.ir.nodes import Region, Value
 
 _FEWEST_ELEMENTS = 64
@@ -39,6 +39,16 @@ def _is_copy(x: Value, array: Any) -> bool:
 
 def name_data(region: Region, f: Callable[..., Any], fewest: int = _FEWEST_ELEMENTS) -> None:
     """They are found by their numbers, since JAX copies them. Only formulas show the names."""
-    used = {x for op in region.walk() for x in op.args if x.is_const and x.type.is_plain}
-    for x in (x for x in used if x.size >= fewest and uniform(x) is None):
-        x.name = next((name for name, array in _variables(f) if _is_copy(x, array)), None)
+    variables = list(_variables(f))
+
+    @cache
+    def named(x: Value) -> Value:
+        if not x.type.is_plain or x.size < fewest or uniform(x) is not None:
+            return x
+        name = next((name for name, array in variables if _is_copy(x, array)), None)
+        return constant(x.const, name=name) if name else x
+
+    ops = list(region.walk())
+    results = [own.results for own in (region, *(inner for op in ops for inner in op.regions))]
+    for uses in (*results, *(op.args for op in ops)):
+        uses[:] = [named(x) if x.is_const else x for x in uses]

@@ -145,8 +145,7 @@ class Reader:
     def equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name == "name" and params["name"].startswith(NAME_MARK):
-            if not args[0].is_const:
-                args[0].name = args[0].name or params["name"].removeprefix(NAME_MARK)
+            args[0].adopt_name(params["name"].removeprefix(NAME_MARK))
             return args
         if name == "jit" and compat.is_plain_jit(eqn):
             # JAX caches the traces of its own functions, with the lines of their first caller.
@@ -284,10 +283,10 @@ class Reader:
     def sited(self, op: Loop | Branch) -> list[Value]:
         if isinstance(op, Loop):
             for carry in op.carries:
-                carry.entry.name = carry.entry.name or carry.next.name
+                carry.entry.adopt_name(carry.next.name)
                 carry.exit.name = carry.entry.name
                 if carry.next.op in op.body.ops:
-                    carry.next.name = carry.next.name or carry.entry.name
+                    carry.next.adopt_name(carry.entry.name)
         op.site = Site.unnamed(op)
         return self.b.append(op)
 

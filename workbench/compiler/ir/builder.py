@@ -141,8 +141,8 @@ class Builder:
                 op.results, self.append(new) if results is None else results, strict=True
             ):
                 env[old] = value
-                if value.name is None and not value.is_const and not self.fold_zeros:
-                    value.name = old.name
+                if not self.fold_zeros:
+                    value.adopt_name(old.name)
         self.source = outer
         return env
 

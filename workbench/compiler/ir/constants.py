@@ -12,23 +12,28 @@ FOLD_LIMIT = 4096
 
 
 class _Constant(Value):
-    """A value that can be weakly referenced, so that equal constants can be one object."""
+    """A value that every program in the process may share, and so one that never changes."""
+
+    def __setattr__(self, field: str, new: Any) -> None:
+        if getattr(self, field, new) is not new:
+            raise AttributeError(f"the {field} of a shared constant cannot be changed")
+        super().__setattr__(field, new)
 
 
 _known: WeakValueDictionary[Any, Value] = WeakValueDictionary()
 
 
-def constant(data: Any, dtype: Any = None) -> Value:
-    """A constant. Small equal ones are the same value, so that their uses can be shared."""
+def constant(data: Any, dtype: Any = None, name: str | None = None) -> Value:
+    """Small equal constants of one name are the same value, so that their uses can be shared."""
     dtype = data.dtype if dtype is None else dtype
     kind = Type(np.shape(data), np.dtype(dtype) if isinstance(dtype, type) else dtype)
     if not kind.is_plain or kind.size > FOLD_LIMIT:
-        return Value(
-            kind, const=data if getattr(data, "dtype", None) == dtype else np.array(data, dtype)
-        )
+        own = data if getattr(data, "dtype", None) == dtype else np.array(data, dtype)
+        return Value(kind, const=own, name=name)
     with np.errstate(all="ignore"):
         array = np.array(data).astype(dtype)
-    return _known.setdefault((kind, array.tobytes()), _Constant(kind, const=array))
+    key = kind, array.tobytes(), name
+    return _known.get(key) or _known.setdefault(key, _Constant(kind, const=array, name=name))
 
 
 def foldable(value: Value) -> bool:

@@ -100,6 +100,11 @@ class Value:
         """A value like this one that nothing defines yet."""
         return Value(self.type, name=self.name, active=self.active)
 
+    def adopt_name(self, name: str | None) -> None:
+        """Take the name of the value that this replaces, unless it has one or is a constant."""
+        if self.name is None and not self.is_const:
+            self.name = name
+
     def made_by(self, *kinds: str) -> Op | None:
         """The operation that defines this value, if it is of one of `kinds`."""
         return self.op if self.op is not None and self.op.kind in kinds else None

@@ -17,6 +17,7 @@ from workbench.api.subject import Subject
 from workbench.compiler.frontend.jaxprs import Reader, trace_into
 from workbench.compiler.frontend.primitives import type_of
 from workbench.compiler.ir.builder import Builder, rewritten
+from workbench.compiler.ir.constants import foldable
 from workbench.compiler.ir.dataflow import mark_activity
 from workbench.compiler.ir.names import spoken
 from workbench.compiler.ir.nodes import Loop, Op, Opaque, Region, Value
@@ -54,7 +55,7 @@ def portable(subject: Subject, calls: Collection[str]) -> Portable:
     body = pruned(rewritten(body, lambda b, op: _lowered(b, op, calls)))
     body = pruned(rewritten(body, indexing.with_rows))
     mark_activity(body)
-    for value in (x for op in body.walk() for x in op.args if x.is_const):
+    for value in (x for op in body.walk() for x in op.args if x.is_const and not foldable(x)):
         value.const = np.asarray(value.const)
     order = np.ravel(() if argnums is None else argnums) % max(len(subject.args), 1)
     return Portable(

@@ -152,7 +152,8 @@ def _in_lanes(region: Region, excluded: Collection[Value], context: Context) -> 
             b.source = op.source
             totals = _summed(b, group, region.ops, env)
             for old, new in zip(group.sums, totals, strict=True):
-                env[old.result], new.name = new, old.result.name
+                env[old.result] = new
+                new.adopt_name(old.result.name)
         elif not (op.results and op.results[0] in env):
             b.copy([op], env)
     return b.finish([env[x] for x in region.params], region.results, env)

@@ -113,8 +113,7 @@ class Derivation:
         lower = Lowering(terms, b, params)
         results = [lower(expr, value.type) for expr, value in wanted]
         for result, (_, value) in zip(results, wanted, strict=True):
-            if result.name is None and not result.is_const:
-                result.name = value.name
+            result.adopt_name(value.name)
         return pruned(b.finish(params.values(), results))
 
 

@@ -43,8 +43,7 @@ def _detached(b: Builder, region: Region, targets: list[Value], reach: Reach, en
         )
         for old, value in zip(op.results, b.append(new), strict=True):
             env[old] = value
-            if not value.is_const:
-                value.name = value.name or old.name
+            value.adopt_name(old.name)
     results = map(handed, region.results, [_steers(target, reach) for target in targets])
     return b.finish([env[param] for param in region.params], list(results))
 

@@ -255,7 +255,7 @@ class _Shield:
                 return {x: copied[x] for x in op.results}
             results = b.append(replace(op, args=args, results=[x.fresh() for x in op.results]))
             for old, new in zip(op.results, results, strict=True):
-                new.name = new.name if new.is_const else new.name or old.name
+                new.adopt_name(old.name)
             return dict(zip(op.results, results, strict=True))
 
         def catch_up(op: Op) -> None:

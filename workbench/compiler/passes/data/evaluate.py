@@ -1,6 +1,7 @@
 """Doing at compile time the work that depends on constant data alone."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.calculus.sides import side_of
@@ -69,16 +70,19 @@ def _site(x: Value, op: Op) -> str:
     return fingerprint(f"data{op.results.index(x) or ''}", [op])
 
 
+def _as_constant(x: Value, numbers: Any) -> Value:
+    plain, name = constant(numbers), x.name if is_users(x.name) else "stored"
+    return constant(plain.const, name=name) if is_data(plain) else plain
+
+
 def _run(region: Region, context: Context) -> Region | None:
     known = Known(region, context)
     if not has_data(region) or not (chosen := _chosen(region, known, context)):
         return None
     known.evaluate(chosen)
-    constants = {x: constant(known[x]) for x in chosen}
+    constants = {x: _as_constant(x, known[x]) for x in chosen}
     for x, new in constants.items():
         assert x.op is not None
-        if is_data(new) and not new.name:
-            new.name = x.name if is_users(x.name) else "stored"
         context.rewrote(EVALUATED, x.op, side_of(x), side_of(new), site=_site(x, x.op))
     params, b = [x.fresh() for x in region.params], Builder()
     env = _Keeping(constants, zip(region.params, params, strict=True))

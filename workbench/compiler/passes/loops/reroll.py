@@ -159,7 +159,7 @@ class _Roller:
                 raise _Irregular
             for k, result in enumerate(self.operation(copies)):
                 self.made[offset, k] = result
-                result.name = result.name or copies[-1].results[k].name
+                result.adopt_name(copies[-1].results[k].name)
         inits: list[Value] = []
         entries: list[Value] = []
         nexts: list[Value] = []

@@ -27,8 +27,7 @@ def as_constant(numbers: Array, name: str = "R") -> Value:
     if largest and not 1 / _FARTHEST <= largest <= _FARTHEST:
         raise Declined("a statistic of its data is not finite, or is near the limits of float64")
     kept = constant(np.ascontiguousarray(numbers, float))
-    kept.name = name if kept.size > 1 and uniform(kept) is None else None
-    return kept
+    return constant(kept.const, name=name) if kept.size > 1 and uniform(kept) is None else kept
 
 
 def products_of(code: Writer, part: Paired) -> Iterator[tuple[Value, Array]]:

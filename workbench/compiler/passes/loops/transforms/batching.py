@@ -34,8 +34,8 @@ class Batcher:
                 continue
             for old, new in zip(op.results, self._batched(op), strict=True):
                 self.stacked[old] = new
-                if new.name is None and not new.is_const and not self.b.fold_zeros:
-                    new.name = old.name
+                if not self.b.fold_zeros:
+                    new.adopt_name(old.name)
         self.b.source = outer
 
     def rows(self, value: Value) -> Value:

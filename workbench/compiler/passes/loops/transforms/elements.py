@@ -186,8 +186,8 @@ class Splitter:
         result = np.asarray(result, object).reshape(self.outline(op.result.shape))
         self.split[op.result] = result
         for index, element in zip(np.ndindex(result.shape), result.flat, strict=True):
-            if element.name is None and is_users(op.result.name) and not element.is_const:
-                element.name = "_".join(map(str, [op.result.name, *index]))
+            if is_users(op.result.name):
+                element.adopt_name("_".join(map(str, [op.result.name, *index])))
 
     def _computed(self, op: Op, args: list[Elements]) -> Any:
         entry = definition(op)
