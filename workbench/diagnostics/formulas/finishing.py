@@ -62,7 +62,7 @@ def unrolled(steps: Steps, x: Expr, counts: Mapping[Symbol, int]) -> Expr:
         found = substituted(x, meaning)
     except RecursionError:
         raise TooLarge from None
-    for symbol in found.free_symbols & nexts.keys():
+    for symbol in sorted(found.free_symbols & nexts.keys(), key=str):
         whole(S.Infinity, nexts[symbol])
     return found
 
