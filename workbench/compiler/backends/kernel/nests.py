@@ -115,14 +115,17 @@ class Nest:
         runs = (range(k, min(k + step, size)) for k in range(0, size, step))
         return [first + Index.static(run) for run in runs]
 
-    def _is_shared(self, level: int, indices: int) -> bool:
+    @property
+    def _shared_cost(self) -> int:
         """A large array is shared even for little work, so that its parts stay in their caches."""
+        return max(self.cost, _LEAST_SHARED_COST)
+
+    def _is_shared(self, level: int, indices: int) -> bool:
         later = (*self.kept[level + 1 :], *self.reduced)
         vectors = indices * math.prod(self.layout.shape[k] for k in later) / self.schedule.width
         is_free = self.schedule.is_threaded and not self.b.is_parallel and level < 2
-        if self.b.depth <= level:
-            return is_free and vectors * self.cost >= SHARED_ONCE
-        return is_free and vectors * max(self.cost, _LEAST_SHARED_COST) >= _SHARED_OFTEN
+        least = SHARED_ONCE if self.b.depth <= level else _SHARED_OFTEN
+        return is_free and vectors * self._shared_cost >= least
 
     def run(self, visit: Callable[[Position], None], sums: Sequence[Sum] = ()) -> None:
         """`visit` comes after the sums' terms are read, so it may overwrite what they read."""
@@ -223,7 +226,9 @@ class Nest:
         terms = span.tiles * span.size * math.prod(self.layout.shape[k] for k in self.reduced[1:])
         lanes = self.layout.width if self.layout.axis in self.reduced else 1
         is_free = self.schedule.is_threaded and not self.b.is_parallel
-        return is_free and terms / lanes * places * self.cost >= SHARED_ONCE
+        return (
+            is_free and terms / lanes * places * max(self.cost, _LEAST_SHARED_COST) >= SHARED_ONCE
+        )
 
     def _in_parts(self, tiles: int, body: _Step, state: list[Node]) -> list[Node]:
         """Threads take the totals of parts of `tiles` each, which are then joined in order."""

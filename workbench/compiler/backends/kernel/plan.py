@@ -7,7 +7,7 @@ to the first, so each goes as late as its readers allow, and joins their nest if
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from workbench.compiler.backends.kernel.arithmetic import ARITHMETIC, COSTS
@@ -53,12 +53,12 @@ def has_elements(op: Op) -> bool:
     return kind_of(op) in ARITHMETIC or kind_of(op) in MOVEMENTS
 
 
-def _updates_last(ops: list[Op]) -> list[Op]:
-    """An update can be made in place only after every other read of its array."""
+def _in_levels(ops: list[Op], is_late: Callable[[Op], bool]) -> list[Op]:
+    """Each such operation, with what depends on it, follows all that do not need to wait for it."""
     levels: dict[Value, int] = {}
     for op in ops:
         level = max((levels.get(x, 0) for x in operands(op)), default=0)
-        levels |= dict.fromkeys(op.results, level + (kind_of(op) in UPDATES))
+        levels |= dict.fromkeys(op.results, level + is_late(op))
     return sorted(ops, key=lambda op: levels[op.results[0]])
 
 
@@ -70,8 +70,7 @@ class Plan:
         self._reads: dict[Value, Reads] = defaultdict(dict)
         #: For an array in registers, the first step to run that reads it.
         self._needed_by: dict[Value, int] = defaultdict(lambda: _RESULTS)
-        has_updates = any(kind_of(op) in UPDATES for op in region.ops)
-        ops = _updates_last(region.ops) if has_updates else region.ops
+        ops = self._ordered(region.ops)
         self._measure(ops)
         for x in region.results:
             self._read(x, {(_RESULTS, ("result",)): 1})
@@ -85,6 +84,12 @@ class Plan:
     def steps(self) -> list[tuple[int, Op | Fused]]:
         """In the order that they run, with their numbers."""
         return list(enumerate(self._steps))[::-1]
+
+    @property
+    def stored(self) -> list[Value]:
+        """The results of the steps. Every other array is computed where it is read."""
+        groups = (step.ops if isinstance(step, Fused) else [step] for step in self._steps)
+        return [x for ops in groups for op in ops for x in op.results]
 
     def overwritable(self, step: int, path: Path = ()) -> list[Value]:
         """The arrays that are last read by this step, and only along this path."""
@@ -102,6 +107,18 @@ class Plan:
             and (x in loop.args[loop.carried :])
             for step, _ in reads
         )
+
+    def _ordered(self, ops: list[Op]) -> list[Op]:
+        # A step that uses a sum would keep the sum out of every later nest, such as the gradient's.
+        if sums := {op.result for op in ops if self._is_long_reduction(op)}:
+            ops = _in_levels(ops, lambda op: not sums.isdisjoint(operands(op)))
+        # An update can be made in place only after every other read of its array.
+        if any(kind_of(op) in UPDATES for op in ops):
+            ops = _in_levels(ops, lambda op: kind_of(op) in UPDATES)
+        return ops
+
+    def _is_long_reduction(self, op: Op) -> bool:
+        return bool(definition(op).combines) and not self._arrays.is_small(op.args[0])
 
     def _measure(self, ops: Iterable[Op]) -> None:
         """What an element would cost if nothing before it were stored, and where chains are cut."""
@@ -138,7 +155,7 @@ class Plan:
         return len(self._steps) - 1
 
     def _place(self, op: Op) -> None:
-        if definition(op).combines and not self._arrays.is_small(op.args[0]):
+        if self._is_long_reduction(op):
             step = self._nest(op, self._arrays.layout(op.args[0]), op.params["axes"])
             self._read(op.args[0], {(step, ()): 1})
         elif not has_elements(op):

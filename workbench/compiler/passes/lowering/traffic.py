@@ -7,9 +7,13 @@ from workbench import devices
 from workbench.compiler.analysis.dense import is_end, is_large
 from workbench.compiler.backends.cpu.machine import Machine
 from workbench.compiler.backends.kernel import regions
+from workbench.compiler.backends.kernel.arrays import Arrays
 from workbench.compiler.backends.kernel.chunks import Chunks
 from workbench.compiler.backends.kernel.decompose import decomposed
-from workbench.compiler.backends.kernel.tiling import EXPANSION
+from workbench.compiler.backends.kernel.plan import Plan
+from workbench.compiler.backends.kernel.prepare import prepared
+from workbench.compiler.backends.kernel.schedule import Schedule
+from workbench.compiler.backends.kernel.views import ViewBuilder
 from workbench.compiler.cost import estimate
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import NANOSECOND, Target
@@ -42,17 +46,25 @@ def stacked(op: Op) -> int:
     return max(math.prod(op.args[0].shape[k] for k in axes), 1)
 
 
-def _traffic(region: Region, fused: float = math.inf) -> int:
-    """The bytes that go through memory outside any chunks, if only cheap work is fused.
+def _read_by_ends(region: Region) -> list[Value]:
+    return [in_memory(x) for op in region.ops if not op.regions and is_end(op) for x in op.args]
 
-    An array of `fused` bytes or more counts only if a product reads or makes it.
-    """
-    ops = [op for op in region.ops if not op.regions]
-    stored = estimate.kernel_results(ops, region.results)
-    read = [in_memory(x) for op in ops if is_end(op) for x in op.args]
-    kept = {in_memory(x) for op in ops if op.kind == "dot" for x in (*op.args, op.result)}
-    kept.update(region.results)
-    return sum(x.type.nbytes for x in (*stored, *read) if x.type.nbytes < fused or x in kept)
+
+def _traffic_in_xla(region: Region) -> int:
+    """The bytes that go through memory, if only cheap work is fused, and none into a reduction."""
+    stored = estimate.kernel_results([op for op in region.ops if not op.regions], region.results)
+    return sum(x.type.nbytes for x in (*stored, *_read_by_ends(region)))
+
+
+def _traffic_in_kernel(region: Region, schedule: Schedule) -> int:
+    """Those outside any chunks, by the kernel's own plan of fusion. `region` is spent."""
+    read, chunked = (
+        _read_by_ends(region),
+        {x for op in region.ops if op.regions for x in op.results},
+    )
+    stored = set(Plan(Arrays(ViewBuilder(), schedule), prepared(region)).stored)
+    loaded = (x for x in read if x in stored or x.op is None)
+    return sum(x.type.nbytes for x in (*(stored - chunked), *loaded))
 
 
 def _library_seconds(op: Op, on: Target) -> float:
@@ -99,18 +111,18 @@ def estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Esti
     """Both do the same arithmetic. XLA's other work counts too, so that a kernel must matter."""
     region = alone(parts.inside, parts.outputs)
     assert isinstance(on.machine, Machine)
-    work, old = estimate.work(region.ops, on.in_kernels), _traffic(region) * on.byte
+    work, old = estimate.work(region.ops, on.in_kernels), _traffic_in_xla(region) * on.byte
     old += sum(_library_seconds(op, on) for op in parts.inside)
     old += len(estimate.kernel_results(region.ops)) * on.launch
     held, price = _held(region), _compiling(region, on)
-    region = Tiles(seed, width_of(region, on.machine), on, None)(region)
-    chunks = [op for op in region.ops if isinstance(op, Chunks)]
-    # What a broadcast has made far larger than any operand is computed where it is summed.
-    fused = EXPANSION * max((x.type.nbytes for x in region.params), default=0)
-    new = work + sum(_chunk_seconds(op, on) for op in chunks) + _traffic(region, fused) * on.byte
+    width = width_of(region, on.machine)
+    region = Tiles(seed, width, on, None)(region)
+    chunks, still_held = [op for op in region.ops if isinstance(op, Chunks)], _held(region)
+    new = work + sum(_chunk_seconds(op, on) for op in chunks)
+    new += _traffic_in_kernel(region, Schedule(width, on.machine.registers, 1, True)) * on.byte
     new = new * max(map(_idleness, chunks), default=1) + price
     rest = estimate.work(
         [op for op in (*parts.before, *parts.after) if is_large(op)], on.in_kernels
     )
     new += on.hand_over * bool(rest)
-    return {False: Estimate(work + old + rest, held), True: Estimate(new + rest, _held(region))}
+    return {False: Estimate(work + old + rest, held), True: Estimate(new + rest, still_held)}
