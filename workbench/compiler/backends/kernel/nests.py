@@ -226,9 +226,7 @@ class Nest:
         terms = span.tiles * span.size * math.prod(self.layout.shape[k] for k in self.reduced[1:])
         lanes = self.layout.width if self.layout.axis in self.reduced else 1
         is_free = self.schedule.is_threaded and not self.b.is_parallel
-        return (
-            is_free and terms / lanes * places * max(self.cost, _LEAST_SHARED_COST) >= SHARED_ONCE
-        )
+        return is_free and terms / lanes * places * self._shared_cost >= SHARED_ONCE
 
     def _in_parts(self, tiles: int, body: _Step, state: list[Node]) -> list[Node]:
         """Threads take the totals of parts of `tiles` each, which are then joined in order."""

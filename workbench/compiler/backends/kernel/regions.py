@@ -1,6 +1,6 @@
 """Which operations around a loop go into its kernel: as many as can, so that tapes stay inside."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from workbench.compiler.backends.kernel.elements import AFFINE
@@ -21,9 +21,16 @@ class Partition(NamedTuple):
 
 
 def around(
-    seed: Op, ops: Sequence[Op], results: Sequence[Value], fits: Callable[[Op], bool]
+    seed: Op,
+    ops: Sequence[Op],
+    results: Sequence[Value],
+    fits: Callable[[Op], bool],
+    shared: Collection[Value] = (),
 ) -> Partition:
-    """What only moves elements may be both before and inside, since inside it costs nothing."""
+    """The other readers of the `shared` operands join it too, so that one pass serves them all.
+
+    What only moves elements may be both before and inside, since inside it costs nothing.
+    """
     made, waiting = set(seed.results), set[Value]()
     before, inside, after = list[Op](), {seed}, list[Op]()
     for op in ops:
@@ -32,7 +39,7 @@ def around(
             continue
         if not waiting.isdisjoint(reads) or (op.has_effects and after):
             is_later = True
-        elif made.isdisjoint(reads):
+        elif made.isdisjoint(reads) and not (any(x in shared for x in reads) and fits(op)):
             before.append(op)
             continue
         else:

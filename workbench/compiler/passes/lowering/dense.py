@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from workbench.compiler.analysis.dense import is_large
+from workbench.compiler.analysis.dense import LARGE, is_large
 from workbench.compiler.backends.kernel import regions
 from workbench.compiler.backends.kernel.decompose import obstacle
 from workbench.compiler.backends.kernel.tiling import EXPANSION
@@ -27,6 +27,10 @@ _MOST_OPERATIONS = 1500
 _PACKED = 0.3
 
 
+def _is_product(op: Op) -> bool:
+    return kind_of(op) in ("dot", CONVOLUTION)
+
+
 def _is_for_library(op: Op, on: Target) -> bool:
     """A product with one array far larger than the others is better never stored whole."""
     least, middle, most = sorted(x.type.nbytes / stacked(op) for x in (*op.args, op.result))
@@ -35,7 +39,7 @@ def _is_for_library(op: Op, on: Target) -> bool:
 
 def _fits(op: Op, on: Target) -> bool:
     """What would be a loop or a call in a kernel, such as a sort, cannot be taken in chunks."""
-    if kind_of(op) in ("dot", CONVOLUTION) and _is_for_library(op, on):
+    if _is_product(op) and _is_for_library(op, on):
         return False
     if op.regions or not (op.kind == "dot" or obstacle(op) is None):
         return False
@@ -60,11 +64,16 @@ def with_kernels(
 
     while seed := next((op for op in ops if is_large(op) and fits(op)), None):
         allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
-        parts = regions.around(seed, ops, results, allowed.__contains__)
-        tried.update(filter(is_large, parts.inside))
+        shared = {x for x in seed.args if x.type.nbytes >= LARGE}
+        parts = regions.around(seed, ops, results, allowed.__contains__, shared)
+        large = list(filter(is_large, parts.inside))
         if context.choose(decision, seed.site, estimates(seed, parts, context.target), seed):
             _record(seed, parts.inside, context)
             ops = [*parts.before, kernel(seed, parts), *parts.after]
+            tried.update(large)
+        else:
+            # The library may do the products, and a kernel the work between them.
+            tried.update([seed, *(list(filter(_is_product, large)) or large)])
     return ops
 
 
