@@ -15,8 +15,11 @@ from workbench.compiler.ir.nodes import Op, Value, kind_of
 from workbench.compiler.ir.ops.kept import CONVOLUTION
 from workbench.compiler.ir.table import Cost, definition
 
+#: Straight-line code on an array of this many bytes may be a kernel. With smaller ones, XLA may
+#: compile a caller's whole loop as one function, which a call of a kernel would prevent.
+LARGE = 2**12
 #: An array of this many bytes does not stay in the first-level cache.
-LARGE = 2**15
+UNCACHED = 2**15
 _NARROWING = 8
 
 
@@ -59,7 +62,7 @@ class Sweep:
         return narrow if len(ends) > 1 else set()
 
 
-def sweeps_in(ops: Sequence[Op], least: float = LARGE) -> Iterator[Sweep]:
+def sweeps_in(ops: Sequence[Op], least: float = UNCACHED) -> Iterator[Sweep]:
     """One from each index of each operation on so many bytes, unless an earlier sweep has that."""
     indices, covered = cache(indices_of), set[tuple[Op, Index]]()
     last_use = {x: k for k, op in enumerate(ops) for x in operands(op)}

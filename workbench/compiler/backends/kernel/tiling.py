@@ -11,7 +11,7 @@ from dataclasses import replace
 from workbench.compiler.analysis.axes import Index, indices_of
 from workbench.compiler.analysis.batches import Batch
 from workbench.compiler.analysis.dense import (
-    LARGE,
+    UNCACHED,
     Sweep,
     is_narrowed,
     sweeps_in,
@@ -42,7 +42,7 @@ def tiled(
     choose: Callable[[Sweep], Chunking | None],
     finish: Finish,
     outer: Mapping[Value, int],
-    least: float = LARGE,
+    least: float = UNCACHED,
 ) -> Region:
     """`region` is spent. If it is the body of a chunk, `outer` has the batch axes of that.
 
@@ -86,7 +86,7 @@ class _Separation:
         self._is_cheap: dict[Value, bool] = {}
         #: The values that are never computed a second time.
         self._kept = {x for x, op in self._makers.items() if op.regions or is_narrowed(x)}
-        self._kept |= {x for x in self._makers if x.type.nbytes < LARGE}
+        self._kept |= {x for x in self._makers if x.type.nbytes < UNCACHED}
         self._kept |= {op.results[0] for op, own in sweep.indices.items() if own.result is None}
         #: The values that only the sweep needs.
         self._private, used_by = set[Value](), users(region.ops)
@@ -137,7 +137,7 @@ class _Separation:
         return self._sources[x, axis]
 
     def _moves_in(self, x: Value) -> bool:
-        return x in self._private or (x.type.nbytes >= LARGE and self._is_recomputed(x))
+        return x in self._private or (x.type.nbytes >= UNCACHED and self._is_recomputed(x))
 
     def _recipe(self, values: Iterable[Value]) -> list[Op]:
         """The operations that make `values` from those that are kept."""

@@ -7,7 +7,7 @@ does not copy a division, so a division by a one that it cannot see stops that.
 import math
 from collections import Counter
 
-from workbench.compiler.analysis.dense import LARGE
+from workbench.compiler.analysis.dense import UNCACHED
 from workbench.compiler.ir.builder import Builder, Env, each_region
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Region, Value
@@ -54,7 +54,7 @@ def _links(region: Region) -> set[Value]:
     uses = Counter(x for op in region.ops for x in set(operands(op)))
     depths, chosen, deepest = Counter[Value](), set[Value](), 0
     for op in region.ops:
-        if op.kind in ("add", "sub") and op.result.active and op.result.type.nbytes >= LARGE:
+        if op.kind in ("add", "sub") and op.result.active and op.result.type.nbytes >= UNCACHED:
             depths[op.result] = max(depths[x] for x in op.args) + (uses[op.result] > 1)
             deepest = max(deepest, depths[op.result])
             if uses[op.result] > 1 and not depths[op.result] % _LINKS:

@@ -101,10 +101,10 @@ def _idleness(op: Chunks) -> float:
     return max(share, 1) if op.chunking.is_threaded else 1
 
 
-def _compiling(region: Region, on: Target) -> float:
+def _compiling(region: Region) -> float:
     """What each call pays for the time that it takes to generate the kernel."""
     seconds = len(region.ops) * _PER_OPERATION + sum(map(is_end, region.ops)) * _PER_END
-    return max(seconds - _UNNOTICED, 0) / _CALLS + len(region.ops) * on.compiling
+    return max(seconds - _UNNOTICED, 0) / _CALLS
 
 
 def estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Estimate]:
@@ -114,7 +114,7 @@ def estimates(seed: Op, parts: regions.Partition, on: Target) -> dict[bool, Esti
     work, old = estimate.work(region.ops, on.in_kernels), _traffic_in_xla(region) * on.byte
     old += sum(_library_seconds(op, on) for op in parts.inside)
     old += len(estimate.kernel_results(region.ops)) * on.launch
-    held, price = _held(region), _compiling(region, on)
+    held, price = _held(region), _compiling(region)
     width = width_of(region, on.machine)
     region = Tiles(seed, width, on, None)(region)
     chunks, still_held = [op for op in region.ops if isinstance(op, Chunks)], _held(region)

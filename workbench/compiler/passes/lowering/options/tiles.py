@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from workbench.compiler.analysis.dense import LARGE, Sweep, is_end
+from workbench.compiler.analysis.dense import UNCACHED, Sweep, is_end
 from workbench.compiler.backends.kernel.elements import AFFINE
 from workbench.compiler.backends.kernel.lanes import lane_axes
 from workbench.compiler.backends.kernel.nests import SHARED_ONCE
@@ -73,7 +73,7 @@ class Tiles:
         least = max(EXPANSION * max((x.type.nbytes for x in own), default=0), self._room)
         choose = partial(self._chosen, is_outermost=True)
         return tiled(
-            region, choose, self._finished, {}, least if isinstance(self._at, Loop) else LARGE
+            region, choose, self._finished, {}, least if isinstance(self._at, Loop) else UNCACHED
         )
 
     def _finished(self, body: Region, axes: dict[Value, int]) -> tuple[Region, dict[Value, int]]:
