@@ -183,6 +183,34 @@ def graph_embedding(table: Array, heads: Array, tails: Array) -> Array:
     return -jnp.mean(nn.log_sigmoid(jnp.sum(table[heads] * table[tails], -1)))
 
 
+@program(lambda n: ((n(100_000),),))
+def rosenbrock(x: Array) -> Array:
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+@program(lambda n: ((n(300), 300),))
+def spin_lattice(angles: Array) -> Array:
+    return -sum(jnp.sum(jnp.cos(angles - jnp.roll(angles, 1, k))) for k in (0, 1))
+
+
+@program(lambda n: ((n(3000),), (n(3000),)))
+def focal_loss(logits: Array, targets: Array) -> Array:
+    margins = jnp.sign(targets) * logits
+    return jnp.mean(nn.sigmoid(-margins) ** 2 * nn.softplus(-margins))
+
+
+@program(lambda n: ([(20,)], (n(20_000), 20), (n(20_000), 2.0)))
+def proportional_hazards(w: Any, x: Array, events: Array) -> Array:
+    risks = x @ w[0]
+    return -jnp.sum(events * (risks - lax.cumlogsumexp(risks)))
+
+
+@program(lambda n: ([(64, 8000)], (n(256), 64), (n(256), 8000.0)))
+def many_classes(w: Any, x: Array, labels: Array) -> Array:
+    logits = x @ w[0]
+    return jnp.mean(nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0])
+
+
 def arguments(name: str, scale: float, dtype: Any) -> list[Any]:
     """A float at the end of a shape is the number of classes, of which each element names one."""
     rng = np.random.default_rng(0)

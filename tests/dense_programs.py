@@ -73,3 +73,41 @@ def program(seed):
 
     a, b = sizes.normal(size=(3, n, d)), sizes.normal(size=(m, d))
     return (batched, (a, b)) if has_batch else (loss, (a[0], b))
+
+
+def _stepped(rng, x, earlier, y):
+    axis, other = rng.randrange(x.ndim), rng.choice(earlier)
+    n, ends = x.shape[axis], [(int(k == axis), 0) for k in range(x.ndim)]
+    places = jnp.arange(n) * 7 % n
+    return rng.choice(
+        [
+            lambda: nn.softplus(x) * y,
+            lambda: jnp.sqrt(1 + x * x) - other,
+            lambda: jnp.where(x > y, jnp.sin(other), x / 2),
+            lambda: jnp.clip(x, -1, 1) + jnp.exp(-other * other),
+            lambda: x - jnp.roll(other, rng.choice([-1, 1, 3]), axis),
+            lambda: jnp.pad(jnp.diff(x, axis=axis), ends),
+            lambda: jnp.take(x, places, axis) * jnp.cos(y),
+            lambda: x.at[0].set(other[-1]),
+            lambda: x + jnp.cumsum(other, axis) / n,
+            lambda: (x - other.mean()) / (1 + x.std()),
+            lambda: x / (1 + jnp.abs(other).max(axis, keepdims=True)),
+            lambda: x + nn.log_softmax(other, axis),
+        ]
+    )()
+
+
+def pointwise_program(seed):
+    """A loss whose arrays are no larger than its arguments: elementwise work, stencils and sums."""
+    sizes = np.random.default_rng(seed)
+    shapes = (600,), (4099,), (37, 41), (300, 3), (9, 10, 11), (20, 700)
+    shape = shapes[sizes.integers(len(shapes))]
+
+    def loss(x, y):
+        rng, arrays = random.Random(seed), [x]
+        for _ in range(rng.randint(1, 5)):
+            arrays.append(_stepped(rng, arrays[-1], arrays, y))
+        first, second = jnp.mean(arrays[-1] ** 2), jnp.mean(jnp.sin(rng.choice(arrays) * y))
+        return rng.choice([first + second, jnp.sqrt(first) * second]), rng.choice([*arrays, second])
+
+    return loss, (sizes.normal(size=shape), sizes.normal(size=shape))

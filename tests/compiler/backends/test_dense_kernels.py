@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dense_programs import program
+from dense_programs import pointwise_program, program
 from jax import lax, nn
-from kernels import agrees, assert_same, between_guards, call_of, random_schedule, region_of
+from kernels import (
+    agrees,
+    assert_same,
+    between_guards,
+    call_of,
+    random_schedule,
+    region_of,
+    stored_by,
+)
 from support import assert_close, check, config, noise, operations, rules, seeds, temp_bytes
 
 import workbench as wb
@@ -52,8 +60,9 @@ def test_random_programs_in_random_tiles(seed):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS[::3])
-def test_random_programs_by_default(seed):
-    loss, args = program(seed + 5000)
+@pytest.mark.parametrize("make", [program, pointwise_program])
+def test_random_programs_by_default(make, seed):
+    loss, args = make(seed + 5000)
     got = wb.value_and_grad(loss, (0, 1), has_aux=True, config=config())(*args)
     assert_same(got, jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(*args), 1e-9)
 
@@ -87,6 +96,65 @@ def test_a_pair_potential_has_the_forces_of_its_formula(rtol):
     ours = wb.grad(potential, config=config())
     assert_close(ours(jnp.asarray(x)), want.astype(jnp.asarray(x).dtype), rtol)
     assert kernels_in(ours, x) == 1
+
+
+@pytest.mark.parametrize("n", [2000, 500_000])
+def test_a_mean_and_its_gradient_take_one_pass_that_stores_only_the_gradient(n, rtol):
+    def loss(x, y):
+        return jnp.mean(nn.softplus(x * y) * jnp.exp(-x * x))
+
+    x, y = noise(0, n), noise(1, n)
+    first, second = np.logaddexp(0, x * y), np.exp(-x * x)
+    gradient = (y / (1 + np.exp(-x * y)) - 2 * x * first) * second / n
+    ours = wb.value_and_grad(loss, config=config())
+    assert n <= stored_by(ours, x, y) < 1.01 * n
+    assert_same(ours(x, y), jax.tree.map(jnp.asarray, (np.mean(first * second), gradient)), rtol)
+
+
+def test_a_stencil_is_one_kernel(rtol):
+    def energy(x):
+        return jnp.sum(jnp.diff(x, axis=0) ** 2) / 2
+
+    x, ours = noise(0, 50, 60), wb.grad(energy, config=config())
+    want = -np.diff(np.pad(x, ((1, 1), (0, 0)), "edge"), 2, axis=0)
+    assert kernels_in(ours, x) == 1
+    assert_same(ours(x), jnp.asarray(want), rtol)
+
+
+def cross_entropy(logits, labels):
+    chosen = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
+    return jnp.sum(nn.logsumexp(logits, 1) - chosen)
+
+
+def test_the_readers_of_one_array_share_a_kernel(rtol):
+    logits, labels = noise(0, 40, 900), np.arange(40) * 7
+    want = np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - np.eye(900)[labels]
+    ours = wb.value_and_grad(cross_entropy, config=config())
+    assert kernels_in(ours, logits, labels) == 1
+    assert_same(ours(logits, labels)[1], jnp.asarray(want), rtol)
+
+
+def test_the_work_between_products_may_be_a_kernel_without_them():
+    def loss(w, x, labels):
+        return cross_entropy(x @ w, labels)
+
+    # Each chunk of rows would go over all the weights, which are larger than the cache.
+    args = noise(0, 64, 8000) / 8, noise(1, 256, 64), np.arange(256) * 7
+    ours = wb.grad(loss, config=config())
+    with jax.enable_x64(False):
+        assert kernels_in(ours, *args) == 1
+        assert jax.jit(ours).lower(*args).as_text().count("dot_general") == 2
+        assert_same(ours(*args), jax.jit(jax.grad(loss))(*args), 1e-5)
+
+
+def test_a_kernel_that_is_switched_off_leaves_no_smaller_one():
+    def loss(w, x, labels):
+        return cross_entropy(x @ w, labels)
+
+    args = noise(0, 4, 900), noise(1, 900, 4), np.arange(900)
+    decisions = wb.explain(loss, *args, config=config()).trace["decisions"]
+    (site,) = (x["site"] for x in decisions if x["name"] == "kernel" and x["choice"])
+    assert kernels_in(wb.grad(loss, config=config(**{f"kernel@{site}": False})), *args) == 0
 
 
 @pytest.mark.parametrize("f", [potential, mixture, contrastive, attention, orbits])

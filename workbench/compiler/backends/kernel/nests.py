@@ -116,7 +116,7 @@ class Nest:
         return [first + Index.static(run) for run in runs]
 
     @property
-    def _shared_cost(self) -> int:
+    def _shared_cost(self) -> float:
         """A large array is shared even for little work, so that its parts stay in their caches."""
         return max(self.cost, _LEAST_SHARED_COST)
 

@@ -66,14 +66,13 @@ def with_kernels(
         allowed = set([op for op in ops if fits(op)][: ops.index(seed) + _MOST_OPERATIONS])
         shared = {x for x in seed.args if x.type.nbytes >= LARGE}
         parts = regions.around(seed, ops, results, allowed.__contains__, shared)
-        large = list(filter(is_large, parts.inside))
-        if context.choose(decision, seed.site, estimates(seed, parts, context.target), seed):
+        large, both = list(filter(is_large, parts.inside)), estimates(seed, parts, context.target)
+        # If it is expected to lose, a kernel of only the work between its products may still win.
+        products = [] if context.quickest(both) else list(filter(_is_product, large))
+        tried.update([seed, *(products or large)])
+        if context.choose(decision, seed.site, both, seed):
             _record(seed, parts.inside, context)
             ops = [*parts.before, kernel(seed, parts), *parts.after]
-            tried.update(large)
-        else:
-            # The library may do the products, and a kernel the work between them.
-            tried.update([seed, *(list(filter(_is_product, large)) or large)])
     return ops
 
 
