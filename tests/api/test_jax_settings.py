@@ -191,7 +191,7 @@ def test_a_large_shared_gradient_is_not_held_once_for_each_chunk():
 
 
 def test_a_pass_that_would_make_a_huge_array_is_left_out(monkeypatch):
-    monkeypatch.setattr("workbench.compiler.cost.estimate.at_once", lambda *_: Estimate(0))
+    monkeypatch.setattr("workbench.compiler.cost.memory.at_once", lambda *_: Estimate(0))
     explanation = wb.explain(spectra, 0.5, np.ones(40_000))
     assert any("'vectorise' is left out" in note for note in explanation.trace["notes"])
     assert "vectorise" not in {x["pass"] for x in explanation.trace["rewrites"]}

@@ -24,8 +24,6 @@ from workbench.compiler.ir.table import (
     is_arithmetic,
     is_native,
     largest_size,
-    likeness,
-    linear_operands,
 )
 
 #: The iterations assumed of a loop that ends when its data say so.
@@ -52,8 +50,6 @@ _VALUES_PER_KERNEL = 3
 _BYTES_PER_ROW = 48
 #: Before and after a loop, XLA copies its state and clears its outputs.
 _LAUNCHES_PER_LOOP = 10
-#: Past these bytes, an array may be only so many times as large as a loop's own tape.
-LITTLE_MEMORY, _MOST_GROWTH = 2**25, 4
 
 
 class Estimate(NamedTuple):
@@ -114,7 +110,7 @@ def is_library_call(op: Op) -> bool:
     return not is_large_reduction(op) or op.args[0].size > LARGEST_ORDER * op.result.size
 
 
-def _arms(op: Op) -> list[Region]:
+def arms(op: Op) -> list[Region]:
     """The regions of which one runs."""
     if isinstance(op, Branch):
         return op.regions[1:] if op.is_guard else op.regions
@@ -131,7 +127,7 @@ def work(ops: Iterable[Op], on: Target, rows: int = 1, *, up_to: Cost | None = N
 
 def _work(op: Op, on: Target, rows: int, up_to: Cost | None) -> float:
     if op.regions:
-        inside = max(work(arm.ops, on, rows, up_to=up_to) for arm in _arms(op))
+        inside = max(work(arm.ops, on, rows, up_to=up_to) for arm in arms(op))
         if not isinstance(op, Loop):
             return inside
         return trip_count(op) * max(inside, 0 if up_to else latency(op, on))
@@ -202,7 +198,7 @@ def kernel_results(ops: Sequence[Op], results: Sequence[Value] = ()) -> list[Val
     for op in ops:
         entry = definition(op)
         if isinstance(op, Spliced | Branch):
-            found |= dict.fromkeys(x for arm in _arms(op) for x in kernel_results(arm.ops))
+            found |= dict.fromkeys(x for arm in arms(op) for x in kernel_results(arm.ops))
         is_cheap = entry.elementwise and entry.cost is Cost.CHEAP
         is_fused = entry.cost is Cost.FREE or (is_cheap and len(set(used_by[op.result])) < 2)
         if not is_fused and not isinstance(op, Spliced):
@@ -222,8 +218,8 @@ def launches(ops: Sequence[Op], on: Target) -> float:
 
 def _stalls(ops: Sequence[Op], on: Target) -> float:
     """Waiting for each branch with a loop. Any other can join a CUDA graph, and nothing waits."""
-    arms = (Region([], [op], []).walk() for op in ops if on.stall and isinstance(op, Branch))
-    return on.stall * sum(any(isinstance(op, Loop) for op in own) for own in arms)
+    branches = (Region([], [op], []).walk() for op in ops if on.stall and isinstance(op, Branch))
+    return on.stall * sum(any(isinstance(op, Loop) for op in own) for own in branches)
 
 
 def check(on: Target) -> float:
@@ -240,60 +236,6 @@ def across_lanes(ops: Sequence[Op], on: Target, lanes: int) -> float:
     """The arithmetic of a value and gradient for many sets of operands along a last axis."""
     long = replace(on, vector_length=1)
     return work(ops, long, lanes) + DERIVATIVE * linear_work(ops, long, lanes)
-
-
-def is_linear(op: Op) -> bool:
-    """Whether reverse mode stores nothing for it."""
-    entry = likeness(op)
-    is_alike = entry is not definition(op) and bool(entry.linear)
-    return is_alike or entry.is_real_linear or bool(linear_operands(op))
-
-
-def residuals(ops: Iterable[Op]) -> list[Value]:
-    """About what reverse mode keeps: a derivative for each operation that is not linear."""
-    found: list[Value] = []
-    for op in ops:
-        entry, active = likeness(op), [x for x in op.args if x.active]
-        if isinstance(op, Loop):
-            rows = [] if op.levels or op.retaped else residuals(op.body.ops)
-            found += [Value(x.type.with_shape((trip_count(op), *x.shape))) for x in rows]
-        elif op.regions:
-            found += residuals(inner for arm in _arms(op) for inner in arm.ops)
-        elif entry.scales and entry.infer:
-            found += [x for x in op.args if any(y is not x for y in active) or len(active) > 1]
-        elif active and not is_linear(op) and entry.cost is not Cost.FREE:
-            found += op.results
-    return list(dict.fromkeys(x for x in found if not x.is_const))
-
-
-def largest_bytes(region: Region) -> int:
-    """Those of the largest array that it makes, at any depth."""
-    sizes = (
-        max([op.largest if isinstance(op, Opaque) else 0, *(x.type.nbytes for x in op.results)])
-        for op in region.walk()
-        if op.kind != "broadcast"
-    )
-    return max(sizes, default=0)
-
-
-def allowed_bytes(region: Region) -> int:
-    """About what JAX's gradient of a program holds at once, with room for a rewrite's needs."""
-    return sum(x.type.nbytes for x in residuals(region.ops)) + 2 * largest_bytes(region)
-
-
-def at_once(ops: Sequence[Op], loop: Loop) -> Estimate:
-    """The memory for doing these operations of a loop for all its iterations at once."""
-    inside = list(Region([], list(ops), []).walk())
-    varying = [x for op in inside if op.kind != "broadcast" for x in op.results]
-    # Under vmap, a branch gives each row its own copy of all that its arms read.
-    varying += [x for op in ops if isinstance(op, Branch) for x in operands(op)]
-    hidden = (op.largest for op in inside if isinstance(op, Opaque))
-    largest = max((*hidden, *(x.type.nbytes for x in varying)), default=0)
-    nbytes, rows = (2 + DERIVATIVE) * trip_count(loop) * largest, (*loop.reads, *loop.writes)
-    taped = sum(x.type.nbytes for x in (*residuals(ops), *(row for _, row in rows)))
-    grows = nbytes > LITTLE_MEMORY and largest > _MOST_GROWTH * taped
-    doubt = f"it would need about {nbytes / 2**20:,.0f} MiB, and the loop needs far less"
-    return Estimate(0, nbytes, doubt if grows else None)
 
 
 class Sweep(NamedTuple):
@@ -401,7 +343,7 @@ def by_operation(region: Region, on: Target, runs: float = 1) -> dict[Op, float]
     for op in region.ops:
         if not op.regions:
             found[op] = runs * (work([op], on) + DERIVATIVE * linear_work([op], on))
-        times = trip_count(op) if isinstance(op, Loop) else 1 / max(len(_arms(op)), 1)
-        for arm in _arms(op):
+        times = trip_count(op) if isinstance(op, Loop) else 1 / max(len(arms(op)), 1)
+        for arm in arms(op):
             found |= by_operation(arm, on, runs * times)
     return found

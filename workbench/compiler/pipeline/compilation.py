@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from workbench.compiler.cost import estimate, target
+from workbench.compiler.cost import estimate, memory, target
 from workbench.compiler.frontend.jaxprs import capture, capture_values
 from workbench.compiler.frontend.limits import obstacle_in
 from workbench.compiler.ir.builder import rewritten
@@ -156,7 +156,7 @@ class Compilation:
         size = estimate.elements(self.body.ops)
         is_small = size < context.target.inline_operations
         context.is_inline = alone and is_small and not _has_long_nest(self.body, context.target)
-        context.is_whole, context.allowed_bytes = alone, estimate.allowed_bytes(self.body)
+        context.is_whole, context.allowed_bytes = alone, memory.allowed_bytes(self.body)
         for op in self.body.walk():
             if isinstance(op, Loop):
                 context.listener.met(op)

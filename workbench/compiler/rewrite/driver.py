@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import memory
 from workbench.compiler.ir.dataflow import mark_activity
 from workbench.compiler.ir.nodes import Region
 from workbench.compiler.ir.prune import pruned
@@ -75,12 +75,12 @@ def _within_memory(each: Pass, region: Region, context: Context) -> Region | Non
     before = context.listener.copy(), context.replaced, set(context.applied)
     if (changed := _run(each, region, context)) is None:
         return None
-    largest = estimate.largest_bytes(changed := settled(changed, context))
+    largest = memory.largest_bytes(changed := settled(changed, context))
     is_needed = each.is_needed or each.otherwise or each.origin
-    if largest <= max(estimate.LITTLE_MEMORY, context.allowed_bytes) or is_needed:
+    if largest <= max(memory.LITTLE_MEMORY, context.allowed_bytes) or is_needed:
         return changed
     is_asked = context.settings.decides(*(decision.name for decision in each.decisions))
-    if is_asked or largest <= estimate.largest_bytes(region):
+    if is_asked or largest <= memory.largest_bytes(region):
         return changed
     vars(context.listener).update(vars(before[0]))
     context.replaced, context.applied = before[1:]

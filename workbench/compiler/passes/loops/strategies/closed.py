@@ -8,7 +8,7 @@ from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import F5, rule
 from workbench.compiler.calculus.sides import Recurrence as Steps
 from workbench.compiler.calculus.sides import Values
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, memory
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.constants import constant
@@ -142,7 +142,7 @@ class Closed(Replacement):
 
     def estimate(self) -> Estimate:
         by_rows = (x for x, _, _ in self._seconds if x.kind in (Kind.FORCED, Kind.VARYING))
-        held = estimate.at_once([op for x in by_rows for op in x.ops], self.loop)
+        held = memory.at_once([op for x in by_rows for op in x.ops], self.loop)
         return held._replace(seconds=sum(new for _, _, new in self._seconds))
 
     def build(self, b: Builder) -> Sequence[Value]:

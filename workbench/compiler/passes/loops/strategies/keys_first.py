@@ -12,7 +12,8 @@ import jax
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import rule
 from workbench.compiler.cost import estimate
-from workbench.compiler.cost.estimate import LITTLE_MEMORY, Estimate
+from workbench.compiler.cost.estimate import Estimate
+from workbench.compiler.cost.memory import LITTLE_MEMORY
 from workbench.compiler.frontend.jaxprs import trace_into
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import cone, inputs_of

@@ -15,7 +15,7 @@ import numpy as np
 
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, memory
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.dataflow import cone, mark_activity, needs
@@ -124,7 +124,7 @@ class Scaled(Replacement):
         )
         seconds = looped(kept, self.context).seconds + estimate.gradient(rest, on, iterations)
         seconds += 2 * estimate.check(self.context.target)
-        return Estimate(seconds, estimate.at_once(rest, loop).nbytes)
+        return Estimate(seconds, memory.at_once(rest, loop).nbytes)
 
     def build(self, b: Builder) -> Sequence[Value]:
         fast, slow = b.nested(), b.nested()

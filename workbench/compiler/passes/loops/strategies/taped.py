@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, memory
 from workbench.compiler.cost.estimate import DERIVATIVE, Estimate, Sweep
 from workbench.compiler.cost.kernels import chunk_share
 from workbench.compiler.cost.target import Target
@@ -38,7 +38,7 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
     """What is stored of each iteration, and what is computed again from that."""
     ops, rows = loop.body.ops, {row for _, row in loop.reads}
     shared = set(inputs_of(ops)) - set(loop.body.params)
-    needed = [x for x in estimate.residuals(ops) if x not in shared and x not in rows]
+    needed = [x for x in memory.residuals(ops) if x not in shared and x not in rows]
     if stores == "all":
         # A function that is a factor too takes a second row, unless it is its own derivative.
         factors = {x for op in ops if op.kind == "dot" for x in op.args}
@@ -57,7 +57,7 @@ def _tape(loop: Loop, stores: str) -> tuple[list[Value], list[Op]]:
 
 def _has_own_residuals(op: Op) -> bool:
     is_plain = is_arithmetic(op) and not definition(op).rounds
-    return not is_plain and not estimate.is_linear(op)
+    return not is_plain and not memory.is_linear(op)
 
 
 def doubt_of_repeating(loop: Loop, context: Context) -> str | None:
@@ -93,7 +93,7 @@ def sweeps(loop: Loop, on: Target, stores: str) -> tuple[Sweep, Sweep]:
     """The forward sweep and the reverse one. Every mode asks for them in turn."""
     value, (tape, again) = estimate.value_sweep(loop, on), _tape(loop, stores)
     linear = estimate.linear_work(loop.body.ops, on)
-    inner = sum(x.type.nbytes for x in estimate.residuals(op for op in again if op.regions))
+    inner = sum(x.type.nbytes for x in memory.residuals(op for op in again if op.regions))
     # The derivatives are worked out in the sweep that has what they are made from.
     derivatives = linear / 2 if stores == "all" else 0
     sums = [x for x in inputs_of(loop.body.ops) if x.active and x not in loop.body.params]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from workbench.compiler.analysis.loop_variables import REDUCTIONS, Role
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, memory
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.cost.target import Target
 from workbench.compiler.ir.builder import Builder
@@ -79,7 +79,7 @@ class _Batched(Replacement):
         launches = estimate.launches(ops, on)
         each = estimate.gradient(ops, on) - launches + launches * bool(self._per_kernel())
         each = max(each - self._idle_seconds(), 0) if on.is_kernel else each
-        taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+        taped = sum(x.type.nbytes for x in memory.residuals(ops))
         return Estimate(estimate.trip_count(self.loop) * (each + taped * on.byte) + self._left)
 
     @cached_property
@@ -109,7 +109,7 @@ class _Batched(Replacement):
         passing = nbytes * on.taping(iterations * nbytes)
         if on.is_kernel:
             # What the loop would have kept in registers is now stored between passes over arrays.
-            taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+            taped = sum(x.type.nbytes for x in memory.residuals(ops))
             passing += taped * on.taping(iterations * taped)
             passing += 2 * sum(1 + x.active for x in passed) * on.flop * on.vector_length
         passing += sum(1 + x.active for x in passed) * self._per_kernel()
@@ -121,7 +121,7 @@ class _Batched(Replacement):
         untaken = sum(seconds for own in arms for seconds in own[:-1])
         seconds = estimate.gradient(ops, on, iterations) + untaken + iterations * passing
         seconds += self._left
-        held = estimate.at_once(ops, self.loop)
+        held = memory.at_once(ops, self.loop)
         doubt = "it holds a while loop or a check, for which every iteration would wait"
         return held._replace(
             seconds=seconds + (0 if on.is_kernel else self.context.hand_over(ops, iterations)),

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from workbench.compiler.analysis.loop_variables import State
 from workbench.compiler.calculus.rules import rule
-from workbench.compiler.cost import estimate
+from workbench.compiler.cost import estimate, memory
 from workbench.compiler.cost.estimate import Estimate
 from workbench.compiler.ir.builder import Builder
 from workbench.compiler.ir.nodes import Loop, Value
@@ -84,7 +84,7 @@ class Wavefront(Replacement):
         moved = [
             x.type.nbytes // fronts.columns for x in (*nest.data, *(row.cells for row in nest.rows))
         ]
-        taped = sum(x.type.nbytes for x in estimate.residuals(ops))
+        taped = sum(x.type.nbytes for x in memory.residuals(ops))
         nbytes = count * lanes * (min(taped, 4 * max(moved)) + 3 * sum(moved))
         return Estimate(count * front + nbytes * on.byte + on.hand_over, nbytes)
 
