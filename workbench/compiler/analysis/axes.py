@@ -11,6 +11,9 @@ Axis = tuple[Value, int]
 #: Axes of one operation's operands and results that run in step.
 Group = list[Axis]
 
+#: With fewer, a copy of the table for each part of the terms would cost more than the terms.
+_TERMS_IN_A_BIN = 32
+
 
 def _same_axes(*values: Value) -> Iterator[Group]:
     """The last of `values` has the full shape, to which the others may be broadcast."""
@@ -99,6 +102,11 @@ class Index(NamedTuple):
         return {position: axis for position, axis in enumerate(self.args) if axis is not None}
 
 
+def is_binning(op: Op) -> bool:
+    """Whether it adds many terms into each element of a table, and so is a sum like any other."""
+    return kind_of(op) == "scatter-add" and op.args[2].size >= _TERMS_IN_A_BIN * op.result.size
+
+
 def indices_of(op: Op) -> list[Index]:
     """Those of length 2 or more, along which `op` can be done a part at a time."""
     if op.regions:
@@ -109,7 +117,7 @@ def indices_of(op: Op) -> list[Index]:
     for axes in map(dict, groups(apart)):
         length = max((x.shape[k] for x, k in axes.items()), default=1)
         index = Index(length, tuple(map(axes.get, apart.args)), axes.get(apart.results[0]))
-        if length > 1 and (index.result is not None or op.kind in ("sum", "dot")):
+        if length > 1 and (index.result is not None or op.kind in ("sum", "dot") or is_binning(op)):
             found.append(index)
     return found
 

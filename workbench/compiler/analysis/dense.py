@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from workbench.compiler.analysis.axes import Index, indices_of
+from workbench.compiler.analysis.axes import Index, indices_of, is_binning
 from workbench.compiler.ir.dataflow import operands
 from workbench.compiler.ir.nodes import Op, Value, kind_of
 from workbench.compiler.ir.ops.kept import CONVOLUTION
@@ -33,7 +33,7 @@ def is_large(op: Op, least: float = LARGE) -> bool:
 
 def is_end(op: Op) -> bool:
     """Whether it is a product or a reduction, whose result cannot be computed where it is read."""
-    return op.kind == "dot" or bool(definition(op).combines)
+    return op.kind == "dot" or bool(definition(op).combines) or is_binning(op)
 
 
 def is_narrowed(x: Value) -> bool:
@@ -56,10 +56,10 @@ class Sweep:
 
     @property
     def narrowed(self) -> set[Value]:
-        """The results that are worth the sweep. One lone product or reduction needs none."""
+        """The results that are worth the sweep. A lone product or reduction has its own threads."""
         ends = [(op.result, index) for op, index in self.indices.items() if is_end(op)]
         narrow = {x for x, index in ends if index.result is None or is_narrowed(x)}
-        return narrow if len(ends) > 1 else set()
+        return narrow if len(ends) > 1 or any(map(is_binning, self.indices)) else set()
 
 
 def sweeps_in(ops: Sequence[Op], least: float = UNCACHED) -> Iterator[Sweep]:
