@@ -78,7 +78,7 @@ def program(seed):
 def _stepped(rng, x, earlier, y):
     axis, other = rng.randrange(x.ndim), rng.choice(earlier)
     n, ends = x.shape[axis], [(int(k == axis), 0) for k in range(x.ndim)]
-    places = jnp.arange(n) * 7 % n
+    places, groups = jnp.arange(n) * 7 % n, (40 * y).astype(int) % 9
     return rng.choice(
         [
             lambda: nn.softplus(x) * y,
@@ -93,6 +93,8 @@ def _stepped(rng, x, earlier, y):
             lambda: (x - other.mean()) / (1 + x.std()),
             lambda: x / (1 + jnp.abs(other).max(axis, keepdims=True)),
             lambda: x + nn.log_softmax(other, axis),
+            lambda: x * jnp.sin(other.ravel()[:9])[groups],
+            lambda: x - (jnp.ones(9).at[groups + 1].add(jnp.cos(other)) / x.size)[groups],
         ]
     )()
 

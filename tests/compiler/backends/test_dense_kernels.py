@@ -50,7 +50,8 @@ def kernels_in(fn, *args):
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs_in_random_tiles(seed):
-    (loss, args), (schedule, _) = program(seed), random_schedule(seed)
+    make = program if seed % 3 else pointwise_program
+    (loss, args), (schedule, _) = make(seed), random_schedule(seed)
     f = jax.value_and_grad(loss, (0, 1), has_aux=True)
     call = call_of(region_of(f, *args)[0], schedule, tiles=random_tiles(seed, schedule.width))
     want = jax.tree.leaves(jax.jit(f)(*args))
@@ -119,6 +120,19 @@ def test_a_stencil_is_one_kernel(rtol):
     want = -np.diff(np.pad(x, ((1, 1), (0, 0)), "edge"), 2, axis=0)
     assert kernels_in(ours, x) == 1
     assert_same(ours(x), jnp.asarray(want), rtol)
+
+
+def test_terms_are_added_to_their_groups_a_chunk_at_a_time(rtol):
+    def loss(means, groups, y):
+        return jnp.sum(jnp.cosh(means[groups] - y))
+
+    # No size of chunk divides a prime, so the last chunk repeats some rows.
+    means, y = noise(0, 20), noise(1, n := 200_003)
+    groups = np.random.default_rng(2).integers(20, size=n)
+    want = np.bincount(groups, np.sinh(means[groups] - y))
+    ours = wb.value_and_grad(loss, config=config())
+    assert_same(ours(means, groups, y)[1], jnp.asarray(want), rtol)
+    assert temp_bytes(ours, means, groups, y) < 2**18 * devices.cores()
 
 
 def cross_entropy(logits, labels):
