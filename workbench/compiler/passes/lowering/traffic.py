@@ -27,7 +27,9 @@ from workbench.compiler.passes.lowering.options.tiles import Tiles, in_memory
 #: The time of a byte that every chunk goes over, against that of one which is streamed once.
 _CACHED, _UNCACHED = 0.1, 2
 #: The seconds that generating an operation takes, and a product or a reduction on top.
-_PER_OPERATION, _PER_END = 0.001, 0.01
+_PER_OPERATION, _PER_END = 0.001, 0.013
+#: The seconds that XLA takes to compile each of its own kernels.
+_PER_FUSION = 0.0025
 #: The seconds that XLA takes to start each product of a stack.
 _PER_PRODUCT = 20 * NANOSECOND
 #: A first call may be so many seconds longer than JAX's. More must be won back in so many calls.
@@ -102,8 +104,9 @@ def _idleness(op: Chunks) -> float:
 
 
 def _compiling(region: Region) -> float:
-    """What each call pays for the time that it takes to generate the kernel."""
+    """What each call pays if generating the kernel takes longer than XLA's compiling would."""
     seconds = len(region.ops) * _PER_OPERATION + sum(map(is_end, region.ops)) * _PER_END
+    seconds -= len(estimate.kernel_results(region.ops)) * _PER_FUSION
     return max(seconds - _UNNOTICED, 0) / _CALLS
 
 
