@@ -1,6 +1,6 @@
 """Gradients of densities whose data are bound, beside JAX's on all the rows.
 
-    PYTHONPATH=tests python benchmarks/densities.py [DENSITY ...] [--rows 50000]
+    PYTHONPATH=tests python benchmarks/bound_data.py [DENSITY ...] [--rows 50000]
 
 JAX gets the data as arguments or as constants, whichever is quicker. The first call counts binding,
 summarising and compiling.
