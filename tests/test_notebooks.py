@@ -34,7 +34,6 @@ UNCHANGED = {
     ],
     "def affine_step": ["affine_step = lambda w, rate, xx, xy: step(w, rate, 1)"],
 }
-UNOPTIMISED = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
 # A workbench works in the background, and shows an error in place of raising it.
 WORKBENCHES = """
 import gc
@@ -55,7 +54,6 @@ def solutions_to(path):
 
 def cells_to_run(path, cells):
     """With the solution of each exercise, checked as the reader's answer is."""
-    yield UNOPTIMISED
     for cell in (x for x in cells if x.cell_type == "code"):
         yield cell.source
         if "parameters" in cell.metadata.get("tags", ()):
