@@ -148,13 +148,17 @@ export class Live {
   afterSending?: () => void;
   private readonly listeners = new Set<() => void>();
   private readonly waiting = new Map<string, (reply: Reply) => void>();
+  /** What has been chosen here, and is not yet in the kernel's state. */
+  private pending: Partial<Options> = {};
 
   constructor(private readonly model: AnyModel) {
     const trace = () => (model.get("trace") ? parseTrace(model.get("trace")) : null);
     const keys = Object.keys(SHARED);
     const shared = () => Object.fromEntries(keys.map((key) => [key, model.get(key)]));
     this.state = { ...SHARED, ...shared(), trace: trace(), hasEnded: false };
-    keys.forEach((key) => model.on(`change:${key}`, () => this.update(shared())));
+    const changed = () => this.update({ ...shared(), options: this.state.options });
+    keys.forEach((key) => model.on(`change:${key}`, changed));
+    model.on("change:options", () => this.mergeOptions());
     model.on("change:trace", () => this.update({ trace: trace() }));
     model.on("msg:custom", (reply: Reply) => this.waiting.get(reply.token ?? "")?.(reply));
   }
@@ -198,9 +202,22 @@ export class Live {
     }
   }
 
+  /**
+   * This is a message, as a command is, so the two arrive in order. A change to the model is held
+   * back while the kernel is busy with an earlier one, and a command would overtake it.
+   */
   choose(options: Partial<Options>): void {
-    this.model.set("options", { ...this.state.options, ...options });
-    this.model.save_changes();
+    this.pending = { ...this.pending, ...options };
+    this.update({ options: { ...this.state.options, ...options } });
+    this.send({ choose: options });
+  }
+
+  /** The kernel's options, except those that it has yet to hear of. */
+  private mergeOptions(): void {
+    const known = this.model.get("options");
+    const differs = ([key, value]: [string, unknown]) => String(known[key]) !== String(value);
+    this.pending = Object.fromEntries(Object.entries(this.pending).filter(differs));
+    this.update({ options: { ...known, ...this.pending } });
   }
 
   /** Null makes a decision automatic. */

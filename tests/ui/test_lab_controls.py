@@ -196,6 +196,27 @@ def test_a_decision_is_measured_saved_copied_and_loaded(lab, bench):
     expect(bench.get_by_role("alert")).to_have_count(0)
 
 
+def test_a_button_acts_on_all_that_was_chosen_before_it_though_the_kernel_is_slow(lab, bench):
+    lab.run("import time; bench._page.observe(pause := lambda _: time.sleep(0.5), 'options')")
+    more(bench)
+    path, schedule = map(bench.locator(".phi-toolbar").get_by_label, ("config’s file", "Schedule"))
+    try:
+        for typed in ("own", "own.js", "own.json"):
+            path.fill(typed)
+        schedule.select_option("sequential")
+        assert schedule.input_value() == "sequential"
+        press(bench, "Save")
+        expect(bench.locator(".phi-status")).to_contain_text("Saved")
+        assert sorted(x.name for x in lab.folder.glob("own*")) == ["own.ipynb", "own.json"]
+        assert lab.run("print(bench._page.options['schedule'])") == "sequential"
+        # As when another tab chooses.
+        lab.run("bench._page.options = bench._page.options | {'schedule': 'joint'}")
+        expect(schedule).to_have_value("joint")
+    finally:
+        lab.run("bench._page.unobserve(pause, 'options')")
+        path.fill("config.json")
+
+
 def test_the_users_own_pass_and_the_late_passes_have_controls(lab, bench):
     view = show(bench, "Phi-calculus")
     view.get_by_label("Part").select_option("-1")

@@ -21,7 +21,10 @@ _MOST_UNHEARD = 8
 
 
 class Page(anywidget.AnyWidget):
-    """`extensions/src/live.ts` has the types of these, as the page reads them."""
+    """`extensions/src/live.ts` has the types of these, as the page reads them.
+
+    Only the kernel sets them. The page sends messages, which arrive in order.
+    """
 
     _esm = (_HERE / "loader.js").read_text("utf-8")
 

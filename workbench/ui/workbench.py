@@ -248,6 +248,8 @@ class Workbench(ipywidgets.VBox):
                     self._page.send_asset(name)
                 case {"poll": _}:
                     self._polled()
+                case {"choose": options}:
+                    self._page.options = self._page.options | options
                 case {"decide": changes}:
                     self._change(changes)
                 case {"load": identifier}:
