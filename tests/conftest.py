@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -21,6 +22,10 @@ timing.interleaved.__kwdefaults__["sample_s"] = 0.001
 # Tracing makes many small objects, and a tenth of the time would go on looking through them.
 gc.set_threshold(100_000, 20, 20)
 
+#: A Unix time. With it, the long cases of sweeps run last, and none starts later than that.
+_SWEEPS_UNTIL = os.environ.get("WORKBENCH_SWEEPS_UNTIL")
+_LONG_SWEEP = pytest.StashKey[bool]()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -30,7 +35,18 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("sweep"):
             if counts[item.function] % 4:
                 item.add_marker("long")
+                item.stash[_LONG_SWEEP] = True
             counts[item.function] += 1
+    if _SWEEPS_UNTIL:
+        # The other long tests come first, so that no worker ends alone on one.
+        items.sort(
+            key=lambda item: (_LONG_SWEEP in item.stash, not item.get_closest_marker("long"))
+        )
+
+
+def pytest_runtest_setup(item):
+    if _SWEEPS_UNTIL and _LONG_SWEEP in item.stash and time.time() > float(_SWEEPS_UNTIL):
+        pytest.skip("no time was left for this case of a sweep; `make test-long` runs them all")
 
 
 @pytest.fixture(autouse=True)

@@ -11,13 +11,19 @@ import pytest
 from jax import lax
 
 import workbench as wb
+from workbench.compiler.passes.codegen.options import _works
 from workbench.compiler.pipeline.compilation import observed
 from workbench.diagnostics.trace.document import trace_of
 
 #: A file of each stored format, in a folder for each version.
 FIXTURES = Path(__file__).parent / "fixtures"
-#: A reference runs once, so it is not worth LLVM's optimisations.
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+def _quickly():
+    """A reference runs once, so it gets the options with which XLA compiles most quickly."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    older = {"xla_cpu_use_fusion_emitters": False}
+    return options | older if _works("cpu", tuple(older.items()), None) else options
 
 
 def config(**decisions):
@@ -76,7 +82,7 @@ def check(f, *args, argnums=0, settings=None, reference=jax.value_and_grad, rtol
     args = jax.tree.map(jnp.asarray, args)
     with observed(every_site=False) as compilations:
         got = wb.value_and_grad(f, argnums, config=settings)(*args)
-    assert_close(got, jax.jit(reference(f, argnums), compiler_options=_QUICKLY)(*args), rtol)
+    assert_close(got, jax.jit(reference(f, argnums), compiler_options=_quickly())(*args), rtol)
     return trace_of(compilations[-1])
 
 
