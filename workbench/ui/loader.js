@@ -1,7 +1,8 @@
 // Finds the workbench's views: in JupyterLab's extension, or else by asking the kernel for them.
 // They are too large to send with each widget.
 
-const HOST = Symbol.for("phi-workbench views 3");
+// A notebook that stores its widgets stores this file too, so the name must not change.
+const HOST = Symbol.for("phi-workbench views 2");
 
 function asset(model, name) {
   return new Promise((resolve, reject) => {

@@ -85,5 +85,5 @@ class Workbenches {
 export const workbenches = new Workbenches();
 
 export function offerViews(): void {
-  Object.assign(globalThis, { [Symbol.for("phi-workbench views 3")]: workbenches });
+  Object.assign(globalThis, { [Symbol.for("phi-workbench views 2")]: workbenches });
 }
