@@ -267,8 +267,9 @@ def test_a_search_is_stopped_during_wait_and_its_trials_rank_last(lab, bench):
     }"""
     lab.page.wait_for_function(is_whole, arg=view.locator(".phi-pane").last.element_handle())
     view.get_by_placeholder("Filter").fill("trial")
+    # The best trial's confirmation is listed too, and has the same config as that trial.
     for k in (0, 1):
-        rows.nth(k).get_by_label("Pick").check()
+        rows.filter(has_not_text="confirmation").nth(k).get_by_label("Pick").check()
     expect(view.locator(".phi-config-diff :is(.phi-added, .phi-removed)").first).to_be_attached()
     press(rows.first, "Load")
     expect(control(bench, "stable_form")).to_have_class(re.compile("phi-manual"))
